@@ -1,0 +1,302 @@
+//! The linear-attention family: its options and their validation.
+
+use crate::check::{self, Named};
+use crate::{DType, Error, Result, Sequences, State, States, Strided, TensorSpec, View, ViewMut};
+
+/// The largest K and V.
+pub const MAX_HEAD_DIM: usize = 256;
+
+const STATE_AXES: &str = "[N, HV, K, V]";
+
+/// Turns the raw values `x` in `log_decay` into the decay: `-exp(a_log) * softplus(x + dt_bias)`,
+/// or with a bound `lower_bound * sigmoid(exp(a_log) * (x + dt_bias))`.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Gate<'a> {
+    /// `[HV]`.
+    pub a_log: View<'a>,
+    /// `[HV]`, or `[HV, K]` for per-channel decay.
+    pub dt_bias: Option<View<'a>>,
+    /// The least log-decay, 0 or below.
+    pub lower_bound: Option<f32>,
+}
+
+impl<'a> Gate<'a> {
+    /// An unbounded gate without a bias.
+    pub fn new(a_log: View<'a>) -> Self {
+        Self { a_log, dt_bias: None, lower_bound: None }
+    }
+}
+
+/// The optional arguments of linear attention. The default is plain linear attention from zeros.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct AttentionOptions<'a> {
+    /// The logarithm of the decay, from 0 down to `-inf`: `[HV]`, `[B, T, HV]` or `[B, T, HV, K]`.
+    pub log_decay: Option<View<'a>>,
+    /// `[B, T, HV]`, from 0 to 2. Giving it turns the delta rule on.
+    pub beta: Option<View<'a>>,
+    /// The factor on the output, by default `K^-0.5`.
+    pub scale: Option<f32>,
+    /// Whether q and k become `x / sqrt(sum(x^2) + qk_eps)` first.
+    pub normalize_qk: bool,
+    /// See `normalize_qk`. By default 1e-6.
+    pub qk_eps: f32,
+    /// Makes `log_decay` the raw input of this gate.
+    pub gate: Option<Gate<'a>>,
+    /// Makes `beta` logits: this number times their sigmoid is used.
+    pub beta_sigmoid_scale: Option<f32>,
+    /// `[N + 1]` offsets of the sequences packed into a single batch row. Tokens after the last
+    /// offset are padding, and their output is 0.
+    pub cu_seqlens: Option<View<'a>>,
+    /// The starting state `[N, HV, K, V]`, or a pool of them. By default zeros.
+    pub state: Option<State<'a>>,
+    /// Whether to return each sequence's final state.
+    pub return_state: bool,
+}
+
+impl Default for AttentionOptions<'_> {
+    fn default() -> Self {
+        Self {
+            log_decay: None,
+            beta: None,
+            scale: None,
+            normalize_qk: false,
+            qk_eps: 1e-6,
+            gate: None,
+            beta_sigmoid_scale: None,
+            cu_seqlens: None,
+            state: None,
+            return_state: false,
+        }
+    }
+}
+
+/// A validated decay.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Decay {
+    /// Always `[B, T, HV, K]`: axes that the caller left out have stride 0.
+    pub values: Strided,
+    /// Whether the caller gave the K axis.
+    pub per_channel: bool,
+    /// The gate that `values` go through, if any.
+    pub gate: Option<DecayGate>,
+}
+
+/// A validated [`Gate`].
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct DecayGate {
+    /// `[HV]`.
+    pub a_log: Strided,
+    /// Always `[HV, K]`: a K axis that the caller left out has stride 0.
+    pub dt_bias: Option<Strided>,
+    /// Finite, and 0 or below.
+    pub lower_bound: Option<f32>,
+}
+
+/// The validated inputs of linear attention. Every floating tensor has a type of its own.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct AttentionInputs {
+    /// B, T and the packing.
+    pub sequences: Sequences,
+    /// H, 1 or more.
+    pub key_heads: usize,
+    /// HV, a positive multiple of H.
+    pub value_heads: usize,
+    /// K, from 1 to [`MAX_HEAD_DIM`].
+    pub key_dim: usize,
+    /// V, from 1 to [`MAX_HEAD_DIM`].
+    pub value_dim: usize,
+    /// `[B, T, H, K]`.
+    pub q: Strided,
+    /// `[B, T, H, K]`.
+    pub k: Strided,
+    /// `[B, T, HV, V]`.
+    pub v: Strided,
+    /// The decay, if any.
+    pub decay: Option<Decay>,
+    /// `[B, T, HV]`, if the delta rule is on.
+    pub beta: Option<Strided>,
+    /// The factor on the sigmoid of `beta`, if that holds logits.
+    pub beta_sigmoid_scale: Option<f32>,
+    /// The factor on the output.
+    pub scale: f32,
+    /// The epsilon of the q/k norm, if that is on.
+    pub norm_eps: Option<f32>,
+    /// `[N or slots, HV, K, V]`.
+    pub states: States,
+    return_state: bool,
+}
+
+/// The forward pass of linear attention, validated.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct AttentionProblem {
+    /// What is read, and where states go.
+    pub inputs: AttentionInputs,
+    /// `[B, T, HV, V]`.
+    pub out: Strided,
+}
+
+impl AttentionInputs {
+    /// Validates everything but the tensors that take the results.
+    pub fn new(
+        q: View<'_>,
+        k: View<'_>,
+        v: View<'_>,
+        options: AttentionOptions<'_>,
+    ) -> Result<Self> {
+        let [q, k, v] = [q, k, v].map(Strided::from);
+        let [batch, tokens, key_heads, key_dim] = check::sizes("q", &q, "[B, T, H, K]")?;
+        if key_heads == 0 || !(1..=MAX_HEAD_DIM).contains(&key_dim) {
+            let expected = format!("[B, T, H, K] with H >= 1 and K from 1 to {MAX_HEAD_DIM}");
+            return Err(Error::shape("q", expected, q.shape()));
+        }
+        check::shape("k", &k, "[B, T, H, K]", q.shape())?;
+        let [_, _, value_heads, value_dim] = check::sizes("v", &v, "[B, T, HV, V]")?;
+        check::shape("v", &v, "[B, T, HV, V]", &[batch, tokens, value_heads, value_dim])?;
+        let grouped = value_heads > 0 && value_heads.is_multiple_of(key_heads);
+        if !grouped || !(1..=MAX_HEAD_DIM).contains(&value_dim) {
+            let expected = format!(
+                "[B, T, HV, V] with HV a multiple of H = {key_heads} and V from 1 to {MAX_HEAD_DIM}"
+            );
+            return Err(Error::shape("v", expected, v.shape()));
+        }
+        let decay = Decay::new(&options, [batch, tokens, value_heads, key_dim])?;
+        let beta = options.beta.map(Strided::from);
+        if let Some(beta) = &beta {
+            check::shape("beta", beta, "[B, T, HV]", &[batch, tokens, value_heads])?;
+        }
+        if let Some(scale) = options.beta_sigmoid_scale {
+            check::not_negative("beta_sigmoid_scale", scale)?;
+            if beta.is_none() {
+                return Err(Error::value("beta", "given with `beta_sigmoid_scale`", "none"));
+            }
+        }
+        let scale = options.scale.unwrap_or_else(|| (key_dim as f64).powf(-0.5) as f32);
+        check::finite("scale", scale)?;
+        check::not_negative("qk_eps", options.qk_eps)?;
+        let sequences = Sequences::new(batch, tokens, options.cu_seqlens, q.device())?;
+        let states = States::new(options.state, options.return_state, sequences.count, q.device())?;
+        let inputs = Self {
+            sequences,
+            key_heads,
+            value_heads,
+            key_dim,
+            value_dim,
+            q,
+            k,
+            v,
+            decay,
+            beta,
+            beta_sigmoid_scale: options.beta_sigmoid_scale,
+            scale,
+            norm_eps: options.normalize_qk.then_some(options.qk_eps),
+            states,
+            return_state: options.return_state,
+        };
+        states.check_shape(STATE_AXES, inputs.state_shape())?;
+        for (name, tensor) in inputs.floats() {
+            tensor.map_or(Ok(()), |tensor| check::float(name, tensor))?;
+        }
+        check::on_device(q.device(), &inputs.floats())?;
+        Ok(inputs)
+    }
+
+    fn floats(&self) -> [Named<'_>; 7] {
+        let gate = self.decay.as_ref().and_then(|decay| decay.gate.as_ref());
+        [
+            ("q", Some(&self.q)),
+            ("k", Some(&self.k)),
+            ("v", Some(&self.v)),
+            ("log_decay", self.decay.as_ref().map(|decay| &decay.values)),
+            ("a_log", gate.map(|gate| &gate.a_log)),
+            ("dt_bias", gate.and_then(|gate| gate.dt_bias.as_ref())),
+            ("beta", self.beta.as_ref()),
+        ]
+    }
+
+    fn state_shape(&self) -> [usize; 4] {
+        [self.sequences.count, self.value_heads, self.key_dim, self.value_dim]
+    }
+
+    /// The output, where the caller has no other wish.
+    pub fn output_spec(&self) -> TensorSpec {
+        TensorSpec::contiguous(self.v.shape(), self.v.dtype(), self.v.device())
+    }
+
+    /// The returned state, if the call returns one.
+    pub fn state_spec(&self) -> Option<TensorSpec> {
+        let spec = || TensorSpec::contiguous(&self.state_shape(), DType::F32, self.v.device());
+        self.return_state.then(spec)
+    }
+
+    /// Validates the tensors that take the results.
+    pub fn with_outputs(
+        mut self,
+        out: ViewMut<'_>,
+        final_state: Option<ViewMut<'_>>,
+    ) -> Result<AttentionProblem> {
+        let out = Strided::from(out);
+        check::float("out", &out)?;
+        check::shape("out", &out, "[B, T, HV, V]", self.v.shape())?;
+        let shape = self.state_shape();
+        self.states.return_into(final_state, STATE_AXES, self.return_state.then_some(&shape))?;
+        let written = [("out", Some(&out)), self.states.written()];
+        check::on_device(self.v.device(), &written)?;
+        let offsets = [("cu_seqlens", self.sequences.offsets.as_ref())];
+        check::disjoint(&written, &[&self.floats()[..], &self.states.read(), &offsets].concat())?;
+        Ok(AttentionProblem { inputs: self, out })
+    }
+}
+
+impl Decay {
+    fn new(options: &AttentionOptions<'_>, full: [usize; 4]) -> Result<Option<Self>> {
+        let [batch, tokens, heads, key_dim] = full;
+        let Some(given) = options.log_decay.map(Strided::from) else {
+            return match options.gate {
+                Some(_) => Err(Error::value("log_decay", "given with `gate`", "none")),
+                None => Ok(None),
+            };
+        };
+        let per_channel = given.shape() == full;
+        let values = if per_channel {
+            given
+        } else if given.shape() == &full[..3] {
+            given.repeat_along_new_axis(3, key_dim)
+        } else if given.shape() == [heads] {
+            let per_token = given.repeat_along_new_axis(0, tokens).repeat_along_new_axis(0, batch);
+            per_token.repeat_along_new_axis(3, key_dim)
+        } else {
+            let expected = format!("[HV], [B, T, HV] or [B, T, HV, K] = {full:?}");
+            return Err(Error::shape("log_decay", expected, given.shape()));
+        };
+        let gate = options.gate.map(|gate| DecayGate::new(gate, heads, key_dim, per_channel));
+        Ok(Some(Self { values, per_channel, gate: gate.transpose()? }))
+    }
+}
+
+impl DecayGate {
+    fn new(gate: Gate<'_>, heads: usize, key_dim: usize, per_channel: bool) -> Result<Self> {
+        let a_log = Strided::from(gate.a_log);
+        check::shape("a_log", &a_log, "[HV]", &[heads])?;
+        let dt_bias = match gate.dt_bias.map(Strided::from) {
+            Some(bias) if per_channel && bias.shape() != [heads] => {
+                check::shape("dt_bias", &bias, "[HV] or [HV, K]", &[heads, key_dim])?;
+                Some(bias)
+            }
+            Some(bias) => {
+                check::shape("dt_bias", &bias, "[HV]", &[heads])?;
+                Some(bias.repeat_along_new_axis(1, key_dim))
+            }
+            None => None,
+        };
+        if let Some(bound) = gate.lower_bound.filter(|bound| !bound.is_finite() || *bound > 0.0) {
+            return Err(Error::value("lower_bound", "finite, and 0 or below", bound));
+        }
+        Ok(Self { a_log, dt_bias, lower_bound: gate.lower_bound })
+    }
+}

@@ -1,0 +1,25 @@
+//! What every back end of chunkwise shares: strided views, errors, and one validated problem type
+//! per operation. Users name the `chunkwise` crate; this one makes no promise of stability.
+
+pub mod attention;
+pub mod check;
+mod device;
+mod dtype;
+mod error;
+mod overlap;
+mod plan;
+mod sequences;
+mod spec;
+mod state;
+mod strided;
+mod view;
+
+pub use device::Device;
+pub use dtype::{DType, Element};
+pub use error::{Error, Result};
+pub use plan::{Backend, Executor, Plan, Report, SCRATCH_ALIGNMENT, ScratchLayout};
+pub use sequences::{Sequences, Span};
+pub use spec::TensorSpec;
+pub use state::{Pool, Slots, State, States};
+pub use strided::{MAX_RANK, Strided};
+pub use view::{View, ViewMut};
