@@ -1,0 +1,66 @@
+//! Compiles the kernels with NVRTC, which needs no GPU, and fails if a tuned one spills registers
+//! or loses an optimisation.
+//!
+//!     cargo run -p chunkwise-cuda --example compile -- [--arch 90]... [--out FOLDER] [WORD]...
+//!
+//! Only variants whose description holds every WORD are compiled. `--out` keeps the machine code,
+//! for `nvdisasm`.
+
+use std::error::Error;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use chunkwise_cuda::runtime::Nvrtc;
+use chunkwise_cuda::{Arch, Kernel, catalogue};
+use rayon::prelude::*;
+
+/// The number in front of `label` in the compiler's log.
+fn figure(log: &str, label: &str) -> Option<u32> {
+    log[..log.find(label)?].split_whitespace().next_back()?.parse().ok()
+}
+
+fn check(kernel: &Kernel, arch: Arch, out: Option<&PathBuf>) -> Result<String, Box<dyn Error>> {
+    let compiled = Nvrtc::get()?.compile(kernel, arch)?;
+    if let Some(folder) = out {
+        std::fs::create_dir_all(folder)?;
+        let name = format!("{kernel}.{arch}.cubin").replace(' ', ",");
+        std::fs::write(folder.join(name), &compiled.cubin)?;
+    }
+    let log = compiled.log;
+    let (Some(registers), Some(stack)) = (figure(&log, " registers"), figure(&log, " bytes stack"))
+    else {
+        return Err(format!("the compiler did not report on {kernel}:\n{log}").into());
+    };
+    if log.contains("warning") || kernel.tuned && (stack > 0 || log.contains("Performance Loss")) {
+        return Err(format!("{arch} {kernel}:\n{log}").into());
+    }
+    Ok(format!("{arch:7} {registers:3} registers {stack:4} B stack  {kernel}"))
+}
+
+fn main() -> Result<ExitCode, Box<dyn Error>> {
+    let (mut archs, mut out, mut words) = (Vec::new(), None, Vec::new());
+    let mut arguments = std::env::args().skip(1);
+    while let Some(argument) = arguments.next() {
+        match argument.as_str() {
+            "--arch" => archs.push(Arch(arguments.next().ok_or("--arch needs a number")?.parse()?)),
+            "--out" => out = Some(arguments.next().ok_or("--out needs a folder")?.into()),
+            _ => words.push(argument),
+        }
+    }
+    if archs.is_empty() {
+        archs.push(Arch::HOPPER);
+    }
+    let variants = |&arch| catalogue(arch).into_iter().map(move |kernel| (kernel, arch));
+    let mut jobs: Vec<_> = archs.iter().flat_map(variants).collect();
+    jobs.retain(|(kernel, _)| words.iter().all(|word| kernel.to_string().contains(word)));
+    if jobs.is_empty() {
+        return Err(format!("no kernel matches {words:?}").into());
+    }
+    let passes = |(kernel, arch): &&(Kernel, Arch)| {
+        let outcome = check(kernel, *arch, out.as_ref());
+        outcome.map(|line| println!("{line}")).map_err(|error| eprintln!("FAILED {error}")).is_ok()
+    };
+    let passed = jobs.par_iter().filter(passes).count();
+    println!("kernels: {passed} passed, {} failed", jobs.len() - passed);
+    Ok(if passed == jobs.len() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}

@@ -1,0 +1,47 @@
+// Where sequences start from, and where their states go. Its twin is in `src/params.rs`.
+//
+// The host cannot check slots that live on the GPU, so one that is out of range counts as null here.
+#pragma once
+#include "common/tensor.cuh"
+
+constexpr i64 kNoSlot = -1;
+
+template <int kRank>
+struct States {
+    Tensor<kRank> source;  // in a pool, the same tensor as `target`
+    Tensor<kRank> target;
+    Tensor<1> read;   // absent: each sequence's own number
+    Tensor<2> write;  // [N, stores]; absent: each sequence's own number
+    Tensor<2> after;  // [N, stores]; absent: the end of each sequence
+    i64 slots;
+    i64 null_slot;
+    i64 stores;  // per sequence
+    bool pooled;
+
+    // The index into `source` that a sequence starts from, or kNoSlot for zeros.
+    __device__ i64 start_slot(i64 sequence) const {
+        if (!source.present()) return kNoSlot;
+        return checked(read.present() ? read.load_index(read.offset(sequence)) : sequence);
+    }
+
+    // The index into `target` of one of a sequence's stores, or kNoSlot.
+    __device__ i64 store_slot(i64 sequence, i64 store) const {
+        return checked(write.present() ? write.load_index(write.offset(sequence, store)) : sequence);
+    }
+
+    // After how many of its `len` tokens that store is made.
+    __device__ i64 store_after(i64 sequence, i64 store, i64 len) const {
+        return after.present() ? clamped(after.load_index(after.offset(sequence, store)), i64(0), len) : len;
+    }
+
+    // Whether a sequence is a pool's padding, whose output is 0.
+    __device__ bool is_padding(i64 sequence) const {
+        if (!pooled || start_slot(sequence) != kNoSlot) return false;
+        for (i64 store = 0; store < stores; ++store) {
+            if (store_slot(sequence, store) != kNoSlot) return false;
+        }
+        return true;
+    }
+
+    __device__ i64 checked(i64 slot) const { return slot >= 0 && slot < slots && slot != null_slot ? slot : kNoSlot; }
+};

@@ -1,0 +1,55 @@
+// Synchronisation inside a block. All but the named barriers need sm_90.
+#pragma once
+#include "ptx/shared.cuh"
+
+namespace ptx {
+
+// Waits until `threads` threads, whole warps, have reached barrier `id` (1 to 15).
+__device__ inline void named_barrier_sync(int id, int threads) {
+    asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+// Counts this warp in, without waiting.
+__device__ inline void named_barrier_arrive(int id, int threads) {
+    asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+// A phase of an mbarrier ends when all its arrivals and all its expected bytes have come.
+struct Mbarrier {
+    u64 opaque;
+};
+
+__device__ inline void mbarrier_init(Mbarrier& barrier, u32 arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(&barrier)), "r"(arrivals) : "memory");
+}
+
+// Makes initialised mbarriers visible to the copy engine and to the cluster.
+__device__ inline void mbarrier_init_fence() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+
+__device__ inline void mbarrier_arrive(Mbarrier& barrier) {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(&barrier)) : "memory");
+}
+
+// Arrives, and makes the phase wait for `bytes` more from bulk copies.
+__device__ inline void mbarrier_arrive_expecting(Mbarrier& barrier, u32 bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(&barrier)), "r"(bytes)
+                 : "memory");
+}
+
+// Waits until the current phase's parity is not `parity`. The first phase has parity 0.
+__device__ inline void mbarrier_wait(Mbarrier& barrier, u32 parity) {
+    asm volatile(
+        "{\n"
+        ".reg .pred done;\n"
+        "again:\n"
+        "mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+        "@!done bra again;\n"
+        "}" ::"r"(shared_address(&barrier)),
+        "r"(parity)
+        : "memory");
+}
+
+// Orders this thread's ordinary accesses to shared memory before later ones by TMA and wgmma.
+__device__ inline void async_proxy_fence() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+}  // namespace ptx

@@ -1,0 +1,55 @@
+// Bulk copies between global and shared memory (sm_90 on). One thread issues a copy.
+// Coordinates name a box's first element, the fastest axis first.
+#pragma once
+#include "ptx/barrier.cuh"
+
+namespace ptx {
+
+// Its twin is in `src/tensor_map.rs`. It must stay in the kernel's parameters.
+struct alignas(64) TensorMap {
+    u64 opaque[16];
+};
+
+// Copies a box to `target`, and counts all of its bytes on `barrier`. Elements outside the tensor are 0.
+template <int kRank>
+__device__ inline void tma_load(void* target, const TensorMap& map, const int (&at)[kRank], Mbarrier& barrier) {
+#define CW_LOAD(RANK, AT, ...)                                                                                        \
+    if constexpr (kRank == RANK)                                                                                      \
+    asm volatile("cp.async.bulk.tensor." #RANK "d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, " AT \
+                 "], [%2];" ::"r"(shared_address(target)),                                                            \
+                 "l"(&map), "r"(shared_address(&barrier)), __VA_ARGS__                                                \
+                 : "memory")
+    static_assert(kRank >= 2 && kRank <= 5);
+    CW_LOAD(2, "{%3, %4}", "r"(at[0]), "r"(at[1]));
+    CW_LOAD(3, "{%3, %4, %5}", "r"(at[0]), "r"(at[1]), "r"(at[2]));
+    CW_LOAD(4, "{%3, %4, %5, %6}", "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]));
+    CW_LOAD(5, "{%3, %4, %5, %6, %7}", "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]));
+#undef CW_LOAD
+}
+
+// Copies a box from `source`. Elements outside the tensor are dropped.
+template <int kRank>
+__device__ inline void tma_store(const TensorMap& map, const int (&at)[kRank], const void* source) {
+#define CW_STORE(RANK, AT, ...)                                                                                   \
+    if constexpr (kRank == RANK)                                                                                  \
+    asm volatile("cp.async.bulk.tensor." #RANK "d.global.shared::cta.bulk_group [%0, " AT "], [%1];" ::"l"(&map), \
+                 "r"(shared_address(source)), __VA_ARGS__                                                         \
+                 : "memory")
+    static_assert(kRank >= 2 && kRank <= 5);
+    CW_STORE(2, "{%2, %3}", "r"(at[0]), "r"(at[1]));
+    CW_STORE(3, "{%2, %3, %4}", "r"(at[0]), "r"(at[1]), "r"(at[2]));
+    CW_STORE(4, "{%2, %3, %4, %5}", "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]));
+    CW_STORE(5, "{%2, %3, %4, %5, %6}", "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]));
+#undef CW_STORE
+}
+
+// Closes a group of this thread's stores.
+__device__ inline void tma_store_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+// Waits until all but this thread's newest kPending groups have read their shared memory.
+template <int kPending>
+__device__ inline void tma_store_wait() {
+    asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
+}
+
+}  // namespace ptx

@@ -1,0 +1,131 @@
+//! What a plan knows about a GPU, and what it can ask of one.
+
+use std::ffi::c_void;
+use std::fmt;
+
+use chunkwise_core::Result;
+
+use crate::{Kernel, TensorMap, TensorMapSpec};
+
+/// A compute capability, as ten times the major number plus the minor one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Arch(pub u32);
+
+impl Arch {
+    /// The oldest one that the kernels run on.
+    pub const AMPERE: Self = Self(80);
+    /// The only one with `wgmma`. It and later ones have TMA and clusters.
+    pub const HOPPER: Self = Self(90);
+}
+
+impl fmt::Display for Arch {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "sm_{}{}", self.0, if *self == Self::HOPPER { "a" } else { "" })
+    }
+}
+
+/// All that a plan may depend on, beside the problem.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Facts {
+    /// The compute capability.
+    pub arch: Arch,
+    /// The number of multiprocessors.
+    pub multiprocessors: u32,
+    /// The most shared memory that one block can have.
+    pub shared_bytes: u32,
+}
+
+/// A CUDA stream. The default is the legacy default stream.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Stream(usize);
+
+impl Stream {
+    /// Wraps a `CUstream` or `cudaStream_t`.
+    ///
+    /// # Safety
+    /// The stream belongs to the primary context of the device that it is used with, and outlives
+    /// those uses. Memory given to a call on it, scratch included, stays valid and is left alone
+    /// until the stream has finished that call.
+    pub unsafe fn from_raw(stream: *mut c_void) -> Self {
+        Self(stream.expose_provenance())
+    }
+
+    pub(crate) fn raw(self) -> *mut c_void {
+        std::ptr::with_exposed_provenance_mut(self.0)
+    }
+}
+
+/// The shape of a launch. Grids and blocks are one-dimensional, and kernels loop over their work,
+/// so that no size is bounded by a grid.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Launch {
+    /// Blocks in the grid, a multiple of `cluster`.
+    pub blocks: u32,
+    /// Threads in a block.
+    pub threads: u32,
+    /// Shared memory per block. Kernels declare none statically.
+    pub shared_bytes: u32,
+    /// Blocks in a cluster.
+    pub cluster: u32,
+    /// Whether it may start before the stream's previous kernel has ended.
+    pub programmatic: bool,
+}
+
+impl Launch {
+    /// A plain launch of one block per task, as far as a grid goes.
+    pub fn new(tasks: usize, threads: u32, shared_bytes: u32) -> Self {
+        let blocks = tasks.min(1 << 30) as u32;
+        Self { blocks, threads, shared_bytes, cluster: 1, programmatic: false }
+    }
+}
+
+/// Something that runs kernels.
+pub trait Gpu: Sync {
+    /// What it is.
+    fn facts(&self) -> Facts;
+
+    /// Encodes a tensor map.
+    fn tensor_map(&self, spec: &TensorMapSpec) -> Result<TensorMap>;
+
+    /// Queues a kernel, compiling it on first use.
+    ///
+    /// # Safety
+    /// `params` points to the kernel's parameter struct, and the kernel is sound on those values.
+    unsafe fn launch(
+        &self,
+        stream: Stream,
+        kernel: &Kernel,
+        launch: &Launch,
+        params: *const u8,
+    ) -> Result<()>;
+
+    /// Queues the zeroing of memory.
+    ///
+    /// # Safety
+    /// The range is writable memory of this GPU.
+    unsafe fn zero(&self, stream: Stream, data: *mut u8, bytes: usize) -> Result<()>;
+}
+
+/// The CUDA back end: a GPU, and the stream that work is queued on.
+#[derive(Clone, Copy)]
+pub struct Cuda<'g> {
+    /// The GPU that holds the problem's tensors.
+    pub gpu: &'g dyn Gpu,
+    /// One of its streams.
+    pub stream: Stream,
+}
+
+impl Cuda<'_> {
+    /// Queues a kernel. An empty grid does nothing.
+    ///
+    /// # Safety
+    /// `P` is the struct that `kernel` was declared with, and the kernel is sound on `params`.
+    pub unsafe fn launch<P>(&self, kernel: &Kernel, launch: &Launch, params: &P) -> Result<()> {
+        assert_eq!(size_of::<P>(), kernel.param_bytes, "parameters of {}", kernel.name);
+        if launch.blocks == 0 {
+            return Ok(());
+        }
+        // SAFETY: the caller's contract.
+        unsafe { self.gpu.launch(self.stream, kernel, launch, std::ptr::from_ref(params).cast()) }
+    }
+}

@@ -1,0 +1,18 @@
+//! chunkwise's CUDA back end. Users name the `chunkwise` crate; this one makes no promise of
+//! stability.
+//!
+//! Each operation's module plans and launches the kernels in the folder of the same name under
+//! `kernels/`. They talk to a [`Gpu`], which is the driver in [`runtime`] or, in tests, an emulation.
+
+mod attention;
+mod catalogue;
+mod gpu;
+mod kernel;
+mod params;
+pub mod runtime;
+mod tensor_map;
+
+pub use catalogue::catalogue;
+pub use gpu::{Arch, Cuda, Facts, Gpu, Launch, Stream};
+pub use kernel::{CONFIG_HEADER, Kernel, SOURCES};
+pub use tensor_map::{Swizzle, TensorMap, TensorMapAxis, TensorMapSpec};

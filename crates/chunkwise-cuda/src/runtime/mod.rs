@@ -1,0 +1,15 @@
+//! The real GPU: the driver and NVRTC, both found at run time, and the kernel cache.
+
+mod cache;
+mod device;
+mod driver;
+mod locate;
+mod memory;
+mod nvrtc;
+
+pub use cache::cache_folder;
+pub use device::{Description, DeviceHandle};
+pub use driver::{device_count, driver_version};
+pub use locate::add_package_folders;
+pub use memory::DeviceBuffer;
+pub use nvrtc::{Compiled, Nvrtc};
