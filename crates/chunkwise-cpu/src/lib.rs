@@ -1,0 +1,9 @@
+//! chunkwise's CPU back end. Users name the `chunkwise` crate; this one makes no promise of
+//! stability.
+
+mod attention;
+mod backend;
+mod threads;
+
+pub use backend::Cpu;
+pub use threads::DefaultThreads;

@@ -1,0 +1,107 @@
+//! Linear attention.
+
+use std::marker::PhantomData;
+
+use chunkwise_core::attention::AttentionInputs;
+
+use crate::{AttentionOptions, Context, Plan, Result, Tensor, TensorSpec, View, ViewMut};
+
+/// Runs linear attention of any kind, and returns the output and, if asked for, the final state.
+///
+/// `q` and `k` are `[B, T, H, K]`; `v` and the output are `[B, T, HV, V]`; the state is
+/// `[N, HV, K, V]`, returned in f32. Value head `h` uses key head `h / (HV / H)`. For each token:
+///
+/// ```text
+/// S <- diag(exp(log_decay)) S
+/// S <- S + k v^T                    without beta
+/// S <- S + beta k (v - S^T k)^T     with beta
+/// o  = scale S^T q
+/// ```
+///
+/// # Errors
+/// A wrong shape, type, device or value is refused by name before anything is written, and so are K
+/// or V above 256. A call on a GPU says so if the driver or NVRTC is missing.
+///
+/// # Example
+/// The delta rule with beta 0.5 closes half of the gap to `v` with each token:
+///
+/// ```
+/// use chunkwise::{AttentionOptions, View, linear_attention};
+///
+/// let ones = View::new(&[1.0f32; 4], &[1, 4, 1, 1])?;
+/// let mut options = AttentionOptions::default();
+/// options.beta = Some(View::new(&[0.5f32; 4], &[1, 4, 1])?);
+/// let (o, _) = linear_attention(ones, ones, ones, options)?;
+/// assert_eq!(o.to_vec::<f32>()?, [0.5, 0.75, 0.875, 0.9375]);
+/// # Ok::<(), chunkwise::Error>(())
+/// ```
+pub fn linear_attention(
+    q: View<'_>,
+    k: View<'_>,
+    v: View<'_>,
+    options: AttentionOptions<'_>,
+) -> Result<(Tensor, Option<Tensor>)> {
+    let call = LinearAttention::new(q, k, v, options)?;
+    let mut out = Tensor::allocate(call.output_spec())?;
+    let mut state = call.state_spec().map(Tensor::allocate).transpose()?;
+    call.plan(out.view_mut(), state.as_mut().map(Tensor::view_mut), &Context::default())?
+        .run_allocating()?;
+    Ok((out, state))
+}
+
+/// A call of [`linear_attention`] with validated inputs, for callers who bring their own memory.
+///
+/// ```
+/// use chunkwise::{AttentionOptions, Context, LinearAttention, View, ViewMut};
+///
+/// let ones = View::new(&[1.0f32; 3], &[1, 3, 1, 1])?;
+/// let call = LinearAttention::new(ones, ones, ones, AttentionOptions::default())?;
+/// let mut out = [0.0f32; 3];
+/// let mut plan = call.plan(ViewMut::new(&mut out, &[1, 3, 1, 1])?, None, &Context::default())?;
+/// let bytes = plan.scratch_bytes();
+/// plan.run(Some(ViewMut::new(&mut vec![0u8; bytes], &[bytes])?))?;
+/// drop(plan);
+/// assert_eq!(out, [1.0, 2.0, 3.0]);
+/// # Ok::<(), chunkwise::Error>(())
+/// ```
+#[derive(Debug)]
+pub struct LinearAttention<'a> {
+    inputs: AttentionInputs,
+    borrows: PhantomData<ViewMut<'a>>,
+}
+
+impl<'a> LinearAttention<'a> {
+    /// Validates the inputs.
+    pub fn new(
+        q: View<'a>,
+        k: View<'a>,
+        v: View<'a>,
+        options: AttentionOptions<'a>,
+    ) -> Result<Self> {
+        Ok(Self { inputs: AttentionInputs::new(q, k, v, options)?, borrows: PhantomData })
+    }
+
+    /// The output that [`linear_attention`] would allocate.
+    pub fn output_spec(&self) -> TensorSpec {
+        self.inputs.output_spec()
+    }
+
+    /// The final state that [`linear_attention`] would allocate, if `return_state` is on.
+    pub fn state_spec(&self) -> Option<TensorSpec> {
+        self.inputs.state_spec()
+    }
+
+    /// Validates the outputs and chooses the kernels. `final_state` is given exactly when
+    /// `return_state` is on. Both may have any floating type and any strides, but must not overlap
+    /// themselves, each other or an input.
+    pub fn plan(
+        self,
+        out: ViewMut<'a>,
+        final_state: Option<ViewMut<'a>>,
+        context: &Context<'a>,
+    ) -> Result<Plan<'a>> {
+        let problem = self.inputs.with_outputs(out, final_state)?;
+        // SAFETY: the problem was just validated, from views that live for `'a`.
+        unsafe { Plan::new(problem, problem.out.device(), context) }
+    }
+}

@@ -1,0 +1,22 @@
+//! The kernels that hybrid language models run, on CUDA and on the CPU.
+//!
+//! Each operation comes in two forms. A function such as [`linear_attention`] allocates its results
+//! and runs. A type such as [`LinearAttention`] validates the inputs, and then makes a [`Plan`] that
+//! uses the caller's outputs, scratch memory, threads and stream, and allocates no tensor.
+//!
+//! Inputs are [`View`]s with any strides. They come from slices, from a [`Tensor`], or, for an engine
+//! with its own device memory, from [`View::from_raw_parts`] beside [`Stream::from_raw`].
+
+mod attention;
+mod plan;
+mod tensor;
+
+pub use attention::{LinearAttention, linear_attention};
+pub use chunkwise_core::attention::{AttentionOptions, Gate};
+pub use chunkwise_core::{
+    DType, Device, Element, Error, Executor, Pool, Report, Result, State, TensorSpec, View, ViewMut,
+};
+pub use chunkwise_cuda::Stream;
+pub use half::{bf16, f16};
+pub use plan::{Context, Plan};
+pub use tensor::Tensor;

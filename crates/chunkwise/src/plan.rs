@@ -1,0 +1,93 @@
+//! From a validated problem to a back end.
+
+use chunkwise_core::{Backend, SCRATCH_ALIGNMENT, Strided, check};
+use chunkwise_cpu::{Cpu, DefaultThreads};
+use chunkwise_cuda::Cuda;
+use chunkwise_cuda::runtime::DeviceHandle;
+
+use crate::{DType, Device, Error, Executor, Report, Result, Stream, Tensor, ViewMut};
+
+/// Where a call runs. The tensors choose the device.
+#[derive(Clone, Copy)]
+#[non_exhaustive]
+pub struct Context<'a> {
+    /// The threads of a call on the CPU. By default rayon's current pool.
+    pub executor: &'a dyn Executor,
+    /// The stream of a call on a GPU. By default the legacy default stream.
+    pub stream: Stream,
+}
+
+impl Default for Context<'_> {
+    fn default() -> Self {
+        Self { executor: &DefaultThreads, stream: Stream::default() }
+    }
+}
+
+/// A validated call with its kernels chosen. It borrows the call's tensors.
+pub struct Plan<'a> {
+    device: Device,
+    inner: Box<dyn chunkwise_core::Plan + 'a>,
+}
+
+impl<'a> Plan<'a> {
+    /// # Safety
+    /// `problem` is as its validation left it, lies on `device`, and its views live for `'a`.
+    pub(crate) unsafe fn new<P>(problem: P, device: Device, context: &Context<'a>) -> Result<Self>
+    where
+        Cpu<'a>: Backend<P>,
+        Cuda<'a>: Backend<P>,
+    {
+        let inner = match device {
+            Device::Cuda(ordinal) => {
+                Cuda { gpu: DeviceHandle::get(ordinal)?, stream: context.stream }.plan(problem)?
+            }
+            _ => Cpu::new(context.executor).plan(problem)?,
+        };
+        Ok(Self { device, inner })
+    }
+
+    /// Which kernel will run, and what must be copied for it.
+    pub fn report(&self) -> Report {
+        self.inner.report()
+    }
+
+    /// The bytes of scratch memory that [`Plan::run`] needs on the call's device. Often 0.
+    pub fn scratch_bytes(&self) -> usize {
+        match self.inner.scratch_bytes() {
+            0 => 0,
+            bytes => bytes.saturating_add(SCRATCH_ALIGNMENT - 1),
+        }
+    }
+
+    /// Runs on the CPU, or queues the work on the GPU's stream without waiting for it.
+    ///
+    /// `scratch` is a dense run of at least [`Plan::scratch_bytes`] `u8`, with any content and any
+    /// alignment. It may be `None` where that is 0.
+    pub fn run(&mut self, scratch: Option<ViewMut<'_>>) -> Result<()> {
+        const NAME: &str = "scratch";
+        let (mut data, mut available) = (std::ptr::null_mut::<u8>(), 0);
+        if let Some(scratch) = scratch.map(Strided::from) {
+            check::dtype(NAME, &scratch, &[DType::U8])?;
+            check::on_device(self.device, &[(NAME, Some(&scratch))])?;
+            [available] = check::sizes(NAME, &scratch, "[bytes]")?;
+            if !scratch.is_dense_along(0) {
+                return Err(Error::value(NAME, "dense", format!("{scratch:?}")));
+            }
+            data = scratch.data().map_addr(|address| address.next_multiple_of(SCRATCH_ALIGNMENT));
+        }
+        if available < self.scratch_bytes() {
+            let expected = format!("{} bytes or more", self.scratch_bytes());
+            return Err(Error::value(NAME, expected, available));
+        }
+        // SAFETY: `new`'s contract covers the problem. The scratch is borrowed mutably, and was
+        // just checked to be large enough after aligning it.
+        unsafe { self.inner.run(data) }
+    }
+
+    /// Runs with scratch memory of its own.
+    pub(crate) fn run_allocating(mut self) -> Result<()> {
+        let bytes = self.scratch_bytes();
+        let scratch = (bytes > 0).then(|| Tensor::zeros(&[bytes], DType::U8, self.device));
+        self.run(scratch.transpose()?.as_mut().map(Tensor::view_mut))
+    }
+}
