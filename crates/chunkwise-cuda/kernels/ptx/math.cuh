@@ -29,4 +29,11 @@ __device__ inline float reciprocal_sqrt(float x) {
     return y;
 }
 
+// The larger of two values, or NaN if either is. It is exact, subnormals included.
+__device__ inline float max_or_nan(float a, float b) {
+    float y;
+    asm("max.NaN.f32 %0, %1, %2;" : "=f"(y) : "f"(a), "f"(b));
+    return y;
+}
+
 }  // namespace ptx

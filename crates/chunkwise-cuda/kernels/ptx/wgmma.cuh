@@ -45,9 +45,9 @@ __device__ inline void pin(u32 (&registers)[N]) {
     CW_LIST32                                                                          \
     ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
     ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define CW_LIST80 CW_LIST64 ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79"
 #define CW_LIST128                                                                                 \
-    CW_LIST64                                                                                      \
-    ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79"             \
+    CW_LIST80                                                                                      \
     ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"             \
     ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111" \
     ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
@@ -56,19 +56,21 @@ __device__ inline void pin(u32 (&registers)[N]) {
 #define CW_BIND16(I) CW_BIND8(I), CW_BIND8(I + 8)
 #define CW_BIND32(I) CW_BIND16(I), CW_BIND16(I + 16)
 #define CW_BIND64(I) CW_BIND32(I), CW_BIND32(I + 32)
+#define CW_BIND80(I) CW_BIND64(I), CW_BIND16(I + 64)
 #define CW_BIND128(I) CW_BIND64(I), CW_BIND64(I + 64)
 
 // Expands FORM for each type and width: the width, its accumulators, and the operand numbers that follow them.
 #define CW_EACH_TYPE(FORM, N, COUNT, ...)                                                 \
     if constexpr (kCount == COUNT && kSame<T, bf16>) FORM("bf16", N, COUNT, __VA_ARGS__); \
     if constexpr (kCount == COUNT && kSame<T, f16>) FORM("f16", N, COUNT, __VA_ARGS__)
-#define CW_EACH_SHAPE(FORM)                                                                        \
-    static_assert(sizeof(T) == 2 && kCount >= 4 && kCount <= 128 && (kCount & (kCount - 1)) == 0); \
-    CW_EACH_TYPE(FORM, 8, 4, 4, 5, 6, 7, 8, 9, 10);                                                \
-    CW_EACH_TYPE(FORM, 16, 8, 8, 9, 10, 11, 12, 13, 14);                                           \
-    CW_EACH_TYPE(FORM, 32, 16, 16, 17, 18, 19, 20, 21, 22);                                        \
-    CW_EACH_TYPE(FORM, 64, 32, 32, 33, 34, 35, 36, 37, 38);                                        \
-    CW_EACH_TYPE(FORM, 128, 64, 64, 65, 66, 67, 68, 69, 70);                                       \
+#define CW_EACH_SHAPE(FORM)                                                                                          \
+    static_assert(sizeof(T) == 2 && kCount >= 4 && kCount <= 128 && ((kCount & (kCount - 1)) == 0 || kCount == 80)); \
+    CW_EACH_TYPE(FORM, 8, 4, 4, 5, 6, 7, 8, 9, 10);                                                                  \
+    CW_EACH_TYPE(FORM, 16, 8, 8, 9, 10, 11, 12, 13, 14);                                                             \
+    CW_EACH_TYPE(FORM, 32, 16, 16, 17, 18, 19, 20, 21, 22);                                                          \
+    CW_EACH_TYPE(FORM, 64, 32, 32, 33, 34, 35, 36, 37, 38);                                                          \
+    CW_EACH_TYPE(FORM, 128, 64, 64, 65, 66, 67, 68, 69, 70);                                                         \
+    CW_EACH_TYPE(FORM, 160, 80, 80, 81, 82, 83, 84, 85, 86);                                                         \
     CW_EACH_TYPE(FORM, 256, 128, 128, 129, 130, 131, 132, 133, 134)
 
 // Both operands in shared memory, named by descriptors. N is 2 kCount.
