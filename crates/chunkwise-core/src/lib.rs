@@ -3,9 +3,11 @@
 
 pub mod attention;
 pub mod check;
+pub mod conv;
 mod device;
 mod dtype;
 mod error;
+pub mod norm;
 mod overlap;
 mod plan;
 mod sequences;

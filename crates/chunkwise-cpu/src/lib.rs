@@ -3,6 +3,8 @@
 
 mod attention;
 mod backend;
+mod conv;
+mod norm;
 mod threads;
 
 pub use backend::Cpu;

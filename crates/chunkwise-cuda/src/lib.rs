@@ -6,8 +6,10 @@
 
 mod attention;
 mod catalogue;
+mod conv;
 mod gpu;
 mod kernel;
+mod norm;
 mod params;
 pub mod runtime;
 mod tensor_map;

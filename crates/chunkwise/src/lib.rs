@@ -8,15 +8,21 @@
 //! with its own device memory, from [`View::from_raw_parts`] beside [`Stream::from_raw`].
 
 mod attention;
+mod conv;
+mod norm;
 mod plan;
 mod tensor;
 
 pub use attention::{LinearAttention, linear_attention};
 pub use chunkwise_core::attention::{AttentionOptions, Gate};
+pub use chunkwise_core::conv::{ConvActivation, ConvGradients, ConvOptions, LeadingId};
+pub use chunkwise_core::norm::{NormActivation, NormGradients, NormOptions};
 pub use chunkwise_core::{
     DType, Device, Element, Error, Executor, Pool, Report, Result, State, TensorSpec, View, ViewMut,
 };
 pub use chunkwise_cuda::Stream;
+pub use conv::{CausalConv, CausalConvBackward, causal_conv, causal_conv_backward};
 pub use half::{bf16, f16};
+pub use norm::{GatedRmsNorm, GatedRmsNormBackward, gated_rms_norm, gated_rms_norm_backward};
 pub use plan::{Context, Plan};
 pub use tensor::Tensor;

@@ -62,6 +62,16 @@ impl Tensor {
         Ok(Self { spec, storage })
     }
 
+    pub(crate) fn allocate_each<const N: usize>(
+        specs: [Option<TensorSpec>; N],
+    ) -> Result<[Option<Self>; N]> {
+        let mut tensors = [const { None }; N];
+        for (tensor, spec) in tensors.iter_mut().zip(specs) {
+            *tensor = spec.map(Self::allocate).transpose()?;
+        }
+        Ok(tensors)
+    }
+
     /// Its shape, strides, type and device.
     pub fn spec(&self) -> &TensorSpec {
         &self.spec

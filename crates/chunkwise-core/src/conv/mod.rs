@@ -1,0 +1,305 @@
+//! The causal depthwise convolution: its options and their validation.
+
+mod backward;
+
+pub use backward::{ConvBackwardInputs, ConvBackwardProblem, ConvGradients};
+
+use crate::check::{self, Named};
+use crate::{Error, Result, Sequences, State, States, Strided, TensorSpec, View, ViewMut};
+
+/// The most taps.
+pub const MAX_WIDTH: usize = 16;
+
+const AXES: &str = "[B, T, D]";
+const STATE_AXES: &str = "[N, D, L]";
+
+/// What a convolution applies to the sum of its taps and bias.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ConvActivation {
+    /// Nothing.
+    #[default]
+    Identity,
+    /// `x * sigmoid(x)`.
+    Silu,
+}
+
+/// The id of the tokens in front of a `seq_idx` that is shorter than T.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum LeadingId {
+    /// The first id of their row, as suits cached columns.
+    First,
+    /// This id.
+    Fixed(i64),
+}
+
+/// The optional arguments of a causal convolution. The default is the plain sum of taps.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct ConvOptions<'a> {
+    /// `[D]`, added to the sum of the taps.
+    pub bias: Option<View<'a>>,
+    /// Applied after the bias.
+    pub activation: ConvActivation,
+    /// `[B, T, D]`, added after the activation.
+    pub residual: Option<View<'a>>,
+    /// The distance between taps, in tokens. By default 1.
+    pub dilation: usize,
+    /// `[N + 1]` offsets of the sequences packed into a single batch row. Tokens after the last
+    /// offset are padding, and their output is 0.
+    pub cu_seqlens: Option<View<'a>>,
+    /// `[1 or B, T]` ids, the other way to pack: a tap counts only where its id equals the current
+    /// token's. A given state has the first token's id.
+    pub seq_idx: Option<View<'a>>,
+    /// Lets `seq_idx` be shorter than T. It then belongs to the last tokens, and this is the id of
+    /// the others.
+    pub leading_id: Option<LeadingId>,
+    /// Whether a token with a negative id is padding, whose output is 0. By default such an id is
+    /// like any other.
+    pub negative_ids_pad: bool,
+    /// The last L inputs of each sequence, `[N, D, L]` with the newest last, or a pool of them.
+    /// L is `(W - 1) * dilation` or more. By default zeros.
+    pub state: Option<State<'a>>,
+    /// Whether to return each sequence's last L inputs.
+    pub return_state: bool,
+}
+
+impl Default for ConvOptions<'_> {
+    fn default() -> Self {
+        Self {
+            bias: None,
+            activation: ConvActivation::Identity,
+            residual: None,
+            dilation: 1,
+            cu_seqlens: None,
+            seq_idx: None,
+            leading_id: None,
+            negative_ids_pad: false,
+            state: None,
+            return_state: false,
+        }
+    }
+}
+
+/// A validated `seq_idx`.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct TokenIds {
+    /// `[1 or B, T - skipped]`, with stride 0 on the first axis in the former case. Never empty.
+    pub values: Strided,
+    /// The number of tokens in front of `values`.
+    pub skipped: usize,
+    /// Their id, or `None` for the first one in `values`.
+    pub leading: Option<i64>,
+    /// Whether a token with a negative id has output 0.
+    pub negative_pads: bool,
+}
+
+/// The validated inputs of a causal convolution. Every floating tensor has a type of its own.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct ConvInputs {
+    /// B, T and the packing by offsets.
+    pub sequences: Sequences,
+    /// D.
+    pub channels: usize,
+    /// W, from 1 to [`MAX_WIDTH`].
+    pub width: usize,
+    /// From 1 to `i32::MAX`.
+    pub dilation: usize,
+    /// L, at least [`ConvInputs::reach`].
+    pub state_len: usize,
+    /// `[B, T, D]`.
+    pub x: Strided,
+    /// `[D, W]`.
+    pub weight: Strided,
+    /// `[D]`.
+    pub bias: Option<Strided>,
+    /// `[B, T, D]`.
+    pub residual: Option<Strided>,
+    /// Whether SiLU follows the bias.
+    pub silu: bool,
+    /// The packing by ids. It never comes with offsets.
+    pub ids: Option<TokenIds>,
+    /// `[N or slots, D, L]`.
+    pub states: States,
+    return_state: bool,
+}
+
+/// The forward pass of a causal convolution, validated.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct ConvProblem {
+    /// What is read, and where states go.
+    pub inputs: ConvInputs,
+    /// `[B, T, D]`.
+    pub out: Strided,
+}
+
+/// Whether a `[B, T, D]` tensor keeps a channel's tokens closer together than a token's channels.
+pub fn is_time_fastest(tensor: &Strided) -> bool {
+    (1..tensor.strides()[2]).contains(&tensor.strides()[1])
+}
+
+/// A dense tensor with the shape, type and memory order of a `[B, T, D]` one.
+fn spec_like(tensor: &Strided) -> TensorSpec {
+    let mut spec = TensorSpec::contiguous(tensor.shape(), tensor.dtype(), tensor.device());
+    if is_time_fastest(tensor) {
+        (spec.strides[1], spec.strides[2]) = (1, spec.shape[1]);
+    }
+    spec
+}
+
+impl ConvInputs {
+    /// Validates everything but the tensors that take the results.
+    pub fn new(x: View<'_>, weight: View<'_>, options: ConvOptions<'_>) -> Result<Self> {
+        let [x, weight] = [x, weight].map(Strided::from);
+        let [batch, tokens, channels] = check::sizes("x", &x, AXES)?;
+        let [rows, width] = check::sizes("weight", &weight, "[D, W]")?;
+        if rows != channels || !(1..=MAX_WIDTH).contains(&width) {
+            let expected = format!("[D, W] with D = {channels} and W from 1 to {MAX_WIDTH}");
+            return Err(Error::shape("weight", expected, weight.shape()));
+        }
+        let [bias, residual] = [options.bias, options.residual].map(|x| x.map(Strided::from));
+        bias.iter().try_for_each(|bias| check::shape("bias", bias, "[D]", &[channels]))?;
+        residual.iter().try_for_each(|added| check::shape("residual", added, AXES, x.shape()))?;
+        let dilation = options.dilation;
+        if !(1..=i32::MAX as usize).contains(&dilation) {
+            return Err(Error::value("dilation", format!("from 1 to {}", i32::MAX), dilation));
+        }
+        let sequences = Sequences::new(batch, tokens, options.cu_seqlens, x.device())?;
+        let ids = TokenIds::new(&options, &x)?;
+        let states = States::new(options.state, options.return_state, sequences.count, x.device())?;
+        let reach = (width - 1).saturating_mul(dilation);
+        let state_len = match &states.source {
+            Some(state) => match check::sizes("state", state, STATE_AXES)? {
+                [_, _, len] if len >= reach => len,
+                _ => {
+                    let expected = format!("{STATE_AXES} with L >= (W - 1) * dilation = {reach}");
+                    return Err(Error::shape("state", expected, state.shape()));
+                }
+            },
+            None => reach,
+        };
+        let inputs = Self {
+            sequences,
+            channels,
+            width,
+            dilation,
+            state_len,
+            x,
+            weight,
+            bias,
+            residual,
+            silu: options.activation == ConvActivation::Silu,
+            ids,
+            states,
+            return_state: options.return_state,
+        };
+        states.check_shape(STATE_AXES, inputs.state_shape())?;
+        for (name, tensor) in inputs.floats() {
+            tensor.map_or(Ok(()), |tensor| check::float(name, tensor))?;
+        }
+        check::on_device(x.device(), &inputs.floats())?;
+        Ok(inputs)
+    }
+
+    /// How many tokens the oldest tap lies behind the current one.
+    pub fn reach(&self) -> usize {
+        (self.width - 1) * self.dilation
+    }
+
+    fn floats(&self) -> [Named<'_>; 4] {
+        [
+            ("x", Some(&self.x)),
+            ("weight", Some(&self.weight)),
+            ("bias", self.bias.as_ref()),
+            ("residual", self.residual.as_ref()),
+        ]
+    }
+
+    /// Every tensor that is only read.
+    fn read(&self) -> [Named<'_>; 10] {
+        let ([x, weight, bias, residual], [state, read, write, after]) =
+            (self.floats(), self.states.read());
+        let offsets = ("cu_seqlens", self.sequences.offsets.as_ref());
+        let ids = ("seq_idx", self.ids.as_ref().map(|ids| &ids.values));
+        [x, weight, bias, residual, state, read, write, after, offsets, ids]
+    }
+
+    fn state_shape(&self) -> [usize; 3] {
+        [self.sequences.count, self.channels, self.state_len]
+    }
+
+    /// The output, where the caller has no other wish: it has the type and memory order of x.
+    pub fn output_spec(&self) -> TensorSpec {
+        spec_like(&self.x)
+    }
+
+    /// The returned state, if the call returns one: it has the given one's type, or else that of x.
+    pub fn state_spec(&self) -> Option<TensorSpec> {
+        let dtype = self.states.source.as_ref().unwrap_or(&self.x).dtype();
+        let spec = || TensorSpec::contiguous(&self.state_shape(), dtype, self.x.device());
+        self.return_state.then(spec)
+    }
+
+    /// Validates the tensors that take the results.
+    pub fn with_outputs(
+        mut self,
+        out: ViewMut<'_>,
+        final_state: Option<ViewMut<'_>>,
+    ) -> Result<ConvProblem> {
+        let out = Strided::from(out);
+        check::float("out", &out)?;
+        check::shape("out", &out, AXES, self.x.shape())?;
+        let shape = self.state_shape();
+        self.states.return_into(final_state, STATE_AXES, self.return_state.then_some(&shape))?;
+        let written = [("out", Some(&out)), self.states.written()];
+        check::on_device(self.x.device(), &written)?;
+        check::disjoint(&written, &self.read())?;
+        Ok(ConvProblem { inputs: self, out })
+    }
+}
+
+impl TokenIds {
+    fn new(options: &ConvOptions<'_>, x: &Strided) -> Result<Option<Self>> {
+        const NAME: &str = "seq_idx";
+        let Some(values) = options.seq_idx.map(Strided::from) else { return Ok(None) };
+        if options.cu_seqlens.is_some() {
+            return Err(Error::value(NAME, "left out when `cu_seqlens` is given", "both"));
+        }
+        check::index(NAME, &values)?;
+        check::on_device(x.device(), &[(NAME, Some(&values))])?;
+        let (batch, tokens) = (x.shape()[0], x.shape()[1]);
+        let (least, axes) = match options.leading_id {
+            Some(_) => (tokens.min(1), "[1 or B, 1 to T]"),
+            None => (tokens, "[1 or B, T]"),
+        };
+        let [rows, len] = check::sizes(NAME, &values, axes)?;
+        if ![1, batch].contains(&rows) || !(least..=tokens).contains(&len) {
+            let expected = format!("{axes} with B = {batch} and T = {tokens}");
+            return Err(Error::shape(NAME, expected, values.shape()));
+        }
+        let leading = match options.leading_id {
+            Some(LeadingId::Fixed(id)) => Some(id),
+            _ => None,
+        };
+        let negative_pads = options.negative_ids_pad;
+        let ids = Self { values, skipped: tokens - len, leading, negative_pads };
+        Ok((!values.is_empty()).then_some(ids))
+    }
+
+    /// The id of a token.
+    ///
+    /// # Safety
+    /// The ids are alive in host memory, `row` is below B, and `token` is below T.
+    #[inline]
+    pub unsafe fn at(&self, row: usize, token: usize) -> i64 {
+        match self.leading {
+            Some(id) if token < self.skipped => id,
+            // SAFETY: the caller's contract, and `values` is not empty.
+            _ => unsafe { self.values.read_index(&[row, token.saturating_sub(self.skipped)]) },
+        }
+    }
+}
