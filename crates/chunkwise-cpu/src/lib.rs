@@ -7,5 +7,5 @@ mod conv;
 mod norm;
 mod threads;
 
-pub use backend::Cpu;
+pub use backend::{Cpu, level_name, levels};
 pub use threads::DefaultThreads;

@@ -1,0 +1,167 @@
+//! The back ends that cases run on.
+
+use std::fmt;
+use std::io::Write;
+use std::sync::Arc;
+
+use chunkwise_core::{Backend, Device, Executor, Report};
+use chunkwise_cpu::Cpu;
+use chunkwise_cuda::runtime::DeviceHandle;
+use chunkwise_cuda::{Cuda, Facts, Gpu, Stream};
+use fearless_simd::Level;
+
+use crate::memory::{GUARD, Memory, POISON};
+
+/// A GPU that works on host memory, and is told which of it kernels may touch.
+pub trait Emulation: Gpu {
+    /// A tensor or the scratch memory now lies in these bytes.
+    fn allow(&self, data: *mut u8, bytes: usize);
+
+    /// Takes back an [`Emulation::allow`] of the same bytes.
+    fn forbid(&self, data: *mut u8, bytes: usize);
+}
+
+/// A back end, set up in one way.
+#[derive(Clone)]
+pub struct Target {
+    pub(crate) kind: Kind,
+}
+
+#[derive(Clone)]
+pub(crate) enum Kind {
+    Cpu(Level, Threads),
+    Gpu(&'static DeviceHandle),
+    Emulated(Arc<dyn Emulation>),
+}
+
+/// That many threads, made for each call.
+#[derive(Clone, Copy)]
+pub(crate) struct Threads(usize);
+
+impl Executor for Threads {
+    fn threads(&self) -> usize {
+        self.0
+    }
+
+    fn run(&self, jobs: usize, job: &(dyn Fn(usize) + Sync)) {
+        std::thread::scope(|scope| {
+            for first in 0..self.0.min(jobs) {
+                scope.spawn(move || (first..jobs).step_by(self.0).for_each(job));
+            }
+        });
+    }
+}
+
+/// Says so where the test runner does not capture it.
+fn skip(reason: impl fmt::Display) -> Vec<Target> {
+    let test = std::thread::current();
+    let _ = writeln!(std::io::stderr(), "SKIPPED {}: {reason}", test.name().unwrap_or("a test"));
+    Vec::new()
+}
+
+impl Target {
+    /// The CPU at each SIMD level that it has, best first, each with another number of threads.
+    pub fn cpu() -> Vec<Self> {
+        let levels = chunkwise_cpu::levels().into_iter().zip([3, 1, 2].into_iter().cycle());
+        levels.map(|(level, threads)| Self { kind: Kind::Cpu(level, Threads(threads)) }).collect()
+    }
+
+    /// The first real GPU, if there is one.
+    pub fn gpu() -> Vec<Self> {
+        match DeviceHandle::get(0) {
+            Ok(device) => vec![Self { kind: Kind::Gpu(device) }],
+            Err(error) if std::env::var_os("CHUNKWISE_REQUIRE_GPU").is_some() => panic!("{error}"),
+            Err(error) => skip(error),
+        }
+    }
+
+    /// The emulated GPUs.
+    pub fn emulated() -> Vec<Self> {
+        skip("this build has no emulator")
+    }
+
+    /// A target that runs on `emulation`.
+    pub fn emulating(emulation: impl Emulation + 'static) -> Self {
+        Self { kind: Kind::Emulated(Arc::new(emulation)) }
+    }
+
+    /// The same back end with its work ordered in other ways, which must give the same bits.
+    pub fn rescheduled(&self) -> Vec<Self> {
+        match self.kind {
+            Kind::Cpu(level, _) => {
+                [1, 2, 7].map(|threads| Self { kind: Kind::Cpu(level, Threads(threads)) }).into()
+            }
+            _ => vec![self.clone()],
+        }
+    }
+
+    /// The device that its tensors are on.
+    pub fn device(&self) -> Device {
+        if self.is_cpu() { Device::Cpu } else { Device::Cuda(0) }
+    }
+
+    /// Whether it is the CPU back end, which refuses the bad indices that a GPU must survive.
+    pub fn is_cpu(&self) -> bool {
+        matches!(self.kind, Kind::Cpu(..))
+    }
+
+    /// Whether it is an emulation, for which cases should stay small.
+    pub fn is_emulated(&self) -> bool {
+        matches!(self.kind, Kind::Emulated(_))
+    }
+
+    /// What kind of GPU it is, if it is one.
+    pub fn facts(&self) -> Option<Facts> {
+        match &self.kind {
+            Kind::Cpu(..) => None,
+            Kind::Gpu(device) => Some(device.facts()),
+            Kind::Emulated(emulation) => Some(emulation.facts()),
+        }
+    }
+
+    /// Plans `problem`, runs it with scratch memory full of NaN, and waits for it.
+    ///
+    /// # Safety
+    /// `problem` is as its validation left it, and is made of this target's tensors, all alive.
+    pub unsafe fn run<P>(&self, problem: P) -> Report
+    where
+        for<'a> Cpu<'a>: Backend<P>,
+        for<'a> Cuda<'a>: Backend<P>,
+    {
+        let stream = Stream::default();
+        let plan = match &self.kind {
+            Kind::Cpu(level, threads) => Cpu { executor: threads, level: *level }.plan(problem),
+            Kind::Gpu(device) => Cuda { gpu: *device, stream }.plan(problem),
+            Kind::Emulated(emulation) => Cuda { gpu: &**emulation, stream }.plan(problem),
+        };
+        let plan = plan.unwrap_or_else(|error| panic!("{self} has no plan: {error}"));
+        let (report, used) = (plan.report(), GUARD..GUARD + plan.scratch_bytes());
+        let scratch = Memory::new(self, &vec![POISON; used.end + GUARD], used.clone());
+        // SAFETY: the caller's contract, and the scratch memory is as the plan asks.
+        let mut outcome = unsafe { plan.run(scratch.data()) };
+        if let Kind::Gpu(device) = self.kind {
+            outcome = outcome.and_then(|()| device.synchronize());
+        }
+        outcome.unwrap_or_else(|error| panic!("{} failed on {self}: {error}", report.kernel));
+        let bytes = scratch.read();
+        let mut guards = bytes[..used.start].iter().chain(&bytes[used.end..]);
+        assert!(guards.all(|&byte| byte == POISON), "{} wrote outside its scratch", report.kernel);
+        report
+    }
+}
+
+impl fmt::Display for Target {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.kind {
+            Kind::Cpu(level, Threads(threads)) => {
+                write!(
+                    f,
+                    "the CPU with {} and {threads} threads",
+                    chunkwise_cpu::level_name(*level)
+                )
+            }
+            Kind::Gpu(device) => write!(f, "a GPU with {:?}", device.facts()),
+            Kind::Emulated(emulation) => write!(f, "an emulated GPU with {:?}", emulation.facts()),
+        }
+    }
+}

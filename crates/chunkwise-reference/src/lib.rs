@@ -1,0 +1,13 @@
+//! chunkwise's operations as their definitions read: in f64, token by token, on owned arrays. It
+//! shares no code with a back end, validates nothing, and panics on shapes that do not fit. Users
+//! name the `chunkwise` crate; this one makes no promise of stability.
+
+#![forbid(unsafe_code)]
+
+mod array;
+pub mod attention;
+mod deviation;
+pub mod scalar;
+
+pub use array::Array;
+pub use deviation::Deviation;
