@@ -1,0 +1,50 @@
+//! Arguments that are not tensors.
+
+use chunkwise::Error;
+use pyo3::exceptions::PyOverflowError;
+use pyo3::prelude::*;
+use pyo3::types::{PyFloat, PyInt};
+
+use crate::error::{Result, wrong_class};
+use crate::torch::{Object, Torch};
+
+/// Reads an argument that may be `None`.
+pub fn optional<'a, 'py, T>(
+    name: &'static str,
+    value: &'a Object<'py>,
+    read: impl FnOnce(&'static str, &'a Object<'py>) -> Result<T>,
+) -> Result<Option<T>> {
+    (!value.is_none()).then(|| read(name, value)).transpose()
+}
+
+/// A real number.
+pub fn number(name: &'static str, value: &Object<'_>) -> Result<f32> {
+    const EXPECTED: &str = "a number";
+    if !value.is_instance_of::<PyFloat>() {
+        refuse_tensor(name, EXPECTED, value)?;
+    }
+    let number = value.extract::<f64>().map_err(|_| wrong_class(name, EXPECTED, value))?;
+    Ok(number as f32)
+}
+
+/// An integer that fits 64 bits.
+pub fn integer(name: &'static str, value: &Object<'_>) -> Result<i64> {
+    const EXPECTED: &str = "an integer";
+    if !value.is_instance_of::<PyInt>() {
+        refuse_tensor(name, EXPECTED, value)?;
+    }
+    value.extract::<i64>().map_err(|error| {
+        if error.is_instance_of::<PyOverflowError>(value.py()) {
+            return Error::value(name, "an integer of 64 bits", value).into();
+        }
+        wrong_class(name, EXPECTED, value)
+    })
+}
+
+/// A tensor would convert itself to a number, but that waits for the GPU and drops its gradient.
+fn refuse_tensor(name: &str, expected: &str, value: &Object<'_>) -> Result<()> {
+    if value.is_instance(Torch::get(value.py())?.tensor_class.bind(value.py()))? {
+        return Err(wrong_class(name, expected, value));
+    }
+    Ok(())
+}

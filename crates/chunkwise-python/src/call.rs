@@ -1,0 +1,163 @@
+//! The steps that every operation shares: borrow tensors, allocate results, run a plan.
+
+use std::cell::{Cell, RefCell};
+
+use chunkwise::{Context, DType, Device, Error, Plan, TensorSpec, View, ViewMut};
+use pyo3::exceptions::PyNotImplementedError;
+use pyo3::intern;
+use pyo3::prelude::*;
+
+use crate::arguments::optional;
+use crate::error::Result;
+use crate::tensor::{self, Layout};
+use crate::threads::Threads;
+use crate::torch::{Object, Torch};
+use crate::trace;
+
+/// One call from Python.
+pub struct Call<'py> {
+    pub torch: &'static Torch,
+    py: Python<'py>,
+    op: &'static str,
+    threads: Threads,
+    records_gradients: bool,
+    records_tangents: bool,
+    /// The first argument that needs a gradient.
+    needs_gradient: Cell<Option<&'static str>>,
+    /// The caller's tensors that the call writes.
+    written: RefCell<Vec<(&'static str, Object<'py>)>>,
+}
+
+impl<'py> Call<'py> {
+    /// Begins a call of the function that `trace` knows as `op`.
+    pub fn new(py: Python<'py>, op: &'static str) -> Result<Self> {
+        let torch = Torch::get(py)?;
+        let dual_level = torch.forward_ad.bind(py).getattr(intern!(py, "_current_level"));
+        Ok(Self {
+            torch,
+            py,
+            op,
+            threads: Threads(torch.pool),
+            records_gradients: torch.is_grad_enabled.bind(py).call0()?.is_truthy()?,
+            records_tangents: dual_level.and_then(|level| level.extract::<i64>()).unwrap_or(0) >= 0,
+            needs_gradient: Cell::new(None),
+            written: RefCell::default(),
+        })
+    }
+
+    /// Borrows a tensor that the call reads.
+    pub fn input<'a>(&self, name: &'static str, value: &'a Object<'py>) -> Result<View<'a>> {
+        let view = Layout::of_argument(self.torch, name, value)?.view()?;
+        self.note_derivatives(name, value)?;
+        Ok(view)
+    }
+
+    /// Borrows a tensor that the call reads, unless it is `None`.
+    pub fn optional<'a>(
+        &self,
+        name: &'static str,
+        value: &'a Object<'py>,
+    ) -> Result<Option<View<'a>>> {
+        optional(name, value, |name, value| self.input(name, value))
+    }
+
+    /// Borrows a caller's tensor that the call writes, unless it is `None`.
+    pub fn in_place<'a>(
+        &self,
+        name: &'static str,
+        value: &'a Object<'py>,
+    ) -> Result<Option<ViewMut<'a>>> {
+        optional(name, value, |name, value| {
+            let view = Layout::of_argument(self.torch, name, value)?.view_mut()?;
+            self.note_derivatives(name, value)?;
+            self.written.borrow_mut().push((name, value.clone()));
+            Ok(view)
+        })
+    }
+
+    fn note_derivatives(&self, name: &'static str, tensor: &Object<'py>) -> Result<()> {
+        if self.records_gradients
+            && self.needs_gradient.get().is_none()
+            && tensor.getattr(intern!(self.py, "requires_grad"))?.is_truthy()?
+        {
+            self.needs_gradient.set(Some(name));
+        }
+        if self.records_tangents {
+            let dual = self.torch.forward_ad.bind(self.py).call_method1("unpack_dual", (tensor,))?;
+            if !dual.getattr("tangent")?.is_none() {
+                let op = self.op;
+                let message = format!("`{name}` has a tangent, but {op} has no forward-mode AD");
+                return Err(PyNotImplementedError::new_err(message).into());
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether autograd must record the call, given the tensors borrowed so far. It cannot record
+    /// one that writes in place.
+    pub fn needs_autograd(&self) -> Result<bool> {
+        let Some(cause) = self.needs_gradient.get() else { return Ok(false) };
+        let Some(&(name, _)) = self.written.borrow().first() else { return Ok(true) };
+        let expected = "written in place only where no gradient is needed (see `torch.no_grad`)";
+        Err(Error::value(name, expected, format!("`{cause}` that requires one")).into())
+    }
+
+    /// Allocates a result on the device of the argument `like`.
+    pub fn allocate(&self, spec: &TensorSpec, like: &Object<'py>) -> Result<Object<'py>> {
+        tensor::allocate(self.torch, spec, like)
+    }
+
+    /// Allocates a result that the call may not have.
+    pub fn allocate_optional(
+        &self,
+        spec: Option<TensorSpec>,
+        like: &Object<'py>,
+    ) -> Result<Option<Object<'py>>> {
+        spec.map(|spec| self.allocate(&spec, like)).transpose()
+    }
+
+    /// The caller's `out`, or a new tensor if that is `None`.
+    pub fn out_or_new(
+        &self,
+        out: &Object<'py>,
+        spec: impl FnOnce() -> TensorSpec,
+        like: &Object<'py>,
+    ) -> Result<Object<'py>> {
+        if out.is_none() { self.allocate(&spec(), like) } else { Ok(out.clone()) }
+    }
+
+    /// Borrows a tensor from [`Call::allocate`], or one that [`Call::in_place`] has accepted.
+    pub fn result<'a>(&self, tensor: &'a Object<'py>) -> Result<ViewMut<'a>> {
+        Layout::of(self.torch, "out", tensor)?.view_mut()
+    }
+
+    /// Borrows a tensor from [`Call::allocate_optional`].
+    pub fn optional_result<'a>(
+        &self,
+        tensor: &'a Option<Object<'py>>,
+    ) -> Result<Option<ViewMut<'a>>> {
+        tensor.as_ref().map(|tensor| self.result(tensor)).transpose()
+    }
+
+    /// torch's threads, and its current stream on `device`.
+    pub fn context(&self, device: Device) -> Result<Context<'_>> {
+        let mut context = Context::default();
+        context.executor = &self.threads;
+        context.stream = self.torch.stream(self.py, device)?;
+        Ok(context)
+    }
+
+    /// Runs a plan without the GIL, with scratch memory on the device of the argument `like`.
+    pub fn run(&self, mut plan: Plan<'_>, like: &Object<'py>) -> Result<()> {
+        let bytes = plan.scratch_bytes();
+        // The spec's device is not used: `like` has the say.
+        let spec = (bytes > 0).then(|| TensorSpec::contiguous(&[bytes], DType::U8, Device::Cpu));
+        let scratch = self.allocate_optional(spec, like)?;
+        let scratch = self.optional_result(&scratch)?;
+        for (_, tensor) in self.written.borrow().iter() {
+            self.torch.increment_version.bind(self.py).call1(((tensor,),))?;
+        }
+        self.py.detach(|| plan.run(scratch))?;
+        Ok(trace::record(self.op, &plan, like)?)
+    }
+}

@@ -1,0 +1,50 @@
+//! The `state` argument: `None`, a tensor or a `Pool`.
+
+use chunkwise::{Pool, State};
+use pyo3::intern;
+use pyo3::prelude::*;
+
+use crate::arguments::integer;
+use crate::call::Call;
+use crate::error::{Result, wrong_class};
+use crate::torch::Object;
+
+/// Keeps a pool's tensors alive, whatever another thread does to the pool during the call.
+pub enum StateArgument<'py> {
+    Start(Object<'py>),
+    Pool { states: Object<'py>, tables: [Object<'py>; 3], null_slot: i64 },
+}
+
+impl<'py> StateArgument<'py> {
+    pub fn new(call: &Call<'py>, state: &Object<'py>) -> Result<Self> {
+        let py = state.py();
+        if state.is_none() || !state.is_instance(call.torch.pool_class.bind(py))? {
+            return Ok(Self::Start(state.clone()));
+        }
+        Ok(Self::Pool {
+            states: state.getattr(intern!(py, "states"))?,
+            tables: [
+                state.getattr(intern!(py, "read"))?,
+                state.getattr(intern!(py, "write"))?,
+                state.getattr(intern!(py, "after"))?,
+            ],
+            null_slot: integer("null_slot", &state.getattr(intern!(py, "null_slot"))?)?,
+        })
+    }
+
+    pub fn borrow(&self, call: &Call<'py>) -> Result<Option<State<'_>>> {
+        match self {
+            Self::Start(start) => Ok(call.optional("state", start)?.map(State::Start)),
+            Self::Pool { states, tables: [read, write, after], null_slot } => {
+                let view = call.in_place("state", states)?;
+                let mut pool =
+                    Pool::new(view.ok_or_else(|| wrong_class("states", "a torch.Tensor", states))?);
+                pool.read = call.optional("read", read)?;
+                pool.write = call.optional("write", write)?;
+                pool.after = call.optional("after", after)?;
+                pool.null_slot = *null_slot;
+                Ok(Some(State::Pool(pool)))
+            }
+        }
+    }
+}

@@ -1,0 +1,21 @@
+"""The kernels that hybrid language models run, on CUDA and on the CPU."""
+
+import os
+import sys
+
+from chunkwise import _native
+from chunkwise._arguments import Gate, Pool
+from chunkwise._attention import linear_attention
+from chunkwise._trace import Call, trace
+
+__all__ = [
+    "Call",
+    "Gate",
+    "Pool",
+    "linear_attention",
+    "trace",
+]
+__version__ = _native.VERSION
+
+_native.add_package_folders([p for p in sys.path if isinstance(p, str) and os.path.isabs(p)])
+os.register_at_fork(after_in_child=_native.note_fork)

@@ -1,0 +1,53 @@
+"""Arguments that bundle several values."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+
+@dataclass(slots=True, eq=False)
+class Gate:
+    """Turns the raw values x in `log_decay` into the decay, inside the kernel.
+
+    The decay is `-exp(a_log) * softplus(x + dt_bias)`, or with a bound
+    `lower_bound * sigmoid(exp(a_log) * (x + dt_bias))`.
+
+    Attributes:
+        a_log: `[HV]`.
+        dt_bias: `[HV]`, or `[HV, K]` for per-channel decay.
+        lower_bound: The least log-decay, 0 or below.
+    """
+
+    a_log: Tensor
+    dt_bias: Tensor | None = None
+    lower_bound: float | None = None
+
+
+@dataclass(slots=True, eq=False)
+class Pool:
+    """A `[slots, ...]` tensor of states that a call updates in place.
+
+    An index that is negative or equals `null_slot` is null. A sequence with nothing to read and
+    nothing to write is padding and its output is 0, so a fresh sequence needs a slot to write. A
+    slot is written at most once in a call, and not read by another sequence in it.
+
+    Attributes:
+        states: The states.
+        read: `[N]`, the slot that each sequence starts from, by default its own number. Null
+            starts from zeros.
+        write: `[N]` or `[N, C]`, the slots to store into, by default `read`. Null stores nothing.
+        after: Shaped like `write`: store the state as it is after that many tokens. By default,
+            and at most, all of them.
+        null_slot: One more index that means null.
+    """
+
+    states: Tensor
+    read: Tensor | None = None
+    write: Tensor | None = None
+    after: Tensor | None = None
+    null_slot: int = -1
+
+
+def refuse_group(op: str) -> NotImplementedError:
+    """The error for a `group` other than `None`."""
+    return NotImplementedError(f"`group` must be None: {op} cannot split time over devices yet")
