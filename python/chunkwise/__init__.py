@@ -6,12 +6,16 @@ import sys
 from chunkwise import _native
 from chunkwise._arguments import Gate, Pool
 from chunkwise._attention import linear_attention
+from chunkwise._conv import causal_conv
+from chunkwise._norm import gated_rms_norm
 from chunkwise._trace import Call, trace
 
 __all__ = [
     "Call",
     "Gate",
     "Pool",
+    "causal_conv",
+    "gated_rms_norm",
     "linear_attention",
     "trace",
 ]

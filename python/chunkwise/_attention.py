@@ -73,8 +73,9 @@ def linear_attention(
     if results is not None:
         return results
     parameters = () if gate is None else (gate.a_log, gate.dt_bias)
-    return without_backward(
+    o, final = without_backward(
         "chunkwise.linear_attention has no backward pass yet",
         partial(_native.linear_attention, *arguments),
         *(q, k, v, log_decay, beta, state, *parameters),
     )
+    return o, final

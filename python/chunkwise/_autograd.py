@@ -1,24 +1,41 @@
 """What the operations' autograd functions share."""
 
-from collections.abc import Callable
-from typing import Any, NoReturn, TypeVar, cast
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
 
 import torch
+from torch import Tensor
 
-Result = TypeVar("Result")
+Results = Sequence[Tensor | None]
 
 
 class _NoBackward(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, message: str, run: Callable[[], Any], *inputs: object) -> Any:
+    def forward(ctx: Any, message: str, run: Callable[[], Results], *inputs: object) -> Results:
         ctx.message = message
-        return run()
+        return tuple(run())
 
     @staticmethod
     def backward(ctx: Any, *gradients: object) -> NoReturn:
         raise NotImplementedError(ctx.message)
 
 
-def without_backward(message: str, run: Callable[[], Result | None], *inputs: object) -> Result:
+def without_backward(message: str, run: Callable[[], Results | None], *inputs: object) -> Any:
     """Calls `run` with gradients off. Asking for a gradient of its results raises `message`."""
-    return cast(Result, _NoBackward.apply(message, run, *inputs))
+    return _NoBackward.apply(message, run, *inputs)
+
+
+def first_derivative(op: str, run: Callable[[], Results | None], *inputs: object) -> Results:
+    """Runs a backward pass. Under `create_graph=True`, differentiating its results raises.
+
+    `once_differentiable` would not do: where the upstream gradient is a constant, it lets the
+    second derivative come out as 0.
+    """
+    return run() or without_backward(f"chunkwise.{op} has no second derivative", run, *inputs)
+
+
+def in_memory(gradient: Tensor) -> Tensor:
+    """Resolves the lazy gradients that some of torch's backward formulas hand on."""
+    if gradient._is_zerotensor():
+        return torch.zeros((), dtype=gradient.dtype, device=gradient.device).expand(gradient.shape)
+    return gradient.to_dense() if gradient.is_sparse else gradient.resolve_neg()

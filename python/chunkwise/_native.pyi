@@ -1,5 +1,8 @@
 """The extension. An operation returns `None`, without running, where autograd must record it."""
 
+from collections.abc import Sequence
+from typing import TypeAlias, final
+
 from torch import Tensor
 
 from chunkwise._arguments import Gate, Pool
@@ -25,3 +28,49 @@ def linear_attention(
     return_state: bool,
     out: Tensor | None,
 ) -> tuple[Tensor, Tensor | None] | None: ...
+
+@final
+class ConvStyle:
+    def __new__(
+        cls,
+        *,
+        channel_first: bool = False,
+        contiguous: bool = False,
+        short_ids: bool = False,
+        leading_id: int | None = None,
+        negative_ids_pad: bool = False,
+    ) -> ConvStyle: ...
+    @property
+    def negative_ids_pad(self) -> bool: ...
+
+_ConvArguments: TypeAlias = tuple[
+    ConvStyle,
+    Tensor,  # x
+    Tensor,  # weight
+    Tensor | None,  # bias
+    Tensor | None,  # residual
+    Tensor | Pool | None,  # state
+    Tensor | None,  # cu_seqlens
+    Tensor | None,  # seq_idx
+    str | None,  # activation
+    int,  # dilation
+]
+
+def causal_conv(
+    arguments: _ConvArguments, return_state: bool, out: Tensor | None
+) -> tuple[Tensor, Tensor | None] | None: ...
+def causal_conv_backward(
+    arguments: _ConvArguments, d_out: Tensor, d_final_state: Tensor | None, wanted: Sequence[bool]
+) -> list[Tensor | None] | None: ...
+def gated_rms_norm(
+    x: Tensor, gate: Tensor, weight: Tensor | None, activation: str, eps: float, out: Tensor | None
+) -> Tensor | None: ...
+def gated_rms_norm_backward(
+    x: Tensor,
+    gate: Tensor,
+    weight: Tensor | None,
+    activation: str,
+    eps: float,
+    d_out: Tensor,
+    wanted: Sequence[bool],
+) -> list[Tensor | None] | None: ...

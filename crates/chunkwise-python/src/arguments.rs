@@ -3,7 +3,7 @@
 use chunkwise::Error;
 use pyo3::exceptions::PyOverflowError;
 use pyo3::prelude::*;
-use pyo3::types::{PyFloat, PyInt};
+use pyo3::types::{PyFloat, PyInt, PyString};
 
 use crate::error::{Result, wrong_class};
 use crate::torch::{Object, Torch};
@@ -39,6 +39,25 @@ pub fn integer(name: &'static str, value: &Object<'_>) -> Result<i64> {
         }
         wrong_class(name, EXPECTED, value)
     })
+}
+
+/// An integer that is 0 or more.
+pub fn count(name: &'static str, value: &Object<'_>) -> Result<usize> {
+    let count = integer(name, value)?;
+    Ok(usize::try_from(count).map_err(|_| Error::value(name, "not negative", count))?)
+}
+
+/// One of a few words.
+pub fn choice<T: Copy>(name: &'static str, value: &Object<'_>, known: &[(&str, T)]) -> Result<T> {
+    let expected = || known.iter().map(|(word, _)| format!("{word:?}")).collect::<Vec<_>>();
+    let Ok(given) = value.cast::<PyString>() else {
+        return Err(wrong_class(name, &expected().join(" or "), value));
+    };
+    let given = given.to_str()?;
+    match known.iter().find(|(word, _)| *word == given) {
+        Some(&(_, meaning)) => Ok(meaning),
+        None => Err(Error::value(name, expected().join(" or "), format!("{given:?}")).into()),
+    }
 }
 
 /// A tensor would convert itself to a number, but that waits for the GPU and drops its gradient.

@@ -83,7 +83,8 @@ impl<'py> Call<'py> {
             self.needs_gradient.set(Some(name));
         }
         if self.records_tangents {
-            let dual = self.torch.forward_ad.bind(self.py).call_method1("unpack_dual", (tensor,))?;
+            let dual =
+                self.torch.forward_ad.bind(self.py).call_method1("unpack_dual", (tensor,))?;
             if !dual.getattr("tangent")?.is_none() {
                 let op = self.op;
                 let message = format!("`{name}` has a tangent, but {op} has no forward-mode AD");
@@ -116,6 +117,20 @@ impl<'py> Call<'py> {
         spec.map(|spec| self.allocate(&spec, like)).transpose()
     }
 
+    /// Allocates the gradients that exist and are wanted.
+    pub fn allocate_wanted<const N: usize>(
+        &self,
+        specs: [Option<TensorSpec>; N],
+        wanted: [bool; N],
+        like: &Object<'py>,
+    ) -> Result<[Option<Object<'py>>; N]> {
+        let mut tensors = [const { None }; N];
+        for ((tensor, spec), wanted) in tensors.iter_mut().zip(specs).zip(wanted) {
+            *tensor = self.allocate_optional(spec.filter(|_| wanted), like)?;
+        }
+        Ok(tensors)
+    }
+
     /// The caller's `out`, or a new tensor if that is `None`.
     pub fn out_or_new(
         &self,
@@ -137,6 +152,18 @@ impl<'py> Call<'py> {
         tensor: &'a Option<Object<'py>>,
     ) -> Result<Option<ViewMut<'a>>> {
         tensor.as_ref().map(|tensor| self.result(tensor)).transpose()
+    }
+
+    /// Borrows the tensors from [`Call::allocate_wanted`].
+    pub fn results<'a, const N: usize>(
+        &self,
+        tensors: &'a [Option<Object<'py>>; N],
+    ) -> Result<[Option<ViewMut<'a>>; N]> {
+        let mut views = [const { None }; N];
+        for (view, tensor) in views.iter_mut().zip(tensors) {
+            *view = self.optional_result(tensor)?;
+        }
+        Ok(views)
     }
 
     /// torch's threads, and its current stream on `device`.

@@ -7,7 +7,9 @@
 mod arguments;
 mod attention;
 mod call;
+mod conv;
 mod error;
+mod norm;
 mod state;
 mod tensor;
 mod threads;
@@ -22,6 +24,10 @@ mod native {
 
     #[pymodule_export]
     use crate::attention::linear_attention;
+    #[pymodule_export]
+    use crate::conv::{ConvStyle, causal_conv, causal_conv_backward};
+    #[pymodule_export]
+    use crate::norm::{gated_rms_norm, gated_rms_norm_backward};
     #[pymodule_export]
     use crate::threads::note_fork;
     #[pymodule_export]

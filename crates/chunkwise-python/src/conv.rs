@@ -1,0 +1,168 @@
+//! The causal convolution.
+
+use chunkwise::{
+    CausalConv, CausalConvBackward, ConvActivation, ConvGradients, ConvOptions, Error, LeadingId,
+    TensorSpec, View, ViewMut,
+};
+use pyo3::prelude::*;
+
+use crate::arguments::{choice, count, optional};
+use crate::call::Call;
+use crate::error::Result;
+use crate::state::StateArgument;
+use crate::torch::Object;
+
+/// The conventions of a drop-in. Applying them here saves it the views that torch would make.
+#[pyclass(frozen, module = "chunkwise._native")]
+pub struct ConvStyle {
+    channel_first: bool,
+    contiguous: bool,
+    leading_id: Option<LeadingId>,
+    #[pyo3(get)]
+    negative_ids_pad: bool,
+}
+
+#[pymethods]
+impl ConvStyle {
+    /// `channel_first` makes x, the residual and y `[B, D, T]`, and `contiguous` makes y so whatever
+    /// x's order. With `short_ids`, `seq_idx` may cover only the last tokens; the others then have
+    /// `leading_id`, or else the first id.
+    #[new]
+    #[pyo3(signature = (
+        *, channel_first=false, contiguous=false, short_ids=false, leading_id=None,
+        negative_ids_pad=false
+    ))]
+    fn new(
+        channel_first: bool,
+        contiguous: bool,
+        short_ids: bool,
+        leading_id: Option<i64>,
+        negative_ids_pad: bool,
+    ) -> Self {
+        let leading_id = short_ids.then(|| leading_id.map_or(LeadingId::First, LeadingId::Fixed));
+        Self { channel_first, contiguous, leading_id, negative_ids_pad }
+    }
+}
+
+impl ConvStyle {
+    /// The caller's tensor as `[B, T, D]`.
+    fn read<'a>(&self, name: &'static str, tokens: View<'a>) -> Result<View<'a>> {
+        match (self.channel_first, tokens.shape()) {
+            (false, _) => Ok(tokens),
+            (true, [_, _, _]) => Ok(tokens.transpose(1, 2)?),
+            (true, shape) => Err(Error::shape(name, "[B, D, T]", shape).into()),
+        }
+    }
+
+    /// The caller's tensor as `[B, T, D]`.
+    fn write<'a>(&self, tokens: ViewMut<'a>) -> Result<ViewMut<'a>> {
+        let swaps = self.channel_first && tokens.shape().len() == 3;
+        Ok(if swaps { tokens.transpose(1, 2)? } else { tokens })
+    }
+
+    /// A `[B, T, D]` result as the caller wants it.
+    fn spec(&self, mut spec: TensorSpec) -> TensorSpec {
+        if self.channel_first {
+            spec.shape.swap(1, 2);
+            spec.strides.swap(1, 2);
+        }
+        if self.contiguous {
+            return TensorSpec::contiguous(&spec.shape, spec.dtype, spec.device);
+        }
+        spec
+    }
+}
+
+/// The arguments that both passes share.
+#[derive(FromPyObject)]
+pub struct Arguments<'py>(
+    Bound<'py, ConvStyle>,
+    Object<'py>, // x
+    Object<'py>, // weight
+    Object<'py>, // bias
+    Object<'py>, // residual
+    Object<'py>, // state
+    Object<'py>, // cu_seqlens
+    Object<'py>, // seq_idx
+    Object<'py>, // activation
+    Object<'py>, // dilation
+);
+
+impl<'py> Arguments<'py> {
+    fn borrow<'a>(
+        &'a self,
+        call: &Call<'py>,
+        state: &'a StateArgument<'py>,
+    ) -> Result<(View<'a>, View<'a>, ConvOptions<'a>)> {
+        let Self(style, x, weight, bias, residual, _, cu_seqlens, seq_idx, activation, dilation) =
+            self;
+        let style = style.get();
+        let tokens = |name, value| style.read(name, call.input(name, value)?);
+        let (x, weight) = (tokens("x", x)?, call.input("weight", weight)?);
+        let mut options = ConvOptions::default();
+        options.bias = call.optional("bias", bias)?;
+        options.residual = optional("residual", residual, tokens)?;
+        options.state = state.borrow(call)?;
+        options.cu_seqlens = call.optional("cu_seqlens", cu_seqlens)?;
+        options.seq_idx = call.optional("seq_idx", seq_idx)?;
+        let silu = |name, value| choice(name, value, &[("silu", ConvActivation::Silu)]);
+        options.activation = optional("activation", activation, silu)?.unwrap_or_default();
+        options.dilation = count("dilation", dilation)?;
+        options.leading_id = style.leading_id;
+        options.negative_ids_pad = style.negative_ids_pad;
+        Ok((x, weight, options))
+    }
+}
+
+/// The forward pass: `(y, state)`.
+#[pyfunction]
+pub fn causal_conv<'py>(
+    arguments: Arguments<'py>,
+    return_state: &Object<'py>,
+    out: &Object<'py>,
+) -> Result<Option<(Object<'py>, Option<Object<'py>>)>> {
+    let Arguments(style, like, _, _, _, state, ..) = &arguments;
+    let (call, style) = (Call::new(like.py(), "causal_conv")?, style.get());
+    let state = StateArgument::new(&call, state)?;
+    let (x, weight, mut options) = arguments.borrow(&call, &state)?;
+    options.return_state = return_state.is_truthy()?;
+    call.in_place("out", out)?;
+    if call.needs_autograd()? {
+        return Ok(None);
+    }
+    let conv = CausalConv::new(x, weight, options)?;
+    let y = call.out_or_new(out, || style.spec(conv.output_spec()), like)?;
+    let last = call.allocate_optional(conv.state_spec(), like)?;
+    let (y_view, last_view) = (style.write(call.result(&y)?)?, call.optional_result(&last)?);
+    call.run(conv.plan(y_view, last_view, &call.context(x.device())?)?, like)?;
+    Ok(Some((y, last)))
+}
+
+/// The `wanted` ones among the gradients of x, the weight, the bias, the residual and the state.
+#[pyfunction]
+pub fn causal_conv_backward<'py>(
+    arguments: Arguments<'py>,
+    d_out: &Object<'py>,
+    d_final_state: &Object<'py>,
+    wanted: [bool; 5],
+) -> Result<Option<[Option<Object<'py>>; 5]>> {
+    let Arguments(style, like, _, _, _, state, ..) = &arguments;
+    let (call, style) = (Call::new(like.py(), "causal_conv_backward")?, style.get());
+    let state = StateArgument::new(&call, state)?;
+    let (x, weight, options) = arguments.borrow(&call, &state)?;
+    let d_out = style.read("d_out", call.input("d_out", d_out)?)?;
+    let d_final_state = call.optional("d_final_state", d_final_state)?;
+    if call.needs_autograd()? {
+        return Ok(None);
+    }
+    let backward = CausalConvBackward::new(x, weight, options, d_out, d_final_state)?;
+    let mut specs = backward.gradient_specs();
+    specs.x = specs.x.map(|spec| style.spec(spec));
+    specs.residual = specs.residual.map(|spec| style.spec(spec));
+    let gradients = call.allocate_wanted(specs.into_array(), wanted, like)?;
+    let mut views = ConvGradients::from_array(call.results(&gradients)?);
+    views.x = views.x.map(|view| style.write(view)).transpose()?;
+    views.residual = views.residual.map(|view| style.write(view)).transpose()?;
+    call.run(backward.plan(views, &call.context(x.device())?)?, like)?;
+    Ok(Some(gradients))
+}
