@@ -4,7 +4,10 @@
 mod attention;
 mod backend;
 mod conv;
+mod math;
 mod norm;
+mod rows;
+mod tasks;
 mod threads;
 
 pub use backend::{Cpu, level_name, levels};
