@@ -10,6 +10,8 @@ mod error;
 pub mod norm;
 mod overlap;
 mod plan;
+pub mod projection;
+pub mod sampling;
 mod sequences;
 mod spec;
 mod state;

@@ -6,7 +6,9 @@ mod backend;
 mod conv;
 mod math;
 mod norm;
+mod projection;
 mod rows;
+mod sampling;
 mod tasks;
 mod threads;
 

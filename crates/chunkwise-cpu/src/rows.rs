@@ -26,6 +26,14 @@ impl Row {
         Self { data: tensor.address(index), dtype: tensor.dtype(), stride }
     }
 
+    /// The run along the last axis, from `start` on, of the row that begins `offset` elements in.
+    #[inline(always)]
+    pub fn last_axis(tensor: &Strided, offset: usize, start: usize) -> Self {
+        let first = Self::new(tensor, &[], tensor.shape().len() - 1);
+        let bytes = (offset + start * first.stride) * first.dtype.size();
+        Self { data: first.data.wrapping_add(bytes), ..first }
+    }
+
     /// Its address, if it is dense f32 and so needs no conversion.
     #[inline(always)]
     pub fn as_f32(self) -> Option<*mut f32> {

@@ -11,10 +11,13 @@ mod gpu;
 mod kernel;
 mod norm;
 mod params;
+mod projection;
 pub mod runtime;
+mod sampling;
 mod tensor_map;
 
 pub use catalogue::catalogue;
 pub use gpu::{Arch, Cuda, Facts, Gpu, Launch, Stream};
 pub use kernel::{CONFIG_HEADER, Kernel, SOURCES};
+pub use projection::projection_is_tuned;
 pub use tensor_map::{Swizzle, TensorMap, TensorMapAxis, TensorMapSpec};

@@ -7,6 +7,8 @@
 mod array;
 pub mod attention;
 mod deviation;
+pub mod projection;
+pub mod sampling;
 pub mod scalar;
 
 pub use array::Array;

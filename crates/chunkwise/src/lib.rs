@@ -11,12 +11,16 @@ mod attention;
 mod conv;
 mod norm;
 mod plan;
+mod projection;
+mod sampling;
 mod tensor;
 
 pub use attention::{LinearAttention, linear_attention};
 pub use chunkwise_core::attention::{AttentionOptions, Gate};
 pub use chunkwise_core::conv::{ConvActivation, ConvGradients, ConvOptions, LeadingId};
 pub use chunkwise_core::norm::{NormActivation, NormGradients, NormOptions};
+pub use chunkwise_core::projection::{Interleaving, ProjectionOptions};
+pub use chunkwise_core::sampling::{MinPOptions, PerRow, SampleOptions};
 pub use chunkwise_core::{
     DType, Device, Element, Error, Executor, Pool, Report, Result, State, TensorSpec, View, ViewMut,
 };
@@ -25,4 +29,6 @@ pub use conv::{CausalConv, CausalConvBackward, causal_conv, causal_conv_backward
 pub use half::{bf16, f16};
 pub use norm::{GatedRmsNorm, GatedRmsNormBackward, gated_rms_norm, gated_rms_norm_backward};
 pub use plan::{Context, Plan};
+pub use projection::{InterleavedLinear, interleaved_linear};
+pub use sampling::{MinPRenorm, Sample, min_p_renorm, sample};
 pub use tensor::Tensor;

@@ -1,0 +1,304 @@
+//! Min-p and sampling: their options and their validation.
+
+use std::fmt::Display;
+
+use crate::check::{self, Named};
+use crate::{DType, Device, Error, Result, Strided, TensorSpec, View, ViewMut};
+
+const AXES: &str = "[rows, vocab]";
+
+/// A parameter that is one number, or one for each row.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub enum PerRow<'a, T> {
+    /// The same for all rows. A CUDA graph freezes it.
+    Number(T),
+    /// `[rows]`, or a single element that serves all rows. It is floating where `T` is, else i32 or
+    /// i64, whose values are taken modulo 2^64.
+    Tensor(View<'a>),
+}
+
+impl From<f32> for PerRow<'_, f32> {
+    fn from(number: f32) -> Self {
+        Self::Number(number)
+    }
+}
+
+impl From<u64> for PerRow<'_, u64> {
+    fn from(number: u64) -> Self {
+        Self::Number(number)
+    }
+}
+
+impl<'a, T> From<View<'a>> for PerRow<'a, T> {
+    fn from(tensor: View<'a>) -> Self {
+        Self::Tensor(tensor)
+    }
+}
+
+/// The optional arguments of min-p renormalisation.
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct MinPOptions {
+    /// Asks for programmatic dependent launch, where the GPU has it.
+    pub pdl: bool,
+}
+
+/// The optional arguments of sampling. The default draws from the plain softmax.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct SampleOptions<'a> {
+    /// Divides the logits. Finite, and 0 or more; 0 picks the first of the largest. By default 1.
+    pub temperature: PerRow<'a, f32>,
+    /// Tokens less likely than this share of the likeliest are left out. From 0, the default, to 1.
+    pub min_p: PerRow<'a, f32>,
+    /// The position in the seed's stream of random numbers, such as the decoding step.
+    pub offset: PerRow<'a, u64>,
+    /// Asks for programmatic dependent launch, where the GPU has it.
+    pub pdl: bool,
+}
+
+impl Default for SampleOptions<'_> {
+    fn default() -> Self {
+        Self { temperature: 1.0.into(), min_p: 0.0.into(), offset: 0.into(), pdl: false }
+    }
+}
+
+/// A validated [`PerRow`].
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct RowValues<T> {
+    /// Every row's value, unless there is a tensor.
+    pub number: T,
+    /// Always `[rows]`: a single element has stride 0.
+    pub tensor: Option<Strided>,
+    /// Whether the caller gave one value for all rows.
+    pub shared: bool,
+}
+
+impl<T: Default> RowValues<T> {
+    fn new(name: &'static str, given: PerRow<'_, T>, rows: usize, device: Device) -> Result<Self> {
+        let given = match given {
+            PerRow::Number(number) => return Ok(Self { number, tensor: None, shared: true }),
+            PerRow::Tensor(view) => Strided::from(view),
+        };
+        check::on_device(device, &[(name, Some(&given))])?;
+        let shared = matches!(given.shape(), [] | [1]);
+        let tensor = if shared {
+            Strided::new(given.data(), given.dtype(), device, &[rows], &[0])?
+        } else {
+            check::shape(name, &given, "[], [1] or [rows]", &[rows])?;
+            given
+        };
+        Ok(Self { number: T::default(), tensor: Some(tensor), shared })
+    }
+}
+
+impl RowValues<f32> {
+    /// Values from 0 to `most`, which `range` spells out. Those on a GPU are left to the kernel.
+    fn bounded(
+        name: &'static str,
+        given: PerRow<'_, f32>,
+        (most, range): (f32, &str),
+        rows: usize,
+        device: Device,
+    ) -> Result<Self> {
+        let values = Self::new(name, given, rows, device)?;
+        let outside = |value: f32| !(0.0..=most).contains(&value);
+        let refuse = |actual: &dyn Display| Err(Error::value(name, range, actual));
+        let Some(tensor) = &values.tensor else {
+            return if outside(values.number) { refuse(&values.number) } else { Ok(values) };
+        };
+        check::float(name, tensor)?;
+        if device == Device::Cpu {
+            // SAFETY: the view is borrowed, in host memory, floating and `rows` long.
+            let mut all = (0..rows).map(|row| (row, unsafe { values.at(row) }));
+            if let Some((row, value)) = all.find(|&(_, value)| outside(value)) {
+                return refuse(&format_args!("{value} in row {row}"));
+            }
+        }
+        Ok(values)
+    }
+
+    fn min_p(given: PerRow<'_, f32>, rows: usize, device: Device) -> Result<Self> {
+        Self::bounded("min_p", given, (1.0, "from 0 to 1"), rows, device)
+    }
+
+    /// One row's value.
+    ///
+    /// # Safety
+    /// The tensor, if any, is alive in host memory, and has that row.
+    pub unsafe fn at(&self, row: usize) -> f32 {
+        // SAFETY: the caller's contract; validation checked the type.
+        self.tensor.map_or(self.number, |tensor| unsafe { tensor.read_float(&[row]) })
+    }
+}
+
+impl RowValues<u64> {
+    fn whole(name: &'static str, given: PerRow<'_, u64>, rows: usize, on: Device) -> Result<Self> {
+        let values = Self::new(name, given, rows, on)?;
+        values.tensor.map_or(Ok(()), |tensor| check::index(name, &tensor))?;
+        Ok(values)
+    }
+
+    /// One row's value.
+    ///
+    /// # Safety
+    /// The tensor, if any, is alive in host memory, and has that row.
+    pub unsafe fn at(&self, row: usize) -> u64 {
+        // SAFETY: the caller's contract; validation checked the type.
+        self.tensor.map_or(self.number, |tensor| unsafe { tensor.read_index(&[row]) } as u64)
+    }
+}
+
+/// Sums over a row are taken in integers, so that their order cannot matter. Each term is below 2,
+/// and is rounded down to this many bits after the point: 40, or fewer if the sum could overflow.
+pub fn fraction_bits(vocab: usize) -> u32 {
+    (vocab as u64).leading_zeros().saturating_sub(1).min(40)
+}
+
+/// The validated inputs of min-p renormalisation.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct MinPInputs {
+    /// The number of rows.
+    pub rows: usize,
+    /// Their length.
+    pub vocab: usize,
+    /// `[rows, vocab]`.
+    pub probs: Strided,
+    /// From 0 to 1, unless it lies on a GPU.
+    pub min_p: RowValues<f32>,
+    /// Whether programmatic dependent launch was asked for.
+    pub pdl: bool,
+}
+
+/// Min-p renormalisation, validated.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct MinPProblem {
+    /// What is read.
+    pub inputs: MinPInputs,
+    /// `[rows, vocab]`.
+    pub out: Strided,
+}
+
+impl MinPInputs {
+    /// Validates everything but the tensor that takes the result.
+    pub fn new(probs: View<'_>, min_p: PerRow<'_, f32>, options: MinPOptions) -> Result<Self> {
+        let probs = Strided::from(probs);
+        check::float("probs", &probs)?;
+        let [rows, vocab] = check::sizes("probs", &probs, AXES)?;
+        let min_p = RowValues::min_p(min_p, rows, probs.device())?;
+        Ok(Self { rows, vocab, probs, min_p, pdl: options.pdl })
+    }
+
+    /// The output, where the caller has no other wish.
+    pub fn output_spec(&self) -> TensorSpec {
+        TensorSpec::contiguous(self.probs.shape(), self.probs.dtype(), self.probs.device())
+    }
+
+    /// Validates the tensor that takes the result.
+    pub fn with_output(self, out: ViewMut<'_>) -> Result<MinPProblem> {
+        let out = Strided::from(out);
+        check::float("out", &out)?;
+        check::shape("out", &out, AXES, self.probs.shape())?;
+        let written = [("out", Some(&out))];
+        check::on_device(self.probs.device(), &written)?;
+        let read = [("probs", Some(&self.probs)), ("min_p", self.min_p.tensor.as_ref())];
+        check::disjoint(&written, &read)?;
+        Ok(MinPProblem { inputs: self, out })
+    }
+}
+
+/// The validated inputs of sampling.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct SampleInputs {
+    /// The number of rows.
+    pub rows: usize,
+    /// Their length.
+    pub vocab: usize,
+    /// `[rows, vocab]`.
+    pub logits: Strided,
+    /// Finite, and 0 or more, unless it lies on a GPU.
+    pub temperature: RowValues<f32>,
+    /// From 0 to 1, unless it lies on a GPU.
+    pub min_p: RowValues<f32>,
+    /// The generator's key. If rows share it, their index joins the counter.
+    pub seed: RowValues<u64>,
+    /// The generator's counter.
+    pub offset: RowValues<u64>,
+    /// Whether programmatic dependent launch was asked for.
+    pub pdl: bool,
+}
+
+/// Sampling, validated.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct SampleProblem {
+    /// What is read.
+    pub inputs: SampleInputs,
+    /// `[rows]`, of an index type that holds every token's id.
+    pub out: Strided,
+}
+
+impl SampleInputs {
+    /// Validates everything but the tensor that takes the result.
+    pub fn new(
+        logits: View<'_>,
+        seed: PerRow<'_, u64>,
+        options: SampleOptions<'_>,
+    ) -> Result<Self> {
+        let logits = Strided::from(logits);
+        check::float("logits", &logits)?;
+        let [rows, vocab] = check::sizes("logits", &logits, AXES)?;
+        let (device, range) = (logits.device(), (f32::MAX, "finite, and 0 or more"));
+        Ok(Self {
+            rows,
+            vocab,
+            logits,
+            temperature: RowValues::bounded(
+                "temperature",
+                options.temperature,
+                range,
+                rows,
+                device,
+            )?,
+            min_p: RowValues::min_p(options.min_p, rows, device)?,
+            seed: RowValues::whole("seed", seed, rows, device)?,
+            offset: RowValues::whole("offset", options.offset, rows, device)?,
+            pdl: options.pdl,
+        })
+    }
+
+    fn tensors(&self) -> [Named<'_>; 5] {
+        [
+            ("logits", Some(&self.logits)),
+            ("temperature", self.temperature.tensor.as_ref()),
+            ("min_p", self.min_p.tensor.as_ref()),
+            ("seed", self.seed.tensor.as_ref()),
+            ("offset", self.offset.tensor.as_ref()),
+        ]
+    }
+
+    /// The output, where the caller has no other wish.
+    pub fn output_spec(&self) -> TensorSpec {
+        TensorSpec::contiguous(&[self.rows], DType::I64, self.logits.device())
+    }
+
+    /// Validates the tensor that takes the result.
+    pub fn with_output(self, out: ViewMut<'_>) -> Result<SampleProblem> {
+        let out = Strided::from(out);
+        if i32::try_from(self.vocab).is_ok() {
+            check::index("out", &out)?;
+        } else {
+            check::dtype("out", &out, &[DType::I64])?;
+        }
+        check::shape("out", &out, "[rows]", &[self.rows])?;
+        let written = [("out", Some(&out))];
+        check::on_device(self.logits.device(), &written)?;
+        check::disjoint(&written, &self.tensors())?;
+        Ok(SampleProblem { inputs: self, out })
+    }
+}

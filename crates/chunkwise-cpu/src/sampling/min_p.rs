@@ -1,0 +1,131 @@
+//! Min-p renormalisation.
+
+use chunkwise_core::sampling::{MinPProblem, fraction_bits};
+use chunkwise_core::{Backend, Plan, Report, Result};
+use fearless_simd::prelude::*;
+use fearless_simd::{Level, dispatch};
+
+use super::blocks::{BLOCK_LEN, Block, Blocks, power_of_two, sum_whole_parts};
+use crate::Cpu;
+use crate::rows::Row;
+use crate::tasks::Tasks;
+
+const LEAST_DIVISOR: f32 = 1e-20;
+
+struct MinPPlan<'e> {
+    problem: MinPProblem,
+    level: Level,
+    tasks: Tasks<'e>,
+}
+
+impl Backend<MinPProblem> for Cpu<'_> {
+    fn plan<'s>(self, problem: MinPProblem) -> Result<Box<dyn Plan + 's>>
+    where
+        Self: 's,
+    {
+        let inputs = &problem.inputs;
+        let rows = if inputs.vocab == 0 { 0 } else { inputs.rows };
+        let blocks = inputs.vocab.div_ceil(BLOCK_LEN);
+        let tasks = Tasks::new(self.executor, rows, inputs.probs.len(), blocks);
+        Ok(Box::new(MinPPlan { problem, level: self.level, tasks }))
+    }
+}
+
+impl Plan for MinPPlan<'_> {
+    fn report(&self) -> Report {
+        let dense = self.problem.inputs.probs.is_dense_along(1);
+        Report::new("min_p_blocks", dense && self.problem.out.is_dense_along(1))
+    }
+
+    fn scratch_bytes(&self) -> usize {
+        self.tasks.scratch_bytes()
+    }
+
+    unsafe fn run(&self, scratch: *mut u8) -> Result<()> {
+        // SAFETY: the caller's contract, and each task writes a row of its own.
+        unsafe {
+            self.tasks.run(scratch, &|row, scratch| {
+                dispatch!(self.level, simd => renormalize(simd, &self.problem, row, scratch));
+            });
+        }
+        Ok(())
+    }
+}
+
+/// Sets `results` to `change` of each value that reaches `cut`, and to 0 elsewhere.
+#[inline(always)]
+fn map_kept<S: Simd>(
+    simd: S,
+    values: &Block,
+    cut: f32,
+    results: &mut Block,
+    change: impl Fn(S::f32s) -> S::f32s,
+) {
+    let lanes = S::f32s::LEN;
+    for (values, results) in values.chunks_exact(lanes).zip(results.chunks_exact_mut(lanes)) {
+        let values = S::f32s::from_slice(simd, values);
+        values.simd_ge(cut).select(change(values), S::f32s::splat(simd, 0.0)).store_slice(results);
+    }
+}
+
+/// # Safety
+/// The problem's tensors are alive in host memory, and this row of `out` is the caller's to write.
+#[inline(always)]
+unsafe fn renormalize<S: Simd>(simd: S, problem: &MinPProblem, row: usize, scratch: &mut [f32]) {
+    let MinPProblem { inputs, out, .. } = problem;
+    let maxima = &mut scratch[..inputs.vocab.div_ceil(BLOCK_LEN)];
+    // SAFETY: the caller's contract.
+    let (mut probs, min_p) = unsafe { (Blocks::new(&inputs.probs, row), inputs.min_p.at(row)) };
+    let maximum = probs.find_maxima(simd, maxima).unwrap_or(f32::NAN);
+    let cut = min_p * maximum;
+    let mut results = [0.0; BLOCK_LEN];
+
+    let mut sum = maximum;
+    if maximum.is_finite() && maximum > 0.0 {
+        let exponent = (maximum.to_bits() >> 23) as i32 - 127;
+        let scale = power_of_two((fraction_bits(inputs.vocab) as i32 - exponent).min(127));
+        let mut units = 0;
+        for block in (0..maxima.len()).filter(|&block| maxima[block] >= cut) {
+            map_kept(
+                simd,
+                probs.read(simd, block),
+                cut,
+                &mut results,
+                #[inline(always)]
+                |p| p * scale,
+            );
+            units += sum_whole_parts(simd, &results);
+        }
+        sum = units as f32 / scale;
+    }
+    let divisor = sum.max(LEAST_DIVISOR);
+
+    let mut block = 0;
+    while block < maxima.len() {
+        let start = block * BLOCK_LEN;
+        let target = Row::new(out, &[row, start], 1);
+        let dropped = if out.is_dense_along(1) {
+            maxima[block..].iter().position(|&most| most >= cut).unwrap_or(maxima.len() - block)
+        } else {
+            0
+        };
+        if dropped > 0 {
+            let len = (dropped * BLOCK_LEN).min(inputs.vocab - start);
+            // SAFETY: the caller's contract, and these elements are dense and inside the row.
+            unsafe { out.address(&[row, start]).write_bytes(0, len * out.dtype().size()) };
+            block += dropped;
+        } else {
+            map_kept(
+                simd,
+                probs.read(simd, block),
+                cut,
+                &mut results,
+                #[inline(always)]
+                |p| p / divisor,
+            );
+            // SAFETY: the caller's contract, and the slice ends where the row does.
+            unsafe { target.store(simd, &results[..BLOCK_LEN.min(inputs.vocab - start)]) };
+            block += 1;
+        }
+    }
+}
