@@ -8,15 +8,18 @@ from chunkwise._arguments import Gate, Pool
 from chunkwise._attention import linear_attention
 from chunkwise._conv import causal_conv
 from chunkwise._norm import gated_rms_norm
+from chunkwise._patch import Patch, patch_transformers
 from chunkwise._trace import Call, trace
 
 __all__ = [
     "Call",
     "Gate",
+    "Patch",
     "Pool",
     "causal_conv",
     "gated_rms_norm",
     "linear_attention",
+    "patch_transformers",
     "trace",
 ]
 __version__ = _native.VERSION

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from chunkwise import _native
 from chunkwise._arguments import Pool, refuse_group
-from chunkwise._autograd import Results, first_derivative, in_memory
+from chunkwise._autograd import Results, first_derivative, in_memory, without_backward
 
 NATIVE = _native.ConvStyle()
 
@@ -85,6 +85,30 @@ def styled_conv(
         activation = "silu"
     arguments = style, x, weight, bias, residual, state, cu_seqlens, seq_idx, activation, dilation
     return _native.causal_conv(arguments, return_state, None) or _record(arguments, return_state)
+
+
+def shift_conv(
+    style: _native.ConvStyle,
+    x: Tensor,
+    state: Tensor | Pool,
+    weight: Tensor,
+    bias: Tensor | None,
+    activation: str | None = None,
+    residual: Tensor | None = None,
+) -> Tensor:
+    """A drop-in's decoding step, in a style that `shifts_state`.
+
+    Like the functions that it stands in for, it runs with gradients on but has none to give.
+    """
+    if activation == "swish":
+        activation = "silu"
+    arguments = style, x, weight, bias, residual, state, None, None, activation, 1
+    y, _ = _native.causal_conv(arguments, False, None) or without_backward(
+        "a convolution that updates its state in place has no backward pass",
+        partial(_native.causal_conv, arguments, False, None),
+        *(x, weight, bias, residual, state.states if isinstance(state, Pool) else state),
+    )
+    return y
 
 
 def _record(arguments: tuple[object, ...], return_state: bool) -> tuple[Tensor, Tensor | None]:

@@ -1,7 +1,7 @@
 """The extension. An operation returns `None`, without running, where autograd must record it."""
 
 from collections.abc import Sequence
-from typing import TypeAlias, final
+from typing import Literal, TypeAlias, final
 
 from torch import Tensor
 
@@ -35,10 +35,11 @@ class ConvStyle:
         cls,
         *,
         channel_first: bool = False,
-        contiguous: bool = False,
+        fastest: Literal["time", "channel"] | None = None,
         short_ids: bool = False,
         leading_id: int | None = None,
         negative_ids_pad: bool = False,
+        shifts_state: bool = False,
     ) -> ConvStyle: ...
     @property
     def negative_ids_pad(self) -> bool: ...

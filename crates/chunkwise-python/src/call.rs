@@ -23,7 +23,7 @@ pub struct Call<'py> {
     records_gradients: bool,
     records_tangents: bool,
     /// The first argument that needs a gradient.
-    needs_gradient: Cell<Option<&'static str>>,
+    first_with_gradient: Cell<Option<&'static str>>,
     /// The caller's tensors that the call writes.
     written: RefCell<Vec<(&'static str, Object<'py>)>>,
 }
@@ -40,7 +40,7 @@ impl<'py> Call<'py> {
             threads: Threads(torch.pool),
             records_gradients: torch.is_grad_enabled.bind(py).call0()?.is_truthy()?,
             records_tangents: dual_level.and_then(|level| level.extract::<i64>()).unwrap_or(0) >= 0,
-            needs_gradient: Cell::new(None),
+            first_with_gradient: Cell::new(None),
             written: RefCell::default(),
         })
     }
@@ -77,10 +77,10 @@ impl<'py> Call<'py> {
 
     fn note_derivatives(&self, name: &'static str, tensor: &Object<'py>) -> Result<()> {
         if self.records_gradients
-            && self.needs_gradient.get().is_none()
+            && self.first_with_gradient.get().is_none()
             && tensor.getattr(intern!(self.py, "requires_grad"))?.is_truthy()?
         {
-            self.needs_gradient.set(Some(name));
+            self.first_with_gradient.set(Some(name));
         }
         if self.records_tangents {
             let dual =
@@ -94,10 +94,15 @@ impl<'py> Call<'py> {
         Ok(())
     }
 
+    /// Whether a tensor borrowed so far needs a gradient.
+    pub fn needs_gradient(&self) -> bool {
+        self.first_with_gradient.get().is_some()
+    }
+
     /// Whether autograd must record the call, given the tensors borrowed so far. It cannot record
     /// one that writes in place.
     pub fn needs_autograd(&self) -> Result<bool> {
-        let Some(cause) = self.needs_gradient.get() else { return Ok(false) };
+        let Some(cause) = self.first_with_gradient.get() else { return Ok(false) };
         let Some(&(name, _)) = self.written.borrow().first() else { return Ok(true) };
         let expected = "written in place only where no gradient is needed (see `torch.no_grad`)";
         Err(Error::value(name, expected, format!("`{cause}` that requires one")).into())

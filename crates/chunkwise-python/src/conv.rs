@@ -2,7 +2,7 @@
 
 use chunkwise::{
     CausalConv, CausalConvBackward, ConvActivation, ConvGradients, ConvOptions, Error, LeadingId,
-    TensorSpec, View, ViewMut,
+    State, TensorSpec, View, ViewMut,
 };
 use pyo3::prelude::*;
 
@@ -16,31 +16,45 @@ use crate::torch::Object;
 #[pyclass(frozen, module = "chunkwise._native")]
 pub struct ConvStyle {
     channel_first: bool,
-    contiguous: bool,
+    order: Option<Order>,
     leading_id: Option<LeadingId>,
     #[pyo3(get)]
     negative_ids_pad: bool,
+    shifts_state: bool,
+}
+
+/// The axis along which an output is dense.
+#[derive(Clone, Copy)]
+enum Order {
+    Time,
+    Channel,
 }
 
 #[pymethods]
 impl ConvStyle {
-    /// `channel_first` makes x, the residual and y `[B, D, T]`, and `contiguous` makes y so whatever
-    /// x's order. With `short_ids`, `seq_idx` may cover only the last tokens; the others then have
-    /// `leading_id`, or else the first id.
+    /// - `channel_first` makes x, the residual and y `[B, D, T]`.
+    /// - `fastest` is y's dense axis, `"time"` or `"channel"`, whatever that of x.
+    /// - With `short_ids`, `seq_idx` may cover only the last tokens. The others have `leading_id`,
+    ///   or else the first id.
+    /// - `shifts_state` updates the state in place, and leaves a call that needs a gradient to the
+    ///   caller instead of refusing it.
     #[new]
     #[pyo3(signature = (
-        *, channel_first=false, contiguous=false, short_ids=false, leading_id=None,
-        negative_ids_pad=false
+        *, channel_first=false, fastest=None, short_ids=false, leading_id=None,
+        negative_ids_pad=false, shifts_state=false
     ))]
     fn new(
         channel_first: bool,
-        contiguous: bool,
+        fastest: Option<Object<'_>>,
         short_ids: bool,
         leading_id: Option<i64>,
         negative_ids_pad: bool,
-    ) -> Self {
+        shifts_state: bool,
+    ) -> Result<Self> {
+        let orders = [("time", Order::Time), ("channel", Order::Channel)];
+        let order = fastest.map(|axis| choice("fastest", &axis, &orders)).transpose()?;
         let leading_id = short_ids.then(|| leading_id.map_or(LeadingId::First, LeadingId::Fixed));
-        Self { channel_first, contiguous, leading_id, negative_ids_pad }
+        Ok(Self { channel_first, order, leading_id, negative_ids_pad, shifts_state })
     }
 }
 
@@ -60,17 +74,33 @@ impl ConvStyle {
         Ok(if swaps { tokens.transpose(1, 2)? } else { tokens })
     }
 
-    /// A `[B, T, D]` result as the caller wants it.
+    /// A `[B, T, D]` result with the caller's axes.
     fn spec(&self, mut spec: TensorSpec) -> TensorSpec {
         if self.channel_first {
             spec.shape.swap(1, 2);
             spec.strides.swap(1, 2);
         }
-        if self.contiguous {
-            return TensorSpec::contiguous(&spec.shape, spec.dtype, spec.device);
-        }
         spec
     }
+
+    fn output_spec(&self, mut spec: TensorSpec) -> TensorSpec {
+        match self.order {
+            Some(Order::Time) => (spec.strides[1], spec.strides[2]) = (1, spec.shape[1].max(1)),
+            Some(Order::Channel) => (spec.strides[1], spec.strides[2]) = (spec.shape[2].max(1), 1),
+            None => {}
+        }
+        self.spec(spec)
+    }
+}
+
+/// Refuses a state with more rows than x, which would pass as a pool with spare slots.
+fn check_one_state_per_row(x: &View<'_>, state: Option<&State<'_>>) -> Result<()> {
+    let (Some(State::Pool(pool)), &[batch, _, _]) = (state, x.shape()) else { return Ok(()) };
+    if pool.read.is_none() && pool.states.shape().first() != Some(&batch) {
+        let expected = format!("[B, D, L] with B = {batch}");
+        return Err(Error::shape("state", expected, pool.states.shape()).into());
+    }
+    Ok(())
 }
 
 /// The arguments that both passes share.
@@ -123,15 +153,24 @@ pub fn causal_conv<'py>(
 ) -> Result<Option<(Object<'py>, Option<Object<'py>>)>> {
     let Arguments(style, like, _, _, _, state, ..) = &arguments;
     let (call, style) = (Call::new(like.py(), "causal_conv")?, style.get());
-    let state = StateArgument::new(&call, state)?;
+    let mut state = StateArgument::new(&call, state)?;
+    if style.shifts_state {
+        state = state.into_pool();
+    }
     let (x, weight, mut options) = arguments.borrow(&call, &state)?;
+    if style.shifts_state {
+        check_one_state_per_row(&x, options.state.as_ref())?;
+        if call.needs_gradient() {
+            return Ok(None);
+        }
+    }
     options.return_state = return_state.is_truthy()?;
     call.in_place("out", out)?;
     if call.needs_autograd()? {
         return Ok(None);
     }
     let conv = CausalConv::new(x, weight, options)?;
-    let y = call.out_or_new(out, || style.spec(conv.output_spec()), like)?;
+    let y = call.out_or_new(out, || style.output_spec(conv.output_spec()), like)?;
     let last = call.allocate_optional(conv.state_spec(), like)?;
     let (y_view, last_view) = (style.write(call.result(&y)?)?, call.optional_result(&last)?);
     call.run(conv.plan(y_view, last_view, &call.context(x.device())?)?, like)?;

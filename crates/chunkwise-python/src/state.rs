@@ -32,13 +32,20 @@ impl<'py> StateArgument<'py> {
         })
     }
 
+    /// Makes a tensor the pool in which each sequence has its own slot.
+    pub fn into_pool(self) -> Self {
+        let Self::Start(states) = self else { return self };
+        let tables = std::array::from_fn(|_| states.py().None().into_bound(states.py()));
+        Self::Pool { states, tables, null_slot: -1 }
+    }
+
     pub fn borrow(&self, call: &Call<'py>) -> Result<Option<State<'_>>> {
         match self {
             Self::Start(start) => Ok(call.optional("state", start)?.map(State::Start)),
             Self::Pool { states, tables: [read, write, after], null_slot } => {
                 let view = call.in_place("state", states)?;
                 let mut pool =
-                    Pool::new(view.ok_or_else(|| wrong_class("states", "a torch.Tensor", states))?);
+                    Pool::new(view.ok_or_else(|| wrong_class("state", "a torch.Tensor", states))?);
                 pool.read = call.optional("read", read)?;
                 pool.write = call.optional("write", write)?;
                 pool.after = call.optional("after", after)?;

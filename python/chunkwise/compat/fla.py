@@ -1,0 +1,120 @@
+"""The convolution and norm functions of flash-linear-attention (fla-core 0.6)."""
+
+from typing import Any
+
+from torch import Tensor
+
+from chunkwise import _native
+from chunkwise._conv import shift_conv
+from chunkwise._norm import gated_rms_norm
+from chunkwise.compat._shared import conv_with_full_state, shape, wrong_shape
+
+__all__ = ["causal_conv1d", "causal_conv1d_update", "rms_norm_gated"]
+
+_DECODE = _native.ConvStyle(fastest="channel", shifts_state=True)
+
+
+def causal_conv1d(
+    x: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool | None = False,
+    activation: str | None = None,
+    backend: str | None = "triton",
+    cu_seqlens: Tensor | None = None,
+    cu_seqlens_cpu: Tensor | None = None,
+    chunk_indices: Tensor | None = None,
+    cp_context: object = None,
+    **kwargs: Any,
+) -> tuple[Tensor, Tensor | None]:
+    """Convolves x `[B, T, D]` with a `[D, W]` weight, and returns `(y, final_state)`.
+
+    States are `[N, D, W]`. `backend`, `cu_seqlens_cpu` and `chunk_indices` are hints that change
+    nothing. Of the other keywords, `seq_idx` counts where `cu_seqlens` is not given.
+    """
+    if cp_context is not None:
+        raise NotImplementedError("`cp_context` must be None: time cannot be split over devices")
+    if backend not in ("triton", "cuda", "mix"):
+        raise ValueError(f'`backend` must be "triton", "cuda" or "mix", got {backend!r}')
+    has_heads = len(shape("x", x)) > 3
+    y, final = conv_with_full_state(
+        x.flatten(2) if has_heads else x,
+        _required(weight),
+        bias,
+        _like(x, residual, (*x.shape[:2], x.shape[2:].numel())) if has_heads else residual,
+        initial_state,
+        bool(output_final_state),
+        activation,
+        cu_seqlens,
+        kwargs.get("seq_idx") if cu_seqlens is None else None,
+    )
+    return y.view(x.shape) if has_heads else y, final
+
+
+def causal_conv1d_update(
+    x: Tensor,
+    cache: Tensor,
+    residual: Tensor | None = None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Convolves one token per sequence, shifts it into `cache` `[N, D, W]`, and returns both.
+
+    x is `[N, D]`, `[N, 1, D]` or `[1, N, D]`; in the last two, D may be split into heads.
+    """
+    weight, given = _required(weight), shape("x", x)
+    if len(given) < 2 or (len(given) > 2 and 1 not in given[:2]):
+        raise wrong_shape("x", "[N, D], [N, 1, D] or [1, N, D]", x)
+    if shape("cache", cache)[2:] != shape("weight", weight)[1:]:
+        raise wrong_shape("cache", f"[N, D, W] with [D, W] = {list(weight.shape)}", cache)
+    if len(given) == 3 and given[1] == 1:
+        return shift_conv(_DECODE, x, cache, weight, bias, activation, residual), cache
+    leading = min(len(given) - 1, 2)
+    step = (given[:leading].numel(), 1, given[leading:].numel())
+    residual = _like(x, residual, step)
+    y = shift_conv(_DECODE, x.reshape(step), cache, weight, bias, activation, residual)
+    return y.view(given), cache
+
+
+def rms_norm_gated(
+    x: Tensor,
+    g: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    activation: str = "swish",
+    residual: Tensor | None = None,
+    prenorm: bool = False,
+    residual_in_fp32: bool = False,
+    eps: float = 1e-6,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """The gated RMS norm over the last axis. `bias` and `residual` must be `None`.
+
+    With `prenorm` the result is `(y, x)`, and that x is float32 if `residual_in_fp32`.
+    """
+    for name, value in (("bias", bias), ("residual", residual)):
+        if value is not None:
+            raise NotImplementedError(f"`{name}` must be None: chunkwise's gated norm has none")
+    sizes, gate_sizes = shape("x", x), shape("g", g)
+    if gate_sizes != sizes and gate_sizes[-1:] == sizes[-1:] and g.numel() == x.numel():
+        g = g.reshape(sizes)
+    activation = "silu" if activation == "swish" else activation
+    y = gated_rms_norm(x, g, weight, activation=activation, eps=eps)
+    return (y, x.float() if residual_in_fp32 else x) if prenorm else y
+
+
+def _required(weight: Tensor | None) -> Tensor:
+    if weight is None:
+        raise TypeError("`weight` must be a torch.Tensor, got None")
+    return weight
+
+
+def _like(x: Tensor, residual: Tensor | None, sizes: tuple[int, ...]) -> Tensor | None:
+    """A residual that is shaped like x, reshaped to `sizes`."""
+    if residual is None:
+        return None
+    if shape("residual", residual) != x.shape:
+        raise wrong_shape("residual", f"of `x` = {list(x.shape)}", residual)
+    return residual.reshape(sizes)
