@@ -32,18 +32,29 @@ pub struct Kernel {
     /// Whether it is tuned, and so must compile without spilling registers.
     pub tuned: bool,
     constants: Vec<(&'static str, Constant)>,
+    own_source: Option<&'static str>,
 }
 
 impl Kernel {
     /// A tuned kernel whose parameter struct is the `#[repr(C)]` type `P`.
     pub fn new<P>(name: &'static str, path: &'static str) -> Self {
         let constants = Vec::with_capacity(8);
-        Self { name, path, param_bytes: size_of::<P>(), tuned: true, constants }
+        Self { name, path, param_bytes: size_of::<P>(), tuned: true, constants, own_source: None }
     }
 
     /// Marks it as simple and merely correct.
     pub fn untuned(self) -> Self {
         Self { tuned: false, ..self }
+    }
+
+    /// Gives the text of its file, for a test's kernel that is not among [`SOURCES`].
+    pub fn with_source(self, text: &'static str) -> Self {
+        Self { own_source: Some(text), ..self }
+    }
+
+    /// The path and text given by [`Kernel::with_source`].
+    pub fn own_source(&self) -> Option<(&'static str, &'static str)> {
+        self.own_source.map(|text| (self.path, text))
     }
 
     /// Adds `constexpr int name = value;`.

@@ -40,7 +40,8 @@ fn entry_name(compiler: (i32, i32), kernel: &Kernel, arch: Arch) -> String {
         }
         hasher.finalize()
     });
-    let inputs = (compiler, Nvrtc::options(arch), *ALL_SOURCES, kernel.path, kernel.config(arch));
+    let sources = (*ALL_SOURCES, kernel.own_source());
+    let inputs = (compiler, Nvrtc::options(arch), sources, kernel.path, kernel.config(arch));
     format!("{}-{:.32}.bin", kernel.name, blake3::hash(format!("{inputs:?}").as_bytes()).to_hex())
 }
 

@@ -121,7 +121,8 @@ impl Nvrtc {
         let text = |text: &str| CString::new(text).expect("kernel sources have no NUL");
         let pointers = |texts: &[CString]| texts.iter().map(|x| x.as_ptr()).collect::<Vec<_>>();
         let config = kernel.config(arch);
-        let files = SOURCES.iter().copied().chain([(CONFIG_HEADER, config.as_str())]);
+        let files = SOURCES.iter().copied().chain(kernel.own_source());
+        let files = files.chain([(CONFIG_HEADER, config.as_str())]);
         let (names, sources): (Vec<_>, Vec<_>) = files.map(|(x, y)| (text(x), text(y))).unzip();
         let main = text(&format!("#include \"{}\"\n", kernel.path));
         let options = Self::options(arch).map(|option| text(&option));
