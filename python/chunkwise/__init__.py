@@ -9,6 +9,8 @@ from chunkwise._attention import linear_attention
 from chunkwise._conv import causal_conv
 from chunkwise._norm import gated_rms_norm
 from chunkwise._patch import Patch, patch_transformers
+from chunkwise._projection import interleaved_linear
+from chunkwise._sampling import min_p_renorm, sample
 from chunkwise._trace import Call, trace
 
 __all__ = [
@@ -18,8 +20,11 @@ __all__ = [
     "Pool",
     "causal_conv",
     "gated_rms_norm",
+    "interleaved_linear",
     "linear_attention",
+    "min_p_renorm",
     "patch_transformers",
+    "sample",
     "trace",
 ]
 __version__ = _native.VERSION

@@ -25,6 +25,13 @@ def without_backward(message: str, run: Callable[[], Results | None], *inputs: o
     return _NoBackward.apply(message, run, *inputs)
 
 
+def inference_only(op: str, run: Callable[..., Tensor | None], *arguments: object) -> Tensor:
+    """`without_backward` for an operation that has one result and will never have a gradient."""
+    message = f"chunkwise.{op} is for inference, and has no backward pass"
+    result: Tensor = without_backward(message, lambda: (run(*arguments),), *arguments)[0]
+    return result
+
+
 def first_derivative(op: str, run: Callable[[], Results | None], *inputs: object) -> Results:
     """Runs a backward pass. Under `create_graph=True`, differentiating its results raises.
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Literal, TypeAlias, final
 
+import torch
 from torch import Tensor
 
 from chunkwise._arguments import Gate, Pool
@@ -10,6 +11,7 @@ from chunkwise._arguments import Gate, Pool
 VERSION: str
 
 def add_package_folders(folders: list[str]) -> None: ...
+def can_use_gpu(ordinal: int) -> bool: ...
 def note_fork() -> None: ...
 def set_tracing(on: bool) -> None: ...
 def linear_attention(
@@ -75,3 +77,26 @@ def gated_rms_norm_backward(
     d_out: Tensor,
     wanted: Sequence[bool],
 ) -> list[Tensor | None] | None: ...
+def min_p_renorm(
+    probs: Tensor, min_p: float | Tensor, pdl: bool, out: Tensor | None
+) -> Tensor | None: ...
+def sample(
+    logits: Tensor,
+    temperature: float | Tensor,
+    min_p: float | Tensor,
+    seed: int | Tensor,
+    offset: int | Tensor,
+    pdl: bool,
+    out: Tensor | None,
+) -> Tensor: ...
+def interleaved_linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    offset: int,
+    width: int,
+    period: int,
+    heads: range | None,
+    out: Tensor | None,
+) -> Tensor | None: ...
+def projection_is_tuned(dtype: torch.dtype, width: int) -> bool: ...

@@ -41,6 +41,16 @@ pub fn integer(name: &'static str, value: &Object<'_>) -> Result<i64> {
     })
 }
 
+/// Any integer, modulo 2^64.
+pub fn wrapping_integer(name: &'static str, value: &Object<'_>) -> Result<u64> {
+    // SAFETY: the thread is attached and the object is alive. A failure is fetched just below.
+    let wrapped = unsafe { pyo3::ffi::PyLong_AsUnsignedLongLongMask(value.as_ptr()) };
+    if wrapped == u64::MAX && PyErr::take(value.py()).is_some() {
+        return Err(wrong_class(name, "an integer", value));
+    }
+    Ok(wrapped)
+}
+
 /// An integer that is 0 or more.
 pub fn count(name: &'static str, value: &Object<'_>) -> Result<usize> {
     let count = integer(name, value)?;

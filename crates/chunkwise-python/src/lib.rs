@@ -10,6 +10,8 @@ mod call;
 mod conv;
 mod error;
 mod norm;
+mod projection;
+mod sampling;
 mod state;
 mod tensor;
 mod threads;
@@ -20,6 +22,7 @@ mod trace;
 mod native {
     use std::path::PathBuf;
 
+    use chunkwise_cuda::runtime::DeviceHandle;
     use pyo3::prelude::*;
 
     #[pymodule_export]
@@ -29,12 +32,22 @@ mod native {
     #[pymodule_export]
     use crate::norm::{gated_rms_norm, gated_rms_norm_backward};
     #[pymodule_export]
+    use crate::projection::{interleaved_linear, projection_is_tuned};
+    #[pymodule_export]
+    use crate::sampling::{min_p_renorm, sample};
+    #[pymodule_export]
     use crate::threads::note_fork;
     #[pymodule_export]
     use crate::trace::set_tracing;
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+    /// Whether the kernels can run on this GPU: the driver and NVRTC are there, and it is new enough.
+    #[pyfunction]
+    fn can_use_gpu(ordinal: usize) -> bool {
+        DeviceHandle::get(ordinal).is_ok()
+    }
 
     /// Names folders of Python packages in which to look for NVRTC.
     #[pyfunction]

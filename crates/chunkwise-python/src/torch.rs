@@ -77,6 +77,11 @@ impl Torch {
         found.map(|(_, object)| object).ok_or_else(|| missing("element type for the result"))
     }
 
+    /// The meaning of a `torch.dtype`, if it is a supported one.
+    pub fn element_type(&self, dtype: &Object<'_>) -> Option<DType> {
+        self.dtypes.iter().find(|(_, object)| object.is(dtype)).map(|&(known, _)| known)
+    }
+
     /// Describes a `torch.Tensor`. The shape and strides point into it, so copy them at once.
     pub fn describe(&self, tensor: &Object<'_>) -> PyResult<DLTensor> {
         let describe = self.exchange.0.dltensor_from_py_object_no_sync;

@@ -1,0 +1,72 @@
+//! Min-p and sampling.
+
+use chunkwise::{MinPOptions, MinPRenorm, PerRow, Sample, SampleOptions};
+use pyo3::prelude::*;
+use pyo3::types::{PyFloat, PyInt};
+
+use crate::arguments::{number, wrapping_integer};
+use crate::call::Call;
+use crate::error::Result;
+use crate::torch::Object;
+
+/// A tensor, or else a number that `read` accepts.
+fn per_row<'a, 'py, T>(
+    call: &Call<'py>,
+    name: &'static str,
+    value: &'a Object<'py>,
+    read: fn(&'static str, &Object<'_>) -> Result<T>,
+) -> Result<PerRow<'a, T>> {
+    let plain = value.is_instance_of::<PyFloat>() || value.is_instance_of::<PyInt>();
+    if !plain && value.is_instance(call.torch.tensor_class.bind(value.py()))? {
+        return Ok(PerRow::Tensor(call.input(name, value)?));
+    }
+    Ok(PerRow::Number(read(name, value)?))
+}
+
+/// The renormalised probabilities.
+#[pyfunction]
+pub fn min_p_renorm<'py>(
+    probs: &Object<'py>,
+    min_p: &Object<'py>,
+    pdl: &Object<'py>,
+    out: &Object<'py>,
+) -> Result<Option<Object<'py>>> {
+    let call = Call::new(probs.py(), "min_p_renorm")?;
+    let (rows, min_p) = (call.input("probs", probs)?, per_row(&call, "min_p", min_p, number)?);
+    let mut options = MinPOptions::default();
+    options.pdl = pdl.is_truthy()?;
+    call.in_place("out", out)?;
+    if call.needs_autograd()? {
+        return Ok(None);
+    }
+    let renorm = MinPRenorm::new(rows, min_p, options)?;
+    let kept = call.out_or_new(out, || renorm.output_spec(), probs)?;
+    call.run(renorm.plan(call.result(&kept)?, &call.context(rows.device())?)?, probs)?;
+    Ok(Some(kept))
+}
+
+/// The drawn ids. They have no gradient, so it always runs.
+#[pyfunction]
+pub fn sample<'py>(
+    logits: &Object<'py>,
+    temperature: &Object<'py>,
+    min_p: &Object<'py>,
+    seed: &Object<'py>,
+    offset: &Object<'py>,
+    pdl: &Object<'py>,
+    out: &Object<'py>,
+) -> Result<Object<'py>> {
+    let call = Call::new(logits.py(), "sample")?;
+    let rows = call.input("logits", logits)?;
+    let seed = per_row(&call, "seed", seed, wrapping_integer)?;
+    let mut options = SampleOptions::default();
+    options.temperature = per_row(&call, "temperature", temperature, number)?;
+    options.min_p = per_row(&call, "min_p", min_p, number)?;
+    options.offset = per_row(&call, "offset", offset, wrapping_integer)?;
+    options.pdl = pdl.is_truthy()?;
+    call.in_place("out", out)?;
+    let draw = Sample::new(rows, seed, options)?;
+    let ids = call.out_or_new(out, || draw.output_spec(), logits)?;
+    call.run(draw.plan(call.result(&ids)?, &call.context(rows.device())?)?, logits)?;
+    Ok(ids)
+}
