@@ -1,0 +1,96 @@
+//! What must not influence what.
+
+use chunkwise_conformance::{Array, Target, assert_same_bits};
+use chunkwise_core::DType::{F16, F32, I32, I64};
+use chunkwise_reference::attention::Attention;
+
+use crate::recipe::{Decay, Recipe};
+
+fn variants() -> [Recipe; 4] {
+    let small = Recipe { dtype: F32, dims: [40, 24], ..Recipe::default() };
+    [
+        Recipe::default(),
+        Recipe { dtype: F16, fused: true, ..Recipe::default() },
+        Recipe { decay: Decay::PerChannel, ..small.clone() },
+        Recipe { delta: false, ..small },
+    ]
+}
+
+fn per_token(call: &mut Attention) -> impl Iterator<Item = &mut Array> {
+    [&mut call.q, &mut call.k, &mut call.v]
+        .into_iter()
+        .chain(&mut call.log_decay)
+        .chain(&mut call.beta)
+}
+
+pub fn a_nan_stays_in_its_sequence(target: &Target) {
+    for recipe in variants() {
+        let mut case = recipe.packed(&[70, 30, 66], 20).draw();
+        let clean = case.check(target);
+        for values in per_token(&mut case.call) {
+            (70..100).chain(166..186).for_each(|token| values.at_mut(&[0, token]).fill(f64::NAN));
+        }
+        case.call.state.as_mut().unwrap().at_mut(&[1]).fill(f64::NAN);
+        let dirty = case.run(target);
+        assert!(dirty.out.slice(1, 70..100).values().iter().all(|x| x.is_nan()));
+        for (sequence, tokens) in [(0, 0..70), (2, 100..186)] {
+            let [a, b] = [&dirty, &clean].map(|x| x.out.slice(1, tokens.clone()));
+            assert_same_bits("output", &a, &b);
+            let states = [&dirty, &clean].map(|x| x.state.as_ref().unwrap());
+            let [a, b] = states.map(|x| x.slice(0, sequence..sequence + 1));
+            assert_same_bits("state", &a, &b);
+        }
+    }
+}
+
+pub fn later_tokens_leave_earlier_bits_alone(target: &Target) {
+    for recipe in variants() {
+        let mut case = recipe.draw();
+        case.out.dtype = if recipe.fused { F32 } else { recipe.dtype };
+        let (before, mut other) = (case.run(target).out, Recipe { seed: 2, ..recipe }.draw().call);
+        other.v = other.v.map(|x| x * 100.0);
+        other.log_decay = other.log_decay.map(|x| x.map(|x| x * 300.0));
+        for cut in [101, 7] {
+            for (values, other) in per_token(&mut case.call).zip(per_token(&mut other)) {
+                (cut..130).for_each(|t| values.at_mut(&[0, t]).copy_from_slice(other.at(&[0, t])));
+            }
+            let after = case.run(target).out;
+            assert_same_bits("output", &after.slice(1, 0..cut), &before.slice(1, 0..cut));
+            assert_ne!(after.at(&[0, cut]), before.at(&[0, cut]));
+        }
+    }
+}
+
+pub fn same_bits_under_any_schedule(target: &Target) {
+    let [model, _, per_channel, _] = variants();
+    let long = Recipe { heads: [1, 1], tokens: 200, ..model.clone() };
+    for recipe in [model.packed(&[130, 1, 70], 0), long, per_channel.packed(&[130, 2], 0)] {
+        let case = recipe.draw();
+        let first = case.run(target);
+        for other in target.rescheduled() {
+            let again = case.run(&other);
+            assert_same_bits("output", &again.out, &first.out);
+            assert_same_bits("state", &again.state.unwrap(), first.state.as_ref().unwrap());
+        }
+    }
+}
+
+/// The CPU refuses such offsets, which the public crate's tests cover.
+pub fn offsets_out_of_range_are_clamped(target: &Target) {
+    if target.is_cpu() {
+        return;
+    }
+    for (recipe, (index_type, far)) in
+        variants().into_iter().zip([(I32, 1 << 30), (I64, 1 << 40)].repeat(2))
+    {
+        let mut case = recipe.packed(&[70, 30, 0], 0).draw();
+        (case.index_type, case.raw_offsets) = (index_type, Some(vec![-far, 70, 101, far]));
+        case.check(target);
+        case.call.cu_seqlens = Some(vec![5, 70, 80, 80]);
+        case.raw_offsets = None;
+        case.check(target);
+        // Offsets that fall have no right answer, but must stay inside the tensors and end.
+        case.raw_offsets = Some(vec![0, far, -far, 90]);
+        case.run(target);
+    }
+}

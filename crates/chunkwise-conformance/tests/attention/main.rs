@@ -1,0 +1,49 @@
+//! Linear attention on every back end.
+
+mod case;
+mod family;
+mod isolation;
+mod layouts;
+mod numerics;
+mod pools;
+mod recipe;
+
+use family::*;
+use isolation::*;
+use layouts::*;
+use numerics::*;
+use pools::*;
+
+chunkwise_conformance::on_every_target!(
+    one_chunk,
+    lengths_around_a_chunk,
+    packed_sequences_with_empty_ones_and_padding,
+    grouped_heads,
+    more_pairs_than_multiprocessors,
+    a_long_sequence_with_few_heads,
+    fused_norm_gate_and_sigmoid,
+    every_member_of_the_family,
+    any_head_size,
+    decode_steps,
+    empty_calls,
+    more_rows_than_a_grid_axis,
+    drawn_mixtures_of_options,
+    slices_of_a_fused_projection,
+    odd_views,
+    a_type_for_each_tensor,
+    states_in_both_orientations_or_absent,
+    decays_from_zero_to_minus_infinity,
+    slow_decay_after_a_huge_one,
+    repeated_keys,
+    a_state_beyond_f16,
+    known_answers,
+    a_nan_stays_in_its_sequence,
+    later_tokens_leave_earlier_bits_alone,
+    same_bits_under_any_schedule,
+    offsets_out_of_range_are_clamped,
+    a_pool_in_place,
+    a_pool_with_null_slots,
+    checkpoints_at_any_position,
+    stores_leave_the_output_bits_alone,
+    slots_out_of_range_are_null,
+);

@@ -1,0 +1,99 @@
+//! Values that break the usual shortcuts.
+
+use chunkwise_conformance::{Array, Random, Target, Tolerance, assert_close};
+use chunkwise_core::DType::{BF16, F16, F32};
+
+use crate::case::Case;
+use crate::recipe::{Decay, Recipe};
+
+fn decaying() -> [Recipe; 4] {
+    let recipe = Recipe { heads: [1, 1], ..Recipe::default() };
+    let small = Recipe { dtype: F32, dims: [32, 16], ..recipe.clone() };
+    let per_channel = Recipe { decay: Decay::PerChannel, ..small.clone() };
+    [recipe.clone(), Recipe { dtype: F16, ..recipe }, small, per_channel]
+}
+
+pub fn decays_from_zero_to_minus_infinity(target: &Target) {
+    const FORGET: f64 = f64::NEG_INFINITY;
+    for recipe in decaying() {
+        let (mut case, random) = (recipe.draw(), &mut Random::new(2));
+        let mut rare = [-1e-3; 50];
+        rare[..3].copy_from_slice(&[-316.0, FORGET, -3e38]);
+        for choices in [&[0.0][..], &[-1.5], &[-20.0], &[FORGET], &rare] {
+            case.name = format!("{recipe:?} with decays such as {}", choices[0]);
+            case.call.log_decay = case.call.log_decay.map(|x| x.map(|_| random.pick(choices)));
+            case.check(target);
+        }
+    }
+}
+
+/// A difference of running sums would lose the small terms here.
+pub fn slow_decay_after_a_huge_one(target: &Target) {
+    for recipe in decaying() {
+        let mut case = recipe.draw();
+        let decay = |at: &[usize]| if at[1] % 64 == 2 { -1e6 } else { -0.02 };
+        case.call.log_decay = case.call.log_decay.map(|x| Array::from_fn(x.shape(), decay));
+        case.check(target);
+    }
+}
+
+pub fn repeated_keys(target: &Target) {
+    for recipe in decaying() {
+        for beta in [1.0, 1.98] {
+            let mut case = Recipe { tokens: 200, ..recipe.clone() }.draw();
+            let (call, k) = (&mut case.call, Random::new(3).normal(&recipe.dims[..1]));
+            call.k = Array::from_fn(call.k.shape(), |at| k[[at[3]]]);
+            (call.q, call.norm_eps) = (call.k.clone(), Some(1e-6));
+            call.beta = call.beta.as_ref().map(|x| x.map(|_| beta));
+            call.log_decay = call.log_decay.as_ref().map(|x| x.map(|_| -1e-4));
+            case.name += &format!(" with beta {beta}");
+            let barely_stable = beta > 1.0 && recipe.dtype != F32;
+            let wider = if barely_stable { Tolerance::BARELY_STABLE } else { Tolerance::EXACT };
+            case.check_within(target, wider);
+        }
+    }
+}
+
+/// q, k and v are the first unit vector, and nothing decays.
+fn unit_vectors(recipe: Recipe, beta: f64) -> Case {
+    let mut case = Recipe { heads: [1, 1], ..recipe }.draw();
+    let call = &mut case.call;
+    call.q = Array::from_fn(call.q.shape(), |at| f64::from(at[3] == 0));
+    (call.k, call.v) = (call.q.clone(), call.q.clone());
+    call.beta = call.beta.as_ref().map(|x| x.map(|_| beta));
+    call.log_decay = call.log_decay.as_ref().map(|x| x.map(|_| 0.0));
+    (call.scale, call.state) = (Some(1.0), None);
+    case
+}
+
+fn assert_first_channel(case: &Case, target: &Target, expected: impl Fn(usize) -> f64) {
+    let out = case.check(target).out.slice(3, 0..1);
+    let expected = Array::from_fn(out.shape(), |at| expected(at[1]));
+    assert_close("the first channel", &out, &expected, case.tolerance(&case.out));
+}
+
+pub fn a_state_beyond_f16(target: &Target) {
+    for tokens in [1, 70] {
+        let mut case = unit_vectors(Recipe { tokens, dtype: F16, ..Recipe::default() }, 0.0);
+        case.call.state = Some(Array::full(&case.call.state_shape(), 1e5));
+        case.out.dtype = F32;
+        assert_first_channel(&case, target, |_| 1e5);
+
+        let mut case = Recipe { tokens, dtype: F16, ..Recipe::default() }.draw();
+        case.call.state = case.call.state.map(|state| state.map(|x| x * 1e5));
+        case.out.dtype = F32;
+        case.check(target);
+    }
+}
+
+pub fn known_answers(target: &Target) {
+    for (tokens, dtype) in [(4, F32), (65, BF16), (65, F16)] {
+        let mut case = unit_vectors(Recipe { tokens, dtype, ..Recipe::default() }, 0.5);
+        assert_first_channel(&case, target, |token| 1.0 - 0.5f64.powi(token as i32 + 1));
+        case.call.log_decay = case.call.log_decay.map(|x| x.map(|_| -20.0));
+        assert_first_channel(&case, target, |_| 0.5);
+        // The epsilon is under the root, where it equals this square.
+        (case.call.q, case.call.norm_eps) = (case.call.q.map(|x| x * 1e-3), Some(1e-6));
+        assert_first_channel(&case, target, |_| 0.5 * std::f64::consts::FRAC_1_SQRT_2);
+    }
+}
