@@ -6,6 +6,7 @@ mod backend;
 mod conv;
 mod math;
 mod norm;
+mod processor;
 mod projection;
 mod rows;
 mod sampling;

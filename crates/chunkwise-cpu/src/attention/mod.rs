@@ -1,15 +1,169 @@
 //! Linear attention on the CPU.
+//!
+//! A sequence of a few tokens takes them one by one ([`recurrent`]), and a longer one in chunks
+//! ([`chunked`]). Only its own length chooses, and the columns of a state never mix, so its bits
+//! depend neither on its neighbours nor on how the work is cut into tasks.
 
-use chunkwise_core::attention::AttentionProblem;
-use chunkwise_core::{Backend, Error, Plan, Result};
+mod chunk;
+mod chunked;
+mod head;
+mod panel;
+mod product;
+mod recurrent;
+mod step;
 
+use std::ops::Range;
+
+use chunkwise_core::attention::{AttentionProblem, MAX_HEAD_DIM};
+use chunkwise_core::{Backend, Plan, Report, Result, Span};
+use fearless_simd::{Level, Simd, dispatch};
+
+use self::head::Head;
 use crate::Cpu;
+use crate::processor::flushing_subnormals;
+use crate::rows::Row;
+use crate::tasks::Tasks;
+
+/// The longest sequence that goes token by token. The two forms tie here on Zen 3 at K = V = 128.
+const MOST_RECURRENT_TOKENS: usize = 3;
+
+/// The lanes of the widest vector. Rows in scratch memory are padded to a multiple of it.
+const MOST_LANES: usize = 16;
+
+/// A task is some of the columns of some of the heads of one sequence.
+struct AttentionPlan<'e> {
+    problem: AttentionProblem,
+    level: Level,
+    tasks: Tasks<'e>,
+    heads_per_task: usize,
+    columns_per_task: usize,
+}
 
 impl Backend<AttentionProblem> for Cpu<'_> {
-    fn plan<'s>(self, _: AttentionProblem) -> Result<Box<dyn Plan + 's>>
+    fn plan<'s>(self, problem: AttentionProblem) -> Result<Box<dyn Plan + 's>>
     where
         Self: 's,
     {
-        Err(Error::Runtime("linear attention has no CPU kernel yet".to_owned()))
+        let inputs = &problem.inputs;
+        let (sequences, heads) = (&inputs.sequences, inputs.value_heads);
+        let (tokens, threads) =
+            (sequences.batch * sequences.tokens, self.executor.threads().max(1));
+        let pairs = sequences.count.saturating_mul(heads).max(1);
+
+        // Decoding waits on memory, and a task of several heads can fetch one during another.
+        let decoding = tokens <= sequences.count.saturating_mul(MOST_RECURRENT_TOKENS);
+        let heads_per_task = if decoding { (pairs / threads / 2).clamp(1, heads) } else { 1 };
+        // Each slice of a head repeats its q and k work, so slices only serve idle threads.
+        let slices = if decoding { 1 } else { (threads / pairs).max(1) };
+        let columns_per_task =
+            inputs.value_dim.div_ceil(slices).next_multiple_of(product::MOST_COLUMNS);
+
+        // The padding after packed sequences is one more of them.
+        let spans = sequences.count + usize::from(sequences.offsets.is_some());
+        let per_span = heads.div_ceil(heads_per_task) * inputs.value_dim.div_ceil(columns_per_task);
+        let has_work = tokens > 0 || inputs.states.target.is_some();
+        let count = if has_work { spans.saturating_mul(per_span) } else { 0 };
+        let state_len = inputs.key_dim * inputs.value_dim;
+        let work = tokens.max(sequences.count).saturating_mul(heads).saturating_mul(state_len);
+        let mut scratch = recurrent::scratch_floats(inputs);
+        if sequences.tokens > MOST_RECURRENT_TOKENS {
+            scratch = scratch.max(chunked::scratch_floats(inputs, columns_per_task));
+        }
+        let tasks = Tasks::new(self.executor, count, work, scratch);
+        let level = self.level;
+        Ok(Box::new(AttentionPlan { problem, level, tasks, heads_per_task, columns_per_task }))
     }
+}
+
+impl Plan for AttentionPlan<'_> {
+    fn report(&self) -> Report {
+        let sequences = &self.problem.inputs.sequences;
+        let kernel = match sequences.offsets {
+            _ if sequences.tokens <= MOST_RECURRENT_TOKENS => "attention_recurrent",
+            None => "attention_chunked",
+            Some(_) => "attention_chunked_or_recurrent",
+        };
+        Report::new(kernel, true)
+    }
+
+    fn scratch_bytes(&self) -> usize {
+        self.tasks.scratch_bytes()
+    }
+
+    unsafe fn run(&self, scratch: *mut u8) -> Result<()> {
+        let task = |task, scratch: &mut [f32]| {
+            flushing_subnormals(&mut || {
+                // SAFETY: the caller keeps the tensors alive, and each task runs once.
+                dispatch!(self.level, simd => unsafe { self.task(simd, task, scratch) })
+            })
+        };
+        // SAFETY: the caller's contract.
+        unsafe { self.tasks.run(scratch, &task) };
+        Ok(())
+    }
+}
+
+impl AttentionPlan<'_> {
+    /// # Safety
+    /// The problem's tensors are alive, and no other thread runs the same task.
+    #[inline(always)]
+    unsafe fn task<S: Simd>(&self, simd: S, task: usize, scratch: &mut [f32]) {
+        let inputs = &self.problem.inputs;
+        let (task, columns) = take_part(task, inputs.value_dim, self.columns_per_task);
+        let (sequence, heads) = take_part(task, inputs.value_heads, self.heads_per_task);
+        // SAFETY: the caller's contract. Validation proved that no two sequences write one slot or
+        // read another's, so the outputs and states of these heads and columns are this task's own.
+        // A short sequence's columns all go to the task that has the first of them.
+        unsafe {
+            if sequence == inputs.sequences.count {
+                let span = Span { row: 0, tokens: inputs.sequences.padding() };
+                return self.write_zeros(simd, span, heads, columns);
+            }
+            let span = inputs.sequences.span(sequence);
+            if inputs.states.is_padding(sequence) {
+                return self.write_zeros(simd, span, heads, columns);
+            }
+            for index in heads.clone() {
+                let head = Head::new(&self.problem, sequence, span.clone(), index);
+                if head.len() > MOST_RECURRENT_TOKENS {
+                    chunked::run(simd, &head, columns.clone(), scratch);
+                } else if columns.start == 0 {
+                    recurrent::run(simd, &head, index + 1 < heads.end, scratch);
+                }
+            }
+        }
+    }
+
+    /// # Safety
+    /// That part of the output is alive, and the caller's own.
+    unsafe fn write_zeros<S: Simd>(
+        &self,
+        simd: S,
+        span: Span,
+        heads: Range<usize>,
+        columns: Range<usize>,
+    ) {
+        for (token, head) in span.tokens.flat_map(|token| heads.clone().map(move |h| (token, h))) {
+            let row = Row::new(&self.problem.out, &[span.row, token, head, columns.start], 3);
+            // SAFETY: the caller's contract.
+            unsafe { row.store(simd, &[0.0; MAX_HEAD_DIM][..columns.len()]) };
+        }
+    }
+}
+
+/// Splits the fastest coordinate off a task's number: which `part` positions out of `len` it has.
+fn take_part(task: usize, len: usize, part: usize) -> (usize, Range<usize>) {
+    let parts = len.div_ceil(part);
+    let start = task % parts * part;
+    (task / parts, start..len.min(start + part))
+}
+
+/// Takes a struct of floats off the front of scratch memory.
+fn carve<'s, T: bytemuck::Pod>(scratch: &mut &'s mut [f32]) -> &'s mut T {
+    let floats = scratch.split_off_mut(..floats_of::<T>()).expect("the plan sized the scratch");
+    bytemuck::from_bytes_mut(bytemuck::cast_slice_mut(floats))
+}
+
+const fn floats_of<T>() -> usize {
+    size_of::<T>() / size_of::<f32>()
 }

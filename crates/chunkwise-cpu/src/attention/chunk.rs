@@ -1,0 +1,203 @@
+//! The part of a chunk's work that does not involve the state. With `a` the decay, for `j <= i`:
+//!
+//! ```text
+//! scores[i, j]   = sum over c of q[i, c] k[j, c] a[j + 1, c] .. a[i, c]
+//! overlaps[i, j] = the same with k[i] in the place of q[i]
+//! ```
+//!
+//! Decays are only ever multiplied together, so none overflows and any down to 0 is exact. Entries
+//! with `j > i`, and all beyond the chunk's length or K, hold anything and are never used.
+
+use std::ops::Range;
+
+use bytemuck::{Pod, Zeroable};
+use chunkwise_core::attention::MAX_HEAD_DIM;
+use fearless_simd::prelude::*;
+
+use super::MOST_LANES;
+use super::head::{DecayKind, Head, exponentiate};
+use super::product::{SHORT, transpose};
+
+/// The work within a chunk grows with its length, and the share spent on loading and storing the
+/// state falls. At K = V = 128 the sum is least from 8 to 16, and 16 fills an AVX-512 vector.
+pub(super) const CHUNK_LEN: usize = 16;
+
+/// One cache line more than the longest row, so that rows do not compete for cache sets.
+pub(super) const STRIDE: usize = MAX_HEAD_DIM + MOST_LANES;
+
+/// Up to [`CHUNK_LEN`] tokens, ready to meet the state.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Chunk {
+    /// The queries, and from [`first_key`] on the keys: what reads the starting state.
+    pub readers: [[f32; STRIDE]; 2 * CHUNK_LEN],
+    /// The keys, transposed: what writes the final state.
+    pub writers: [[f32; CHUNK_LEN]; MAX_HEAD_DIM],
+    /// The decay from the start to each token, unless `readers` include it.
+    pub since_start: [f32; CHUNK_LEN],
+    /// The decay from each token to the end, unless `writers` include it.
+    pub until_end: [f32; CHUNK_LEN],
+    /// Each channel's decay over the whole chunk. It comes from the sum of the logarithms: the
+    /// rounding errors of a steady decay's factors would add up over a long sequence.
+    pub kept: [f32; MAX_HEAD_DIM],
+    pub scores: [[f32; CHUNK_LEN]; CHUNK_LEN],
+    pub overlaps: [[f32; CHUNK_LEN]; CHUNK_LEN],
+    pub betas: [f32; CHUNK_LEN],
+    channel_decays: [[f32; STRIDE]; CHUNK_LEN],
+}
+
+/// The row of `readers` at which the keys of `len` tokens start.
+pub(super) fn first_key(len: usize) -> usize {
+    len.next_multiple_of(SHORT)
+}
+
+impl Chunk {
+    #[inline(never)]
+    pub fn prepare<S: Simd>(&mut self, simd: S, head: &Head<'_>, tokens: Range<usize>) {
+        simd.vectorize(
+            #[inline(always)]
+            || {
+                let (len, key_dim) = (tokens.len(), head.inputs.key_dim);
+                let (queries, keys) = self.readers.split_at_mut(first_key(len));
+                for (token, (q, k)) in tokens.clone().zip(queries.iter_mut().zip(&mut *keys)) {
+                    head.load_query_and_key(simd, token, q, k);
+                }
+                let writers = (self.writers.as_flattened_mut(), CHUNK_LEN);
+                transpose(simd, [len, key_dim], (keys.as_flattened(), STRIDE), writers);
+                head.load_betas(simd, tokens.clone(), &mut self.betas);
+                match head.decay_kind() {
+                    DecayKind::PerHead if head.inputs.beta.is_some() => {
+                        self.pair_tokens::<S, false, true>(simd, len, key_dim);
+                        self.decay_by_head(simd, head, tokens);
+                    }
+                    DecayKind::PerHead => {
+                        self.pair_tokens::<S, false, false>(simd, len, key_dim);
+                        self.decay_by_head(simd, head, tokens);
+                    }
+                    DecayKind::PerChannel => {
+                        self.load_channel_decays(simd, head, tokens);
+                        self.pair_tokens::<S, true, true>(simd, len, key_dim);
+                        self.decay_readers(simd, len, key_dim);
+                    }
+                }
+            },
+        )
+    }
+
+    /// Makes `scores`, and with `OVERLAPS` those too. A vector's lanes are the earlier tokens `j`.
+    ///
+    /// With `DECAY`, each token in turn decays the `writers` before it. So they are right for its own
+    /// row as it passes, and at the end include their decay to the end of the chunk.
+    #[inline(always)]
+    fn pair_tokens<S: Simd, const DECAY: bool, const OVERLAPS: bool>(
+        &mut self,
+        simd: S,
+        len: usize,
+        key_dim: usize,
+    ) {
+        let (lanes, zero) = (S::f32s::LEN, S::f32s::splat(simd, 0.0));
+        for first in (0..len).step_by(SHORT) {
+            let queries = &self.readers[first..][..SHORT];
+            let keys = &self.readers[first_key(len) + first..][..SHORT];
+            let decays = &self.channel_decays[first..][..SHORT];
+            for column in (0..CHUNK_LEN / lanes).map(|vector| vector * lanes) {
+                if column >= first + SHORT {
+                    break;
+                }
+                let mut is_earlier = [zero.simd_lt(zero); SHORT];
+                for (r, mask) in is_earlier.iter_mut().enumerate() {
+                    *mask = positions(simd, column).simd_lt((first + r) as f32);
+                }
+                let (mut scores, mut overlaps) = ([zero; SHORT], [zero; SHORT]);
+                for (channel, writers) in self.writers[..key_dim].iter_mut().enumerate() {
+                    let writers = &mut writers[column..column + lanes];
+                    let mut earlier = S::f32s::from_slice(simd, writers);
+                    for r in 0..SHORT {
+                        if DECAY {
+                            earlier = is_earlier[r].select(earlier * decays[r][channel], earlier);
+                        }
+                        scores[r] = earlier.mul_add(queries[r][channel], scores[r]);
+                        if OVERLAPS {
+                            overlaps[r] = earlier.mul_add(keys[r][channel], overlaps[r]);
+                        }
+                    }
+                    if DECAY {
+                        earlier.store_slice(writers);
+                    }
+                }
+                for r in 0..SHORT {
+                    scores[r].store_slice(&mut self.scores[first + r][column..column + lanes]);
+                    overlaps[r].store_slice(&mut self.overlaps[first + r][column..column + lanes]);
+                }
+            }
+        }
+    }
+
+    /// Scales the pairs by a decay that all channels share.
+    #[inline(always)]
+    fn decay_by_head<S: Simd>(&mut self, simd: S, head: &Head<'_>, tokens: Range<usize>) {
+        let (lanes, len) = (S::f32s::LEN, tokens.len());
+        let mut decays = [0.0; CHUNK_LEN];
+        head.load_head_decays(simd, tokens, &mut decays);
+        let mut sum = 0.0;
+        for (since_start, log) in self.since_start.iter_mut().zip(&decays) {
+            sum += log;
+            *since_start = sum;
+        }
+        exponentiate(simd, &mut self.since_start);
+        exponentiate(simd, &mut decays);
+        self.kept[..head.inputs.key_dim].fill(self.since_start[len - 1]);
+        for column in (0..CHUNK_LEN / lanes).map(|vector| vector * lanes) {
+            let mut between = S::f32s::splat(simd, 1.0);
+            for (i, &decay) in decays[..len].iter().enumerate().skip(column) {
+                let is_earlier = positions(simd, column).simd_lt(i as f32);
+                between = is_earlier.select(between * decay, between);
+                for pairs in [&mut self.scores[i], &mut self.overlaps[i]] {
+                    let pairs = &mut pairs[column..column + lanes];
+                    (S::f32s::from_slice(simd, pairs) * between).store_slice(pairs);
+                }
+            }
+            between.store_slice(&mut self.until_end[column..column + lanes]);
+        }
+    }
+
+    #[inline(always)]
+    fn load_channel_decays<S: Simd>(&mut self, simd: S, head: &Head<'_>, tokens: Range<usize>) {
+        let (len, channels) = (tokens.len(), head.inputs.key_dim.next_multiple_of(S::f32s::LEN));
+        let kept = &mut self.kept[..channels];
+        kept.fill(0.0);
+        for (token, decays) in tokens.zip(&mut self.channel_decays) {
+            head.load_channel_decays(simd, token, decays);
+            for (sum, log) in kept.iter_mut().zip(&*decays) {
+                *sum += log;
+            }
+            exponentiate(simd, &mut decays[..channels]);
+        }
+        exponentiate(simd, kept);
+        // Pairs are made for whole blocks of rows, and those past the end must not decay anything.
+        self.channel_decays[len..first_key(len)].iter_mut().for_each(|decays| decays.fill(1.0));
+        (self.since_start, self.until_end) = ([1.0; CHUNK_LEN], [1.0; CHUNK_LEN]);
+    }
+
+    /// Multiplies the `readers` by each channel's decay since the start.
+    #[inline(always)]
+    fn decay_readers<S: Simd>(&mut self, simd: S, len: usize, key_dim: usize) {
+        let lanes = S::f32s::LEN;
+        for channel in (0..key_dim).step_by(lanes) {
+            let mut since_start = S::f32s::splat(simd, 1.0);
+            for (i, decays) in self.channel_decays[..len].iter().enumerate() {
+                since_start *= S::f32s::from_slice(simd, &decays[channel..channel + lanes]);
+                for row in [i, first_key(len) + i] {
+                    let reader = &mut self.readers[row][channel..channel + lanes];
+                    (S::f32s::from_slice(simd, reader) * since_start).store_slice(reader);
+                }
+            }
+        }
+    }
+}
+
+/// The numbers of the tokens in the vector that starts at `first`.
+#[inline(always)]
+fn positions<S: Simd>(simd: S, first: usize) -> S::f32s {
+    S::f32s::from_fn(simd, |lane| lane as f32) + first as f32
+}

@@ -1,0 +1,118 @@
+//! A state as the chunk form keeps it: in panels, each of which stays in the first-level cache while
+//! a chunk reads and updates it.
+
+use std::ops::Range;
+
+use chunkwise_core::attention::MAX_HEAD_DIM;
+use fearless_simd::prelude::*;
+
+use super::MOST_LANES;
+use super::head::{KEY_AXIS, StoredState, VALUE_AXIS, fastest_axis};
+use super::product::{MOST_COLUMNS, load_line, store_line, transpose, width};
+
+/// Room for the rows of a panel's transpose.
+pub(super) type Staging = [[f32; MAX_HEAD_DIM]; MOST_COLUMNS];
+
+/// Some `columns` of a state. What lies past K or the last column holds anything.
+pub(super) struct Panels<'s> {
+    values: &'s mut [f32],
+    key_dim: usize,
+    columns: Range<usize>,
+}
+
+impl<'s> Panels<'s> {
+    pub fn floats(key_dim: usize, columns: usize) -> usize {
+        key_dim.next_multiple_of(MOST_LANES) * columns.next_multiple_of(MOST_COLUMNS)
+    }
+
+    /// Takes its memory off the front of `scratch`.
+    pub fn new(scratch: &mut &'s mut [f32], key_dim: usize, columns: Range<usize>) -> Self {
+        let values = scratch.split_off_mut(..Self::floats(key_dim, columns.len()));
+        Self { values: values.expect("the plan sized the scratch"), key_dim, columns }
+    }
+
+    pub fn columns(&self) -> Range<usize> {
+        self.columns.clone()
+    }
+
+    /// Each panel, after its first column's distance from the first of all.
+    #[inline(always)]
+    pub fn iter_mut<S: Simd>(&mut self) -> impl Iterator<Item = (usize, &mut [f32])> {
+        let len = self.key_dim.next_multiple_of(MOST_LANES) * width::<S>();
+        (0..self.columns.len()).step_by(width::<S>()).zip(self.values.chunks_exact_mut(len))
+    }
+
+    pub fn copy_from(&mut self, other: &Panels<'_>) {
+        self.values.copy_from_slice(other.values);
+    }
+
+    /// Fills it from `state`, or with zeros.
+    #[inline(never)]
+    pub fn load<S: Simd>(
+        &mut self,
+        simd: S,
+        state: Option<StoredState<'_>>,
+        staging: &mut Staging,
+    ) {
+        let Some(state) = state else { return self.values.fill(0.0) };
+        let (key_dim, columns, width) = (self.key_dim, self.columns(), width::<S>());
+        if fastest_axis(state.tensor) == VALUE_AXIS {
+            return simd.vectorize(
+                #[inline(always)]
+                || {
+                    for key in 0..key_dim {
+                        let row = state.row(VALUE_AXIS, key, columns.start);
+                        // SAFETY: `Head` vouches for the state, and these are some of its columns.
+                        unsafe { row.load(simd, &mut staging[0][..columns.len()]) };
+                        for (offset, panel) in self.iter_mut::<S>() {
+                            let line = load_line(simd, &staging[0][offset..]);
+                            store_line::<S>(line, &mut panel[key * width..]);
+                        }
+                    }
+                },
+            );
+        }
+        for (offset, panel) in self.iter_mut::<S>() {
+            for (column, values) in columns.clone().skip(offset).zip(&mut staging[..width]) {
+                // SAFETY: as above.
+                unsafe { state.row(KEY_AXIS, column, 0).load(simd, &mut values[..key_dim]) };
+            }
+            transpose(
+                simd,
+                [width, key_dim],
+                (staging.as_flattened(), MAX_HEAD_DIM),
+                (panel, width),
+            );
+        }
+    }
+
+    /// Writes it to `state`.
+    #[inline(never)]
+    pub fn store<S: Simd>(&mut self, simd: S, state: StoredState<'_>, staging: &mut Staging) {
+        let (key_dim, columns, width) = (self.key_dim, self.columns(), width::<S>());
+        if fastest_axis(state.tensor) == VALUE_AXIS {
+            return simd.vectorize(
+                #[inline(always)]
+                || {
+                    for key in 0..key_dim {
+                        for (offset, panel) in self.iter_mut::<S>() {
+                            let line = load_line(simd, &panel[key * width..]);
+                            store_line::<S>(line, &mut staging[0][offset..]);
+                        }
+                        let row = state.row(VALUE_AXIS, key, columns.start);
+                        // SAFETY: `Head` vouches for the state, and the columns are the task's own.
+                        unsafe { row.store(simd, &staging[0][..columns.len()]) };
+                    }
+                },
+            );
+        }
+        for (offset, panel) in self.iter_mut::<S>() {
+            let rows = (staging.as_flattened_mut(), MAX_HEAD_DIM);
+            transpose(simd, [key_dim, width], (panel, width), rows);
+            for (column, values) in columns.clone().skip(offset).zip(&staging[..width]) {
+                // SAFETY: as above.
+                unsafe { state.row(KEY_AXIS, column, 0).store(simd, &values[..key_dim]) };
+            }
+        }
+    }
+}

@@ -1,0 +1,240 @@
+//! One token's step of the recurrence, on a state in either orientation. With `a` the decay:
+//!
+//! ```text
+//! u = beta (v - S^T (a * k))     or, without the delta rule, u = v
+//! S <- diag(a) S + k u^T
+//! o = S^T q
+//! ```
+//!
+//! The state comes from memory once, and is written once.
+
+use bytemuck::{Pod, Zeroable};
+use chunkwise_core::attention::MAX_HEAD_DIM;
+use fearless_simd::prelude::*;
+
+use crate::processor::{LINE_BYTES, prefetch};
+
+/// The rows of the state that are in flight together.
+const ROWS: usize = 4;
+
+/// One token's vectors. Those along K are finite up to a whole vector, where `q` and `k` are 0.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Token {
+    pub q: [f32; MAX_HEAD_DIM],
+    pub k: [f32; MAX_HEAD_DIM],
+    pub decay: [f32; MAX_HEAD_DIM],
+    pub v: [f32; MAX_HEAD_DIM],
+    pub out: [f32; MAX_HEAD_DIM],
+    decayed_k: [f32; MAX_HEAD_DIM],
+}
+
+/// Dense rows of f32 that are `stride` elements apart.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) struct Matrix {
+    pub data: *mut f32,
+    pub stride: usize,
+}
+
+impl Matrix {
+    /// # Safety
+    /// A whole vector lies there.
+    #[inline(always)]
+    unsafe fn load<S: Simd>(self, simd: S, row: usize, column: usize) -> S::f32s {
+        // SAFETY: the caller's contract.
+        S::f32s::from_slice(simd, unsafe {
+            std::slice::from_raw_parts(self.data.add(row * self.stride + column), S::f32s::LEN)
+        })
+    }
+
+    /// # Safety
+    /// A whole vector lies there, and is the caller's to write.
+    #[inline(always)]
+    unsafe fn store<S: Simd>(self, row: usize, column: usize, vector: S::f32s) {
+        // SAFETY: the caller's contract.
+        vector.store_slice(unsafe {
+            std::slice::from_raw_parts_mut(self.data.add(row * self.stride + column), S::f32s::LEN)
+        })
+    }
+}
+
+/// Reads the state from `source`, and writes it to `target`, which may be the same matrix.
+pub(super) struct Step {
+    pub source: Matrix,
+    pub target: Matrix,
+    pub rows: usize,
+    /// A multiple of the vector's lanes.
+    pub columns: usize,
+    pub beta: Option<f32>,
+    /// Memory that is fetched meanwhile, as much as a dense state has.
+    pub upcoming: *const u8,
+}
+
+/// Fetches the upcoming state at a steady pace.
+struct Fetcher(*const u8);
+
+impl Fetcher {
+    #[inline(always)]
+    fn advance(&mut self, bytes: usize) {
+        for line in 0..bytes.div_ceil(LINE_BYTES) {
+            prefetch(self.0.wrapping_add(line * LINE_BYTES));
+        }
+        self.0 = self.0.wrapping_add(bytes);
+    }
+}
+
+impl Step {
+    /// The step on a state whose rows run along V. The delta rule takes a pass of its own, after
+    /// which the state is in cache.
+    ///
+    /// # Safety
+    /// Both matrices have the step's size, and `target` is the caller's to write.
+    #[inline(never)]
+    pub unsafe fn by_keys<S: Simd>(&self, simd: S, token: &mut Token) {
+        simd.vectorize(
+            #[inline(always)]
+            // SAFETY: the caller's contract, and every block of rows is inside the state.
+            || unsafe {
+                let (whole, fetcher) = (self.rows / ROWS * ROWS, &mut Fetcher(self.upcoming));
+                if let Some(beta) = self.beta {
+                    token.out[..self.columns].fill(0.0);
+                    for first in (0..whole).step_by(ROWS) {
+                        self.recall::<S, ROWS>(simd, token, first, fetcher);
+                    }
+                    for first in whole..self.rows {
+                        self.recall::<S, 1>(simd, token, first, fetcher);
+                    }
+                    for (v, recalled) in token.v[..self.columns].iter_mut().zip(&token.out) {
+                        *v = beta * (*v - recalled);
+                    }
+                }
+                token.out[..self.columns].fill(0.0);
+                for first in (0..whole).step_by(ROWS) {
+                    self.write::<S, ROWS>(simd, token, first, fetcher);
+                }
+                for first in whole..self.rows {
+                    self.write::<S, 1>(simd, token, first, fetcher);
+                }
+            },
+        )
+    }
+
+    /// Adds the share of `N` rows in `S^T (a * k)` to the token's output.
+    #[inline(always)]
+    unsafe fn recall<S: Simd, const N: usize>(
+        &self,
+        simd: S,
+        token: &mut Token,
+        first: usize,
+        fetcher: &mut Fetcher,
+    ) {
+        let (lanes, source) = (S::f32s::LEN, self.source);
+        let k: [f32; N] = std::array::from_fn(|r| token.k[first + r] * token.decay[first + r]);
+        for (vector, out) in token.out[..self.columns].chunks_exact_mut(lanes).enumerate() {
+            let mut sum = S::f32s::from_slice(simd, out);
+            for (r, &k) in k.iter().enumerate() {
+                // SAFETY: `by_keys`'s contract.
+                sum = unsafe { source.load(simd, first + r, vector * lanes) }.mul_add(k, sum);
+            }
+            sum.store_slice(out);
+            fetcher.advance(N * lanes * size_of::<f32>() / 2);
+        }
+    }
+
+    /// Updates `N` rows, and adds their share of the output.
+    #[inline(always)]
+    unsafe fn write<S: Simd, const N: usize>(
+        &self,
+        simd: S,
+        token: &mut Token,
+        first: usize,
+        fetcher: &mut Fetcher,
+    ) {
+        let (lanes, source, target) = (S::f32s::LEN, self.source, self.target);
+        let factors: [[f32; 3]; N] = std::array::from_fn(|r| {
+            [token.q[first + r], token.k[first + r], token.decay[first + r]]
+        });
+        let outs = token.out[..self.columns].chunks_exact_mut(lanes);
+        for (vector, (out, u)) in outs.zip(token.v.chunks_exact(lanes)).enumerate() {
+            let (mut sum, u) = (S::f32s::from_slice(simd, out), S::f32s::from_slice(simd, u));
+            for (r, &[q, k, decay]) in factors.iter().enumerate() {
+                // SAFETY: `by_keys`'s contract.
+                unsafe {
+                    let state = u.mul_add(k, source.load(simd, first + r, vector * lanes) * decay);
+                    target.store::<S>(first + r, vector * lanes, state);
+                    sum = state.mul_add(q, sum);
+                }
+            }
+            sum.store_slice(out);
+            fetcher.advance(N * lanes * size_of::<f32>() / 2);
+        }
+    }
+
+    /// The step on a state whose rows run along K, and so are independent of each other.
+    ///
+    /// # Safety
+    /// As for [`Step::by_keys`].
+    #[inline(never)]
+    pub unsafe fn by_values<S: Simd>(&self, simd: S, token: &mut Token) {
+        simd.vectorize(
+            #[inline(always)]
+            // SAFETY: the caller's contract, and every block of rows is inside the state.
+            || unsafe {
+                for channel in 0..self.columns.min(MAX_HEAD_DIM) {
+                    token.decayed_k[channel] = token.k[channel] * token.decay[channel];
+                }
+                let (whole, fetcher) = (self.rows / ROWS * ROWS, &mut Fetcher(self.upcoming));
+                for first in (0..whole).step_by(ROWS) {
+                    self.recall_and_write::<S, ROWS>(simd, token, first, fetcher);
+                }
+                for first in whole..self.rows {
+                    self.recall_and_write::<S, 1>(simd, token, first, fetcher);
+                }
+            },
+        )
+    }
+
+    #[inline(always)]
+    unsafe fn recall_and_write<S: Simd, const N: usize>(
+        &self,
+        simd: S,
+        token: &mut Token,
+        first: usize,
+        fetcher: &mut Fetcher,
+    ) {
+        let (lanes, source, target) = (S::f32s::LEN, self.source, self.target);
+        let zeros = [S::f32s::splat(simd, 0.0); N];
+        let mut u: [f32; N] = std::array::from_fn(|r| token.v[first + r]);
+        if let Some(beta) = self.beta {
+            let mut sums = zeros;
+            for (vector, k) in token.decayed_k[..self.columns].chunks_exact(lanes).enumerate() {
+                let k = S::f32s::from_slice(simd, k);
+                for (r, sum) in sums.iter_mut().enumerate() {
+                    // SAFETY: `by_values`'s contract.
+                    *sum = unsafe { source.load(simd, first + r, vector * lanes) }.mul_add(k, *sum);
+                }
+            }
+            for (u, sum) in u.iter_mut().zip(&sums) {
+                *u = beta * (*u - sum.reduce_sum());
+            }
+        }
+        let mut sums = zeros;
+        for column in (0..self.columns.min(MAX_HEAD_DIM) / lanes).map(|vector| vector * lanes) {
+            let q = S::f32s::from_slice(simd, &token.q[column..column + lanes]);
+            let k = S::f32s::from_slice(simd, &token.k[column..column + lanes]);
+            let decay = S::f32s::from_slice(simd, &token.decay[column..column + lanes]);
+            for (r, sum) in sums.iter_mut().enumerate() {
+                // SAFETY: `by_values`'s contract.
+                unsafe {
+                    let state = k.mul_add(u[r], source.load(simd, first + r, column) * decay);
+                    target.store::<S>(first + r, column, state);
+                    *sum = state.mul_add(q, *sum);
+                }
+            }
+            fetcher.advance(N * lanes * size_of::<f32>());
+        }
+        for (out, sum) in token.out[first..].iter_mut().zip(&sums) {
+            *out = sum.reduce_sum();
+        }
+    }
+}
