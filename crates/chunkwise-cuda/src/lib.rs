@@ -7,6 +7,7 @@
 mod attention;
 mod catalogue;
 mod conv;
+mod copy;
 mod gpu;
 mod kernel;
 mod norm;

@@ -37,6 +37,7 @@ struct States {
     // Whether a sequence is a pool's padding, whose output is 0.
     __device__ bool is_padding(i64 sequence) const {
         if (!pooled || start_slot(sequence) != kNoSlot) return false;
+#pragma unroll 1
         for (i64 store = 0; store < stores; ++store) {
             if (store_slot(sequence, store) != kNoSlot) return false;
         }

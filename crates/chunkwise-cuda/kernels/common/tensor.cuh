@@ -5,6 +5,11 @@
 
 enum class DType : i32 { kAbsent, kF32, kBf16, kF16, kI32, kI64 };
 
+template <class T>
+__device__ inline void store_rounded(T* target, float value) {
+    *target = ptx::round_to<T>(value);
+}
+
 template <int kRank>
 struct Tensor {
     void* data;
@@ -29,11 +34,27 @@ struct Tensor {
         return static_cast<T*>(data) + offset;
     }
 
-    __device__ float load(i64 offset) const {
-        if (dtype == DType::kF32) return *at<float>(offset);
-        const u16 bits = *at<u16>(offset);
-        return dtype == DType::kBf16 ? ptx::to_float(bf16{bits}) : ptx::to_float(f16{bits});
+    // Calls `use` with `data` as a pointer to its floating type, so that a loop branches only once.
+    template <class Use>
+    __device__ void visit(Use use) const {
+        if (dtype == DType::kF32) {
+            use(at<float>(0));
+        } else if (dtype == DType::kBf16) {
+            use(at<bf16>(0));
+        } else {
+            use(at<f16>(0));
+        }
     }
+
+    // The two halves of `load`, for callers with work to do while the memory answers.
+    __device__ u32 fetch(i64 offset) const { return dtype == DType::kF32 ? *at<u32>(offset) : *at<u16>(offset); }
+
+    __device__ float decode(u32 bits) const {
+        if (dtype == DType::kF32) return __uint_as_float(bits);
+        return dtype == DType::kBf16 ? ptx::first_of<bf16>(bits) : ptx::first_of<f16>(bits);
+    }
+
+    __device__ float load(i64 offset) const { return decode(fetch(offset)); }
 
     __device__ void store(i64 offset, float value) const {
         if (dtype == DType::kF32) {

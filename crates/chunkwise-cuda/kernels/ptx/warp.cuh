@@ -4,6 +4,12 @@
 
 namespace ptx {
 
+// The same value, of which the compiler knows nothing. This one needs no particular GPU.
+__device__ inline u32 opaque(u32 value) {
+    asm volatile("" : "+r"(value));
+    return value;
+}
+
 // True in one lane of a warp, always the same one. The whole warp must call it.
 __device__ inline bool elect_one() {
     u32 elected;

@@ -5,6 +5,7 @@
 // permuted by the row's number modulo 8, so that a column of pieces meets no bank twice.
 #pragma once
 #include "ptx/shared.cuh"
+#include "ptx/warp.cuh"
 #include "ptx/wgmma.cuh"
 
 constexpr int kPanelColumns = 64;
@@ -30,7 +31,9 @@ struct alignas(1024) SwizzledTile {
         constexpr u32 kEightRowsBytes = 1024;
         constexpr u32 kSwizzle128 = 1u << 30;
         const u32 offset = column / kPanelColumns * kPanelBytes + row * 128 + column % kPanelColumns * 2;
-        const u32 low = ptx::shared_address(this) / 16 % (1 << 14) + offset / 16 + (kLeadingBytes / 16 << 16);
+        // Unless the start is opaque, the compiler widens the addition to 64 bits.
+        const u32 start = ptx::opaque(ptx::shared_address(this) / 16 % (1 << 14));
+        const u32 low = start + offset / 16 + (kLeadingBytes / 16 << 16);
         return u64(kSwizzle128 | kEightRowsBytes / 16) << 32 | low;
     }
 };

@@ -1,19 +1,43 @@
 //! Linear attention on the GPU.
 
+mod division;
+mod hopper;
+mod params;
+mod recurrent;
+
 use chunkwise_core::attention::AttentionProblem;
 use chunkwise_core::{Backend, Error, Plan, Result};
 
-use crate::{Arch, Cuda, Kernel};
+use self::hopper::Hopper;
+use self::recurrent::Recurrent;
+use crate::{Arch, Cuda, Kernel, copy};
+
+/// Kernels number the slices of all heads in 32 bits.
+const MAX_HEADS: usize = 1 << 24;
 
 impl Backend<AttentionProblem> for Cuda<'_> {
-    fn plan<'s>(self, _: AttentionProblem) -> Result<Box<dyn Plan + 's>>
+    fn plan<'s>(self, problem: AttentionProblem) -> Result<Box<dyn Plan + 's>>
     where
         Self: 's,
     {
-        Err(Error::Runtime("linear attention has no CUDA kernel yet".to_owned()))
+        let inputs = &problem.inputs;
+        if inputs.value_heads > MAX_HEADS {
+            let expected = format!("[B, T, HV, V] with HV up to {MAX_HEADS} on a GPU");
+            return Err(Error::shape("v", expected, inputs.v.shape()));
+        }
+        let sequences = &inputs.sequences;
+        let is_decode = sequences.batch * sequences.tokens <= sequences.count;
+        if !is_decode && hopper::takes(inputs, self.gpu.facts()) {
+            return Ok(Box::new(Hopper::new(self, problem)));
+        }
+        Ok(Box::new(Recurrent { cuda: self, problem }))
     }
 }
 
-pub(crate) fn catalogue(_: Arch) -> Vec<Kernel> {
-    Vec::new()
+pub(crate) fn catalogue(arch: Arch) -> Vec<Kernel> {
+    let mut kernels: Vec<Kernel> = recurrent::catalogue().collect();
+    if arch == Arch::HOPPER {
+        kernels.extend(hopper::catalogue().chain([copy::kernel()]));
+    }
+    kernels
 }

@@ -1,0 +1,103 @@
+// The parameters and the shared memory of the Hopper forward kernel. `forward.cu` explains the roles.
+#pragma once
+#include "attention/inverse.cuh"
+#include "attention/problem.cuh"
+#include "attention/schedule.cuh"
+#include "config.cuh"
+#include "ptx/tma.cuh"
+#include "tile/block.cuh"
+#include "tile/swizzled.cuh"
+
+constexpr int kKeyDim = 128;  // smaller heads are padded with zeros by TMA
+constexpr int kChunkBlocks = kChunkLen / kBlock;
+constexpr int kKeyBlocks = kKeyDim / kBlock;
+constexpr int kStateWarps = kSliceColumns / kBlock;
+constexpr int kStations = 2;
+
+// A state in transit between two blocks, as its warps hold it.
+struct HandOver {
+    Vector<float, 4> values[kStateWarps][2 * kKeyBlocks][kWarpSize];
+};
+
+// Its twin is in `src/attention/hopper.rs`.
+struct Params {
+    ptx::TensorMap q_map, k_map, v_map, out_map;  // boxes of one panel of one chunk
+    Problem problem;
+    Division division;
+    HandOver* hand_overs;  // one per block
+    u32* handed;           // kStateWarps flags per block, 0 at the start
+    bool out_is_mapped;    // whether `out` has the inputs' type and a layout that TMA can write
+
+    // Whether a chunk's output leaves through shared memory and TMA, or else from registers.
+    __device__ bool stores_in_bulk(const Chunk& chunk) const { return out_is_mapped && chunk.outputs == kChunkLen; }
+};
+static_assert(sizeof(Params) == kParamBytes);
+
+using KeyTile = SwizzledTile<bf16, kChunkLen, kKeyDim>;
+using ValueTile = SwizzledTile<Input, kChunkLen, kSliceColumns>;
+using PairTile = SwizzledTile<bf16, kChunkLen, kChunkLen>;
+using TokenFactors = ColumnFactors<kChunkLen>;
+
+// A chunk's numbers per token. "Norm" is the factor that normalises a raw q or k, and q's includes the scale.
+struct Factors {
+    TokenFactors log2_decay;  // from the chunk's start through each token
+    TokenFactors write;       // beta, and then beta times k's norm
+    TokenFactors q_norm;
+    TokenFactors k_norm;  // negated
+    TokenFactors q_read;  // q's norm times the decay from the chunk's start
+    TokenFactors k_read;  // `k_norm` times the same
+    TokenFactors carry;   // `write` times the decay to the chunk's end
+    float chunk_decay;
+    bool overshoots;      // some beta is above 1, so T needs its low part
+    bool near_overshoot;  // that holds for this turn or the last
+};
+
+// The tiles of every other chunk: a helper fills them, and the state warpgroups use them.
+struct StationTiles {
+    KeyTile q[2], k[2];  // one being used, one being loaded
+    ValueTile values;    // v, and then the output in its place
+    PairTile t_high, t_low, a;
+};
+
+struct StationNotes {
+    Factors factors[2];
+    InverseScratch::Diagonal diagonal[kChunkBlocks];
+    Chunk chunks[4];  // the helper's last, current, next and next but one
+    Cursor cursor;
+    ptx::Mbarrier keys_loaded[2];  // TMA -> helper
+    ptx::Mbarrier values_loaded;   // TMA -> state
+    ptx::Mbarrier prepared;        // helper -> state: the factors, T and A are there
+    ptx::Mbarrier released;        // state -> helper: the output is there, and all else is free
+};
+
+struct Shared {
+    StationTiles tiles[kStations];
+    StationNotes notes[kStations];
+};
+static_assert(sizeof(Shared) <= kSharedBytes);
+
+// A station as one of its chunks sees it. `turn` counts the station's chunks.
+struct Station {
+    StationTiles& tiles;
+    StationNotes& notes;
+    u32 turn;
+
+    __device__ Station shifted(int turns) const { return {tiles, notes, turn + turns}; }
+    __device__ Chunk& chunk() const { return notes.chunks[turn % 4]; }
+    __device__ Factors& factors() const { return notes.factors[turn % 2]; }
+    __device__ KeyTile& q() const { return tiles.q[turn % 2]; }
+    __device__ KeyTile& k() const { return tiles.k[turn % 2]; }
+    __device__ ptx::Mbarrier& keys_loaded() const { return notes.keys_loaded[turn % 2]; }
+
+    // The inverse borrows a tile. The low part of T is seldom used, so that one is free before the release.
+    __device__ InverseScratch::Below& below() const {
+        static_assert(sizeof(InverseScratch::Below) <= sizeof(PairTile));
+        return reinterpret_cast<InverseScratch::Below&>(factors().overshoots ? tiles.a : tiles.t_low);
+    }
+};
+
+// Arrives once for the whole warp.
+__device__ inline void warp_arrive(ptx::Mbarrier& barrier) {
+    __syncwarp();
+    if (lane_index() == 0) ptx::mbarrier_arrive(barrier);
+}

@@ -1,0 +1,144 @@
+// T = (I - N)^-1 for a strictly lower-triangular 64 x 64 matrix N, by four warps.
+//
+// Each warp inverts one diagonal block D by substitution in f32. Then each row of blocks is found
+// from its diagonal leftwards, on the tensor cores:
+//
+//     T[i][j] = (sum over k from j + 1 to i of T[i][k] N[k][j]) D[j]^-1
+//
+// Operands are split into two bf16 parts, which keeps 16 bits and all of f32's range. A run of one
+// key with beta near 2 needs the bits, and keys that are not normalised need the range.
+#pragma once
+#include "tile/block.cuh"
+
+// A block as the sum of two bf16 blocks.
+struct SplitOperand {
+    Operand high, low;
+
+    template <class Value>
+    __device__ static SplitOperand of(Value value) {
+        const Operand high = Operand::of(value);
+        return {high, Operand::of([&](int i) { return value(i) - high.at(i); })};
+    }
+};
+
+// A split block in shared memory, in the order in which lanes address it.
+struct StoredBlock {
+    Vector<u32, 4> high[kWarpSize], low[kWarpSize];
+
+    __device__ void store(const SplitOperand& block) {
+        ptx::store_matrices<ptx::Orientation::kAsStored>(&high[lane_index()], block.high.pairs);
+        ptx::store_matrices<ptx::Orientation::kAsStored>(&low[lane_index()], block.low.pairs);
+    }
+
+    // kAsStored gives a left operand, and kTransposed a right one.
+    template <ptx::Orientation kOrientation>
+    __device__ SplitOperand load() const {
+        SplitOperand block;
+        ptx::load_matrices<kOrientation>(block.high.pairs, &high[lane_index()]);
+        ptx::load_matrices<kOrientation>(block.low.pairs, &low[lane_index()]);
+        return block;
+    }
+};
+
+struct InverseScratch {
+    static constexpr int kBlocks = 4;
+
+    // One diagonal block of N, and then the inverse of that block of I - N.
+    union Diagonal {
+        Vector<float, 4> rows[kBlock][kBlock / 4];
+        StoredBlock inverse;
+
+        // Takes `value(0)` to `value(7)`. What is on or above the diagonal is never read.
+        template <class Value>
+        __device__ void set(Value value) {
+#pragma unroll
+            for (int i = 0; i < 8; i += 2) {
+                float* pair = &rows[row_in_block(i)][column_in_block(i) / 4].at[column_in_block(i) % 4];
+                if (i != 4) *reinterpret_cast<Vector<float, 2>*>(pair) = {{value(i), value(i + 1)}};
+            }
+        }
+
+        // Each half of the warp finds all 16 rows, one per lane, and stores one part of them.
+        __device__ void invert() {
+            const int row = lane_index() % kBlock;
+            float x[kBlock];
+#pragma unroll
+            for (int j = 0; j < kBlock; ++j) x[j] = j == row ? 1.0f : 0.0f;
+            __syncwarp();
+#pragma unroll
+            for (int k = kBlock - 1; k > 0; --k) {
+#pragma unroll
+                for (int quad = (k - 1) / 4; quad >= 0; --quad) {
+                    const Vector<float, 4> n = rows[k][quad];
+#pragma unroll
+                    for (int j = 4 * quad + 3; j >= 4 * quad; --j) {
+                        if (j < k) x[j] = fmaf(x[k], n.at[j % 4], x[j]);
+                    }
+                }
+            }
+            __syncwarp();
+#pragma unroll
+            for (int half = 0; half < 2; ++half) {
+                const auto [high, low] = SplitOperand::of([&](int i) { return x[8 * half + i]; });
+                const bool is_high = lane_index() < kBlock;
+                Vector<u32, 4> part;
+#pragma unroll
+                for (int i = 0; i < 4; ++i) part.at[i] = is_high ? high.pairs[i] : low.pairs[i];
+                (is_high ? inverse.high : inverse.low)[row + kBlock * half] = part;
+            }
+            __syncwarp();
+        }
+    };
+
+    // The blocks of N below the diagonal.
+    struct Below {
+        StoredBlock blocks[kBlocks * (kBlocks - 1) / 2];
+
+        __device__ StoredBlock& at(int row, int column) { return blocks[row * (row - 1) / 2 + column]; }
+    };
+};
+
+// A block of f32 sums.
+struct BlockSum {
+    float halves[2][4] = {};
+
+    __device__ void add_product(const SplitOperand& left, const StoredBlock& stored) {
+        const SplitOperand right = stored.load<ptx::Orientation::kTransposed>();
+        add(left.high, right.high);
+        add(left.high, right.low);
+        add(left.low, right.high);
+    }
+
+    __device__ void add(const Operand& left, const Operand& right) {
+        ptx::mma<bf16>(halves[0], left.pairs, right.pairs[0], right.pairs[1]);
+        ptx::mma<bf16>(halves[1], left.pairs, right.pairs[2], right.pairs[3]);
+    }
+
+    __device__ SplitOperand split() const {
+        return SplitOperand::of([&](int i) { return halves[i / 4][i % 4]; });
+    }
+};
+
+// One warp finds row kRow of the blocks of T - I, and calls `emit(column, block)` for each.
+template <int kRow, class Emit>
+__device__ inline void invert_row(const InverseScratch::Diagonal* diagonal, InverseScratch::Below& below, Emit emit) {
+    SplitOperand block = diagonal[kRow].inverse.load<ptx::Orientation::kAsStored>();
+    // The diagonal is exactly 1, all of it in the high part.
+    SplitOperand without_identity = block;
+    const u32 keep = row_in_block(0) == column_in_block(0)   ? 0xffff0000u
+                     : row_in_block(1) == column_in_block(1) ? 0xffffu
+                                                             : ~0u;
+    without_identity.high.pairs[0] &= keep;
+    without_identity.high.pairs[3] &= keep;
+    emit(kRow, without_identity);
+    BlockSum sums[larger(kRow, 1)];
+#pragma unroll
+    for (int k = kRow; k > 0; --k) {
+#pragma unroll
+        for (int j = k - 1; j >= 0; --j) sums[j].add_product(block, below.at(k, j));
+        BlockSum next;
+        next.add_product(sums[k - 1].split(), diagonal[k - 1].inverse);
+        block = next.split();
+        emit(k - 1, block);
+    }
+}

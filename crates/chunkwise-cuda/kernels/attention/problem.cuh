@@ -1,0 +1,77 @@
+// What every forward kernel of linear attention is given. Its twin is in `src/attention/params.rs`.
+#pragma once
+#include "common/sequences.cuh"
+#include "common/states.cuh"
+#include "ptx/math.cuh"
+
+struct GateConstants {
+    float rate;  // exp(a_log)
+    float bias;
+};
+
+// The decay and beta, and the functions that their raw values go through.
+struct Gates {
+    Tensor<4> log_decay;  // [B, T, HV, K], or absent for no decay
+    Tensor<1> a_log;      // [HV], or absent where `log_decay` is used as it is
+    Tensor<2> dt_bias;    // [HV, K], or absent
+    Tensor<3> beta;       // [B, T, HV], or absent without the delta rule
+    float lower_bound;
+    float sigmoid_scale;
+    bool bounded;
+    bool beta_is_logit;
+
+    __device__ static float sigmoid(float x) { return ptx::reciprocal(1.0f + ptx::exp2(-kLog2E * x)); }
+
+    __device__ static float softplus(float x) { return larger(x, 0.0f) + log1pf(ptx::exp2(-kLog2E * fabsf(x))); }
+
+    __device__ GateConstants constants(int head, int channel) const {
+        if (!a_log.present()) return {};
+        const float bias = dt_bias.present() ? dt_bias.load(dt_bias.offset(head, channel)) : 0.0f;
+        return {ptx::exp2(kLog2E * a_log.load(a_log.offset(head))), bias};
+    }
+
+    // The log-decay for a value of `log_decay`.
+    __device__ float log_decay_of(float raw, GateConstants gate) const {
+        if (!a_log.present()) return raw;
+        return bounded ? lower_bound * sigmoid(gate.rate * (raw + gate.bias)) : -gate.rate * softplus(raw + gate.bias);
+    }
+
+    // The beta for a value of `beta`.
+    __device__ float beta_of(float raw) const { return beta_is_logit ? sigmoid_scale * sigmoid(raw) : raw; }
+};
+
+struct Problem {
+    Tensor<4> q, k, v, out;
+    Gates gates;
+    Sequences sequences;
+    States<4> states;
+    int value_heads;
+    int group;  // value heads per key head
+    int key_dim;
+    int value_dim;
+    float scale;
+    float norm_eps;
+    bool normalize;
+
+    // The factor that normalises a q or k with this sum of squares.
+    __device__ float norm_factor(float squares) const {
+        return normalize ? ptx::reciprocal_sqrt(squares + norm_eps) : 1.0f;
+    }
+
+    // Zeroes the output of the tokens outside every sequence. `warp` is one of the `warps` that call it.
+    __device__ void zero_padding(i64 warp, i64 warps) const {
+        if (!sequences.packed()) return;
+        const i64 before = sequences.boundary(0);
+        const i64 end = larger(sequences.boundary(sequences.count), before);
+        for (i64 i = warp; i < before + sequences.tokens - end; i += warps) {
+            const i64 token = i < before ? i : i - before + end;
+#pragma unroll 1
+            for (int head = 0; head < value_heads; ++head) {
+#pragma unroll 1
+                for (int column = threadIdx.x % kWarpSize; column < value_dim; column += kWarpSize) {
+                    out.store(out.offset(0, token, head, column), 0.0f);
+                }
+            }
+        }
+    }
+};

@@ -1,0 +1,121 @@
+// 16 x 16 blocks of a matrix, spread over a warp as the tensor cores want them.
+//
+// A lane holds eight values of a block, as four pairs: one in each 8 x 8 quarter, in the order top
+// left, bottom left, top right, bottom right. An accumulator is a row of such blocks.
+#pragma once
+#include "common/tensor.cuh"
+#include "ptx/convert.cuh"
+#include "ptx/mma.cuh"
+#include "ptx/warp.cuh"
+
+constexpr int kBlock = 16;
+
+// Opaque, or the compiler would keep every address that depends on it in a register of its own.
+__device__ inline int lane_index() { return ptx::opaque(threadIdx.x) % kWarpSize; }
+
+// The shuffle tells the compiler that all lanes agree. The whole warp must call it.
+__device__ inline int warp_index() { return __shfl_sync(kFullWarp, threadIdx.x / kWarpSize, 0); }
+
+// Where value `i` of this lane's eight lies in its block.
+__device__ inline int row_in_block(int i) { return lane_index() / 4 + 8 * (i / 2 % 2); }
+__device__ inline int column_in_block(int i) { return lane_index() % 4 * 2 + i % 2 + 8 * (i / 4); }
+
+// The 16 bytes that this lane names when a block is loaded or stored.
+__device__ inline int addressed_row() { return lane_index() % 16; }
+__device__ inline int addressed_column() { return lane_index() / 16 * 8; }
+
+// A block of 16-bit values, bf16 unless said otherwise: the left operand of a product.
+struct Operand {
+    u32 pairs[4];
+
+    // Rounds `value(0)` to `value(7)`.
+    template <class T = bf16, class Value>
+    __device__ static Operand of(Value value) {
+        Operand block;
+#pragma unroll
+        for (int i = 0; i < 4; ++i) block.pairs[i] = ptx::pack<T>(value(2 * i), value(2 * i + 1));
+        return block;
+    }
+
+    template <class T = bf16>
+    __device__ float at(int i) const {
+        return i % 2 == 0 ? ptx::first_of<T>(pairs[i / 2]) : ptx::second_of<T>(pairs[i / 2]);
+    }
+
+    // The block of a tile that starts at `row` and `column`.
+    template <class Tile>
+    __device__ static Operand load(Tile& tile, int row, int column) {
+        Operand block;
+        ptx::load_matrices<ptx::Orientation::kAsStored>(block.pairs,
+                                                        tile.at(row + addressed_row(), column + addressed_column()));
+        return block;
+    }
+
+    template <class Tile>
+    __device__ void store(Tile& tile, int row, int column) const {
+        ptx::store_matrices<ptx::Orientation::kAsStored>(tile.at(row + addressed_row(), column + addressed_column()),
+                                                         pairs);
+    }
+
+    // The transpose of the block of a tile that starts at `row` and `column`.
+    template <class Tile>
+    __device__ static Operand load_transposed(Tile& tile, int row, int column) {
+        Operand block;
+        ptx::load_matrices<ptx::Orientation::kTransposed>(block.pairs, transposed_address(tile, row, column));
+        return block;
+    }
+
+    template <class Tile>
+    __device__ void store_transposed(Tile& tile, int row, int column) const {
+        ptx::store_matrices<ptx::Orientation::kTransposed>(transposed_address(tile, row, column), pairs);
+    }
+
+    template <class Tile>
+    __device__ static auto* transposed_address(Tile& tile, int row, int column) {
+        return tile.at(row + lane_index() % 8 + lane_index() / 16 * 8, column + lane_index() / 8 % 2 * 8);
+    }
+};
+
+// One number for each of kLen columns, ordered so that a lane gets its four of a block in one load.
+template <int kLen>
+struct ColumnFactors {
+    struct OfBlock {
+        Vector<float, 4> four;
+
+        // The factor of value `i` of this lane's eight.
+        __device__ float operator()(int i) const { return four.at[i / 4 * 2 + i % 2]; }
+    };
+
+    OfBlock groups[kLen / kBlock][4];
+
+    __device__ float& operator[](u32 column) {
+        return groups[column / kBlock][column / 2 % 4].four.at[column / 8 % 2 * 2 + column % 2];
+    }
+
+    __device__ OfBlock of_block(int block) const { return groups[block][lane_index() % 4]; }
+};
+
+// The part of a tensor in global memory that a warp's row of blocks stands for.
+struct Window {
+    i64 offset;
+    i64 row_stride, column_stride;
+    int rows, columns;  // those that exist
+
+    // Calls `use(value, element)` for each of this lane's values that exists.
+    template <int kRank, int kCount, class Use>
+    __device__ void for_each(const Tensor<kRank>& tensor, float (&values)[kCount], Use use) const {
+        const int top = row_in_block(0), left = column_in_block(0);
+        tensor.visit([&](auto* data) {
+#pragma unroll
+            for (int half = 0; half < 2; ++half) {
+                if (top + 8 * half >= rows) break;
+                auto* pair = data + offset + (top + 8 * half) * row_stride + left * column_stride;
+#pragma unroll
+                for (int step = 0; step < kCount / 4; ++step, pair += 8 * column_stride) {
+                    if (8 * step < columns - left) use(values[4 * step + 2 * half], pair);
+                    if (8 * step + 1 < columns - left) use(values[4 * step + 2 * half + 1], pair + column_stride);
+                }
+            }
+        });
+    }
+};

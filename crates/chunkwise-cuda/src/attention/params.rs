@@ -1,0 +1,69 @@
+//! The twins of `kernels/attention/problem.cuh`.
+
+use chunkwise_core::attention::AttentionProblem;
+
+use crate::params::{SequencesParam, StatesParam, TensorParam};
+
+#[repr(C)]
+struct GatesParam {
+    log_decay: TensorParam<4>,
+    a_log: TensorParam<1>,
+    dt_bias: TensorParam<2>,
+    beta: TensorParam<3>,
+    lower_bound: f32,
+    sigmoid_scale: f32,
+    bounded: bool,
+    beta_is_logit: bool,
+}
+
+#[repr(C)]
+pub(super) struct ProblemParam {
+    q: TensorParam<4>,
+    k: TensorParam<4>,
+    v: TensorParam<4>,
+    out: TensorParam<4>,
+    gates: GatesParam,
+    sequences: SequencesParam,
+    states: StatesParam<4>,
+    value_heads: i32,
+    group: i32,
+    key_dim: i32,
+    value_dim: i32,
+    scale: f32,
+    norm_eps: f32,
+    normalize: bool,
+}
+
+impl From<&AttentionProblem> for ProblemParam {
+    fn from(problem: &AttentionProblem) -> Self {
+        let inputs = &problem.inputs;
+        let gate = inputs.decay.as_ref().and_then(|decay| decay.gate.as_ref());
+        let lower_bound = gate.and_then(|gate| gate.lower_bound);
+        let gates = GatesParam {
+            log_decay: TensorParam::new(inputs.decay.as_ref().map(|decay| &decay.values)),
+            a_log: TensorParam::new(gate.map(|gate| &gate.a_log)),
+            dt_bias: TensorParam::new(gate.and_then(|gate| gate.dt_bias.as_ref())),
+            beta: TensorParam::new(&inputs.beta),
+            lower_bound: lower_bound.unwrap_or_default(),
+            sigmoid_scale: inputs.beta_sigmoid_scale.unwrap_or_default(),
+            bounded: lower_bound.is_some(),
+            beta_is_logit: inputs.beta_sigmoid_scale.is_some(),
+        };
+        Self {
+            q: TensorParam::new(&inputs.q),
+            k: TensorParam::new(&inputs.k),
+            v: TensorParam::new(&inputs.v),
+            out: TensorParam::new(&problem.out),
+            gates,
+            sequences: (&inputs.sequences).into(),
+            states: (&inputs.states).into(),
+            value_heads: inputs.value_heads as i32,
+            group: (inputs.value_heads / inputs.key_heads) as i32,
+            key_dim: inputs.key_dim as i32,
+            value_dim: inputs.value_dim as i32,
+            scale: inputs.scale,
+            norm_eps: inputs.norm_eps.unwrap_or_default(),
+            normalize: inputs.norm_eps.is_some(),
+        }
+    }
+}

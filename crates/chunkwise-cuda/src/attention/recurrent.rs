@@ -1,0 +1,56 @@
+//! The token-by-token kernel, which takes every problem.
+
+use chunkwise_core::attention::AttentionProblem;
+use chunkwise_core::{Plan, Report, Result};
+
+use super::params::ProblemParam;
+use crate::{Cuda, Kernel, Launch};
+
+const NAME: &str = "attention_recurrent";
+const THREADS: usize = 128;
+const COLUMNS: usize = 32;
+const PADDED_KEY_DIMS: [usize; 3] = [64, 128, 256];
+
+fn shared_bytes(key_dim: usize) -> usize {
+    THREADS / 32 * (3 * key_dim + COLUMNS + 4) * size_of::<f32>()
+}
+
+fn kernel(key_dim: usize) -> Kernel {
+    Kernel::new::<ProblemParam>(NAME, "attention/recurrent.cu")
+        .untuned()
+        .int("kKeyDim", key_dim)
+        .int("kThreads", THREADS)
+        .int("kColumns", COLUMNS)
+        .int("kSharedBytes", shared_bytes(key_dim))
+}
+
+pub(super) fn catalogue() -> impl Iterator<Item = Kernel> {
+    PADDED_KEY_DIMS.into_iter().map(kernel)
+}
+
+pub(super) struct Recurrent<'g> {
+    pub cuda: Cuda<'g>,
+    pub problem: AttentionProblem,
+}
+
+impl Plan for Recurrent<'_> {
+    fn report(&self) -> Report {
+        Report::new(NAME, false)
+    }
+
+    fn scratch_bytes(&self) -> usize {
+        0
+    }
+
+    unsafe fn run(&self, _: *mut u8) -> Result<()> {
+        let inputs = &self.problem.inputs;
+        let key_dim = inputs.key_dim.next_power_of_two().max(PADDED_KEY_DIMS[0]);
+        // Offsets without a sequence still leave padding to be zeroed.
+        let pairs = inputs.sequences.count.max(1).saturating_mul(inputs.value_heads);
+        let tasks = pairs.saturating_mul(inputs.value_dim.div_ceil(COLUMNS));
+        let launch = Launch::new(tasks, THREADS as u32, shared_bytes(key_dim) as u32);
+        // SAFETY: validation proved the shapes and that nothing written overlaps, and the kernel
+        // bounds the offsets and slots.
+        unsafe { self.cuda.launch(&kernel(key_dim), &launch, &ProblemParam::from(&self.problem)) }
+    }
+}
