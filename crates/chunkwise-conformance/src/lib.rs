@@ -31,7 +31,7 @@ mod tolerance;
 pub use chunkwise_reference::Array;
 pub use layout::Layout;
 pub use random::Random;
-pub use target::{Emulation, Target};
+pub use target::Target;
 pub use tensor::{FLOATS, Tensor, rounded};
 pub use tolerance::{Tolerance, assert_close, assert_same_bits};
 

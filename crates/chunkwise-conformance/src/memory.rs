@@ -42,8 +42,8 @@ impl<'t> Memory<'t> {
             // SAFETY: the cells leave room for the content after the aligned start.
             unsafe { memory.start().copy_from_nonoverlapping(content.as_ptr(), content.len()) };
         }
-        if let Kind::Emulated(emulation) = &target.kind {
-            emulation.allow(memory.data(), memory.used.len());
+        if let Kind::Emulated(emulator, _) = &target.kind {
+            emulator.allow(memory.data(), memory.used.len());
         }
         memory
     }
@@ -76,8 +76,8 @@ impl<'t> Memory<'t> {
 
 impl Drop for Memory<'_> {
     fn drop(&mut self) {
-        if let Kind::Emulated(emulation) = &self.target.kind {
-            emulation.forbid(self.data(), self.used.len());
+        if let Kind::Emulated(emulator, _) = &self.target.kind {
+            emulator.forbid(self.data(), self.used.len());
         }
     }
 }

@@ -3,23 +3,16 @@
 use std::fmt;
 use std::io::Write;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use chunkwise_core::{Backend, Device, Executor, Report};
 use chunkwise_cpu::Cpu;
 use chunkwise_cuda::runtime::DeviceHandle;
 use chunkwise_cuda::{Cuda, Facts, Gpu, Stream};
+use chunkwise_emulator::Emulator;
 use fearless_simd::Level;
 
 use crate::memory::{GUARD, Memory, POISON};
-
-/// A GPU that works on host memory, and is told which of it kernels may touch.
-pub trait Emulation: Gpu {
-    /// A tensor or the scratch memory now lies in these bytes.
-    fn allow(&self, data: *mut u8, bytes: usize);
-
-    /// Takes back an [`Emulation::allow`] of the same bytes.
-    fn forbid(&self, data: *mut u8, bytes: usize);
-}
 
 /// A back end, set up in one way.
 #[derive(Clone)]
@@ -31,7 +24,8 @@ pub struct Target {
 pub(crate) enum Kind {
     Cpu(Level, Threads),
     Gpu(&'static DeviceHandle),
-    Emulated(Arc<dyn Emulation>),
+    /// With the seed of its next run.
+    Emulated(Emulator, Arc<AtomicU64>),
 }
 
 /// That many threads, made for each call.
@@ -75,14 +69,22 @@ impl Target {
         }
     }
 
-    /// The emulated GPUs.
+    /// An emulated Hopper and an emulated Ampere, so small that little work must be divided.
     pub fn emulated() -> Vec<Self> {
-        skip("this build has no emulator")
+        if !cfg!(target_os = "linux") {
+            return skip("the emulator needs Linux");
+        }
+        [Emulator::hopper(3), Emulator::ampere(2)].map(Self::emulating).into()
     }
 
-    /// A target that runs on `emulation`.
-    pub fn emulating(emulation: impl Emulation + 'static) -> Self {
-        Self { kind: Kind::Emulated(Arc::new(emulation)) }
+    /// A target on `emulator`, whose every run takes the next seed. The first comes from the test's
+    /// name and `CHUNKWISE_EMULATOR_SEED`.
+    pub fn emulating(emulator: Emulator) -> Self {
+        let offset = std::env::var("CHUNKWISE_EMULATOR_SEED").map_or(0, |seed| {
+            seed.parse().expect("CHUNKWISE_EMULATOR_SEED must be a whole number")
+        });
+        let name = std::thread::current().name().unwrap_or_default().bytes().map(u64::from).sum();
+        Self { kind: Kind::Emulated(emulator, Arc::new(u64::wrapping_add(name, offset).into())) }
     }
 
     /// The same back end with its work ordered in other ways, which must give the same bits.
@@ -107,7 +109,7 @@ impl Target {
 
     /// Whether it is an emulation, for which cases should stay small.
     pub fn is_emulated(&self) -> bool {
-        matches!(self.kind, Kind::Emulated(_))
+        matches!(self.kind, Kind::Emulated(..))
     }
 
     /// What kind of GPU it is, if it is one.
@@ -115,7 +117,7 @@ impl Target {
         match &self.kind {
             Kind::Cpu(..) => None,
             Kind::Gpu(device) => Some(device.facts()),
-            Kind::Emulated(emulation) => Some(emulation.facts()),
+            Kind::Emulated(emulator, _) => Some(emulator.facts()),
         }
     }
 
@@ -129,10 +131,14 @@ impl Target {
         for<'a> Cuda<'a>: Backend<P>,
     {
         let stream = Stream::default();
+        let seeded;
         let plan = match &self.kind {
             Kind::Cpu(level, threads) => Cpu { executor: threads, level: *level }.plan(problem),
             Kind::Gpu(device) => Cuda { gpu: *device, stream }.plan(problem),
-            Kind::Emulated(emulation) => Cuda { gpu: &**emulation, stream }.plan(problem),
+            Kind::Emulated(emulator, seed) => {
+                seeded = emulator.with_seed(seed.fetch_add(1, Ordering::Relaxed));
+                Cuda { gpu: &seeded, stream }.plan(problem)
+            }
         };
         let plan = plan.unwrap_or_else(|error| panic!("{self} has no plan: {error}"));
         let (report, used) = (plan.report(), GUARD..GUARD + plan.scratch_bytes());
@@ -161,7 +167,7 @@ impl fmt::Display for Target {
                 )
             }
             Kind::Gpu(device) => write!(f, "a GPU with {:?}", device.facts()),
-            Kind::Emulated(emulation) => write!(f, "an emulated GPU with {:?}", emulation.facts()),
+            Kind::Emulated(emulator, _) => write!(f, "an emulated GPU with {:?}", emulator.facts()),
         }
     }
 }

@@ -1,0 +1,27 @@
+#pragma once
+#include "ptx/tma.cuh"
+
+CW_HOOK(cluster_arrive, void())
+CW_HOOK(cluster_wait, void())
+CW_HOOK(cluster_send, void(void* place, u64 value, void* barrier, u32 rank))
+CW_HOOK(cluster_mbarrier_arrive, void(void* barrier, u32 rank))
+
+namespace ptx {
+
+inline u32 cluster_rank() { return emulator::coordinate(emulator::Coordinate::kRank); }
+
+CW_TWIN void cluster_arrive() { hook_cluster_arrive(); }
+
+CW_TWIN void cluster_wait() { hook_cluster_wait(); }
+
+CW_TWIN void cluster_send(u64& place, u64 value, Mbarrier& barrier, u32 rank) {
+    hook_cluster_send(&place, value, &barrier, rank);
+}
+
+CW_TWIN void cluster_mbarrier_arrive(Mbarrier& barrier, u32 rank) { hook_cluster_mbarrier_arrive(&barrier, rank); }
+
+CW_TWIN void tma_multicast(void* target, const TensorMap& map, const int (&at)[3], Mbarrier& barrier, u16 ranks) {
+    hook_tma_load(target, &map, at, 3, &barrier, ranks);
+}
+
+}  // namespace ptx

@@ -1,0 +1,25 @@
+#pragma once
+#include "emulator/threads.h"
+
+CW_HOOK(set_registers, void(u32 registers, bool grow))
+
+namespace ptx {
+
+inline u32 opaque(u32 value) { return value; }
+
+CW_TWIN bool elect_one() {
+    __syncwarp();
+    return emulator::lane() == 0;
+}
+
+template <int kRegisters>
+CW_TWIN void shrink_registers() {
+    hook_set_registers(kRegisters, false);
+}
+
+template <int kRegisters>
+CW_TWIN void grow_registers() {
+    hook_set_registers(kRegisters, true);
+}
+
+}  // namespace ptx

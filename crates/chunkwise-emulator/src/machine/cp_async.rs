@@ -1,0 +1,49 @@
+//! `cp.async`. A copy lands when its thread waits for it.
+
+use super::memory::{POISON, Place, global};
+use super::race::{IN_FLIGHT, Kind, Stamp};
+use super::state::Cluster;
+use super::{Outcome, ensure};
+
+pub struct ThreadCopy {
+    target: Place,
+    bytes: usize,
+    data: [u8; 16],
+    write: Stamp,
+}
+
+impl Cluster {
+    pub fn cp_async(&mut self, target: usize, source: usize, bytes: u32, read: u32) -> Outcome {
+        let (bytes, read) = (bytes as usize, read as usize);
+        ensure!(read <= bytes, "a cp.async of {bytes} bytes cannot read {read}");
+        let target = self.check_shared(target, bytes, bytes)?;
+        let mut data = [0; 16];
+        if read > 0 {
+            self.check_alignment(source, bytes)?;
+            self.check_global(source, read, "read by cp.async")?;
+            // SAFETY: just checked.
+            data[..read].copy_from_slice(unsafe { global(source, read) });
+        }
+        let mut write = self.stamp(Kind::CpAsyncWrite);
+        write.time = IN_FLIGHT;
+        self.touch(target, bytes, write)?;
+        self.shared(target, bytes).fill(POISON);
+        self.thread().copies.push(ThreadCopy { target, bytes, data, write });
+        Ok(())
+    }
+
+    pub fn cp_async_commit(&mut self) -> Outcome {
+        self.thread().copies.commit();
+        Ok(())
+    }
+
+    pub fn cp_async_wait(&mut self, pending: u32) -> Outcome {
+        while let Some(copy) = self.thread().copies.pop(pending) {
+            let ThreadCopy { target, bytes, data, mut write } = copy;
+            self.shared(target, bytes).copy_from_slice(&data[..bytes]);
+            write.time = self.stamp(Kind::Write).time;
+            self.record(target, bytes, write);
+        }
+        Ok(())
+    }
+}

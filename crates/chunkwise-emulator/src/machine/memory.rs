@@ -1,0 +1,258 @@
+//! Global and shared memory: which bytes a kernel may touch, and its plain accesses and flags.
+
+use std::cell::Cell;
+use std::ffi::CStr;
+use std::ops::Range;
+use std::ptr::{with_exposed_provenance, with_exposed_provenance_mut};
+
+use bytemuck::{Pod, Zeroable};
+
+use super::race::{Granule, Kind};
+use super::state::{Cluster, Wait};
+use super::{Outcome, ensure};
+
+/// NaN in every float type, and -1 as an index.
+pub const POISON: u8 = 0xff;
+
+/// The address of a block's first byte in instructions. CUDA keeps the bytes below for itself.
+pub const SHARED_START: usize = 1024;
+
+/// The accesses after which a thread gives way, and how often a cluster's threads may do so.
+const TURN: u32 = 1 << 16;
+const MAX_TURNS: u32 = 1 << 13;
+
+/// The global memory that kernels may touch.
+pub struct Tensors {
+    ranges: Vec<Range<usize>>,
+    last_used: Cell<usize>,
+}
+
+impl Tensors {
+    pub fn new(ranges: Vec<Range<usize>>) -> Self {
+        Self { ranges, last_used: Cell::new(0) }
+    }
+
+    /// Whether one tensor has all of these bytes.
+    #[inline]
+    pub fn hold(&self, address: usize, bytes: usize) -> bool {
+        let holds = |range: &Range<usize>| within(range, address, bytes);
+        self.ranges.get(self.last_used.get()).is_some_and(holds)
+            || self.ranges.iter().position(holds).map(|index| self.last_used.set(index)).is_some()
+    }
+
+    /// Where an address is, from the nearest tensor.
+    pub fn describe(&self, address: usize) -> String {
+        let distance =
+            |range: &&Range<usize>| address.abs_diff(address.clamp(range.start, range.end));
+        match self.ranges.iter().min_by_key(distance).filter(|range| distance(range) < 1 << 24) {
+            Some(range) => {
+                let offset = address.wrapping_sub(range.start) as isize;
+                format!("at byte {offset} of a tensor of {} bytes", range.len())
+            }
+            None => format!("at {address:#x}, near no tensor"),
+        }
+    }
+}
+
+fn within(range: &Range<usize>, address: usize, bytes: usize) -> bool {
+    range.start <= address && address.saturating_add(bytes) <= range.end
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C, align(1024))]
+struct Page([u8; 1024]);
+
+/// A block's shared memory.
+pub struct SharedMemory {
+    pages: Vec<Page>,
+    addresses: Range<usize>,
+    pub history: Vec<Granule>,
+}
+
+impl SharedMemory {
+    pub fn new(bytes: usize) -> Self {
+        let mut pages = vec![Page([POISON; 1024]); bytes / 1024 + 1];
+        let start = pages.as_mut_ptr().expose_provenance();
+        let history = vec![Granule::default(); bytes.div_ceil(16)];
+        Self { pages, addresses: start..start + bytes, history }
+    }
+
+    pub fn len(&self) -> usize {
+        self.addresses.len()
+    }
+}
+
+/// A byte of a cluster's shared memory.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Place {
+    pub rank: usize,
+    pub offset: usize,
+}
+
+/// Global memory.
+///
+/// # Safety
+/// [`Cluster::check_global`] has accepted the range, and the slice is dropped before a thread runs.
+pub unsafe fn global<'a>(address: usize, bytes: usize) -> &'a mut [u8] {
+    // SAFETY: the caller's contract.
+    unsafe { std::slice::from_raw_parts_mut(with_exposed_provenance_mut(address), bytes) }
+}
+
+impl Cluster {
+    pub fn shared(&mut self, place: Place, bytes: usize) -> &mut [u8] {
+        let pages = &mut self.blocks[place.rank].shared.pages;
+        &mut bytemuck::cast_slice_mut(pages)[place.offset..][..bytes]
+    }
+
+    /// The place of an instruction's operand in the caller's shared memory.
+    pub fn check_shared(&self, address: usize, bytes: usize, alignment: usize) -> Outcome<Place> {
+        let rank = self.rank();
+        let addresses = &self.blocks[rank].shared.addresses;
+        let place = || self.describe_address(address);
+        ensure!(within(addresses, address, bytes), "stray access to {bytes} bytes {}", place());
+        self.check_alignment(address, alignment)?;
+        Ok(Place { rank, offset: address - addresses.start })
+    }
+
+    /// The same place in another block, which must be running.
+    pub fn in_block(&self, place: Place, rank: usize) -> Outcome<Place> {
+        ensure!(rank < self.blocks.len(), "the cluster has no block of rank {rank}");
+        ensure!(self.blocks[rank].started, "the block of rank {rank} has not started");
+        ensure!(self.blocks[rank].live_warps > 0, "the block of rank {rank} has ended");
+        Ok(Place { rank, ..place })
+    }
+
+    #[inline]
+    pub fn check_global(&self, address: usize, bytes: usize, what: &str) -> Outcome {
+        let place = || self.describe_address(address);
+        ensure!(
+            self.grid.tensors.hold(address, bytes),
+            "stray {what} of {bytes} bytes {}",
+            place()
+        );
+        ensure!(
+            !self.blocks[self.rank()].early,
+            "a programmatic launch makes a {what} {} before wait_for_earlier_kernels",
+            place()
+        );
+        Ok(())
+    }
+
+    pub fn check_alignment(&self, address: usize, alignment: usize) -> Outcome {
+        ensure!(
+            address.is_multiple_of(alignment),
+            "misaligned access {}: it needs a multiple of {alignment}",
+            self.describe_address(address)
+        );
+        Ok(())
+    }
+
+    #[cold]
+    fn describe_address(&self, address: usize) -> String {
+        let (grid, shared) = (&self.grid, &self.blocks[self.rank()].shared.addresses);
+        let offset = address.wrapping_sub(shared.start) as isize;
+        let near_shared = (-1024..shared.len() as isize + 1024).contains(&offset);
+        if near_shared && !grid.tensors.hold(address, 1) {
+            format!("at byte {offset} of the launch's {} bytes of shared memory", shared.len())
+        } else if grid.params.contains(&address) {
+            format!("at byte {} of the parameters", address - grid.params.start)
+        } else {
+            grid.tensors.describe(address)
+        }
+    }
+
+    /// Counts the caller's work, so that a loop that polls lets others run and does not hang.
+    #[inline]
+    fn count_work(&mut self, work: u32) -> Outcome {
+        self.thread().work += work;
+        if self.thread().work >= TURN {
+            self.thread().work = 0;
+            self.turns += 1;
+            ensure!(self.turns < MAX_TURNS, "a loop does not end, or the case is far too large");
+            self.stop(1 << self.caller.lane, Wait::Turn);
+        }
+        Ok(())
+    }
+
+    #[inline]
+    pub fn access(&mut self, address: usize, bytes: usize, write: bool) -> Outcome {
+        let rank = self.rank();
+        let (grid, shared) = (&self.grid, &self.blocks[rank].shared.addresses);
+        if within(shared, address, bytes) {
+            let place = Place { rank, offset: address - shared.start };
+            self.touch(place, bytes, self.stamp(if write { Kind::Write } else { Kind::Read }))?;
+        } else if write {
+            self.check_global(address, bytes, "write")?;
+        } else if !within(&grid.params, address, bytes) && !grid.program.image.contains(&address) {
+            self.check_global(address, bytes, "read")?;
+        }
+        // The access follows the hook, so only a read may be parted from its check.
+        if write { Ok(()) } else { self.count_work(1) }
+    }
+
+    pub fn atomic(&mut self, address: usize, bytes: usize) -> Outcome {
+        if self.block().shared.addresses.contains(&address) {
+            let place = self.check_shared(address, bytes, bytes)?;
+            self.touch(place, bytes, self.stamp(Kind::Atomic))?;
+            return self.count_work(1);
+        }
+        self.check_alignment(address, bytes)?;
+        self.check_global(address, bytes, "atomic update")?;
+        self.preempt();
+        self.count_work(TURN / 64)
+    }
+
+    pub fn misaligned(&mut self, address: usize, alignment: u32) -> Outcome {
+        self.check_alignment(address, alignment as usize)
+    }
+
+    pub fn trap(&mut self, reason: usize) -> Outcome {
+        // SAFETY: the twins pass string literals.
+        Err(unsafe { CStr::from_ptr(with_exposed_provenance(reason)) }.to_string_lossy().into())
+    }
+
+    pub fn shared_memory(&mut self) -> Outcome<usize> {
+        Ok(self.block().shared.addresses.start)
+    }
+
+    /// As on a GPU, the high bits tell the block's rank.
+    pub fn shared_address(&mut self, address: usize) -> Outcome<u32> {
+        let Place { rank, offset } = self.check_shared(address, 0, 1)?;
+        Ok((rank << 24 | (SHARED_START + offset)) as u32)
+    }
+
+    pub fn wait_for_earlier_kernels(&mut self) -> Outcome {
+        self.block().early = false;
+        Ok(())
+    }
+
+    pub fn flag_release(&mut self, flag: usize, value: u32) -> Outcome {
+        self.check_alignment(flag, 4)?;
+        self.check_global(flag, 4, "write")?;
+        // SAFETY: just checked.
+        unsafe { global(flag, 4) }.copy_from_slice(&value.to_ne_bytes());
+        self.preempt();
+        Ok(())
+    }
+
+    pub fn flag_acquire(&mut self, flag: usize, least: u32) -> Outcome {
+        self.check_alignment(flag, 4)?;
+        self.check_global(flag, 4, "read")?;
+        self.stop(1 << self.caller.lane, Wait::Flag(flag, least));
+        self.flag_waiters.push((self.caller.warp, self.caller.lane));
+        self.reschedule = true;
+        Ok(())
+    }
+
+    /// Wakes the threads whose flags are set.
+    pub fn poll_flags(&mut self) {
+        self.flag_waiters.retain(|&(warp, lane)| {
+            let warp = &mut self.warps[warp];
+            let Wait::Flag(flag, least) = warp.threads[lane].wait else { return false };
+            // SAFETY: `flag_acquire` checked it.
+            let is_set = bytemuck::pod_read_unaligned::<u32>(unsafe { global(flag, 4) }) >= least;
+            warp.ready |= u32::from(is_set) << lane;
+            !is_set
+        });
+    }
+}

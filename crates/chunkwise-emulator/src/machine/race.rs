@@ -1,0 +1,245 @@
+//! Finds races in shared memory by vector clocks, whatever order the threads happened to run in.
+//!
+//! An access is stamped with an agent and that agent's time. It has happened before a warp's next
+//! instruction if the warp's clock has reached that time, which only synchronisation brings about.
+//! Lanes share their warp's clock, and race with each other if their stamps have the same time.
+//! Every word remembers its last write, but 16 bytes only four of their reads. Both economies can
+//! hide a race, and neither can invent one.
+
+use super::Outcome;
+use super::memory::Place;
+use super::state::{Caller, Cluster};
+use crate::program::Site;
+
+/// The time of an asynchronous access that has not completed. No clock reaches it.
+pub const IN_FLIGHT: u32 = u32::MAX;
+
+const WHOLE_WARP: u8 = u8::MAX;
+
+/// A warp, a warp's tensor-core products, or the copies that complete on an mbarrier.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub struct Agent(u16);
+
+impl Agent {
+    pub fn warp(warp: usize) -> Self {
+        Self(3 * warp as u16)
+    }
+
+    pub fn products(warp: usize) -> Self {
+        Self(3 * warp as u16 + 1)
+    }
+
+    pub fn mbarrier(index: usize) -> Self {
+        Self(3 * index as u16 + 2)
+    }
+}
+
+/// For each agent, the last of its times that has happened before some point.
+#[derive(Clone, Default)]
+pub struct Clock(Vec<u32>);
+
+impl Clock {
+    pub fn get(&self, agent: Agent) -> u32 {
+        self.0.get(usize::from(agent.0)).copied().unwrap_or(0)
+    }
+
+    pub fn set(&mut self, agent: Agent, time: u32) {
+        let index = usize::from(agent.0);
+        self.0.resize(self.0.len().max(index + 1), 0);
+        self.0[index] = time;
+    }
+
+    pub fn tick(&mut self, agent: Agent) {
+        self.set(agent, self.get(agent) + 1);
+    }
+
+    pub fn join(&mut self, other: &Self) {
+        self.0.resize(self.0.len().max(other.0.len()), 0);
+        self.0.iter_mut().zip(&other.0).for_each(|(own, &other)| *own = other.max(*own));
+    }
+}
+
+/// What an access does.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum Kind {
+    #[default]
+    Read,
+    WgmmaRead,
+    TmaRead,
+    Write,
+    Atomic,
+    CpAsyncWrite,
+    TmaWrite,
+    Send,
+}
+
+impl Kind {
+    fn writes(self) -> bool {
+        !matches!(self, Self::Read | Self::WgmmaRead | Self::TmaRead)
+    }
+
+    fn name(self) -> &'static str {
+        match self {
+            Self::Read => "read",
+            Self::WgmmaRead => "read by wgmma",
+            Self::TmaRead => "read by a TMA store",
+            Self::Write => "write",
+            Self::Atomic => "atomic update",
+            Self::CpAsyncWrite => "write by cp.async",
+            Self::TmaWrite => "write by a TMA load",
+            Self::Send => "write by st.async",
+        }
+    }
+}
+
+/// An access.
+#[derive(Clone, Copy, Default)]
+pub struct Stamp {
+    pub time: u32,
+    site: Site,
+    pub agent: Agent,
+    /// Which of a granule's bytes it touched.
+    bytes: u16,
+    warp: u16,
+    lane: u8,
+    kind: Kind,
+}
+
+impl Stamp {
+    /// The same access, made by all lanes together.
+    pub fn by_whole_warp(self) -> Self {
+        Self { lane: WHOLE_WARP, ..self }
+    }
+
+    pub fn caller(&self) -> Caller {
+        Caller { warp: self.warp.into(), lane: usize::from(self.lane) % 32, site: self.site }
+    }
+}
+
+/// The history of 16 bytes.
+#[derive(Clone, Copy, Default)]
+pub struct Granule {
+    writes: [Stamp; 4],
+    reads: [Stamp; 4],
+}
+
+/// The granules that a range of bytes touches, each with the mask of its bytes.
+fn granules(offset: usize, bytes: usize) -> impl Iterator<Item = (usize, u16)> {
+    let end = offset + bytes;
+    (offset / 16..end.div_ceil(16)).map(move |index| {
+        let (from, to) = (offset.saturating_sub(16 * index), (end - 16 * index).min(16));
+        (index, ((1u32 << to) - (1 << from)) as u16)
+    })
+}
+
+impl Cluster {
+    /// An access that the caller makes now.
+    #[inline]
+    pub fn stamp(&self, kind: Kind) -> Stamp {
+        let Caller { warp, lane, site } = self.caller;
+        let agent = Agent::warp(warp);
+        let time = self.warps[warp].clock.get(agent);
+        Stamp { time, site, agent, bytes: 0, warp: warp as u16, lane: lane as u8, kind }
+    }
+
+    /// Checks that every conflicting access has happened before the caller's, and records that.
+    #[inline]
+    pub fn touch(&mut self, place: Place, bytes: usize, access: Stamp) -> Outcome {
+        let warp = &self.warps[self.caller.warp];
+        let own = Agent::warp(self.caller.warp);
+        let now = warp.clock.get(own);
+        let is_unordered = |earlier: &Stamp| {
+            if earlier.time > warp.clock.get(earlier.agent) {
+                return earlier.kind != Kind::Atomic || access.kind != Kind::Atomic;
+            }
+            // Lanes that all write one place usually write one value.
+            (earlier.agent, earlier.time) == (own, now)
+                && earlier.lane != access.lane
+                && earlier.lane.max(access.lane) != WHOLE_WARP
+                && earlier.kind.writes() != access.kind.writes()
+        };
+        let is_unfenced = |write: &Stamp| {
+            let fenced_by = |warp: usize| self.warps[warp].fenced.get(write.agent) >= write.time;
+            matches!(access.kind, Kind::WgmmaRead | Kind::TmaRead)
+                && !matches!(write.kind, Kind::TmaWrite | Kind::Send)
+                && !fenced_by(write.warp.into())
+                && !fenced_by(self.caller.warp)
+        };
+        let history = &self.blocks[place.rank].shared.history;
+        for (index, mask) in granules(place.offset, bytes) {
+            let Granule { writes, reads } = &history[index];
+            let place = Place { offset: 16 * index + mask.trailing_zeros() as usize, ..place };
+            for write in writes.iter().filter(|write| write.bytes & mask != 0) {
+                if is_unordered(write) {
+                    return Err(self.describe_conflict("race", place, &access, write));
+                }
+                if is_unfenced(write) {
+                    let what = "missing async_proxy_fence";
+                    return Err(self.describe_conflict(what, place, &access, write));
+                }
+            }
+            if access.kind.writes()
+                && let Some(read) = reads.iter().find(|x| x.bytes & mask != 0 && is_unordered(x))
+            {
+                return Err(self.describe_conflict("race", place, &access, read));
+            }
+        }
+        self.record(place, bytes, access);
+        Ok(())
+    }
+
+    /// Records an access unchecked, as when one that was in flight completes.
+    #[inline]
+    pub fn record(&mut self, place: Place, bytes: usize, access: Stamp) {
+        let history = &mut self.blocks[place.rank].shared.history;
+        for (index, mask) in granules(place.offset, bytes) {
+            let granule = &mut history[index];
+            if access.kind.writes() {
+                for (word, write) in granule.writes.iter_mut().enumerate() {
+                    let bytes = mask & 0xf << (4 * word);
+                    if bytes != 0 {
+                        *write = Stamp { bytes, ..access };
+                    }
+                }
+            } else {
+                // Each granule keeps other readers, so that a tile as a whole keeps them all.
+                let mixed = (index as u32 + 1).wrapping_mul(0x9e37_79b9);
+                let slot = mixed.wrapping_mul(2 * u32::from(access.agent.0) + 1) >> 30;
+                let slot = (slot + mask.trailing_zeros() / 4) % 4;
+                granule.reads[slot as usize] = Stamp { bytes: mask, ..access };
+            }
+        }
+    }
+
+    #[cold]
+    fn describe_conflict(
+        &self,
+        what: &str,
+        place: Place,
+        later: &Stamp,
+        earlier: &Stamp,
+    ) -> String {
+        let state =
+            if earlier.time == IN_FLIGHT { "one still in flight" } else { "an earlier one" };
+        format!(
+            "{what} at {}: this access is not ordered after {state}\n  earlier: a {}\n  by {}\n  now: a {}",
+            self.describe_place(place),
+            earlier.kind.name(),
+            self.describe(earlier.caller()),
+            later.kind.name(),
+        )
+    }
+
+    /// Starts a new time for the caller's warp, so that what it does next is not yet published.
+    pub fn tick(&mut self) {
+        let agent = Agent::warp(self.caller.warp);
+        self.warp().clock.tick(agent);
+    }
+
+    pub fn async_proxy_fence(&mut self) -> Outcome {
+        let warp = self.warp();
+        warp.fenced.join(&warp.clock);
+        self.tick();
+        Ok(())
+    }
+}

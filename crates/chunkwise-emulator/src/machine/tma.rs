@@ -1,0 +1,110 @@
+//! TMA. A load is a transfer on an mbarrier. A store leaves shared memory when its thread waits for
+//! it, and reaches global memory when its cluster ends.
+
+use std::ptr::with_exposed_provenance;
+use std::slice;
+
+use super::memory::{Place, global};
+use super::race::{IN_FLIGHT, Kind, Stamp};
+use super::state::{Cluster, lanes_of};
+use super::{Outcome, ensure};
+use crate::tensor_map::{Map, swizzled};
+
+pub struct Store {
+    source: Place,
+    bytes: usize,
+    pub read: Stamp,
+}
+
+/// Swizzles a box that starts at `offset` in shared memory, or undoes that.
+fn permute(data: &[u8], offset: usize, map: &Map) -> Vec<u8> {
+    let piece = |start| &data[swizzled(offset + start, map.swizzle) - offset..][..16];
+    (0..data.len()).step_by(16).map(piece).collect::<Vec<_>>().concat()
+}
+
+impl Cluster {
+    /// Checks a copy's operands, and gives its map, its coordinates and its place.
+    fn check_box(
+        &self,
+        map: usize,
+        at: usize,
+        rank: u32,
+        shared: usize,
+    ) -> Outcome<(Map, [i64; 5], Place)> {
+        let params = &self.grid.params;
+        let in_params = params.start <= map && map + size_of::<Map>() <= params.end;
+        ensure!(in_params, "a tensor map must stay in the kernel's parameters");
+        // SAFETY: the map is in the parameters, and the twin passes an array of `rank` coordinates.
+        let (map, given) = unsafe {
+            let map = slice::from_raw_parts(with_exposed_provenance(map), size_of::<Map>());
+            (map, slice::from_raw_parts(with_exposed_provenance::<i32>(at), rank as usize))
+        };
+        let map = Map::decode(map).ok_or("the tensor map was never encoded")?;
+        ensure!(map.rank == rank, "a map of {} axes is given {rank} coordinates", map.rank);
+        let at = std::array::from_fn(|axis| given.get(axis).map_or(0, |&x| i64::from(x)));
+        let is_aligned = at[0] * map.element_bytes() as i64 % 16 == 0;
+        ensure!(is_aligned, "the box at {given:?} does not start on 16 bytes");
+        Ok((map, at, self.check_shared(shared, map.box_bytes(), 128)?))
+    }
+
+    pub fn tma_load(
+        &mut self,
+        target: usize,
+        map: usize,
+        at: usize,
+        rank: u32,
+        barrier: usize,
+        blocks: u32,
+    ) -> Outcome {
+        let (map, at, target) = self.check_box(map, at, rank, target)?;
+        let mut data = vec![0; map.box_bytes()];
+        for run in map.runs(at) {
+            let bytes = run.bytes.len();
+            self.check_global(run.address, bytes, "read by a TMA load")?;
+            // SAFETY: just checked.
+            data[run.bytes].copy_from_slice(unsafe { global(run.address, bytes) });
+        }
+        let data = permute(&data, target.offset, &map);
+        for rank in lanes_of(if blocks == 0 { 1 << target.rank } else { blocks }) {
+            let barrier = self.find_mbarrier(barrier, rank)?;
+            self.start_transfer(Place { rank, ..target }, data.clone(), barrier, Kind::TmaWrite)?;
+        }
+        Ok(())
+    }
+
+    pub fn tma_store(&mut self, map: usize, at: usize, rank: u32, source: usize) -> Outcome {
+        let (map, at, source) = self.check_box(map, at, rank, source)?;
+        ensure!(at.iter().all(|&x| x >= 0), "a TMA store cannot start at {at:?}");
+        let (bytes, mut read) = (map.box_bytes(), self.stamp(Kind::TmaRead));
+        read.time = IN_FLIGHT;
+        self.touch(source, bytes, read)?;
+        let data = permute(self.shared(source, bytes), source.offset, &map);
+        for run in map.runs(at) {
+            self.check_global(run.address, run.bytes.len(), "write by a TMA store")?;
+            self.writes.push((run.address, data[run.bytes].into()));
+        }
+        self.thread().stores.push(Store { source, bytes, read });
+        Ok(())
+    }
+
+    pub fn tma_store_commit(&mut self) -> Outcome {
+        self.thread().stores.commit();
+        Ok(())
+    }
+
+    pub fn tma_store_wait(&mut self, pending: u32) -> Outcome {
+        while let Some(Store { source, bytes, mut read }) = self.thread().stores.pop(pending) {
+            read.time = self.stamp(Kind::Read).time;
+            self.record(source, bytes, read);
+        }
+        Ok(())
+    }
+
+    /// Nothing orders two stores to one place, so the older is made to win.
+    pub fn finish_stores(&mut self) {
+        while let Some((address, data)) = self.writes.pop() {
+            // SAFETY: `tma_store` checked it.
+            unsafe { global(address, data.len()) }.copy_from_slice(&data);
+        }
+    }
+}

@@ -1,0 +1,148 @@
+//! A kernel compiled for the host and loaded, and the cache of those under `target/emulator/`.
+
+use std::collections::HashMap;
+use std::error::Error;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::{LazyLock, Mutex, OnceLock};
+use std::{env, fs};
+
+use chunkwise_cuda::{Arch, Kernel};
+use libloading::Library;
+
+use crate::emulator::lock;
+use crate::{machine, sources};
+
+const COMPILER: &str = "g++";
+const LIBRARY: &str = "kernel.so";
+
+/// The sanitizers only make the compiler call `include/emulator/instrument.h` at each access.
+const OPTIONS: &str = "-std=c++17 -O1 -g1 -I. -shared -fPIC -pipe -fvisibility=hidden \
+    -fno-exceptions -fno-rtti -fno-strict-aliasing -fwrapv -ffp-contract=off -fno-math-errno \
+    -ftrivial-auto-var-init=pattern -fno-stack-protector -fno-optimize-sibling-calls \
+    -fsanitize=thread,alignment,bounds,integer-divide-by-zero -fno-sanitize-recover=all \
+    --param=tsan-instrument-func-entry-exit=0 -Werror=frame-larger-than=32768 -Wno-psabi \
+    -Wno-narrowing -fmax-errors=5 -nostdlib -Wl,--no-undefined -lm -lc -lgcc";
+
+/// The arguments of `__launch_bounds__`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct LaunchBounds {
+    /// The most threads in a block, or 0 where none is declared.
+    pub threads: u32,
+    /// The blocks that fit a multiprocessor.
+    pub blocks: u32,
+}
+
+/// A place in a program's code, as an offset into its library.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Site(u32);
+
+/// A loaded kernel. It stays loaded.
+pub struct Program {
+    pub entry: unsafe extern "C" fn(params: usize),
+    pub bounds: LaunchBounds,
+    /// The addresses of its code and constants.
+    pub image: Range<usize>,
+    path: PathBuf,
+    _library: Library,
+}
+
+impl Program {
+    /// Compiles and loads a kernel, once.
+    pub fn get(kernel: &Kernel, arch: Arch) -> Result<&'static Self, String> {
+        type Slot = &'static OnceLock<Result<Program, String>>;
+        static LOADED: LazyLock<Mutex<HashMap<(Kernel, Arch), Slot>>> =
+            LazyLock::new(Mutex::default);
+        let slot: Slot = lock(&LOADED)
+            .entry((kernel.clone(), arch))
+            .or_insert_with(|| Box::leak(Box::default()));
+        let load = || Self::load(compiled(kernel, arch)?);
+        slot.get_or_init(|| load().map_err(|error| error.to_string())).as_ref().map_err(Into::into)
+    }
+
+    fn load(path: PathBuf) -> Result<Self, Box<dyn Error>> {
+        // SAFETY: `sources::collect` wrote the library's main file, which gives these symbols these
+        // types. A hook is a function pointer, and each loading stores the same value in it.
+        unsafe {
+            let library = Library::new(&path)?;
+            for (name, function) in machine::hooks() {
+                if let Ok(hook) = library.get::<*mut *const ()>(format!("hook_{name}").as_str()) {
+                    hook.write(function);
+                }
+            }
+            let [start, end] = library.get::<*const [usize; 2]>("kernel_image")?.read();
+            let bounds = library.get::<*const LaunchBounds>("kernel_bounds")?.read();
+            let entry = *library.get("kernel_entry")?;
+            Ok(Self { entry, bounds, image: start..end, path, _library: library })
+        }
+    }
+
+    /// The call that returns to `address`.
+    pub fn site(&self, address: usize) -> Site {
+        Site(address.wrapping_sub(self.image.start + 1) as u32)
+    }
+
+    /// The lines of the kernel's own files that a site was inlined from, the innermost first.
+    pub fn locate(&self, site: Site) -> String {
+        let address = format!("{:#x}", site.0);
+        let output = Command::new("addr2line").arg("-ie").arg(&self.path).arg(&address).output();
+        let text = output.map(|x| String::from_utf8_lossy(&x.stdout).into_owned());
+        let text = text.unwrap_or_default();
+        let lines = text.lines().filter_map(|line| line.rsplit("./").next()?.split(' ').next());
+        let is_twin = |line: &str| line.starts_with("ptx/") || line.starts_with("emulator/");
+        let own: Vec<_> = lines.filter(|x| !is_twin(x) && !x.contains(sources::MAIN)).collect();
+        if own.is_empty() { format!("{}+{address}", self.path.display()) } else { own.join(" < ") }
+    }
+}
+
+fn options() -> Vec<&'static str> {
+    let options = OPTIONS.split_whitespace();
+    #[cfg(target_arch = "x86_64")]
+    let options = {
+        let fast = is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c");
+        options.chain(["-mfma", "-mf16c"].into_iter().filter(move |_| fast))
+    };
+    options.collect()
+}
+
+fn cache_folder() -> PathBuf {
+    let program = env::current_exe().unwrap_or_default();
+    let built = program.ancestors().find(|folder| folder.ends_with("deps"));
+    match built.and_then(|deps| deps.ancestors().nth(2)) {
+        Some(target) => target.join("emulator"),
+        None => Path::new(env!("CARGO_MANIFEST_DIR")).join("../../target/emulator"),
+    }
+}
+
+/// The path of a kernel's library. An entry is a folder, which appears by rename.
+fn compiled(kernel: &Kernel, arch: Arch) -> Result<PathBuf, Box<dyn Error>> {
+    let (files, options, cache) = (sources::collect(kernel, arch)?, options(), cache_folder());
+    let key = blake3::hash(format!("{files:?} {options:?}").as_bytes());
+    let entry = cache.join(format!("{}-{:.24}", kernel.name, key.to_hex()));
+    let library = entry.join(LIBRARY);
+    if library.exists() {
+        return Ok(library);
+    }
+    fs::create_dir_all(&cache)?;
+    let (work, built) = (tempfile::tempdir_in(&cache)?, tempfile::tempdir_in(&cache)?);
+    for (path, text) in &files {
+        let path = work.path().join(path);
+        fs::create_dir_all(path.parent().ok_or("a source has no folder")?)?;
+        fs::write(path, text)?;
+    }
+    let mut command = Command::new(COMPILER);
+    command.current_dir(&work).arg(sources::MAIN).arg("-o").arg(built.path().join(LIBRARY));
+    command.arg(format!("-fdebug-prefix-map={}=.", work.path().display())).args(options);
+    let output = command.output().map_err(|error| format!("{COMPILER} cannot be run: {error}"))?;
+    if !output.status.success() {
+        let log = String::from_utf8_lossy(&output.stderr);
+        return Err(format!("{COMPILER} cannot compile the kernel:\n{log}").into());
+    }
+    match fs::rename(&built, &entry) {
+        // Another process may have been first.
+        Err(error) if !library.exists() => Err(error.into()),
+        _ => Ok(library),
+    }
+}

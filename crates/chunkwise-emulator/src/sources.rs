@@ -1,0 +1,83 @@
+//! The files that a kernel is compiled from on the host.
+
+use std::collections::BTreeMap;
+use std::fs;
+
+use chunkwise_cuda::{Arch, CONFIG_HEADER, Kernel, SOURCES};
+
+/// The file to compile.
+pub const MAIN: &str = "main.cpp";
+
+const TWINS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/include");
+
+/// [`MAIN`] and all that it includes, by path. Files under `ptx/` are replaced by their twins.
+pub fn collect(kernel: &Kernel, arch: Arch) -> Result<BTreeMap<String, String>, String> {
+    let read = |path: &str| {
+        if path.starts_with("ptx/") || path.starts_with("emulator/") {
+            let twin = format!("{TWINS}/{path}");
+            return fs::read_to_string(&twin).map_err(|e| format!("{twin} cannot be read: {e}"));
+        }
+        if path == CONFIG_HEADER {
+            return Ok(kernel.config(arch));
+        }
+        let mut files = kernel.own_source().into_iter().chain(SOURCES.iter().copied());
+        let file = files.find(|file| file.0 == path).ok_or(format!("there is no file {path}"))?;
+        Ok(file.1.to_owned())
+    };
+    let main = main_file(kernel, &read(kernel.path)?);
+    let mut wanted = includes(&main);
+    let mut files = BTreeMap::from([(MAIN.to_owned(), main)]);
+    while let Some(path) = wanted.pop() {
+        if !files.contains_key(&path) {
+            let text = params_by_reference(&read(&path)?);
+            wanted.extend(includes(&text));
+            files.insert(path, text);
+        }
+    }
+    Ok(files)
+}
+
+fn includes(text: &str) -> Vec<String> {
+    let path = |line: &str| Some(line.strip_prefix("#include \"")?.split('"').next()?.to_owned());
+    text.lines().filter_map(path).collect()
+}
+
+/// Turns `__grid_constant__ Params` into `Params&`, which no macro can. All threads see one copy.
+fn params_by_reference(text: &str) -> String {
+    let mut parts = text.split("__grid_constant__ ");
+    let first = parts.next().unwrap_or_default().to_owned();
+    parts.fold(first, |text, part| text + &part.replacen(' ', "& ", 1))
+}
+
+fn main_file(kernel: &Kernel, source: &str) -> String {
+    let Kernel { name, path, .. } = kernel;
+    let bounds = launch_bounds(source, name).unwrap_or_default();
+    format!(
+        r#"#define __device__
+#include "emulator/threads.h"
+#include "emulator/values.h"
+#include "{path}"
+
+template <class Params>
+CW_TWIN void call_kernel(void (*kernel)(const Params&), const void* params) {{
+    kernel(*static_cast<const Params*>(params));
+}}
+
+extern "C" {{
+extern const char __ehdr_start[], _end[];
+CW_EXPORT const char* kernel_image[2] = {{__ehdr_start, _end}};
+CW_EXPORT emulator::LaunchBounds kernel_bounds = {{{bounds}}};
+CW_EXPORT void kernel_entry(const void* params) {{ call_kernel({name}, params); }}
+}}
+"#
+    )
+}
+
+/// The arguments of the `__launch_bounds__` in the declaration of the entry point `name`.
+fn launch_bounds<'s>(source: &'s str, name: &str) -> Option<&'s str> {
+    let declarations = source.split("__global__").skip(1).filter_map(|x| x.split('{').next());
+    let call = format!("{name}(");
+    let before_name = declarations.filter_map(|text| text.split_once(&call)).map(|parts| parts.0);
+    let before_name = before_name.into_iter().find(|text| text.ends_with(char::is_whitespace))?;
+    Some(before_name.split_once("__launch_bounds__(")?.1.rsplit_once(')')?.0)
+}

@@ -1,0 +1,1 @@
+//! Wrong kernels, which the emulation must catch.

@@ -1,0 +1,57 @@
+#include "ptx/cp_async.cuh"
+
+// Thread t copies 32 bytes as 16 (of which it reads t % 17), 8 and 4 and 4, in two groups.
+extern "C" __global__ void thread_copies(const __grid_constant__ Params params) {
+    uint4* shared = ptx::shared_memory<uint4[128]>();
+    const u32 own = 2 * threadIdx.x, other = 126 - own;
+    const u8* source = params.buffer<u8>(0) + 16 * own;
+    u8* target = reinterpret_cast<u8*>(shared + own);
+    ptx::cp_async(target, source, threadIdx.x % 17);
+    ptx::cp_async_commit();
+    ptx::cp_async<8>(target + 16, source + 16);
+    ptx::cp_async<4>(target + 24, source + 24);
+    ptx::cp_async<4>(target + 28, source + 28, 0);
+    ptx::cp_async_commit();
+    ptx::cp_async_wait<1>();
+    params.buffer<uint4>(1)[own] = shared[own];
+    ptx::cp_async_wait<0>();
+    __syncthreads();
+    params.buffer<uint4>(1)[other + 1] = shared[other + 1];
+}
+
+// Both move a box of numbers[3] elements at numbers[0 to 2], and its image in shared memory is buffer 0.
+// The box starts on no multiple of 1024, to show that a swizzle follows the address.
+struct Box {
+    u8 padding[256];
+    u16 elements[2048];
+    ptx::Mbarrier loaded;
+};
+
+extern "C" __global__ void box_load(const __grid_constant__ Params params) {
+    Box& shared = ptx::shared_memory<Box>();
+    const auto [x, y, z, len] = params.numbers;
+    if (threadIdx.x == 0) {
+        ptx::mbarrier_init(shared.loaded, 1);
+        ptx::mbarrier_init_fence();
+        ptx::mbarrier_arrive_expecting(shared.loaded, 2 * len);
+        ptx::tma_load(shared.elements, params.map, {x, y, z}, shared.loaded);
+    }
+    __syncthreads();
+    ptx::mbarrier_wait(shared.loaded, 0);
+    for (int i = threadIdx.x; i < len; i += blockDim.x) params.buffer<u16>(0)[i] = shared.elements[i];
+}
+
+extern "C" __global__ void box_store(const __grid_constant__ Params params) {
+    Box& shared = ptx::shared_memory<Box>();
+    const auto [x, y, z, len] = params.numbers;
+    for (int i = threadIdx.x; i < len; i += blockDim.x) shared.elements[i] = params.buffer<u16>(0)[i];
+    ptx::async_proxy_fence();
+    __syncthreads();
+    if (threadIdx.x == 0) {
+        ptx::tma_store(params.map, {x, y, z}, shared.elements);
+        ptx::tma_store_commit();
+        ptx::tma_store_wait<0>();
+    }
+    __syncthreads();
+    for (int i = threadIdx.x; i < len; i += blockDim.x) shared.elements[i] = 0;
+}
