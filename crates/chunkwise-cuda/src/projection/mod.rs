@@ -1,20 +1,137 @@
-//! The interleaved projection on the GPU.
+//! The interleaved projection on the GPU. Every kernel reads its operands where they lie.
 
-use chunkwise_core::projection::ProjectionProblem;
-use chunkwise_core::{Backend, DType, Error, Plan, Result};
+mod operands;
+mod stream;
+mod wgmma;
 
-use crate::Cuda;
+use chunkwise_core::projection::{ProjectionInputs, ProjectionProblem};
+use chunkwise_core::{Backend, DType, Plan, Report, Result};
 
-/// Whether the projection has a tuned kernel for tensors of this type, all with aligned rows.
+use self::operands::{Operands, in_pieces};
+use self::stream::Streaming;
+use self::wgmma::Tiling;
+use crate::{Arch, Cuda, Facts, Kernel, Launch};
+
+const HALVES: [DType; 2] = [DType::BF16, DType::F16];
+/// Of each kernel that takes [`Operands`] alone.
+const THREADS: u32 = 256;
+const MMA_SHARED_BYTES: usize = 97 * 1024;
+const SCALAR_SHARED_BYTES: usize = 16 * (132 + 68) * size_of::<f32>();
+/// The most tokens for which dot products beat a tile that is mostly empty.
+const SCALAR_STREAM_TOKENS: usize = 16;
+
+/// Whether the projection has its best kernels for tensors of this type, all with aligned rows.
 pub fn projection_is_tuned(dtype: DType, width: usize) -> bool {
-    matches!(dtype, DType::BF16 | DType::F16) && width > 0 && width.is_multiple_of(8)
+    HALVES.contains(&dtype) && width > 0 && width.is_multiple_of(wgmma::LEAST_STRIP_ROWS)
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Method {
+    Stream(Streaming),
+    Wgmma(Tiling),
+    Mma,
+    ScalarStream,
+    ScalarTiles,
+}
+
+impl Method {
+    /// The best one, and whether it is tuned for these inputs on this GPU.
+    fn choose(inputs: &ProjectionInputs, facts: Facts) -> (Self, bool) {
+        let dtype = inputs.x.dtype();
+        let halves = HALVES.contains(&dtype) && inputs.weight.dtype() == dtype;
+        let aligned = halves && in_pieces(&inputs.x) && in_pieces(&inputs.weight);
+        if aligned && let Some(streaming) = Streaming::new(inputs.tokens) {
+            (Self::Stream(streaming), true)
+        } else if aligned && let Some(tiling) = Tiling::new(inputs, facts) {
+            (Self::Wgmma(tiling), true)
+        } else if inputs.tokens <= SCALAR_STREAM_TOKENS {
+            (Self::ScalarStream, false)
+        } else if halves {
+            (Self::Mma, aligned && facts.arch != Arch::HOPPER)
+        } else {
+            (Self::ScalarTiles, false)
+        }
+    }
+
+    fn kernel(self, dtype: DType) -> Kernel {
+        let plain = Kernel::new::<Operands>;
+        match self {
+            Self::Stream(streaming) => streaming.kernel(dtype),
+            Self::Wgmma(tiling) => tiling.tile.kernel(dtype),
+            Self::Mma => plain("projection_mma", "projection/mma.cu")
+                .alias("Element", dtype)
+                .int("kSharedBytes", MMA_SHARED_BYTES),
+            Self::ScalarStream => {
+                plain("projection_scalar_stream", "projection/scalar_stream.cu").untuned()
+            }
+            Self::ScalarTiles => plain("projection_scalar_tiles", "projection/scalar_tiles.cu")
+                .int("kSharedBytes", SCALAR_SHARED_BYTES)
+                .untuned(),
+        }
+    }
+}
+
+pub(crate) fn catalogue(arch: Arch) -> Vec<Kernel> {
+    let mut kernels =
+        [Method::ScalarStream, Method::ScalarTiles].map(|m| m.kernel(DType::F32)).to_vec();
+    for dtype in HALVES {
+        kernels.push(Method::Mma.kernel(dtype));
+        kernels.extend(stream::VARIANTS.map(|variant| variant.kernel(dtype)));
+        if arch == Arch::HOPPER {
+            kernels.extend(wgmma::TILES.map(|tile| tile.kernel(dtype)));
+        }
+    }
+    kernels
+}
+
+struct ProjectionPlan<'g> {
+    cuda: Cuda<'g>,
+    problem: ProjectionProblem,
+    method: Method,
+    tuned: bool,
+    kernel: Kernel,
 }
 
 impl Backend<ProjectionProblem> for Cuda<'_> {
-    fn plan<'s>(self, _: ProjectionProblem) -> Result<Box<dyn Plan + 's>>
+    fn plan<'s>(self, problem: ProjectionProblem) -> Result<Box<dyn Plan + 's>>
     where
         Self: 's,
     {
-        Err(Error::Runtime("the projection has no CUDA kernel yet".to_owned()))
+        let (method, tuned) = Method::choose(&problem.inputs, self.gpu.facts());
+        let kernel = method.kernel(problem.inputs.x.dtype());
+        Ok(Box::new(ProjectionPlan { cuda: self, problem, method, tuned, kernel }))
+    }
+}
+
+impl Plan for ProjectionPlan<'_> {
+    fn report(&self) -> Report {
+        Report::new(self.kernel.name, self.tuned)
+    }
+
+    fn scratch_bytes(&self) -> usize {
+        0
+    }
+
+    unsafe fn run(&self, _: *mut u8) -> Result<()> {
+        let Self { cuda, problem, kernel, .. } = self;
+        if problem.out.is_empty() {
+            return Ok(());
+        }
+        let (tokens, columns) = (problem.inputs.tokens, problem.inputs.columns());
+        let tiled = |tile_tokens: usize, tile_columns: usize, shared_bytes: usize| {
+            let tiles = tokens.div_ceil(tile_tokens) * columns.div_ceil(tile_columns);
+            let launch = Launch::new(tiles, THREADS, shared_bytes as u32);
+            // SAFETY: validation proved the shapes, and that `out` overlaps nothing.
+            unsafe { cuda.launch(kernel, &launch, &Operands::from(problem)) }
+        };
+        match self.method {
+            // SAFETY: the caller's contract, and `choose` saw this problem.
+            Method::Stream(streaming) => unsafe { streaming.run(*cuda, kernel, problem) },
+            // SAFETY: as above.
+            Method::Wgmma(tiling) => unsafe { tiling.run(*cuda, kernel, problem) },
+            Method::Mma => tiled(128, 128, MMA_SHARED_BYTES),
+            Method::ScalarStream => tiled(4, 8, 0),
+            Method::ScalarTiles => tiled(128, 64, SCALAR_SHARED_BYTES),
+        }
     }
 }

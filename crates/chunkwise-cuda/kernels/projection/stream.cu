@@ -1,0 +1,97 @@
+// The projection of a few tokens, which is one pass over the weight.
+//
+// Grid: blocks loop over runs of up to kMaxStrips strips of 8 columns. A block's warps share the summed
+// axis, and their sums are added in the order of the warps.
+//
+// Operands go from global memory straight into `mma.sync`'s registers. A lane's 16 bytes are not the
+// positions that the instruction gives it, but x and the weight are permuted alike, so the sum is right.
+#include "projection/operands.cuh"
+#include "ptx/mma.cuh"
+
+struct Params {
+    Operands operands;
+    int strips;
+};
+static_assert(sizeof(Params) == kParamBytes);
+
+using Piece = Vector<u32, 4>;
+
+constexpr int kWarps = kThreads / kWarpSize;
+constexpr int kPieceLen = 8;
+constexpr int kQuadLen = 4 * kPieceLen;
+constexpr int kStepLen = kDepth * kQuadLen;
+constexpr int kMaxColumns = 8 * kMaxStrips;
+
+struct Shared {
+    float sums[kWarps][kTokens][kMaxColumns];
+};
+static_assert(sizeof(Shared) == kSharedBytes);
+
+// The rows' pieces for one step: zeros for rows from `count` on, and past the rows' end.
+template <int kRows>
+__device__ void load(Piece (&pieces)[kRows][kDepth], const Element* const (&rows)[kRows], int count, i64 start,
+                     i64 inner) {
+#pragma unroll
+    for (int row = 0; row < kRows; ++row) {
+#pragma unroll
+        for (int i = 0; i < kDepth; ++i) {
+            const bool wanted = row < count && start + i * kQuadLen < inner;
+            pieces[row][i] = wanted ? *reinterpret_cast<const Piece*>(rows[row] + start + i * kQuadLen) : Piece{};
+        }
+    }
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads, 1) projection_stream(const __grid_constant__ Params params) {
+    const Operands& operands = params.operands;
+    Shared& shared = ptx::shared_memory<Shared>();
+    const int warp = threadIdx.x / kWarpSize, quad = threadIdx.x % kWarpSize / 4, quad_lane = threadIdx.x % 4;
+    const int columns = 8 * params.strips, token_rows = ceil_div(int(operands.tokens) - quad, 8);
+    const Element* x_rows[kTokens / 8];
+#pragma unroll
+    for (int i = 0; i < kTokens / 8; ++i) x_rows[i] = operands.x.last.at<Element>(operands.x_offset(8 * i + quad));
+
+    for (i64 first = i64(blockIdx.x) * columns; first < operands.columns; first += i64(gridDim.x) * columns) {
+        const Element* weight_rows[kMaxStrips];
+#pragma unroll
+        for (int n = 0; n < kMaxStrips; ++n)
+            weight_rows[n] = operands.weight.at<Element>(operands.weight_offset(first + 8 * n + quad));
+
+        float sums[kTokens / 16][kMaxStrips][4] = {};
+#pragma unroll 1
+        for (i64 start = warp * kStepLen; start < operands.inner; start += kWarps * kStepLen) {
+            Piece weights[kMaxStrips][kDepth], x[kTokens / 8][kDepth];
+            load(weights, weight_rows, params.strips, start + quad_lane * kPieceLen, operands.inner);
+            load(x, x_rows, token_rows, start + quad_lane * kPieceLen, operands.inner);
+#pragma unroll
+            for (int word = 0; word < 4 * kDepth; word += 2) {
+                const int i = word / 4, j = word % 4;
+#pragma unroll
+                for (int m = 0; m < kTokens / 16; ++m) {
+                    const Piece &top = x[2 * m][i], &bottom = x[2 * m + 1][i];
+                    const u32 inputs[4] = {top.at[j], bottom.at[j], top.at[j + 1], bottom.at[j + 1]};
+#pragma unroll
+                    for (int n = 0; n < kMaxStrips; ++n)
+                        ptx::mma<Element>(sums[m][n], inputs, weights[n][i].at[j], weights[n][i].at[j + 1]);
+                }
+            }
+        }
+
+#pragma unroll
+        for (int row = 0; row < kTokens / 8; ++row) {
+#pragma unroll
+            for (int i = 0; i < 2 * kMaxStrips; ++i) {
+                shared.sums[warp][8 * row + quad][i / 2 * 8 + 2 * quad_lane + i % 2] =
+                    sums[row / 2][i / 2][row % 2 * 2 + i % 2];
+            }
+        }
+        __syncthreads();
+        for (int place = threadIdx.x; place < operands.tokens * kMaxColumns; place += kThreads) {
+            const int token = place / kMaxColumns, column = place % kMaxColumns;
+            float sum = 0.0f;
+#pragma unroll
+            for (int other = 0; other < kWarps; ++other) sum += shared.sums[other][token][column];
+            if (column < columns) operands.finish(token, first + column, sum);
+        }
+        __syncthreads();
+    }
+}

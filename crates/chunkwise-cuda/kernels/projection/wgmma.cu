@@ -1,0 +1,165 @@
+// The projection on Hopper: a persistent product of tiles of 128 tokens and kTileColumns columns.
+//
+// The weight's tensor map is [heads, width, inner], and a tile of it is loaded as strips that each lie
+// in one head, so the interleaving costs nothing.
+//
+// Grid: one block per multiprocessor, alone or in clusters of two. The two take neighbouring tiles of
+// tokens, and each loads every other strip of the weights for both.
+// Warpgroups 0 and 1 each multiply 64 tokens; one thread of warpgroup 2 loads.
+#include "projection/fragments.cuh"
+#include "ptx/cluster.cuh"
+#include "tile/block.cuh"
+#include "tile/swizzled.cuh"
+
+struct Params {
+    ptx::TensorMap x_map, weight_map;
+    Operands operands;
+    u32 cluster;
+    u32 strip_rows;
+    u32 tiles_down, tiles_across;  // of a cluster
+};
+static_assert(sizeof(Params) == kParamBytes);
+
+constexpr int kTileTokens = 128;
+constexpr int kStepLen = kPanelColumns;
+constexpr int kMathGroups = 2;
+constexpr int kGroupTokens = kTileTokens / kMathGroups;
+constexpr int kMathThreads = kMathGroups * kWarpgroupSize;
+constexpr int kBandTokens = 2048;
+
+struct Stage {
+    SwizzledTile<Element, kTileTokens, kStepLen> x;
+    SwizzledTile<Element, kTileColumns, kStepLen> weight;
+};
+
+struct Shared {
+    Stage stages[kStages];
+    float biases[kMathGroups][kTileColumns];
+    ptx::Mbarrier loaded[kStages];    // TMA -> math: the stage is filled
+    ptx::Mbarrier released[kStages];  // math warps of the cluster -> loader: they have done with it
+};
+static_assert(sizeof(Shared) == kSharedBytes);
+
+// A position in the ring of stages.
+struct Cursor {
+    u32 stage = 0, parity = 0;
+
+    __device__ void advance() {
+        if (++stage == kStages) stage = 0, parity ^= 1;
+    }
+};
+
+// Calls `visit(first token, first column)` for each of this block's tiles.
+template <class Visit>
+__device__ void for_each_tile(const Params& params, Visit visit) {
+    const u32 tiles = params.tiles_down * params.tiles_across, cluster = params.cluster;
+    for (u32 tile = blockIdx.x / cluster; tile < tiles; tile += gridDim.x / cluster) {
+        const TilePlace place =
+            place_tile(tile, params.tiles_down, params.tiles_across, kBandTokens / kTileTokens / cluster);
+        visit(int(place.down * cluster + blockIdx.x % cluster) * kTileTokens, int(place.across) * kTileColumns);
+    }
+}
+
+__device__ void load(const Params& params, Shared& shared) {
+    const int width = params.operands.width, inner = params.operands.inner;
+    const int first_row = blockIdx.x % params.cluster * params.strip_rows,
+              row_step = params.cluster * params.strip_rows;
+    const int head_step = row_step / width, within_step = row_step % width;
+    Cursor cursor;
+    for_each_tile(params, [&](int token, int column) {
+        const int first_head = (column + first_row) / width, first_within = (column + first_row) % width;
+        for (int start = 0; start < inner; start += kStepLen, cursor.advance()) {
+            Stage& stage = shared.stages[cursor.stage];
+            ptx::Mbarrier& loaded = shared.loaded[cursor.stage];
+            ptx::mbarrier_wait(shared.released[cursor.stage], cursor.parity ^ 1);
+            ptx::mbarrier_arrive_expecting(loaded, sizeof(Stage));
+            int head = first_head, within = first_within;
+#pragma unroll 1
+            for (int row = first_row; row < kTileColumns; row += row_step) {
+                if (params.cluster > 1)
+                    ptx::tma_multicast(stage.weight.panel[0][row], params.weight_map, {start, within, head}, loaded,
+                                       0b11);
+                else
+                    ptx::tma_load(stage.weight.panel[0][row], params.weight_map, {start, within, head}, loaded);
+                head += head_step, within += within_step;
+                if (within >= width) within -= width, ++head;
+            }
+            ptx::tma_load(&stage.x, params.x_map, {start, token}, loaded);
+        }
+    });
+    // The other block arrives on these barriers, so this one must outlast that.
+    for (int i = 0; i < kStages; ++i, cursor.advance())
+        ptx::mbarrier_wait(shared.released[cursor.stage], cursor.parity ^ 1);
+}
+
+__device__ void multiply(const Params& params, Shared& shared, int group) {
+    using ptx::Major;
+    constexpr int kBiasesEach = ceil_div(kTileColumns, kWarpgroupSize);
+    const int thread = threadIdx.x % kWarpgroupSize, lane = threadIdx.x % kWarpSize;
+    const int steps = ceil_div<int>(params.operands.inner, kStepLen);
+    const auto release = [&](u32 stage) {
+        if (params.cluster == 1 && lane == 0) ptx::mbarrier_arrive(shared.released[stage]);
+        if (params.cluster > 1 && lane < 2) ptx::cluster_mbarrier_arrive(shared.released[stage], lane);
+    };
+    Cursor cursor;
+    float sums[kTileColumns / 2] = {};
+    for_each_tile(params, [&](int token, int column) {
+        float biases[kBiasesEach];
+#pragma unroll
+        for (int i = 0; i < kBiasesEach; ++i) biases[i] = params.operands.bias_of(column + i * kWarpgroupSize + thread);
+
+        u32 previous = 0;
+#pragma unroll 1
+        for (int step = 0; step < steps; ++step, cursor.advance()) {
+            const Stage& stage = shared.stages[cursor.stage];
+            ptx::mbarrier_wait(shared.loaded[cursor.stage], cursor.parity);
+            ptx::pin(sums);
+            ptx::wgmma_fence();
+#pragma unroll
+            for (int k = 0; k < kStepLen; k += 16) {
+                ptx::wgmma<Element, Major::kInner, Major::kInner>(
+                    sums, stage.x.descriptor<Major::kInner>(group * kGroupTokens, k),
+                    stage.weight.descriptor<Major::kInner>(0, k), step > 0 || k > 0);
+            }
+            ptx::wgmma_commit();
+            ptx::wgmma_wait<1>();
+            if (step > 0) release(previous);
+            previous = cursor.stage;
+        }
+        // The last tile's biases have been read once the whole warpgroup is here.
+        ptx::named_barrier_sync(1 + group, kWarpgroupSize);
+#pragma unroll
+        for (int i = 0; i < kBiasesEach; ++i) {
+            if (i * kWarpgroupSize + thread < kTileColumns)
+                shared.biases[group][i * kWarpgroupSize + thread] = biases[i];
+        }
+        ptx::named_barrier_sync(1 + group, kWarpgroupSize);
+        ptx::wgmma_wait<0>();
+        ptx::pin(sums);
+        release(previous);
+        store_fragments(params.operands, sums, shared.biases[group], token + threadIdx.x / kWarpSize * 16, column);
+    });
+}
+
+extern "C" __global__ void __launch_bounds__(kMathThreads + kWarpgroupSize, 1)
+    projection_wgmma(const __grid_constant__ Params params) {
+    Shared& shared = ptx::shared_memory<Shared>();
+    if (threadIdx.x < kStages) {
+        ptx::mbarrier_init(shared.loaded[threadIdx.x], 1);
+        ptx::mbarrier_init(shared.released[threadIdx.x], params.cluster * kMathThreads / kWarpSize);
+        ptx::mbarrier_init_fence();
+    }
+    __syncthreads();
+    if (params.cluster > 1) {
+        ptx::cluster_arrive();
+        ptx::cluster_wait();
+    }
+    const int warp = warp_index();
+    if (warp >= kMathThreads / kWarpSize) {
+        ptx::shrink_registers<56>();
+        if (warp == kMathThreads / kWarpSize && ptx::elect_one()) load(params, shared);
+    } else {
+        ptx::grow_registers<224>();
+        multiply(params, shared, warp / 4);
+    }
+}
