@@ -43,6 +43,8 @@ pub(super) struct Chunk {
     pub scores: [[f32; CHUNK_LEN]; CHUNK_LEN],
     pub overlaps: [[f32; CHUNK_LEN]; CHUNK_LEN],
     pub betas: [f32; CHUNK_LEN],
+    /// `scores` and `overlaps` before a per-head decay.
+    pairs: [[[f32; CHUNK_LEN]; CHUNK_LEN]; 2],
     channel_decays: [[f32; STRIDE]; CHUNK_LEN],
 }
 
@@ -52,39 +54,48 @@ pub(super) fn first_key(len: usize) -> usize {
 }
 
 impl Chunk {
+    /// `same_keys` says that the last call had these `tokens` and this key head. Unless the decay is
+    /// per channel, most of its work then serves again.
     #[inline(never)]
-    pub fn prepare<S: Simd>(&mut self, simd: S, head: &Head<'_>, tokens: Range<usize>) {
+    pub fn prepare<S: Simd>(
+        &mut self,
+        simd: S,
+        head: &Head<'_>,
+        tokens: Range<usize>,
+        same_keys: bool,
+    ) {
         simd.vectorize(
             #[inline(always)]
             || {
                 let (len, key_dim) = (tokens.len(), head.inputs.key_dim);
+                let per_channel = head.decay_kind() == DecayKind::PerChannel;
+                head.load_betas(simd, tokens.clone(), &mut self.betas);
+                if same_keys && !per_channel {
+                    return self.decay_by_head(simd, head, tokens);
+                }
                 let (queries, keys) = self.readers.split_at_mut(first_key(len));
                 for (token, (q, k)) in tokens.clone().zip(queries.iter_mut().zip(&mut *keys)) {
                     head.load_query_and_key(simd, token, q, k);
                 }
                 let writers = (self.writers.as_flattened_mut(), CHUNK_LEN);
                 transpose(simd, [len, key_dim], (keys.as_flattened(), STRIDE), writers);
-                head.load_betas(simd, tokens.clone(), &mut self.betas);
-                match head.decay_kind() {
-                    DecayKind::PerHead if head.inputs.beta.is_some() => {
-                        self.pair_tokens::<S, false, true>(simd, len, key_dim);
-                        self.decay_by_head(simd, head, tokens);
-                    }
-                    DecayKind::PerHead => {
-                        self.pair_tokens::<S, false, false>(simd, len, key_dim);
-                        self.decay_by_head(simd, head, tokens);
-                    }
-                    DecayKind::PerChannel => {
-                        self.load_channel_decays(simd, head, tokens);
-                        self.pair_tokens::<S, true, true>(simd, len, key_dim);
-                        self.decay_readers(simd, len, key_dim);
-                    }
+                if per_channel {
+                    self.load_channel_decays(simd, head, tokens);
+                    self.pair_tokens::<S, true, true>(simd, len, key_dim);
+                    [self.scores, self.overlaps] = self.pairs;
+                    return self.decay_readers(simd, len, key_dim);
                 }
+                if head.inputs.beta.is_some() {
+                    self.pair_tokens::<S, false, true>(simd, len, key_dim);
+                } else {
+                    self.pair_tokens::<S, false, false>(simd, len, key_dim);
+                }
+                self.decay_by_head(simd, head, tokens);
             },
         )
     }
 
-    /// Makes `scores`, and with `OVERLAPS` those too. A vector's lanes are the earlier tokens `j`.
+    /// Makes the first of the `pairs`, or with `OVERLAPS` both. A vector's lanes are the earlier tokens `j`.
     ///
     /// With `DECAY`, each token in turn decays the `writers` before it. So they are right for its own
     /// row as it passes, and at the end include their decay to the end of the chunk.
@@ -126,8 +137,8 @@ impl Chunk {
                     }
                 }
                 for r in 0..SHORT {
-                    scores[r].store_slice(&mut self.scores[first + r][column..column + lanes]);
-                    overlaps[r].store_slice(&mut self.overlaps[first + r][column..column + lanes]);
+                    scores[r].store_slice(&mut self.pairs[0][first + r][column..column + lanes]);
+                    overlaps[r].store_slice(&mut self.pairs[1][first + r][column..column + lanes]);
                 }
             }
         }
@@ -152,9 +163,11 @@ impl Chunk {
             for (i, &decay) in decays[..len].iter().enumerate().skip(column) {
                 let is_earlier = positions(simd, column).simd_lt(i as f32);
                 between = is_earlier.select(between * decay, between);
-                for pairs in [&mut self.scores[i], &mut self.overlaps[i]] {
-                    let pairs = &mut pairs[column..column + lanes];
-                    (S::f32s::from_slice(simd, pairs) * between).store_slice(pairs);
+                for (decayed, pairs) in
+                    [&mut self.scores, &mut self.overlaps].into_iter().zip(&self.pairs)
+                {
+                    let pairs = S::f32s::from_slice(simd, &pairs[i][column..column + lanes]);
+                    (pairs * between).store_slice(&mut decayed[i][column..column + lanes]);
                 }
             }
             between.store_slice(&mut self.until_end[column..column + lanes]);

@@ -15,6 +15,7 @@ use chunkwise_core::attention::AttentionInputs;
 use fearless_simd::prelude::*;
 
 use super::chunk::{CHUNK_LEN, Chunk, STRIDE, first_key};
+use super::fetch::FetchQueue;
 use super::head::Head;
 use super::panel::{Panels, Staging};
 use super::product::{
@@ -39,48 +40,86 @@ fn has_checkpoints(inputs: &AttentionInputs) -> bool {
     inputs.states.slots.is_some_and(|slots| slots.after.is_some())
 }
 
-pub(super) fn scratch_floats(inputs: &AttentionInputs, columns: usize) -> usize {
-    let states = 1 + usize::from(has_checkpoints(inputs));
+/// The heads that take each chunk in turn. They share pages of memory, whose addresses are slow to
+/// look up, and grouped heads share keys. But their states should fit the second-level cache.
+pub(super) fn most_heads(inputs: &AttentionInputs) -> usize {
+    (CACHED_FLOATS / Panels::floats(inputs.key_dim, inputs.value_dim)).clamp(1, MOST_HEADS)
+}
+
+const MOST_HEADS: usize = 4;
+const CACHED_FLOATS: usize = (256 << 10) / size_of::<f32>();
+
+pub(super) fn scratch_floats(inputs: &AttentionInputs, heads: usize, columns: usize) -> usize {
+    let states = heads.min(most_heads(inputs)) + usize::from(has_checkpoints(inputs));
     floats_of::<Workspace>()
         + floats_of::<Staging>()
         + states * Panels::floats(inputs.key_dim, columns)
 }
 
-/// Runs some `columns` of `head`.
-pub(super) fn run<S: Simd>(
+/// Runs some `columns` of up to [`most_heads`] `heads` of one sequence.
+pub(super) fn run<'p, S: Simd>(
     simd: S,
-    head: &Head<'_>,
+    mut heads: impl Iterator<Item = Head<'p>>,
     columns: Range<usize>,
     mut scratch: &mut [f32],
 ) {
     let (work, staging) = (carve::<Workspace>(&mut scratch), carve::<Staging>(&mut scratch));
-    let mut state = Panels::new(&mut scratch, head.inputs.key_dim, columns.clone());
-    state.load(simd, head.start(), staging);
-    for start in (0..head.len()).step_by(CHUNK_LEN) {
-        let tokens = start..head.len().min(start + CHUNK_LEN);
-        for (target, after) in head.stores().filter(|store| tokens.contains(&store.1)) {
-            if after == start {
-                state.store(simd, target, staging);
-                continue;
+    let heads: [_; MOST_HEADS] = std::array::from_fn(|_| heads.next());
+    let Some(first) = &heads[0] else { return };
+    let (len, key_dim) = (first.len(), first.inputs.key_dim);
+    let mut states = heads.each_ref().map(|head| {
+        let head = head.as_ref()?;
+        let mut state = Panels::new(&mut scratch, key_dim, columns.clone());
+        state.load(simd, head.start(), staging);
+        Some((head, state))
+    });
+    for start in (0..len).step_by(CHUNK_LEN) {
+        let (tokens, mut prepared) = (start..len.min(start + CHUNK_LEN), None);
+        for (turn, (head, state)) in states.iter_mut().flatten().enumerate() {
+            let mut queue = FetchQueue::default();
+            for (target, after) in head.stores().filter(|store| tokens.contains(&store.1)) {
+                if after == start {
+                    state.store(simd, target, staging);
+                    continue;
+                }
+                // A shorter chunk on a copy of the state leaves the outputs' bits alone.
+                let mut copy = Panels::new(&mut &mut *scratch, key_dim, columns.clone());
+                copy.copy_from(state);
+                work.chunk.prepare(simd, head, start..after, false);
+                work.advance(simd, head, start..after, &mut copy, &mut queue);
+                copy.store(simd, target, staging);
+                prepared = None;
             }
-            // A shorter chunk on a copy of the state leaves the outputs' bits alone.
-            let mut copy = Panels::new(&mut &mut *scratch, head.inputs.key_dim, columns.clone());
-            copy.copy_from(&state);
-            work.advance(simd, head, start..after, &mut copy);
-            copy.store(simd, target, staging);
-        }
-        work.advance(simd, head, tokens.clone(), &mut state);
-        for (token, out) in tokens.zip(&work.values) {
-            head.store_output(simd, token, columns.clone(), out);
+            let key_head = Some(head.key_head());
+            work.chunk.prepare(simd, head, tokens.clone(), prepared == key_head);
+            prepared = key_head;
+            match heads.get(turn + 1) {
+                Some(Some(next)) => {
+                    let known = next.key_head() == head.key_head();
+                    next.foresee(tokens.clone(), columns.clone(), known, &mut queue);
+                }
+                _ => first.foresee(
+                    tokens.end..tokens.end + CHUNK_LEN,
+                    columns.clone(),
+                    false,
+                    &mut queue,
+                ),
+            }
+            work.advance(simd, head, tokens.clone(), state, &mut queue);
+            for (token, out) in tokens.clone().zip(&work.values) {
+                head.store_output(simd, token, columns.clone(), out);
+            }
         }
     }
-    for (target, _) in head.stores().filter(|store| store.1 == head.len()) {
-        state.store(simd, target, staging);
+    for (head, state) in states.iter_mut().flatten() {
+        for (target, _) in head.stores().filter(|store| store.1 == len) {
+            state.store(simd, target, staging);
+        }
     }
 }
 
 impl Workspace {
-    /// Takes `state` through a chunk of `tokens`, and leaves their outputs in `values`.
+    /// Takes `state` through the prepared chunk of `tokens`, and leaves their outputs in `values`.
     #[inline(never)]
     fn advance<S: Simd>(
         &mut self,
@@ -88,20 +127,12 @@ impl Workspace {
         head: &Head<'_>,
         tokens: Range<usize>,
         state: &mut Panels<'_>,
+        queue: &mut FetchQueue,
     ) {
-        let (inputs, len, columns) = (head.inputs, tokens.len(), state.columns());
-        self.chunk.prepare(simd, head, tokens.clone());
-        for (token, v) in tokens.clone().zip(&mut self.values) {
-            head.load_value(simd, token, columns.clone(), v);
+        let (inputs, len) = (head.inputs, tokens.len());
+        for (token, v) in tokens.zip(&mut self.values) {
+            head.load_value(simd, token, state.columns(), v);
         }
-        // A head's rows lie far apart, where the processor would not foresee them.
-        let mut fetched = 0;
-        let mut fetch = || {
-            if fetched < CHUNK_LEN * Head::PREFETCH_PARTS {
-                head.prefetch(tokens.end + fetched % CHUNK_LEN, fetched / CHUNK_LEN, &columns);
-                fetched += 1;
-            }
-        };
         simd.vectorize(
             #[inline(always)]
             || {
@@ -110,7 +141,7 @@ impl Workspace {
                 for (offset, panel) in state.iter_mut::<S>() {
                     let (readers, old) =
                         (&self.chunk.readers[..readers], &panel[..key_dim * width]);
-                    multiply(simd, readers, old, None, &mut self.recalled, &mut fetch);
+                    multiply(simd, readers, old, None, &mut self.recalled, queue);
                     if delta {
                         self.solve::<S, true>(simd, len, offset, inputs.scale);
                     } else {
@@ -118,7 +149,7 @@ impl Workspace {
                     }
                     let writers = &self.chunk.writers[..key_dim.next_multiple_of(SHORT)];
                     let (updates, kept) = (&self.updates[..len * width], &self.chunk.kept[..]);
-                    multiply(simd, writers, updates, Some(kept), panel, &mut fetch);
+                    multiply(simd, writers, updates, Some(kept), panel, queue);
                 }
             },
         )

@@ -7,8 +7,8 @@ use chunkwise_core::{Span, Strided};
 use fearless_simd::prelude::*;
 
 use super::MOST_LANES;
+use super::fetch::FetchQueue;
 use crate::math::{exp, sigmoid, softplus};
-use crate::processor::{LINE_BYTES, prefetch};
 use crate::rows::Row;
 
 /// The axes of a state tensor that K and V run along.
@@ -57,6 +57,11 @@ impl<'p> Head<'p> {
     /// The sequence's tokens.
     pub fn len(&self) -> usize {
         self.span.tokens.len()
+    }
+
+    /// Heads that give the same number have the same queries and keys.
+    pub fn key_head(&self) -> usize {
+        self.key_head
     }
 
     pub fn decay_kind(&self) -> DecayKind {
@@ -194,36 +199,31 @@ impl<'p> Head<'p> {
         )
     }
 
-    /// Starts to fetch one of the [`Head::PREFETCH_PARTS`] of a token's data.
-    #[inline(always)]
-    pub fn prefetch(&self, token: usize, part: usize, columns: &Range<usize>) {
-        if token >= self.len() {
-            return;
-        }
-        let run = |tensor: &Strided, head, columns: Range<usize>| {
-            let start = tensor.address(&self.at(token, head, columns.start));
-            let bytes = start.addr() % LINE_BYTES + columns.len() * tensor.dtype().size();
-            for line in 0..bytes.div_ceil(LINE_BYTES) {
-                prefetch(start.wrapping_add(line * LINE_BYTES));
-            }
-        };
-        let inputs = self.inputs;
-        match part {
-            0 => run(&inputs.q, self.key_head, 0..inputs.key_dim),
-            1 => run(&inputs.k, self.key_head, 0..inputs.key_dim),
-            2 => run(&inputs.v, self.index, columns.clone()),
-            3 => run(self.out, self.index, columns.clone()),
-            _ => {
-                inputs.beta.iter().for_each(|beta| run(beta, self.index, 0..1));
-                if let Some(decay) = &inputs.decay {
-                    let channels = if decay.per_channel { inputs.key_dim } else { 1 };
-                    run(&decay.values, self.index, 0..channels);
-                }
-            }
+    /// Queues the fetching of what those of the `tokens` that exist will read and write, without
+    /// the queries and keys if they are `known`.
+    pub fn foresee(
+        &self,
+        tokens: Range<usize>,
+        columns: Range<usize>,
+        known: bool,
+        queue: &mut FetchQueue,
+    ) {
+        let (inputs, count) =
+            (self.inputs, tokens.end.min(self.len()).saturating_sub(tokens.start));
+        let channels = if self.decay_kind() == DecayKind::PerChannel { inputs.key_dim } else { 1 };
+        for (tensor, head, run) in [
+            ((!known).then_some(&inputs.q), self.key_head, 0..inputs.key_dim),
+            ((!known).then_some(&inputs.k), self.key_head, 0..inputs.key_dim),
+            (Some(&inputs.v), self.index, columns.clone()),
+            (inputs.beta.as_ref(), self.index, 0..1),
+            (inputs.decay.as_ref().map(|decay| &decay.values), self.index, 0..channels),
+            (Some(self.out), self.index, columns),
+        ] {
+            let Some(tensor) = tensor.filter(|_| count > 0) else { continue };
+            let (first, size) = (self.at(tokens.start, head, run.start), tensor.dtype().size());
+            queue.push(tensor.address(&first), run.len() * size, tensor.strides()[1] * size, count);
         }
     }
-
-    pub const PREFETCH_PARTS: usize = 5;
 
     /// The state that the sequence starts from, or `None` for zeros.
     pub fn start(&self) -> Option<StoredState<'p>> {

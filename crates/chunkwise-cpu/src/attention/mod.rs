@@ -6,6 +6,7 @@
 
 mod chunk;
 mod chunked;
+mod fetch;
 mod head;
 mod panel;
 mod product;
@@ -25,10 +26,12 @@ use crate::rows::Row;
 use crate::tasks::Tasks;
 
 /// The longest sequence that goes token by token. The two forms tie here on Zen 3 at K = V = 128.
-const MOST_RECURRENT_TOKENS: usize = 3;
+const MOST_RECURRENT_TOKENS: usize = 6;
 
 /// The lanes of the widest vector. Rows in scratch memory are padded to a multiple of it.
 const MOST_LANES: usize = 16;
+
+const MOST_HEADS_PER_TASK: usize = 16;
 
 /// A task is some of the columns of some of the heads of one sequence.
 struct AttentionPlan<'e> {
@@ -50,9 +53,17 @@ impl Backend<AttentionProblem> for Cpu<'_> {
             (sequences.batch * sequences.tokens, self.executor.threads().max(1));
         let pairs = sequences.count.saturating_mul(heads).max(1);
 
-        // Decoding waits on memory, and a task of several heads can fetch one during another.
+        // Neighbouring heads run faster together, as long as every thread stays busy to the end.
         let decoding = tokens <= sequences.count.saturating_mul(MOST_RECURRENT_TOKENS);
-        let heads_per_task = if decoding { (pairs / threads / 2).clamp(1, heads) } else { 1 };
+        let most_heads = if decoding { heads } else { chunked::most_heads(inputs) };
+        let shares_well = |&each: &usize| {
+            let tasks = pairs / each;
+            let evenly = (decoding || sequences.count == 1 || sequences.offsets.is_none())
+                && tasks.is_multiple_of(threads);
+            heads.is_multiple_of(each) && (evenly || tasks / 8 >= threads)
+        };
+        let heads_per_task =
+            (1..=most_heads.min(MOST_HEADS_PER_TASK)).rfind(shares_well).unwrap_or(1);
         // Each slice of a head repeats its q and k work, so slices only serve idle threads.
         let slices = if decoding { 1 } else { (threads / pairs).max(1) };
         let columns_per_task =
@@ -67,7 +78,8 @@ impl Backend<AttentionProblem> for Cpu<'_> {
         let work = tokens.max(sequences.count).saturating_mul(heads).saturating_mul(state_len);
         let mut scratch = recurrent::scratch_floats(inputs);
         if sequences.tokens > MOST_RECURRENT_TOKENS {
-            scratch = scratch.max(chunked::scratch_floats(inputs, columns_per_task));
+            scratch =
+                scratch.max(chunked::scratch_floats(inputs, heads_per_task, columns_per_task));
         }
         let tasks = Tasks::new(self.executor, count, work, scratch);
         let level = self.level;
@@ -123,12 +135,16 @@ impl AttentionPlan<'_> {
             if inputs.states.is_padding(sequence) {
                 return self.write_zeros(simd, span, heads, columns);
             }
-            for index in heads.clone() {
-                let head = Head::new(&self.problem, sequence, span.clone(), index);
-                if head.len() > MOST_RECURRENT_TOKENS {
-                    chunked::run(simd, &head, columns.clone(), scratch);
-                } else if columns.start == 0 {
-                    recurrent::run(simd, &head, index + 1 < heads.end, scratch);
+            let head = |index| Head::new(&self.problem, sequence, span.clone(), index);
+            if span.tokens.len() > MOST_RECURRENT_TOKENS {
+                let most = chunked::most_heads(inputs);
+                for first in heads.clone().step_by(most) {
+                    let together = (first..heads.end.min(first + most)).map(head);
+                    chunked::run(simd, together, columns.clone(), scratch);
+                }
+            } else if columns.start == 0 {
+                for index in heads.clone() {
+                    recurrent::run(simd, &head(index), index + 1 < heads.end, scratch);
                 }
             }
         }

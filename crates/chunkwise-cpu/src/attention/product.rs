@@ -6,6 +6,7 @@
 use fearless_simd::prelude::*;
 
 use super::MOST_LANES;
+use super::fetch::FetchQueue;
 
 /// With six rows, a tile fills 12 of x86's 16 registers or 24 of NEON's 32. That hides the latency
 /// of two FMA units, AVX-512's among them, or of NEON's four.
@@ -60,7 +61,7 @@ pub(super) fn add_multiple<S: Simd>(mut sum: Line<S>, factor: f32, line: Line<S>
 }
 
 /// `result <- left right`, plus `diag(keep) result` if `keep` is given. The right panel's height
-/// says how much of each left row counts. `between_tiles` is called every few dozen cycles or more.
+/// says how much of each left row counts. The `queue` advances between tiles.
 #[inline(always)]
 pub(super) fn multiply<S: Simd, const STRIDE: usize>(
     simd: S,
@@ -68,13 +69,13 @@ pub(super) fn multiply<S: Simd, const STRIDE: usize>(
     right: &[f32],
     keep: Option<&[f32]>,
     result: &mut [f32],
-    mut between_tiles: impl FnMut(),
+    queue: &mut FetchQueue,
 ) {
     debug_assert!(left.len().is_multiple_of(SHORT));
     let tall_rows = left.len() / (2 * TALL) * (2 * TALL);
     for first in (0..tall_rows).step_by(TALL) {
         tile::<S, STRIDE, TALL>(simd, first, left, right, keep, result);
-        between_tiles();
+        queue.advance();
     }
     for first in (tall_rows..left.len()).step_by(SHORT) {
         tile::<S, STRIDE, SHORT>(simd, first, left, right, keep, result);

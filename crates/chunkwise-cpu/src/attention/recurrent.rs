@@ -80,10 +80,7 @@ pub(super) fn run<S: Simd>(simd: S, head: &Head<'_>, fetch_next: bool, mut scrat
             }
         }
     }
-    let mut upcoming = match start {
-        Some(start) if fetch_next => start.next_head(),
-        _ => current.data.cast(),
-    };
+    let mut upcoming = start.filter(|_| fetch_next).map(|start| start.next_head());
     for done in 0..=head.len() {
         let stores_after = |tokens| head.stores().filter(move |store| store.1 == tokens);
         // SAFETY: `Head` vouches for the states, and distinct slots do not overlap.
@@ -104,7 +101,7 @@ pub(super) fn run<S: Simd>(simd: S, head: &Head<'_>, fetch_next: bool, mut scrat
         }
         token.out[..inputs.value_dim].iter_mut().for_each(|out| *out *= inputs.scale);
         head.store_output(simd, done, 0..inputs.value_dim, &token.out);
-        (current, upcoming) = (target, target.data.cast());
+        (current, upcoming) = (target, None);
     }
 }
 

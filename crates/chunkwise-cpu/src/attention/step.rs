@@ -12,7 +12,7 @@ use bytemuck::{Pod, Zeroable};
 use chunkwise_core::attention::MAX_HEAD_DIM;
 use fearless_simd::prelude::*;
 
-use crate::processor::{LINE_BYTES, prefetch};
+use super::fetch::FetchRun;
 
 /// The rows of the state that are in flight together.
 const ROWS: usize = 4;
@@ -42,9 +42,7 @@ impl Matrix {
     #[inline(always)]
     unsafe fn load<S: Simd>(self, simd: S, row: usize, column: usize) -> S::f32s {
         // SAFETY: the caller's contract.
-        S::f32s::from_slice(simd, unsafe {
-            std::slice::from_raw_parts(self.data.add(row * self.stride + column), S::f32s::LEN)
-        })
+        S::f32s::load_array(simd, unsafe { self.vector::<S>(row, column).read() })
     }
 
     /// # Safety
@@ -52,9 +50,13 @@ impl Matrix {
     #[inline(always)]
     unsafe fn store<S: Simd>(self, row: usize, column: usize, vector: S::f32s) {
         // SAFETY: the caller's contract.
-        vector.store_slice(unsafe {
-            std::slice::from_raw_parts_mut(self.data.add(row * self.stride + column), S::f32s::LEN)
-        })
+        unsafe { self.vector::<S>(row, column).write(vector.to_array()) }
+    }
+
+    // A slice made of the pointer would cost a test for null with each access.
+    #[inline(always)]
+    fn vector<S: Simd>(self, row: usize, column: usize) -> *mut <S::f32s as SimdBase<S>>::Array {
+        self.data.wrapping_add(row * self.stride + column).cast()
     }
 }
 
@@ -67,20 +69,7 @@ pub(super) struct Step {
     pub columns: usize,
     pub beta: Option<f32>,
     /// Memory that is fetched meanwhile, as much as a dense state has.
-    pub upcoming: *const u8,
-}
-
-/// Fetches the upcoming state at a steady pace.
-struct Fetcher(*const u8);
-
-impl Fetcher {
-    #[inline(always)]
-    fn advance(&mut self, bytes: usize) {
-        for line in 0..bytes.div_ceil(LINE_BYTES) {
-            prefetch(self.0.wrapping_add(line * LINE_BYTES));
-        }
-        self.0 = self.0.wrapping_add(bytes);
-    }
+    pub upcoming: Option<*const u8>,
 }
 
 impl Step {
@@ -95,7 +84,7 @@ impl Step {
             #[inline(always)]
             // SAFETY: the caller's contract, and every block of rows is inside the state.
             || unsafe {
-                let (whole, fetcher) = (self.rows / ROWS * ROWS, &mut Fetcher(self.upcoming));
+                let (whole, fetcher) = (self.rows / ROWS * ROWS, &mut FetchRun(self.upcoming));
                 if let Some(beta) = self.beta {
                     token.out[..self.columns].fill(0.0);
                     for first in (0..whole).step_by(ROWS) {
@@ -126,7 +115,7 @@ impl Step {
         simd: S,
         token: &mut Token,
         first: usize,
-        fetcher: &mut Fetcher,
+        fetcher: &mut FetchRun,
     ) {
         let (lanes, source) = (S::f32s::LEN, self.source);
         let k: [f32; N] = std::array::from_fn(|r| token.k[first + r] * token.decay[first + r]);
@@ -148,7 +137,7 @@ impl Step {
         simd: S,
         token: &mut Token,
         first: usize,
-        fetcher: &mut Fetcher,
+        fetcher: &mut FetchRun,
     ) {
         let (lanes, source, target) = (S::f32s::LEN, self.source, self.target);
         let factors: [[f32; 3]; N] = std::array::from_fn(|r| {
@@ -183,7 +172,7 @@ impl Step {
                 for channel in 0..self.columns.min(MAX_HEAD_DIM) {
                     token.decayed_k[channel] = token.k[channel] * token.decay[channel];
                 }
-                let (whole, fetcher) = (self.rows / ROWS * ROWS, &mut Fetcher(self.upcoming));
+                let (whole, fetcher) = (self.rows / ROWS * ROWS, &mut FetchRun(self.upcoming));
                 for first in (0..whole).step_by(ROWS) {
                     self.recall_and_write::<S, ROWS>(simd, token, first, fetcher);
                 }
@@ -200,7 +189,7 @@ impl Step {
         simd: S,
         token: &mut Token,
         first: usize,
-        fetcher: &mut Fetcher,
+        fetcher: &mut FetchRun,
     ) {
         let (lanes, source, target) = (S::f32s::LEN, self.source, self.target);
         let zeros = [S::f32s::splat(simd, 0.0); N];
