@@ -21,7 +21,8 @@ pub enum Swizzle {
 /// One axis of a tensor map.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct TensorMapAxis {
-    /// Its size, from 1 to 2^32. Loads outside it give 0, and stores there are dropped.
+    /// Its size, from 1 to 2^32. Loads outside it give 0, and stores there are dropped. On the
+    /// first axis, though, stores go on to the next multiple of 16 bytes.
     pub size: usize,
     /// Its stride: the element size on the first axis, else a multiple of 16 below 2^40.
     pub stride_bytes: usize,

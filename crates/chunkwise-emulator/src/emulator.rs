@@ -1,7 +1,7 @@
 //! The emulated GPU as a plan sees it.
 
-use std::collections::BTreeSet;
 use std::ops::Range;
+use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use chunkwise_core::{Error, Result};
@@ -13,12 +13,8 @@ use crate::tensor_map::Map;
 
 const MAX_PARAM_BYTES: usize = 4096;
 
-static LAUNCHED: Mutex<BTreeSet<&'static str>> = Mutex::new(BTreeSet::new());
-
-/// The entry points that this process has run to their end on any emulator.
-pub fn launched() -> BTreeSet<&'static str> {
-    lock(&LAUNCHED).clone()
-}
+/// The variable that names a folder, in which each entry point that has run leaves an empty file.
+const LAUNCHED: &str = "CHUNKWISE_EMULATOR_LAUNCHED";
 
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
@@ -137,8 +133,9 @@ impl Gpu for Emulator {
             let (arch, seed) = (self.facts.arch, self.seed);
             Error::Runtime(format!("{fault}\n  in {kernel}\n  {arch}, seed {seed}, {launch:?}"))
         })?;
-        lock(&LAUNCHED).insert(kernel.name);
-        Ok(())
+        let Some(folder) = std::env::var_os(LAUNCHED) else { return Ok(()) };
+        std::fs::write(Path::new(&folder).join(kernel.name), "")
+            .map_err(|error| Error::Runtime(format!("{LAUNCHED} is {folder:?}: {error}")))
     }
 
     unsafe fn zero(&self, _: Stream, data: *mut u8, bytes: usize) -> Result<()> {

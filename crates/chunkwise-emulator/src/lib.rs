@@ -10,4 +10,4 @@ mod program;
 mod sources;
 mod tensor_map;
 
-pub use emulator::{Emulator, launched};
+pub use emulator::Emulator;

@@ -17,12 +17,14 @@ use crate::{machine, sources};
 const COMPILER: &str = "g++";
 const LIBRARY: &str = "kernel.so";
 
-/// The sanitizers only make the compiler call `include/emulator/instrument.h` at each access.
+/// The sanitizers only make the compiler call `include/emulator/instrument.h` at each access. The
+/// line on registers and loops saves a quarter of the compile time.
 const OPTIONS: &str = "-std=c++17 -O1 -g1 -I. -shared -fPIC -pipe -fvisibility=hidden \
     -fno-exceptions -fno-rtti -fno-strict-aliasing -fwrapv -ffp-contract=off -fno-math-errno \
     -ftrivial-auto-var-init=pattern -fno-stack-protector -fno-optimize-sibling-calls \
     -fsanitize=thread,alignment,bounds,integer-divide-by-zero -fno-sanitize-recover=all \
     --param=tsan-instrument-func-entry-exit=0 -Werror=frame-larger-than=32768 -Wno-psabi \
+    -fira-region=one -fira-algorithm=priority -fno-ivopts -fno-move-loop-invariants \
     -Wno-narrowing -fmax-errors=5 -nostdlib -Wl,--no-undefined -lm -lc -lgcc";
 
 /// The arguments of `__launch_bounds__`.
@@ -35,9 +37,9 @@ pub struct LaunchBounds {
     pub blocks: u32,
 }
 
-/// A place in a program's code, as an offset into its library.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Site(u32);
+/// A call in a program's code, as the low bits of the address that it returns to.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub struct Site(pub u32);
 
 /// A loaded kernel. It stays loaded.
 pub struct Program {
@@ -79,14 +81,10 @@ impl Program {
         }
     }
 
-    /// The call that returns to `address`.
-    pub fn site(&self, address: usize) -> Site {
-        Site(address.wrapping_sub(self.image.start + 1) as u32)
-    }
-
     /// The lines of the kernel's own files that a site was inlined from, the innermost first.
     pub fn locate(&self, site: Site) -> String {
-        let address = format!("{:#x}", site.0);
+        let address =
+            format!("{:#x}", site.0.wrapping_sub(self.image.start as u32).wrapping_sub(1));
         let output = Command::new("addr2line").arg("-ie").arg(&self.path).arg(&address).output();
         let text = output.map(|x| String::from_utf8_lossy(&x.stdout).into_owned());
         let text = text.unwrap_or_default();

@@ -1,6 +1,7 @@
 //! The files that a kernel is compiled from on the host.
 
 use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 use std::fs;
 
 use chunkwise_cuda::{Arch, CONFIG_HEADER, Kernel, SOURCES};
@@ -28,10 +29,10 @@ pub fn collect(kernel: &Kernel, arch: Arch) -> Result<BTreeMap<String, String>, 
     let mut wanted = includes(&main);
     let mut files = BTreeMap::from([(MAIN.to_owned(), main)]);
     while let Some(path) = wanted.pop() {
-        if !files.contains_key(&path) {
-            let text = params_by_reference(&read(&path)?);
+        if let Entry::Vacant(entry) = files.entry(path) {
+            let text = params_by_reference(&read(entry.key())?);
             wanted.extend(includes(&text));
-            files.insert(path, text);
+            entry.insert(text);
         }
     }
     Ok(files)
@@ -67,7 +68,8 @@ extern "C" {{
 extern const char __ehdr_start[], _end[];
 CW_EXPORT const char* kernel_image[2] = {{__ehdr_start, _end}};
 CW_EXPORT emulator::LaunchBounds kernel_bounds = {{{bounds}}};
-CW_EXPORT void kernel_entry(const void* params) {{ call_kernel({name}, params); }}
+// The compiler does not check an argument or result that a call copies, so no call may be left.
+CW_EXPORT __attribute__((flatten)) void kernel_entry(const void* params) {{ call_kernel({name}, params); }}
 }}
 "#
     )

@@ -95,6 +95,12 @@ impl Map {
         self.rows() * self.row_bytes()
     }
 
+    /// The tensor as stores see it: they write the last 16 bytes of a row whole.
+    pub fn with_whole_pieces(mut self) -> Self {
+        self.sizes[0] = self.sizes[0].next_multiple_of(16 / self.element_bytes());
+        self
+    }
+
     /// The runs of the box whose first element is `at`.
     pub fn runs(&self, at: [i64; 5]) -> impl Iterator<Item = Run> {
         let element = self.element_bytes();

@@ -27,7 +27,8 @@ __device__ inline void tma_load(void* target, const TensorMap& map, const int (&
 #undef CW_LOAD
 }
 
-// Copies a box from `source`. Elements outside the tensor are dropped.
+// Copies a box from `source`. Elements outside the tensor are dropped, but for those that share 16
+// bytes with the end of a row: they are written.
 template <int kRank>
 __device__ inline void tma_store(const TensorMap& map, const int (&at)[kRank], const void* source) {
 #define CW_STORE(RANK, AT, ...)                                                                                   \

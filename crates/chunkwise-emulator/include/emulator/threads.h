@@ -4,7 +4,7 @@
 
 #define __host__
 #define __device__
-#define __global__
+#define __global__ inline
 #define __constant__
 #define __forceinline__ inline
 #define __noinline__

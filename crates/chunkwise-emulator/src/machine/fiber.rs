@@ -9,6 +9,7 @@ use corosensei::{Coroutine, CoroutineResult, Yielder};
 
 use super::Outcome;
 use super::state::Cluster;
+use crate::program::Site;
 
 /// A stack is an aligned block of this size, by which `include/emulator/instrument.h` knows it.
 const STACK_BYTES: usize = 1 << 17;
@@ -100,7 +101,7 @@ impl Drop for Fiber {
 pub unsafe fn serve<T: Copy>(site: usize, work: impl FnOnce(&mut Cluster) -> Outcome<T>) -> T {
     // SAFETY: `resume` lends its cluster to the fiber until that pauses.
     let cluster = unsafe { &mut *CLUSTER.get() };
-    cluster.caller.site = cluster.grid.program.site(site);
+    cluster.caller.site = Site(site as u32);
     let pause = || {
         let yielder = YIELDER.get();
         // SAFETY: it was set when this fiber started or last resumed, and lives as long as that.

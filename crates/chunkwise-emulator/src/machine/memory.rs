@@ -174,20 +174,30 @@ impl Cluster {
         Ok(())
     }
 
-    #[inline]
+    /// Reads of the parameters are the most frequent, and get the shortest way.
+    #[inline(always)]
     pub fn access(&mut self, address: usize, bytes: usize, write: bool) -> Outcome {
+        if !write && within(&self.grid.params, address, bytes) {
+            Ok(())
+        } else if write {
+            self.plain_access::<true>(address, bytes)
+        } else {
+            self.plain_access::<false>(address, bytes)
+        }
+    }
+
+    #[inline(never)]
+    fn plain_access<const WRITE: bool>(&mut self, address: usize, bytes: usize) -> Outcome {
         let rank = self.rank();
-        let (grid, shared) = (&self.grid, &self.blocks[rank].shared.addresses);
+        let shared = &self.blocks[rank].shared.addresses;
         if within(shared, address, bytes) {
             let place = Place { rank, offset: address - shared.start };
-            self.touch(place, bytes, self.stamp(if write { Kind::Write } else { Kind::Read }))?;
-        } else if write {
-            self.check_global(address, bytes, "write")?;
-        } else if !within(&grid.params, address, bytes) && !grid.program.image.contains(&address) {
-            self.check_global(address, bytes, "read")?;
+            self.touch(place, bytes, self.stamp(if WRITE { Kind::Write } else { Kind::Read }))?;
+        } else if WRITE || !self.grid.program.image.contains(&address) {
+            self.check_global(address, bytes, if WRITE { "write" } else { "read" })?;
         }
         // The access follows the hook, so only a read may be parted from its check.
-        if write { Ok(()) } else { self.count_work(1) }
+        if WRITE { Ok(()) } else { self.count_work(1) }
     }
 
     pub fn atomic(&mut self, address: usize, bytes: usize) -> Outcome {

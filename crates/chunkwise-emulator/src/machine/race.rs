@@ -143,7 +143,7 @@ impl Cluster {
     }
 
     /// Checks that every conflicting access has happened before the caller's, and records that.
-    #[inline]
+    #[inline(always)]
     pub fn touch(&mut self, place: Place, bytes: usize, access: Stamp) -> Outcome {
         let warp = &self.warps[self.caller.warp];
         let own = Agent::warp(self.caller.warp);
@@ -171,17 +171,17 @@ impl Cluster {
             let place = Place { offset: 16 * index + mask.trailing_zeros() as usize, ..place };
             for write in writes.iter().filter(|write| write.bytes & mask != 0) {
                 if is_unordered(write) {
-                    return Err(self.describe_conflict("race", place, &access, write));
+                    return Err(self.describe_conflict("race", place, access, *write));
                 }
                 if is_unfenced(write) {
                     let what = "missing async_proxy_fence";
-                    return Err(self.describe_conflict(what, place, &access, write));
+                    return Err(self.describe_conflict(what, place, access, *write));
                 }
             }
             if access.kind.writes()
                 && let Some(read) = reads.iter().find(|x| x.bytes & mask != 0 && is_unordered(x))
             {
-                return Err(self.describe_conflict("race", place, &access, read));
+                return Err(self.describe_conflict("race", place, access, *read));
             }
         }
         self.record(place, bytes, access);
@@ -189,7 +189,7 @@ impl Cluster {
     }
 
     /// Records an access unchecked, as when one that was in flight completes.
-    #[inline]
+    #[inline(always)]
     pub fn record(&mut self, place: Place, bytes: usize, access: Stamp) {
         let history = &mut self.blocks[place.rank].shared.history;
         for (index, mask) in granules(place.offset, bytes) {
@@ -212,13 +212,8 @@ impl Cluster {
     }
 
     #[cold]
-    fn describe_conflict(
-        &self,
-        what: &str,
-        place: Place,
-        later: &Stamp,
-        earlier: &Stamp,
-    ) -> String {
+    #[inline(never)]
+    fn describe_conflict(&self, what: &str, place: Place, later: Stamp, earlier: Stamp) -> String {
         let state =
             if earlier.time == IN_FLIGHT { "one still in flight" } else { "an earlier one" };
         format!(

@@ -79,7 +79,7 @@ impl Cluster {
         read.time = IN_FLIGHT;
         self.touch(source, bytes, read)?;
         let data = permute(self.shared(source, bytes), source.offset, &map);
-        for run in map.runs(at) {
+        for run in map.with_whole_pieces().runs(at) {
             self.check_global(run.address, run.bytes.len(), "write by a TMA store")?;
             self.writes.push((run.address, data[run.bytes].into()));
         }

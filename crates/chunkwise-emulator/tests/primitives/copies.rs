@@ -23,8 +23,8 @@ const LEN: usize = 3 * 1400;
 const BOXES: [(Swizzle, usize); 3] =
     [(Swizzle::None, 24), (Swizzle::Bytes64, 32), (Swizzle::Bytes128, 64)];
 
-/// For each element of a box's image in shared memory, its index in the tensor's buffer.
-fn sources(swizzle: Swizzle, width: usize, at: [i32; 3]) -> Vec<Option<usize>> {
+/// For each element of a box's image in shared memory, its index in a tensor of these `sizes`.
+fn sources(swizzle: Swizzle, width: usize, at: [i32; 3], sizes: [i32; 3]) -> Vec<Option<usize>> {
     let mut image = vec![None; width * 20];
     for (row, column) in (0..20).flat_map(|row| (0..width).map(move |column| (row, column))) {
         // The box starts two lines of 128 bytes into the pattern.
@@ -34,7 +34,7 @@ fn sources(swizzle: Swizzle, width: usize, at: [i32; 3]) -> Vec<Option<usize>> {
             Swizzle::Bytes128 => (column / 8) ^ ((row + 2) % 8),
         };
         let index = [at[0] + column as i32, at[1] + row as i32 % 10, at[2] + row as i32 / 10];
-        let inside = (0..3).all(|axis| (0..SIZES[axis]).contains(&index[axis]));
+        let inside = (0..3).all(|axis| (0..sizes[axis]).contains(&index[axis]));
         image[row * width + 8 * piece + column % 8] =
             inside.then(|| (0..3).map(|axis| index[axis] as usize * STRIDES[axis]).sum());
     }
@@ -64,19 +64,22 @@ pub fn tma_loads_swizzle_and_fill_with_zeros(rig: &Rig) {
             let image = rig.output::<u16>(20 * width);
             move_box(rig, "box_load", [tensor.data, image.data], (swizzle, width), at);
             let value = |source: Option<usize>| source.map_or(0, |index| index as u16 + 1);
-            let expected: Vec<_> = sources(swizzle, width, at).into_iter().map(value).collect();
+            let expected: Vec<_> =
+                sources(swizzle, width, at, SIZES).into_iter().map(value).collect();
             assert_same(&format!("{swizzle:?} at {at:?}"), &image.read(), &expected);
         }
     }
 }
 
 pub fn tma_stores_undo_the_swizzle_and_clip(rig: &Rig) {
+    // A row's last 16 bytes are written whole, though the tensor ends inside them.
+    let written = [104, SIZES[1], SIZES[2]];
     for at in [[8, 1, 1], [0, 7, 2], [0, 13, 0], [80, 7, 2]] {
         for (swizzle, width) in BOXES {
             let image = rig.buffer(&(0..20 * width as u16).collect::<Vec<_>>());
             let (tensor, mut expected) = (rig.output::<u16>(LEN), vec![u16::MAX; LEN]);
             move_box(rig, "box_store", [tensor.data, image.data], (swizzle, width), at);
-            for (value, target) in sources(swizzle, width, at).into_iter().enumerate() {
+            for (value, target) in sources(swizzle, width, at, written).into_iter().enumerate() {
                 target.into_iter().for_each(|index| expected[index] = value as u16);
             }
             assert_same(&format!("{swizzle:?} at {at:?}"), &tensor.read(), &expected);

@@ -50,9 +50,7 @@ pub fn wgmma_multiplies_swizzled_tiles_in_every_form(rig: &Rig) {
     let forms = ["inner, inner", "inner, outer", "outer, inner", "outer, outer"];
     let forms = [&forms[..], &["registers, inner", "registers, outer"]].concat();
     let (brain, half) = (DType::BF16, DType::F16);
-    for (n, dtype) in
-        [(8, half), (16, brain), (32, brain), (64, brain), (128, half), (160, brain), (256, brain)]
-    {
+    let check = |(n, dtype): (usize, DType)| {
         let (a, b) = (integers(128 * 128, 4), integers(128 * n, 5));
         let expected = product(&a, &b, 128);
         let [a, b] = [a, b].map(|x| rig.buffer(&narrow(&x, dtype)));
@@ -63,7 +61,15 @@ pub fn wgmma_multiplies_swizzled_tiles_in_every_form(rig: &Rig) {
         for (form, actual) in forms.iter().zip(out.read().chunks(128 * n)) {
             assert_same(&format!("{kernel} with {form}"), actual, &expected);
         }
-    }
+    };
+    let shapes =
+        [(8, half), (16, brain), (32, brain), (64, brain), (128, half), (160, brain), (256, brain)];
+    // Each takes seconds to compile.
+    std::thread::scope(|scope| {
+        for shape in shapes {
+            scope.spawn(move || check(shape));
+        }
+    });
 }
 
 pub fn wgmma_follows_descriptors_of_every_swizzle(rig: &Rig) {

@@ -16,9 +16,17 @@ macro_rules! kernel {
     ($file:literal, $name:expr) => {
         chunkwise_cuda::Kernel::new::<$crate::rig::Params>($name, concat!($file, ".cu"))
             .with_source(concat!(
-                include_str!("kernels/params.cuh"),
+                include_str!(concat!(
+                    env!("CARGO_MANIFEST_DIR"),
+                    "/tests/primitives/kernels/params.cuh"
+                )),
                 "#line 1\n",
-                include_str!(concat!("kernels/", $file, ".cu")),
+                include_str!(concat!(
+                    env!("CARGO_MANIFEST_DIR"),
+                    "/tests/primitives/kernels/",
+                    $file,
+                    ".cu"
+                )),
             ))
     };
 }

@@ -29,6 +29,8 @@ __device__ void multiply(Tiles& shared, const T* left, float* out) {
     }
 #pragma unroll
     for (float& sum : d) sum = 1e9f;
+#pragma unroll
+    for (auto& pairs : a) ptx::pin(pairs);
     ptx::pin(d);
     ptx::wgmma_fence();
 #pragma unroll

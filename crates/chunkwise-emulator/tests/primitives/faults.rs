@@ -1,1 +1,0 @@
-//! Wrong kernels, which the emulation must catch.
