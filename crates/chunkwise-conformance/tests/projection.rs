@@ -146,6 +146,17 @@ fn many_tokens_run_in_tiles(target: &Target) {
     Case::new(F32, 150, 77, 3, 50).check(target);
 }
 
+/// Each product is one wave of one kind of tile, alone or in a cluster.
+#[test]
+#[cfg(target_os = "linux")]
+fn emulated_hopper_runs_every_tile() {
+    let target = Target::emulating(chunkwise_emulator::Emulator::hopper(2));
+    for columns in [64, 128, 160, 256] {
+        Case::new(BF16, 100, 72, 4, columns / 2).check(&target);
+        Case::new(BF16, 200, 72, columns / 32, 32).check(&target);
+    }
+}
+
 fn any_width_is_right(target: &Target) {
     for (width, tokens) in
         [1, 5, 24, 100, 300].into_iter().flat_map(|width| [(width, 3), (width, 40)])

@@ -6,6 +6,8 @@ use chunkwise_conformance::{
 };
 use chunkwise_core::sampling::{MinPInputs, MinPOptions, PerRow, SampleInputs, SampleOptions};
 use chunkwise_core::{DType, Report};
+use chunkwise_cuda::{Arch, Facts};
+use chunkwise_emulator::Emulator;
 use chunkwise_reference::sampling as reference;
 
 on_every_target!(
@@ -219,6 +221,24 @@ fn every_device_draws_the_same_token(target: &Target) {
         (DType::F32, Layout::dense().transposed(0, 1)),
     ] {
         assert_eq!(settings.draw(target, &logits, &form), expected, "{form:?}");
+    }
+}
+
+/// The largest clusters, rows shared without clusters, and rows that overflow shared memory.
+#[test]
+#[cfg(target_os = "linux")]
+fn emulated_gpus_of_any_size_agree() {
+    let cramped = |arch| Emulator::new(Facts { arch, multiprocessors: 2, shared_bytes: 8192 });
+    let (shape, form) = ([2, 40_003], (DType::F32, Layout::dense().offset(1)));
+    let (logits, settings) = (logits(5, &shape, form.0), Settings::varied(shape[0]));
+    let expected = settings.draw(&Target::cpu()[0], &logits, &form);
+    for emulator in
+        [Emulator::hopper(132), Emulator::ampere(108), cramped(Arch::HOPPER), cramped(Arch::AMPERE)]
+    {
+        let target = Target::emulating(emulator);
+        assert_eq!(settings.draw(&target, &logits, &form), expected, "on {target}");
+        check_renorm(&target, shape, &form, &form);
+        check_renorm(&target, shape, &form, &dense(DType::BF16));
     }
 }
 
