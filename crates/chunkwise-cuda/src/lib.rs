@@ -12,6 +12,7 @@ mod gpu;
 mod kernel;
 mod norm;
 mod params;
+mod partials;
 mod projection;
 pub mod runtime;
 mod sampling;

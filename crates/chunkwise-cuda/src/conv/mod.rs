@@ -1,24 +1,73 @@
-//! The convolution on the GPU.
+//! The causal convolution on the GPU.
+//!
+//! In both passes a main kernel treats every sequence as if it started from zeros and stored no
+//! state. Where there are states, a second kernel with a thread per sequence and channel redoes the
+//! few tokens that they touch. So a pool's slot is read and written by one thread, and when
+//! sequences are short, as in decoding, the second kernel is the whole forward pass.
 
-use chunkwise_core::conv::{ConvBackwardProblem, ConvProblem};
-use chunkwise_core::{Backend, Error, Plan, Result};
+mod along_time;
+mod backward;
+mod edges;
+mod forward;
+mod params;
+mod strips;
 
-use crate::Cuda;
+use chunkwise_core::conv::{ConvInputs, MAX_WIDTH};
+use chunkwise_core::{DType, Strided};
 
-impl Backend<ConvProblem> for Cuda<'_> {
-    fn plan<'s>(self, _: ConvProblem) -> Result<Box<dyn Plan + 's>>
-    where
-        Self: 's,
-    {
-        Err(Error::Runtime("the convolution has no CUDA kernel yet".to_owned()))
+use self::strips::{Access, StripKernel};
+use crate::Kernel;
+
+/// The compile-time options that the kernels share.
+#[derive(Clone, Copy, Debug)]
+struct Variant {
+    dtype: DType,
+    width: usize,
+    silu: bool,
+    residual: bool,
+}
+
+impl Variant {
+    fn of(inputs: &ConvInputs) -> Self {
+        let residual = inputs.residual.is_some();
+        Self { dtype: inputs.x.dtype(), width: inputs.width, silu: inputs.silu, residual }
+    }
+
+    fn kernel<P>(self, name: &'static str, path: &'static str) -> Kernel {
+        Kernel::new::<P>(name, path).int("kWidth", self.width).flag("kSilu", self.silu)
     }
 }
 
-impl Backend<ConvBackwardProblem> for Cuda<'_> {
-    fn plan<'s>(self, _: ConvBackwardProblem) -> Result<Box<dyn Plan + 's>>
-    where
-        Self: 's,
-    {
-        Err(Error::Runtime("the convolution's backward pass has no CUDA kernel yet".to_owned()))
+/// Whether each token of a `[B, T, D]` tensor is whole, aligned 16-byte pieces of `dtype`.
+fn has_vector_channels(tensor: &Strided, dtype: DType) -> bool {
+    tensor.dtype() == dtype
+        && tensor.has_aligned_runs(2, 16)
+        && (tensor.shape()[2] * dtype.size()).is_multiple_of(16)
+}
+
+pub(crate) fn catalogue() -> Vec<Kernel> {
+    let variants = [
+        (DType::BF16, 4, true, false),
+        (DType::BF16, 7, false, false),
+        (DType::F32, 1, false, true),
+        (DType::F16, MAX_WIDTH, true, true),
+    ];
+    let mut kernels = Vec::new();
+    for (dtype, width, silu, residual) in variants {
+        let variant = Variant { dtype, width, silu, residual };
+        let forward = |access| StripKernel::forward(variant, access);
+        kernels
+            .extend([Access::Vectors, Access::Transposing].map(|x| forward::kernel(&forward(x))));
+        if width <= backward::MOST_TUNED_TAPS {
+            kernels.push(backward::kernel(&StripKernel::backward(variant, Access::Vectors)));
+        }
+        kernels.push(along_time::kernel(variant));
+        kernels.extend([true, false].map(|rows| edges::step_kernel(variant, dtype, width, rows)));
+        if width == 4 {
+            kernels.push(forward::kernel(&forward(Access::Elements)));
+            kernels.push(backward::kernel(&StripKernel::backward(variant, Access::Elements)));
+            kernels.extend([edges::general_kernel(variant), backward::edges_kernel(variant)]);
+        }
     }
+    kernels
 }

@@ -1,0 +1,108 @@
+// The backward pass with lanes across channels and windows that slide over time. With g the gradient of a token's
+// sum of taps, and b = W - 1 - k steps the lag of tap k:
+//
+//     d_x[t] = sum over k of weight[k] g[t + b]      d_weight[k] = sum over t of g[t] x[t - b]      d_bias = sum of g
+//
+// So d_x is complete W - 1 steps late, and a strip visits that many steps of the next one. Tokens that reach into a
+// starting state are left to `conv_edges_backward`.
+//
+// Grid: one warp per (partial sum, channel tile), tiles fastest. It takes every `partial_count`-th strip of its tile.
+#include "conv/filter_gradient.cuh"
+#include "conv/streams.cuh"
+
+struct Params {
+    Inputs inputs;
+    Tensor<3> d_out;
+    Tensor<3> d_x;
+    Tensor<3> d_residual;
+    Strips strips;
+    float* partials;  // [partial_count, W + 1, D], or null
+    i64 partial_count;
+    bool skip_heads;
+};
+static_assert(sizeof(Params) == kParamBytes);
+
+using ResidualWriter = Either<kResidual, Writer, NoStream>::Type;
+
+struct alignas(16) WarpStorage {
+    Reader::Storage x;
+    Reader::Storage d_out;
+    Writer::Storage d_x;
+    ResidualWriter::Storage d_residual;
+};
+
+struct Shared {
+    WarpStorage warps[kWarps];
+};
+static_assert(sizeof(Shared) <= kSharedBytes);
+
+constexpr int kLag = kWidth - 1;
+
+template <class Residual>
+__device__ inline void run_strip(const Params& params, const Strip& strip, WarpStorage& storage,
+                                 FilterGradient<kVector>& gradient) {
+    const Inputs& inputs = params.inputs;
+    const Reader x(inputs.x, strip, storage.x), d_out(params.d_out, strip, storage.d_out);
+    const Writer d_x(params.d_x, strip, storage.d_x);
+    const Residual d_residual(params.d_residual, strip, storage.d_residual);
+    start_reading(x, d_out);
+
+    float window[kWidth][kVector], d_window[kWidth][kVector] = {};
+#pragma unroll
+    for (int back = 1; back < kWidth; ++back) x.get_earlier(back, window[kWidth - back]);
+    Filter<kVector> filter;
+    filter.load<T>(inputs, strip.lane_channel());
+    GroupMasks masks(inputs, strip);
+
+    for (int group = 0, first = 0; first < strip.visited; ++group, first += kGroup) {
+        const bool plain = masks.advance(inputs, strip, first, params.skip_heads);
+        next_group(group, x, d_out);
+        const auto run_step = [&](int step, u32 mask, bool owned) {
+            slide(window);
+            slide(d_window);
+            x.get(group, step, window[kLag]);
+            Lane upstream;
+            d_out.get(group, step, upstream);
+#pragma unroll
+            for (int c = 0; c < kVector; ++c) {
+                if (!(mask & kLive)) upstream[c] = 0;
+                const auto input_of_tap = [&](int tap) { return window[tap][c]; };
+                const float g = through_activation(filter.sum(c, mask, input_of_tap), upstream[c]);
+                d_window[kLag][c] = 0;
+#pragma unroll
+                for (int tap = 0; tap < kWidth; ++tap) {
+                    if (mask >> tap & 1) d_window[tap][c] = __fmaf_rn(g, filter.weight[tap][c], d_window[tap][c]);
+                }
+                gradient.add(c, owned ? mask : 0, g, input_of_tap);
+            }
+            d_x.put(first - kLag, step, d_window[0]);
+            if constexpr (kResidual) d_residual.put(first, step, upstream);
+        };
+        if (plain && first + kGroup <= strip.owned) {
+#pragma unroll 8
+            for (int step = 0; step < kGroup; ++step) run_step(step, kPlain, true);
+        } else {
+            const int steps = smaller(strip.visited - first, kGroup);
+#pragma unroll 1
+            for (int step = 0; step < steps; ++step) run_step(step, masks.of_step(step), first + step < strip.owned);
+        }
+        d_x.flush(first - kLag);
+        if constexpr (kResidual) d_residual.flush(first);
+    }
+}
+
+extern "C" __global__ void __launch_bounds__(kWarps* kWarpSize, kBlocksPerSm)
+    conv_backward(const __grid_constant__ Params params) {
+    const int warp = __shfl_sync(kFullWarp, threadIdx.x / kWarpSize, 0);
+    const u64 tiles = params.strips.tiles, tasks = tiles * params.partial_count;
+    for (u64 task = u64(blockIdx.x) * kWarps + warp; task < tasks; task += u64(gridDim.x) * kWarps) {
+        const i64 tile = task % tiles, partial = task / tiles;
+        FilterGradient<kVector> gradient = {};
+        for (i64 index = partial; index < params.strips.per_tile; index += params.partial_count) {
+            const Strip strip(params.inputs, params.strips, tile, index, kLag);
+            run_strip<ResidualWriter>(params, strip, ptx::shared_memory<Shared>().warps[warp], gradient);
+        }
+        const i64 channel = tile * kStripChannels + Strip::lane() * kVector, channels = params.inputs.channels;
+        if (params.partials && channel < channels) gradient.store(params.partials, partial, channel, channels);
+    }
+}

@@ -1,0 +1,57 @@
+// The outputs that depend on a starting state, and the stores of states, for any layout and any length of state.
+// It follows the kernel that writes the other outputs, or writes them all if sequences are short.
+//
+// Grid: one thread per (sequence, channel). So the thread that reads a pool's element is the one that writes it.
+#include "conv/edges.cuh"
+
+static_assert(sizeof(EdgeParams) == kParamBytes);
+
+__device__ inline void write_outputs(const EdgeParams& params, const History& history, i64 sequence) {
+    const Inputs& inputs = params.inputs;
+    const bool is_padding = params.states.is_padding(sequence);
+    Filter<1> filter;
+    filter.load<f32>(inputs, history.channel);
+    for (i64 position = 0, count = params.outputs(history.span, history.slot, is_padding); position < count;
+         ++position) {
+        float y = 0;
+        if (!is_padding && history.mask(position) & kLive) {
+            y = activate(history.sum(filter, position));
+            if (inputs.residual.present())
+                y = __fadd_rn(y, inputs.residual.load(history.offset_in(inputs.residual, position)));
+        }
+        params.out.store(history.offset_in(params.out, position), y);
+    }
+    params.for_each_stray_token(sequence,
+                                [&](i64 token) { params.out.store(params.out.offset(0, token, history.channel), 0); });
+}
+
+__device__ inline void store_states(const EdgeParams& params, const History& history, i64 sequence) {
+    const States<3>& states = params.states;
+    // The slot that was read comes last. Filled from its oldest end, it loses only what has been moved already.
+    for (int in_place = 0; in_place < 2; ++in_place) {
+        for (i64 store = 0; store < states.stores; ++store) {
+            const i64 slot = states.store_slot(sequence, store);
+            if (slot == kNoSlot || (slot == history.slot) != in_place) continue;
+            const i64 oldest = states.store_after(sequence, store, history.span.len) - params.state_len;
+            for (i64 i = 0; i < params.state_len; ++i) {
+                states.target.store(states.target.offset(slot, history.channel, i), history.at(oldest + i));
+            }
+        }
+    }
+}
+
+extern "C" __global__ void conv_edges(const __grid_constant__ EdgeParams params) {
+    const Inputs& inputs = params.inputs;
+    const u64 channels = inputs.channels, tasks = channels * inputs.sequences.count;
+    for (u64 task = u64(blockIdx.x) * blockDim.x + threadIdx.x; task < tasks; task += u64(gridDim.x) * blockDim.x) {
+        const i64 sequence = task / channels, channel = task % channels;
+        const History history = {inputs,
+                                 params.states.source,
+                                 params.state_len,
+                                 params.states.start_slot(sequence),
+                                 inputs.sequences.span(sequence),
+                                 channel};
+        write_outputs(params, history, sequence);
+        store_states(params, history, sequence);
+    }
+}

@@ -1,0 +1,239 @@
+// How a warp reads and writes a strip of a [B, T, D] tensor. Each lane sees kVector neighbouring channels.
+//
+// A reader is asked for a group with `request`, and serves it with `get` once `next_group` has returned.
+// A writer takes a group step by step with `put`, and then `flush`. It drops the steps that the strip does not own.
+#pragma once
+#include "conv/strip.cuh"
+#include "ptx/cp_async.cuh"
+
+using Lane = float[kVector];
+
+// Reads T with dense, aligned channels, through a ring that is filled kStages - 1 groups ahead.
+class VectorReader {
+    static constexpr int kPieces = kStripChannels / kPieceLen<T>;  // of a step
+    static constexpr int kStepsAtOnce = kWarpSize / kPieces;
+
+public:
+    struct alignas(16) Storage {
+        Packed<T, kVector> steps[kStages][kGroup][kWarpSize];
+    };
+
+    __device__ VectorReader(const Tensor<3>& tensor, const Strip& strip, Storage& storage)
+        : strip_(strip), storage_(storage), origin_(tensor.at<T>(strip.origin(tensor))), pitch_(strip.pitch(tensor)) {}
+
+    __device__ void request(u32 group) const {
+        if (int(group) * kGroup >= strip_.visited) return;
+        const int step = Strip::lane() / kPieces, channel = Strip::lane() % kPieces * kPieceLen<T>;
+        const int first = group * kGroup + step;
+        const int count = channel < strip_.channels ? strip_.readable - first : 0;
+        const T* source = origin_ + first * pitch_ + channel;
+        T* target = reinterpret_cast<T*>(storage_.steps[group % kStages][step]) + channel;
+#pragma unroll
+        for (int i = 0; i < kGroup; i += kStepsAtOnce, source += kStepsAtOnce * pitch_) {
+            ptx::cp_async(target + i * kStripChannels, source, i < count ? 16 : 0);
+        }
+    }
+
+    __device__ void get(u32 group, int step, Lane& values) const {
+        const auto packed = storage_.steps[group % kStages][step][Strip::lane()];
+        packed.widen(values);
+    }
+
+    // A step in front of the strip, straight from global memory.
+    __device__ void get_earlier(int back, Lane& values) const {
+        Packed<T, kVector> packed = {};
+        if (back <= strip_.earlier && strip_.has_lane()) {
+            packed = packed.load(origin_ - back * pitch_ + Strip::lane() * kVector);
+        }
+        packed.widen(values);
+    }
+
+private:
+    const Strip& strip_;
+    Storage& storage_;
+    const T* origin_;
+    i64 pitch_;
+};
+
+// Writes T with dense, aligned channels, from registers.
+class VectorWriter {
+public:
+    struct Storage {};
+
+    __device__ VectorWriter(const Tensor<3>& tensor, const Strip& strip, Storage&)
+        : origin_(tensor.at<T>(strip.origin(tensor) + Strip::lane() * kVector)),
+          pitch_(strip.pitch(tensor)),
+          steps_(tensor.present() && strip.has_lane() ? strip.owned : 0) {}
+
+    __device__ void put(int first, int step, const Lane& values) const {
+        Packed<T, kVector>::rounded(values).store(origin_ + first * pitch_ + step * pitch_, u32(first + step) < steps_);
+    }
+
+    __device__ void flush(int) const {}
+
+private:
+    T* origin_;
+    i64 pitch_;
+    u32 steps_;
+};
+
+// Writes T with dense tokens and no dilation. Loops over steps must be unrolled by a multiple of kRun.
+template <int kRun = kPieceLen<T>>
+class TransposingWriter {
+    using Piece = Packed<T, kRun>;
+
+public:
+    struct Storage {
+        Piece channels[kVector][kWarpSize][kGroup / kRun + 1];  // the spare piece spreads lanes over banks
+    };
+
+    __device__ TransposingWriter(const Tensor<3>& tensor, const Strip& strip, Storage& storage)
+        : strip_(strip), storage_(storage), origin_(tensor.at<T>(strip.origin(tensor))), pitch_(tensor.stride[2]) {}
+
+    __device__ void put(int, int step, const Lane& values) {
+#pragma unroll
+        for (int c = 0; c < kVector; ++c) {
+            run_[c][step % kRun] = values[c];
+            if (step % kRun == kRun - 1) storage_.channels[c][Strip::lane()][step / kRun] = Piece::rounded(run_[c]);
+        }
+    }
+
+    __device__ void flush(int first) const {
+        __syncwarp();
+        const bool aligned = (reinterpret_cast<u64>(origin_) | pitch_ * sizeof(T)) % 16 == 0;
+        if (aligned && first + kGroup <= strip_.owned) {
+            copy_out<Piece>(first);
+        } else {
+            copy_out<T>(first);
+        }
+    }
+
+private:
+    template <class Unit>
+    __device__ void copy_out(int first) const {
+        constexpr int kLen = sizeof(Unit) / sizeof(T), kLanes = smaller(kGroup / kLen, kWarpSize);
+        constexpr int kChannelsAtOnce = kWarpSize / kLanes;
+#pragma unroll
+        for (int unit = Strip::lane() % kLanes, pass = 0; pass < kGroup / kLen / kLanes; ++pass, unit += kLanes) {
+            const int count = first + unit * kLen < strip_.owned ? strip_.channels : 0;
+            int channel = Strip::lane() / kLanes;
+            T* target = origin_ + channel * pitch_ + first + unit * kLen;
+#pragma unroll 8
+            for (int i = 0; i < kStripChannels / kChannelsAtOnce; ++i) {
+                const Unit value =
+                    reinterpret_cast<const Unit*>(storage_.channels[channel % kVector][channel / kVector])[unit];
+                if constexpr (kLen > 1) {
+                    value.store(target, channel < count);
+                } else if (channel < count) {
+                    *target = value;
+                }
+                channel += kChannelsAtOnce, target += kChannelsAtOnce * pitch_;
+            }
+        }
+    }
+
+    const Strip& strip_;
+    Storage& storage_;
+    T* origin_;
+    i64 pitch_;
+    float run_[kVector][kRun];
+};
+
+// Reads or writes any type with any strides, an element at a time, through a square tile. On the side of global
+// memory, lanes lie along whichever axis is the faster. It needs kVector = kStages = 1 and kGroup = kWarpSize.
+class ElementStream {
+public:
+    struct Storage {
+        float steps[kWarpSize][kWarpSize + 1];
+    };
+
+    __device__ ElementStream(const Tensor<3>& tensor, const Strip& strip, Storage& storage)
+        : tensor_(tensor), strip_(strip), storage_(storage) {}
+
+    __device__ void request(u32 group) const {
+        for_each(group * kGroup, strip_.readable,
+                 [](bool exists, float& cell, const auto* element) { cell = exists ? ptx::to_float(*element) : 0.0f; });
+    }
+
+    __device__ void get(u32, int step, Lane& values) const { values[0] = storage_.steps[step][Strip::lane()]; }
+
+    __device__ void get_earlier(int back, Lane& values) const {
+        const bool exists = back <= strip_.earlier && strip_.has_lane();
+        values[0] =
+            exists ? tensor_.load(tensor_.offset(strip_.row, strip_.token_at(-back), strip_.lane_channel())) : 0;
+    }
+
+    __device__ void put(int, int step, const Lane& values) const { storage_.steps[step][Strip::lane()] = values[0]; }
+
+    __device__ void flush(int first) const {
+        if (!tensor_.present()) return;
+        __syncwarp();
+        for_each(first, strip_.owned, [](bool exists, const float& cell, auto* element) {
+            if (exists) store_rounded(element, cell);
+        });
+    }
+
+private:
+    // Visits this lane's share of the tile at step `first`. Steps from 0 up to `steps` exist.
+    template <class Visit>
+    __device__ void for_each(int first, int steps, Visit visit) const {
+        const int lane = Strip::lane();
+        const i64 pitch = strip_.pitch(tensor_), across = tensor_.stride[2];
+        const bool along_time = pitch > 0 && pitch < across;
+        const bool has_lane = along_time ? u32(first + lane) < u32(steps) : lane < strip_.channels;
+        const u32 start = along_time ? 0 : first, count = !has_lane ? 0 : along_time ? strip_.channels : steps;
+        const i64 stride = along_time ? across : pitch;
+        float* cell = along_time ? storage_.steps[lane] : &storage_.steps[0][lane];
+        const int cell_stride = along_time ? 1 : kWarpSize + 1;
+        const i64 offset = strip_.origin(tensor_) + first * pitch + lane * (along_time ? pitch : across);
+        with_floats(tensor_, offset, [&](auto* element) {
+#pragma unroll
+            for (int i = 0; i < kWarpSize; ++i, element += stride)
+                visit(start + i < count, cell[i * cell_stride], element);
+        });
+    }
+
+    const Tensor<3>& tensor_;
+    const Strip& strip_;
+    Storage& storage_;
+};
+
+template <bool kFirst, class First, class Second>
+struct Either {
+    using Type = First;
+};
+template <class First, class Second>
+struct Either<false, First, Second> {
+    using Type = Second;
+};
+
+// Readers that a variant does without.
+struct NoStream {
+    struct Storage {};
+    __device__ NoStream(const Tensor<3>&, const Strip&, Storage&) {}
+    __device__ void request(u32) const {}
+};
+
+using Reader = Either<kGeneral, ElementStream, VectorReader>::Type;
+using Writer = Either<kGeneral, ElementStream, Either<kTransposes, TransposingWriter<>, VectorWriter>::Type>::Type;
+
+// Requests the groups that come before the first call of `next_group`.
+template <class... Readers>
+__device__ inline void start_reading(const Readers&... readers) {
+    __syncwarp();
+#pragma unroll
+    for (int group = 0; group < kStages - 1; ++group) {
+        (readers.request(group), ...);
+        ptx::cp_async_commit();
+    }
+}
+
+// Gives up the group before `group`, and waits for `group`.
+template <class... Readers>
+__device__ inline void next_group(u32 group, const Readers&... readers) {
+    __syncwarp();
+    (readers.request(group + kStages - 1), ...);
+    ptx::cp_async_commit();
+    ptx::cp_async_wait<kStages - 1>();
+    __syncwarp();
+}

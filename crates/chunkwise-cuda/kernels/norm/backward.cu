@@ -1,0 +1,88 @@
+// The gated norm's gradients for dense, aligned rows of T, each read once.
+//
+// Grid: one block per partial sum of d_weight. It takes every gridDim.x-th run of kRows * kTeams rows.
+#include "norm/pieces.cuh"
+
+static_assert(sizeof(Params<5>) == kParamBytes);
+
+struct Shared {
+    float d_weight[kTeams][kLanes * kRun];
+    WarpSums<2 * kRows> sums;
+};
+static_assert(sizeof(Shared) <= kSharedBytes);
+
+using Columns = float[kPieces][kRun];
+
+__device__ inline void run_rows(const Params<5>& params, u64 task, const Columns& weight, Columns& d_weight) {
+    Piece x[kRows][kPieces], gate[kRows][kPieces], d_out[kRows][kPieces];
+    i64 offsets[kRows][5];
+    int widths[kRows];
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) {
+        params.locate(row_of(task, r), offsets[r]);
+        widths[r] = row_of(task, r) < u64(params.rows) ? params.width : 0;
+        load_row(x[r], params.tensors[kX].at<T>(offsets[r][kX]), widths[r]);
+        load_row(gate[r], params.tensors[kGate].at<T>(offsets[r][kGate]), widths[r]);
+        load_row(d_out[r], params.tensors[kDOut].at<T>(offsets[r][kDOut]), widths[r]);
+    }
+    float sums[2 * kRows] = {};  // of x^2 and of m x
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) {
+#pragma unroll
+        for (int column = 0; column < kPieces * kRun; ++column) {
+            const int p = column / kRun, i = column % kRun;
+            sums[2 * r] += x[r][p][i] * x[r][p][i];
+            sums[2 * r + 1] += d_out[r][p][i] * Activation(gate[r][p][i]).value * weight[p][i] * x[r][p][i];
+        }
+    }
+    sum_over_team(sums, ptx::shared_memory<Shared>().sums);
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) {
+        const float scale = params.inverse_rms(sums[2 * r]), mean = sums[2 * r + 1] * scale * params.inverse_width;
+#pragma unroll
+        for (int p = 0; p < kPieces; ++p) {
+            if (column_of(p) >= widths[r]) continue;
+            float d_x[kRun], d_gate[kRun];
+#pragma unroll
+            for (int i = 0; i < kRun; ++i) {
+                const Activation activation(gate[r][p][i]);
+                const float normed = x[r][p][i] * scale, gated = d_out[r][p][i] * activation.value;
+                d_x[i] = scale * (gated * weight[p][i] - normed * mean);
+                d_gate[i] = d_out[r][p][i] * activation.slope * weight[p][i] * normed;
+                d_weight[p][i] += gated * normed;
+            }
+            const auto store = [&](int which, const float (&values)[kRun]) {
+                const auto& tensor = params.tensors[which];
+                Piece::rounded(values).store(tensor.at<T>(offsets[r][which] + column_of(p)), tensor.present());
+            };
+            store(kDX, d_x);
+            store(kDGate, d_gate);
+        }
+    }
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
+    norm_backward(const __grid_constant__ Params<5> params) {
+    Columns weight, d_weight = {};
+#pragma unroll
+    for (int p = 0; p < kPieces; ++p) load_weight(weight[p], params, p);
+    for (u64 task = blockIdx.x; task * kRows * kTeams < u64(params.rows); task += gridDim.x) {
+        run_rows(params, task, weight, d_weight);
+    }
+    if (!params.partials) return;
+
+    Shared& shared = ptx::shared_memory<Shared>();
+#pragma unroll
+    for (int p = 0; p < kPieces; ++p) {
+#pragma unroll
+        for (int i = 0; i < kRun; ++i) shared.d_weight[threadIdx.x / kLanes][column_of(0) + i] = d_weight[p][i];
+        __syncthreads();
+        const int first = p * kLanes * kRun, count = smaller(int(params.width) - first, kLanes * kRun);
+        for (int column = threadIdx.x; column < count; column += kThreads) {
+            float sum = 0;
+            for (int team = 0; team < kTeams; ++team) sum += shared.d_weight[team][column];
+            params.partials[blockIdx.x * params.width + first + column] = sum;
+        }
+        __syncthreads();
+    }
+}

@@ -1,0 +1,46 @@
+// The gated norm of dense, aligned rows of T, each read once.
+//
+// Grid: one block per kRows * kTeams rows.
+#include "norm/pieces.cuh"
+
+static_assert(sizeof(Params<3>) == kParamBytes);
+static_assert(sizeof(WarpSums<kRows>) <= kSharedBytes);
+
+extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
+    norm_forward(const __grid_constant__ Params<3> params) {
+    for (u64 task = blockIdx.x; task * kRows * kTeams < u64(params.rows); task += gridDim.x) {
+        Piece x[kRows][kPieces], gate[kRows][kPieces];
+        T* out[kRows];
+        int widths[kRows];
+#pragma unroll
+        for (int r = 0; r < kRows; ++r) {
+            i64 offsets[3];
+            params.locate(row_of(task, r), offsets);
+            widths[r] = row_of(task, r) < u64(params.rows) ? params.width : 0;
+            load_row(x[r], params.tensors[kX].at<T>(offsets[kX]), widths[r]);
+            load_row(gate[r], params.tensors[kGate].at<T>(offsets[kGate]), widths[r]);
+            out[r] = params.tensors[kOut].at<T>(offsets[kOut]);
+        }
+        float weight[kPieces][kRun], squares[kRows] = {};
+#pragma unroll
+        for (int p = 0; p < kPieces; ++p) load_weight(weight[p], params, p);
+#pragma unroll
+        for (int r = 0; r < kRows; ++r) {
+#pragma unroll
+            for (int i = 0; i < kPieces * kRun; ++i) squares[r] += x[r][i / kRun][i % kRun] * x[r][i / kRun][i % kRun];
+        }
+        sum_over_team(squares, ptx::shared_memory<WarpSums<kRows>>());
+#pragma unroll
+        for (int r = 0; r < kRows; ++r) {
+            const float scale = params.inverse_rms(squares[r]);
+#pragma unroll
+            for (int p = 0; p < kPieces; ++p) {
+                float y[kRun];
+#pragma unroll
+                for (int i = 0; i < kRun; ++i)
+                    y[i] = x[r][p][i] * scale * weight[p][i] * Activation(gate[r][p][i]).value;
+                Piece::rounded(y).store(out[r] + column_of(p), column_of(p) < widths[r]);
+            }
+        }
+    }
+}

@@ -1,0 +1,36 @@
+// A thread's share of a dense, aligned row of T: kPieces pieces of 16 bytes, which it keeps in registers.
+#pragma once
+#include "norm/rows.cuh"
+
+constexpr int kRun = kPieceLen<T>;
+using Piece = Packed<T, kRun>;
+
+__device__ inline int column_of(int piece) { return (piece * kLanes + threadIdx.x % kLanes) * kRun; }
+
+// The row that this thread's team takes as number `r` of kRows in a block's task.
+__device__ inline u64 row_of(u64 task, int r) { return (task * kRows + r) * kTeams + threadIdx.x / kLanes; }
+
+// Columns from `width` on are 0.
+__device__ inline void load_row(Piece (&pieces)[kPieces], const T* row, int width) {
+#pragma unroll
+    for (int p = 0; p < kPieces; ++p) {
+        pieces[p] = {};
+        if (column_of(p) < width) pieces[p] = Piece::load(row + column_of(p));
+    }
+}
+
+template <int kTensors>
+__device__ inline void load_weight(float (&weight)[kRun], const Params<kTensors>& params, int piece) {
+    const int column = column_of(piece) < params.width ? column_of(piece) : 0;
+    if (params.dense_weight) {
+        Piece::load(params.weight.template at<T>(column)).widen(weight);
+    } else if (params.weight.present()) {
+        with_floats(params.weight, params.weight.offset(column), [&](const auto* first) {
+#pragma unroll
+            for (int i = 0; i < kRun; ++i) weight[i] = ptx::to_float(first[params.weight.offset(i)]);
+        });
+    } else {
+#pragma unroll
+        for (int i = 0; i < kRun; ++i) weight[i] = 1;
+    }
+}

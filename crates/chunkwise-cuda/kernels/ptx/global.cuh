@@ -1,0 +1,25 @@
+// Wide stores to global memory. The compiler sometimes splits a plain one into words, or branches around it.
+#pragma once
+#include "common/types.cuh"
+
+namespace ptx {
+
+// Stores 1, 2 or 4 words in one access, if `wanted`. Only a barrier orders it with this thread's plain accesses.
+template <int kWords>
+__device__ inline void store_global(void* target, const u32 (&words)[kWords], bool wanted) {
+#define CW_STORE(SHAPE, WORDS, ...)                                                                \
+    asm volatile("{\n.reg .pred p;\nsetp.ne.u32 p, %1, 0;\n@p st.global" SHAPE ".u32 [%0], " WORDS \
+                 ";\n}" ::"l"(__cvta_generic_to_global(target)),                                   \
+                 "r"(u32(wanted)), __VA_ARGS__)
+    if constexpr (kWords == 1) {
+        CW_STORE("", "%2", "r"(words[0]));
+    } else if constexpr (kWords == 2) {
+        CW_STORE(".v2", "{%2, %3}", "r"(words[0]), "r"(words[1]));
+    } else {
+        static_assert(kWords == 4);
+        CW_STORE(".v4", "{%2, %3, %4, %5}", "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]));
+    }
+#undef CW_STORE
+}
+
+}  // namespace ptx
