@@ -109,6 +109,15 @@ impl<'t> Tensor<'t> {
             .unwrap()
     }
 
+    /// All of it, to be read, with its axes of size 1 repeated to fill `shape`.
+    pub fn expanded(&self, shape: &[usize]) -> View<'_> {
+        let x = &self.strided;
+        assert!(x.shape().iter().zip(shape).all(|(own, wanted)| own == wanted || *own == 1));
+        // SAFETY: as in `view`, and an axis of size 1 has stride 0.
+        unsafe { View::from_raw_parts(x.data(), x.dtype(), x.device(), shape, x.strides()) }
+            .unwrap()
+    }
+
     /// All of it, to be written.
     pub fn view_mut(&mut self) -> ViewMut<'_> {
         self.writable = true;

@@ -22,6 +22,11 @@ impl Tolerance {
         Self::by_type(dtype, [3e-6, 5e-4, 3e-3])
     }
 
+    /// A gradient that is computed in f32 and rounded once to `dtype`.
+    pub fn gradient(dtype: DType) -> Self {
+        Self(2.0 * Self::one_rounding(dtype).0)
+    }
+
     /// Attention's output and state, where `dtype` is the coarsest of q, k, v and the result.
     pub fn attention(dtype: DType) -> Self {
         Self::by_type(dtype, [3e-5, 5e-3, 8e-3])

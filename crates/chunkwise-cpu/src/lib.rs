@@ -6,12 +6,14 @@ mod backend;
 mod conv;
 mod math;
 mod norm;
+mod partials;
 mod processor;
 mod projection;
 mod rows;
 mod sampling;
 mod tasks;
 mod threads;
+mod transpose;
 
 pub use backend::{Cpu, level_name, levels};
 pub use threads::DefaultThreads;

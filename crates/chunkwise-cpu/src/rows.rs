@@ -34,6 +34,12 @@ impl Row {
         Self { data: first.data.wrapping_add(bytes), ..first }
     }
 
+    /// Every `step`-th of its elements.
+    #[inline(always)]
+    pub fn every(self, step: usize) -> Self {
+        Self { stride: self.stride.wrapping_mul(step), ..self }
+    }
+
     /// Its address, if it is dense f32 and so needs no conversion.
     #[inline(always)]
     pub fn as_f32(self) -> Option<*mut f32> {

@@ -6,7 +6,11 @@
 
 mod array;
 pub mod attention;
+pub mod conv;
 mod deviation;
+#[cfg(test)]
+mod differences;
+pub mod norm;
 pub mod projection;
 pub mod sampling;
 pub mod scalar;

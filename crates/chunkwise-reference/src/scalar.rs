@@ -14,3 +14,8 @@ pub fn silu(x: f64) -> f64 {
 pub fn softplus(x: f64) -> f64 {
     x.max(0.0) + (-x.abs()).exp().ln_1p()
 }
+
+/// The derivative of [`silu`].
+pub fn silu_slope(x: f64) -> f64 {
+    sigmoid(x) * (1.0 + x * sigmoid(-x))
+}

@@ -60,9 +60,11 @@ pub fn causal_conv(
 /// let mut options = ConvOptions::default();
 /// options.state = Some(State::Pool(Pool::new(ViewMut::new(&mut state, &[1, 1, 3])?)));
 /// let weight = View::new(&[1.0f32, 2.0, 3.0, 4.0], &[1, 4])?;
-/// CausalConv::new(View::new(&[5.0f32], &[1, 1, 1])?, weight, options)?
-///     .plan(ViewMut::new(&mut y, &[1, 1, 1])?, None, &Context::default())?
-///     .run(None)?;
+/// let call = CausalConv::new(View::new(&[5.0f32], &[1, 1, 1])?, weight, options)?;
+/// let mut plan = call.plan(ViewMut::new(&mut y, &[1, 1, 1])?, None, &Context::default())?;
+/// let bytes = plan.scratch_bytes();
+/// plan.run(Some(ViewMut::new(&mut vec![0u8; bytes], &[bytes])?))?;
+/// drop(plan);
 /// assert_eq!((y, state), ([34.0], [2.0, 3.0, 5.0]));
 /// # Ok::<(), chunkwise::Error>(())
 /// ```
@@ -91,7 +93,7 @@ impl<'a> CausalConv<'a> {
 
     /// Validates the outputs and chooses the kernels. `final_state` is given exactly when
     /// `return_state` is on. Both may have any floating type and any strides, but must not overlap
-    /// themselves, each other or an input. The plan needs no scratch memory.
+    /// themselves, each other or an input. On a GPU it needs no scratch memory.
     pub fn plan(
         self,
         out: ViewMut<'a>,
@@ -113,7 +115,7 @@ impl<'a> CausalConv<'a> {
 /// As for [`causal_conv`]. A pool is refused too.
 ///
 /// # Example
-/// ```no_run
+/// ```
 /// use chunkwise::{ConvOptions, View, causal_conv_backward};
 ///
 /// let x = View::new(&[1.0f32, 2.0, 3.0, 4.0, 5.0], &[1, 5, 1])?;

@@ -20,7 +20,7 @@ use crate::{Context, NormGradients, NormOptions, Plan, Result, Tensor, TensorSpe
 /// GPU says so if the driver or NVRTC is missing.
 ///
 /// # Example
-/// ```no_run
+/// ```
 /// use chunkwise::{NormActivation, NormOptions, View, gated_rms_norm};
 ///
 /// let x = View::new(&[2.0f32, -2.0], &[1, 2])?;
@@ -56,7 +56,7 @@ impl<'a> GatedRmsNorm<'a> {
     }
 
     /// Validates the output and chooses the kernel. `out` may have any floating type and any
-    /// strides, but must not overlap itself or an input. The plan needs no scratch memory.
+    /// strides, but must not overlap itself or an input. On a GPU it needs no scratch memory.
     pub fn plan(self, out: ViewMut<'a>, context: &Context<'a>) -> Result<Plan<'a>> {
         let problem = self.inputs.with_output(out)?;
         // SAFETY: the problem was just validated, from views that live for `'a`.
@@ -73,7 +73,7 @@ impl<'a> GatedRmsNorm<'a> {
 /// As for [`gated_rms_norm`].
 ///
 /// # Example
-/// ```no_run
+/// ```
 /// use chunkwise::{NormActivation, NormOptions, View, gated_rms_norm_backward};
 ///
 /// let x = View::new(&[2.0f32, -2.0], &[1, 2])?;

@@ -16,7 +16,8 @@ use fearless_simd::prelude::*;
 
 use super::MOST_LANES;
 use super::head::{DecayKind, Head, exponentiate};
-use super::product::{SHORT, transpose};
+use super::product::SHORT;
+use crate::transpose::transpose;
 
 /// The work within a chunk grows with its length, and the share spent on loading and storing the
 /// state falls. At K = V = 128 the sum is least from 8 to 16, and 16 fills an AVX-512 vector.

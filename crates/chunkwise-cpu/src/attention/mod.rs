@@ -24,12 +24,10 @@ use crate::Cpu;
 use crate::processor::flushing_subnormals;
 use crate::rows::Row;
 use crate::tasks::Tasks;
+use crate::transpose::MOST_LANES;
 
 /// The longest sequence that goes token by token. The two forms tie here on Zen 3 at K = V = 128.
 const MOST_RECURRENT_TOKENS: usize = 6;
-
-/// The lanes of the widest vector. Rows in scratch memory are padded to a multiple of it.
-const MOST_LANES: usize = 16;
 
 const MOST_HEADS_PER_TASK: usize = 16;
 

@@ -8,7 +8,8 @@ use fearless_simd::prelude::*;
 
 use super::MOST_LANES;
 use super::head::{KEY_AXIS, StoredState, VALUE_AXIS, fastest_axis};
-use super::product::{MOST_COLUMNS, load_line, store_line, transpose, width};
+use super::product::{MOST_COLUMNS, load_line, store_line, width};
+use crate::transpose::transpose;
 
 /// Room for the rows of a panel's transpose.
 pub(super) type Staging = [[f32; MAX_HEAD_DIM]; MOST_COLUMNS];

@@ -1,24 +1,107 @@
-//! The gated norm on the CPU.
+//! The gated RMS norm on the CPU, a row at a time.
+//!
+//! ```text
+//! n = x r      r = 1 / sqrt(mean(x^2) + eps)      y = n * weight * a(gate)
+//! ```
 
-use chunkwise_core::norm::{NormBackwardProblem, NormProblem};
-use chunkwise_core::{Backend, Error, Plan, Result};
+mod backward;
+mod forward;
 
-use crate::Cpu;
+use chunkwise_core::Strided;
+use fearless_simd::prelude::*;
 
-impl Backend<NormProblem> for Cpu<'_> {
-    fn plan<'s>(self, _: NormProblem) -> Result<Box<dyn Plan + 's>>
-    where
-        Self: 's,
-    {
-        Err(Error::Runtime("the gated norm has no CPU kernel yet".to_owned()))
+use crate::math::sigmoid;
+use crate::rows::Row;
+use crate::transpose::MOST_LANES;
+
+/// A row's place in scratch memory, with zeros behind it up to a whole number of vectors.
+struct Line<'s> {
+    values: &'s mut [f32],
+    width: usize,
+}
+
+impl<'s> Line<'s> {
+    fn floats(width: usize) -> usize {
+        width.next_multiple_of(MOST_LANES)
+    }
+
+    /// Takes N of them from the front of `scratch`.
+    fn several<const N: usize>(mut scratch: &'s mut [f32], width: usize) -> [Self; N] {
+        std::array::from_fn(|_| {
+            let values = scratch.split_off_mut(..Self::floats(width)).expect("it was planned");
+            values[width..].fill(0.0);
+            Self { values, width }
+        })
+    }
+
+    /// The row of `tensor` at `index`, whose first axis is the row's own: in place, or else here.
+    ///
+    /// # Safety
+    /// The tensor is alive in host memory and has that row.
+    #[inline(always)]
+    unsafe fn read<S: Simd>(&mut self, simd: S, tensor: &Strided, index: &[usize]) -> &[f32] {
+        let row = Row::new(tensor, index, 0);
+        // SAFETY: the caller's contract.
+        unsafe {
+            if self.width == self.values.len() {
+                return row.read(simd, self.values);
+            }
+            row.load(simd, &mut self.values[..self.width]);
+        }
+        self.values
+    }
+
+    /// The weight, or else ones.
+    ///
+    /// # Safety
+    /// The weight is alive in host memory.
+    #[inline(always)]
+    unsafe fn read_weight<S: Simd>(&mut self, simd: S, weight: Option<&Strided>) -> &[f32] {
+        let Some(weight) = weight else {
+            self.values[..self.width].fill(1.0);
+            return self.values;
+        };
+        // SAFETY: the caller's contract.
+        unsafe { self.read(simd, weight, &[]) }
+    }
+
+    /// Stores its values as a row of `tensor`, if that is wanted.
+    ///
+    /// # Safety
+    /// As for [`Line::read`], and the row is the caller's alone to write.
+    #[inline(always)]
+    unsafe fn store<S: Simd>(&self, simd: S, tensor: Option<&Strided>, index: &[usize]) {
+        if let Some(tensor) = tensor {
+            // SAFETY: the caller's contract.
+            unsafe { Row::new(tensor, index, 0).store(simd, &self.values[..self.width]) };
+        }
     }
 }
 
-impl Backend<NormBackwardProblem> for Cpu<'_> {
-    fn plan<'s>(self, _: NormBackwardProblem) -> Result<Box<dyn Plan + 's>>
-    where
-        Self: 's,
-    {
-        Err(Error::Runtime("the gated norm's backward pass has no CPU kernel yet".to_owned()))
+#[inline(always)]
+fn vector<S: Simd>(simd: S, values: &[f32], at: usize) -> S::f32s {
+    S::f32s::from_slice(simd, &values[at..at + S::f32s::LEN])
+}
+
+/// The sum of products, in blocks, which keeps the error of a long row small.
+#[inline(always)]
+fn dot<S: Simd>(simd: S, a: &[f32], b: &[f32]) -> f32 {
+    const BLOCK: usize = 512;
+    let (lanes, mut total) = (S::f32s::LEN, S::f32s::splat(simd, 0.0));
+    for (a, b) in a.chunks(BLOCK).zip(b.chunks(BLOCK)) {
+        let mut sum = S::f32s::splat(simd, 0.0);
+        for (a, b) in a.chunks_exact(lanes).zip(b.chunks_exact(lanes)) {
+            sum = vector(simd, a, 0).mul_add(vector(simd, b, 0), sum);
+        }
+        total += sum;
     }
+    total.reduce_sum()
+}
+
+/// The activation of a gate, and its derivative.
+#[inline(always)]
+fn activate<S: Simd>(simd: S, gate: S::f32s, silu: bool) -> (S::f32s, S::f32s) {
+    let share = sigmoid(simd, gate);
+    let rest = -share + 1.0;
+    if silu { (gate * share, (gate * share).mul_add(rest, share)) } else { (share, share * rest) }
 }

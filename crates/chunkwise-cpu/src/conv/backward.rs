@@ -1,0 +1,313 @@
+//! The backward pass. With g the gradient of a token's sum of taps, and b = W - 1 - k steps the lag
+//! of tap k:
+//!
+//! ```text
+//! d_x[t] = sum over k of weight[k] g[t + b]     d_weight[k] = sum over t of g[t] x[t - b]
+//! ```
+//!
+//! The starting state's gradient is d_x at negative positions. A task is one block of channels of
+//! the chunks that share a partial sum of the weights' gradients.
+
+use std::sync::atomic::{AtomicPtr, Ordering};
+
+use chunkwise_core::conv::{ConvBackwardProblem, MAX_WIDTH};
+use chunkwise_core::{Backend, Plan, Report, Result, ScratchLayout};
+use fearless_simd::prelude::*;
+use fearless_simd::{Level, dispatch};
+
+use super::grid::{CHUNK_LEN, Grid};
+use super::segment::Segment;
+use super::taps::{Filter, load, store};
+use super::tile::{Lines, Tile};
+use crate::Cpu;
+use crate::math::sigmoid;
+use crate::partials::Partials;
+use crate::rows::Row;
+use crate::tasks::Tasks;
+
+struct Backward<'e> {
+    problem: ConvBackwardProblem,
+    level: Level,
+    grid: Grid,
+    tasks: Tasks<'e>,
+    /// `[blocks, W + 1, pitch]` each: the taps, then the bias.
+    partials: Partials,
+    scratch_bytes: usize,
+}
+
+/// The lines in the tiles of the filter, x, d_out, g, a result, and the final state's gradient.
+fn tile_lines(width: usize, grid: &Grid) -> [usize; 6] {
+    let ahead = grid.steps + width - 1;
+    [width + 1, ahead + width - 1, ahead, ahead, grid.steps, 1]
+}
+
+impl Backend<ConvBackwardProblem> for Cpu<'_> {
+    fn plan<'s>(self, problem: ConvBackwardProblem) -> Result<Box<dyn Plan + 's>>
+    where
+        Self: 's,
+    {
+        let (inputs, gradients) = (&problem.inputs.forward, &problem.gradients);
+        let tensors = [&inputs.x, &problem.inputs.d_out].into_iter().chain(&gradients.x);
+        let grid = Grid::new(inputs, tensors, [512, 32]);
+        let floats = tile_lines(inputs.width, &grid).map(|lines| Tile::floats(grid.pitch, lines));
+        let most = (inputs.sequences.batch * inputs.sequences.tokens).div_ceil(CHUNK_LEN);
+        let len = grid.blocks * (inputs.width + 1) * grid.pitch;
+        let count = Partials::count(grid.chunks, most) * grid.blocks;
+        let tasks =
+            Tasks::new(self.executor, count, inputs.x.len().saturating_mul(2), floats.iter().sum());
+        let mut layout = ScratchLayout::default();
+        layout.reserve(tasks.scratch_bytes());
+        let partials = Partials::new(&mut layout, grid.chunks, most, len);
+        let (level, scratch_bytes) = (self.level, layout.bytes());
+        Ok(Box::new(Backward { problem, level, grid, tasks, partials, scratch_bytes }))
+    }
+}
+
+impl Plan for Backward<'_> {
+    fn report(&self) -> Report {
+        Report::new("conv_backward", true)
+    }
+
+    fn scratch_bytes(&self) -> usize {
+        self.scratch_bytes
+    }
+
+    unsafe fn run(&self, scratch: *mut u8) -> Result<()> {
+        let (inputs, grid) = (&self.problem.inputs.forward, &self.grid);
+        let (shared, len) = (AtomicPtr::new(scratch), (inputs.width + 1) * grid.pitch);
+        // SAFETY: the caller keeps the tensors alive. Each task runs once, and has its own chunks,
+        // channels and part of a partial sum.
+        unsafe {
+            self.tasks.run(scratch, &|task, floats| {
+                let (partial, block) = (task / grid.blocks, task % grid.blocks);
+                let part = block * len..(block + 1) * len;
+                let sums = self.partials.part(shared.load(Ordering::Relaxed), partial, part);
+                dispatch!(self.level, simd => self.task(simd, (partial, block), sums, floats))
+            });
+            let gradients = &self.problem.gradients;
+            for (line, total) in self.partials.total(scratch).chunks(grid.pitch).enumerate() {
+                let (block, tap) = (line / (inputs.width + 1), line % (inputs.width + 1));
+                let channels = grid.channels(inputs, block);
+                let target = if tap < inputs.width { &gradients.weight } else { &gradients.bias };
+                if let Some(row) = target.map(|x| Row::new(&x, &[channels.start, tap], 0)) {
+                    dispatch!(self.level, simd => row.store(simd, &total[..channels.len()]));
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+/// A run of steps, and the W - 1 after it.
+#[derive(Clone, Copy)]
+struct Run<'r> {
+    segment: &'r Segment<'r>,
+    filter: &'r Filter,
+    first: isize,
+    steps: usize,
+    masks: &'r [u32],
+    /// From W - 1 steps earlier on.
+    x: Lines,
+    d_out: Lines,
+    g: Lines,
+}
+
+impl Backward<'_> {
+    /// # Safety
+    /// The problem's tensors are alive, and no other thread runs the same task.
+    #[inline(always)]
+    unsafe fn task<S: Simd>(
+        &self,
+        simd: S,
+        (partial, block): (usize, usize),
+        sums: &mut [f32],
+        mut scratch: &mut [f32],
+    ) {
+        let (ConvBackwardProblem { inputs, gradients, .. }, grid) = (&self.problem, &self.grid);
+        let (forward, lag) = (&inputs.forward, inputs.forward.width - 1);
+        let [mut filter_tile, mut x_tile, mut d_out_tile, mut g_tile, mut result, mut spare] =
+            tile_lines(forward.width, grid).map(|lines| Tile::new(&mut scratch, grid.pitch, lines));
+        let mut masks = [0; CHUNK_LEN + MAX_WIDTH];
+        sums.fill(0.0);
+        // SAFETY: the caller's contract. Runs fit the tiles, and masks hide what is outside a sequence.
+        unsafe {
+            let filter =
+                &Filter::load(simd, forward, grid.channels(forward, block), &mut filter_tile);
+            let chunks = self.partials.items(partial);
+            for (segment, positions) in
+                chunks.flat_map(|chunk| grid.segments(forward, chunk, block))
+            {
+                let has_state =
+                    positions.start == 0 && segment.sequence.is_some() && gradients.state.is_some();
+                let state = if has_state { -(forward.state_len as isize)..0 } else { 0..0 };
+                for (first, steps) in
+                    [state, positions].into_iter().flat_map(|x| grid.runs(x, forward.dilation))
+                {
+                    let masks = &mut masks[..steps + lag];
+                    for (step, mask) in masks.iter_mut().enumerate() {
+                        *mask = segment.mask(segment.advance(first, step as isize));
+                    }
+                    let oldest = segment.advance(first, -(lag as isize));
+                    let x = segment.history(simd, (oldest, steps + 2 * lag), &mut x_tile);
+                    let d_out =
+                        segment.read(simd, &inputs.d_out, (first, steps + lag), &mut d_out_tile);
+                    let g = if forward.silu { g_tile.lines() } else { d_out };
+                    let run = Run { segment: &segment, filter, first, steps, masks, x, d_out, g };
+                    if forward.silu {
+                        run.through_silu(simd);
+                    }
+                    if gradients.weight.is_some() || gradients.bias.is_some() {
+                        run.add_to_filter_gradient(simd, sums, grid.pitch);
+                    }
+                    self.write_gradients(simd, &run, &mut result, spare.line(0));
+                }
+            }
+        }
+    }
+
+    /// # Safety
+    /// As for [`Backward::task`], and `run` is one of the task's, with its g complete.
+    #[inline(always)]
+    unsafe fn write_gradients<S: Simd>(
+        &self,
+        simd: S,
+        run: &Run<'_>,
+        tile: &mut Tile<'_>,
+        spare: &mut [f32],
+    ) {
+        let (gradients, Run { segment, first, steps, filter, .. }) =
+            (&self.problem.gradients, *run);
+        // SAFETY: the caller's contract.
+        unsafe {
+            if let (Some(d_state), Some(sequence), ..0) =
+                (&gradients.state, segment.sequence, first)
+            {
+                self.input_gradient(simd, run, tile.lines(), spare);
+                let oldest = first + self.problem.inputs.forward.state_len as isize;
+                for step in 0..steps {
+                    let row = segment.state_row(
+                        d_state,
+                        sequence,
+                        segment.advance(oldest, step as isize),
+                    );
+                    row.store(simd, &tile.line(step)[..segment.channels.len()]);
+                }
+                return;
+            }
+            let patch = segment.patch(first, steps);
+            if let Some(d_x) = &gradients.x {
+                tile.write(simd, d_x, &patch, |lines| self.input_gradient(simd, run, lines, spare));
+            }
+            if let Some(d_residual) = &gradients.residual {
+                tile.write(simd, d_residual, &patch, |lines| {
+                    for (step, &mask) in run.masks[..steps].iter().enumerate() {
+                        match mask {
+                            0 => lines.at(step).write_bytes(0, filter.len),
+                            _ => lines
+                                .at(step)
+                                .copy_from_nonoverlapping(run.d_out.at(step), filter.len),
+                        }
+                    }
+                });
+            }
+        }
+    }
+
+    /// # Safety
+    /// As for [`Backward::write_gradients`], and `target` has a line of its own for each step.
+    #[inline(never)]
+    unsafe fn input_gradient<S: Simd>(
+        &self,
+        simd: S,
+        run: &Run<'_>,
+        target: Lines,
+        spare: &mut [f32],
+    ) {
+        let (inputs, segment, lag) = (&self.problem.inputs, run.segment, run.filter.width - 1);
+        let first_kept = segment.len() - inputs.forward.state_len as isize;
+        simd.vectorize(
+            #[inline(always)]
+            // SAFETY: the caller's contract.
+            || unsafe {
+                for step in 0..run.steps {
+                    let mask = (0..=lag)
+                        .fold(0, |mask, tap| mask | run.masks[step + lag - tap] & 1 << tap);
+                    let (line, g) = (target.at(step), run.g.back_from(step + lag));
+                    run.filter.for_each_sum(
+                        simd,
+                        g,
+                        mask,
+                        #[inline(always)]
+                        |at, sum| store::<S>(line, at, sum),
+                    );
+                    let kept = segment.advance(run.first, step as isize) - first_kept;
+                    if let (Some(upstream), Some(sequence), 0..) =
+                        (&inputs.d_final_state, segment.sequence, kept)
+                    {
+                        let added = &mut spare[..segment.channels.len()];
+                        segment.state_row(upstream, sequence, kept).load(simd, added);
+                        added.iter().enumerate().for_each(|(at, added)| *line.add(at) += added);
+                    }
+                }
+            },
+        )
+    }
+}
+
+impl Run<'_> {
+    /// Makes g.
+    ///
+    /// # Safety
+    /// The lines of every step that has a mask can be used, and those of g are a tile's.
+    #[inline(always)]
+    unsafe fn through_silu<S: Simd>(&self, simd: S) {
+        for (step, &mask) in self.masks.iter().enumerate().filter(|(_, mask)| **mask != 0) {
+            let (d_out, g) = (self.d_out.at(step), self.g.at(step));
+            // SAFETY: the caller's contract.
+            unsafe {
+                self.filter.for_each_sum(
+                    simd,
+                    self.x.from(step),
+                    mask,
+                    #[inline(always)]
+                    |at, sum| {
+                        let sum = sum + load(simd, self.filter.bias, at);
+                        let share = sigmoid(simd, sum);
+                        let slope = (sum * share).mul_add(-share + 1.0, share);
+                        store::<S>(g, at, slope * load(simd, d_out, at));
+                    },
+                )
+            };
+        }
+    }
+
+    /// # Safety
+    /// The lines of every step that has a mask can be read.
+    #[inline(always)]
+    unsafe fn add_to_filter_gradient<S: Simd>(&self, simd: S, sums: &mut [f32], pitch: usize) {
+        let (width, lanes) = (self.filter.width, S::f32s::LEN);
+        for (step, &mask) in
+            self.masks[..self.steps].iter().enumerate().filter(|(_, mask)| **mask != 0)
+        {
+            for (tap, sums) in sums.chunks_mut(pitch).enumerate() {
+                if tap < width && mask >> tap & 1 == 0 {
+                    continue;
+                }
+                let (g, x) = (self.g.at(step), self.x.at(step + tap));
+                for (i, sum) in sums[..self.filter.len].chunks_exact_mut(lanes).enumerate() {
+                    let before = S::f32s::from_slice(simd, sum);
+                    // SAFETY: the caller's contract.
+                    let after = unsafe {
+                        let g = load(simd, g, i * lanes);
+                        if tap < width {
+                            g.mul_add(load(simd, x, i * lanes), before)
+                        } else {
+                            g + before
+                        }
+                    };
+                    after.store_slice(sum);
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,14 @@
+#pragma once
+#include "common/types.cuh"
+
+namespace ptx {
+
+// Not a CW_TWIN, so that the store is checked like any other of its size.
+template <int kWords>
+inline void store_global(void* target, const u32 (&words)[kWords], bool wanted) {
+    Vector<u32, kWords> values;
+    for (int i = 0; i < kWords; ++i) values.at[i] = words[i];
+    if (wanted) *static_cast<Vector<u32, kWords>*>(target) = values;
+}
+
+}  // namespace ptx
