@@ -126,7 +126,8 @@ impl Gpu for Emulator {
             unsafe { params.copy_to_nonoverlapping(copy.0.as_mut_ptr(), kernel.param_bytes) };
             let start = copy.0.as_ptr().expose_provenance();
             let (params, tensors) = (start..start + kernel.param_bytes, self.tensors());
-            let grid = Grid { program, facts: self.facts, launch: *launch, params, tensors };
+            let (facts, launch, history) = (self.facts, *launch, Default::default());
+            let grid = Grid { program, facts, launch, params, tensors, history };
             machine::run(grid, self.seed)
         };
         run().map_err(|fault| {

@@ -39,6 +39,7 @@ CW_HOOK(coordinate, u32(emulator::Coordinate))
 CW_HOOK(exchange, void(u32 lanes, emulator::Exchange*))
 CW_HOOK(sync_warp, void(u32 lanes))
 CW_HOOK(sync_block, void(u32* vote))
+CW_HOOK(before_atomic, void(const void* address))
 CW_HOOK(atomic, void(const void* address, u64 bytes))
 
 namespace emulator {
@@ -80,6 +81,7 @@ CW_UNCHECKED __attribute__((noinline)) Result fold(u32 lanes, T value, Result re
 
 template <class T, class Update>
 CW_UNCHECKED __attribute__((noinline)) T atomic(T* address, Update update) {
+    hook_before_atomic.function(__builtin_return_address(0), address);
     hook_atomic.function(__builtin_return_address(0), address, sizeof(T));
     const T old = *address;
     *address = update(old);

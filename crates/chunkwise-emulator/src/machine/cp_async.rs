@@ -1,7 +1,7 @@
 //! `cp.async`. A copy lands when its thread waits for it.
 
 use super::memory::{POISON, Place, global};
-use super::race::{IN_FLIGHT, Kind, Stamp};
+use super::race::{Kind, Stamp};
 use super::state::Cluster;
 use super::{Outcome, ensure};
 
@@ -20,12 +20,11 @@ impl Cluster {
         let mut data = [0; 16];
         if read > 0 {
             self.check_alignment(source, bytes)?;
-            self.check_global(source, read, "read by cp.async")?;
+            self.touch_global(source, read, self.stamp(Kind::CopyRead))?;
             // SAFETY: just checked.
             data[..read].copy_from_slice(unsafe { global(source, read) });
         }
-        let mut write = self.stamp(Kind::CpAsyncWrite);
-        write.time = IN_FLIGHT;
+        let write = self.stamp(Kind::CpAsyncWrite).in_flight();
         self.touch(target, bytes, write)?;
         self.shared(target, bytes).fill(POISON);
         self.thread().copies.push(ThreadCopy { target, bytes, data, write });

@@ -20,6 +20,7 @@ macro_rules! hooks {
 
 hooks! {
     access(address: usize, bytes: usize, write: bool);
+    before_atomic(address: usize);
     atomic(address: usize, bytes: usize);
     misaligned(address: usize, alignment: u32);
     trap(reason: usize);

@@ -3,7 +3,7 @@
 use fastrand::Rng;
 
 use super::memory::{POISON, Place};
-use super::race::{Agent, Clock, IN_FLIGHT, Kind, Stamp};
+use super::race::{Agent, Clock, Kind, Stamp};
 use super::state::{Cluster, Wait};
 use super::{Outcome, ensure};
 
@@ -142,8 +142,7 @@ impl Cluster {
         barrier: usize,
         kind: Kind,
     ) -> Outcome {
-        let mut write = self.stamp(kind);
-        write.time = IN_FLIGHT;
+        let write = self.stamp(kind).in_flight();
         self.touch(target, data.len(), write)?;
         self.shared(target, data.len()).fill(POISON);
         self.transfers.push(Transfer { barrier, target, data, write });

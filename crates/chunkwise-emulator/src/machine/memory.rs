@@ -123,8 +123,8 @@ impl Cluster {
     }
 
     #[inline]
-    pub fn check_global(&self, address: usize, bytes: usize, what: &str) -> Outcome {
-        let place = || self.describe_address(address);
+    pub fn check_global(&self, address: usize, bytes: usize, kind: Kind) -> Outcome {
+        let (what, place) = (kind.name(), || self.describe_address(address));
         ensure!(
             self.grid.tensors.hold(address, bytes),
             "stray {what} of {bytes} bytes {}",
@@ -188,28 +188,39 @@ impl Cluster {
 
     #[inline(never)]
     fn plain_access<const WRITE: bool>(&mut self, address: usize, bytes: usize) -> Outcome {
-        let rank = self.rank();
+        let (rank, access) =
+            (self.rank(), self.stamp(if WRITE { Kind::Write } else { Kind::Read }));
         let shared = &self.blocks[rank].shared.addresses;
         if within(shared, address, bytes) {
             let place = Place { rank, offset: address - shared.start };
-            self.touch(place, bytes, self.stamp(if WRITE { Kind::Write } else { Kind::Read }))?;
+            self.touch(place, bytes, access)?;
         } else if WRITE || !self.grid.program.image.contains(&address) {
-            self.check_global(address, bytes, if WRITE { "write" } else { "read" })?;
+            self.touch_global(address, bytes, access)?;
         }
         // The access follows the hook, so only a read may be parted from its check.
         if WRITE { Ok(()) } else { self.count_work(1) }
     }
 
+    /// Lets others run, which `atomic` must not: its update follows at once.
+    pub fn before_atomic(&mut self, address: usize) -> Outcome {
+        if self.block().shared.addresses.contains(&address) {
+            return self.count_work(1);
+        }
+        self.preempt();
+        self.count_work(TURN / 64)
+    }
+
+    /// One in global memory counts as fenced on both sides.
     pub fn atomic(&mut self, address: usize, bytes: usize) -> Outcome {
         if self.block().shared.addresses.contains(&address) {
             let place = self.check_shared(address, bytes, bytes)?;
-            self.touch(place, bytes, self.stamp(Kind::Atomic))?;
-            return self.count_work(1);
+            return self.touch(place, bytes, self.stamp(Kind::Atomic));
         }
         self.check_alignment(address, bytes)?;
-        self.check_global(address, bytes, "atomic update")?;
-        self.preempt();
-        self.count_work(TURN / 64)
+        self.check_global(address, bytes, Kind::Atomic)?;
+        self.acquire(address, self.caller.warp);
+        self.release(address);
+        Ok(())
     }
 
     pub fn misaligned(&mut self, address: usize, alignment: u32) -> Outcome {
@@ -238,16 +249,17 @@ impl Cluster {
 
     pub fn flag_release(&mut self, flag: usize, value: u32) -> Outcome {
         self.check_alignment(flag, 4)?;
-        self.check_global(flag, 4, "write")?;
+        self.check_global(flag, 4, Kind::Write)?;
         // SAFETY: just checked.
         unsafe { global(flag, 4) }.copy_from_slice(&value.to_ne_bytes());
+        self.release(flag);
         self.preempt();
         Ok(())
     }
 
     pub fn flag_acquire(&mut self, flag: usize, least: u32) -> Outcome {
         self.check_alignment(flag, 4)?;
-        self.check_global(flag, 4, "read")?;
+        self.check_global(flag, 4, Kind::Read)?;
         self.stop(1 << self.caller.lane, Wait::Flag(flag, least));
         self.flag_waiters.push((self.caller.warp, self.caller.lane));
         self.reschedule = true;
@@ -256,13 +268,15 @@ impl Cluster {
 
     /// Wakes the threads whose flags are set.
     pub fn poll_flags(&mut self) {
-        self.flag_waiters.retain(|&(warp, lane)| {
-            let warp = &mut self.warps[warp];
-            let Wait::Flag(flag, least) = warp.threads[lane].wait else { return false };
+        for (warp, lane) in std::mem::take(&mut self.flag_waiters) {
+            let Wait::Flag(flag, least) = self.warps[warp].threads[lane].wait else { continue };
             // SAFETY: `flag_acquire` checked it.
-            let is_set = bytemuck::pod_read_unaligned::<u32>(unsafe { global(flag, 4) }) >= least;
-            warp.ready |= u32::from(is_set) << lane;
-            !is_set
-        });
+            if bytemuck::pod_read_unaligned::<u32>(unsafe { global(flag, 4) }) >= least {
+                self.warps[warp].ready |= 1 << lane;
+                self.acquire(flag, warp);
+            } else {
+                self.flag_waiters.push((warp, lane));
+            }
+        }
     }
 }

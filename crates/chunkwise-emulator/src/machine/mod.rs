@@ -4,6 +4,7 @@
 mod barrier;
 mod cp_async;
 mod fiber;
+mod global_race;
 mod hooks;
 mod mbarrier;
 mod memory;

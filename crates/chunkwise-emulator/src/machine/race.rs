@@ -66,23 +66,27 @@ pub enum Kind {
     Read,
     WgmmaRead,
     TmaRead,
+    CopyRead,
     Write,
     Atomic,
     CpAsyncWrite,
+    TmaStoreWrite,
     TmaWrite,
     Send,
 }
 
 impl Kind {
-    fn writes(self) -> bool {
-        !matches!(self, Self::Read | Self::WgmmaRead | Self::TmaRead)
+    pub fn writes(self) -> bool {
+        !matches!(self, Self::Read | Self::WgmmaRead | Self::TmaRead | Self::CopyRead)
     }
 
-    fn name(self) -> &'static str {
+    pub fn name(self) -> &'static str {
         match self {
             Self::Read => "read",
             Self::WgmmaRead => "read by wgmma",
             Self::TmaRead => "read by a TMA store",
+            Self::CopyRead => "read by a copy",
+            Self::TmaStoreWrite => "write by a TMA store",
             Self::Write => "write",
             Self::Atomic => "atomic update",
             Self::CpAsyncWrite => "write by cp.async",
@@ -99,16 +103,20 @@ pub struct Stamp {
     site: Site,
     pub agent: Agent,
     /// Which of a granule's bytes it touched.
-    bytes: u16,
+    pub bytes: u16,
     warp: u16,
     lane: u8,
-    kind: Kind,
+    pub kind: Kind,
 }
 
 impl Stamp {
     /// The same access, made by all lanes together.
     pub fn by_whole_warp(self) -> Self {
         Self { lane: WHOLE_WARP, ..self }
+    }
+
+    pub fn in_flight(self) -> Self {
+        Self { time: IN_FLIGHT, ..self }
     }
 
     pub fn caller(&self) -> Caller {
@@ -124,7 +132,7 @@ pub struct Granule {
 }
 
 /// The granules that a range of bytes touches, each with the mask of its bytes.
-fn granules(offset: usize, bytes: usize) -> impl Iterator<Item = (usize, u16)> {
+pub fn granules(offset: usize, bytes: usize) -> impl Iterator<Item = (usize, u16)> {
     let end = offset + bytes;
     (offset / 16..end.div_ceil(16)).map(move |index| {
         let (from, to) = (offset.saturating_sub(16 * index), (end - 16 * index).min(16));
@@ -142,22 +150,24 @@ impl Cluster {
         Stamp { time, site, agent, bytes: 0, warp: warp as u16, lane: lane as u8, kind }
     }
 
+    /// Whether an access in this cluster may come after the caller's.
+    #[inline(always)]
+    pub fn is_unordered(&self, earlier: &Stamp, access: &Stamp) -> bool {
+        let known = self.warps[self.caller.warp].clock.get(earlier.agent);
+        if earlier.time > known {
+            return earlier.kind != Kind::Atomic || access.kind != Kind::Atomic;
+        }
+        // Lanes that all write one place usually write one value.
+        (earlier.agent, earlier.time) == (Agent::warp(self.caller.warp), known)
+            && earlier.lane != access.lane
+            && earlier.lane.max(access.lane) != WHOLE_WARP
+            && earlier.kind.writes() != access.kind.writes()
+    }
+
     /// Checks that every conflicting access has happened before the caller's, and records that.
     #[inline(always)]
     pub fn touch(&mut self, place: Place, bytes: usize, access: Stamp) -> Outcome {
-        let warp = &self.warps[self.caller.warp];
-        let own = Agent::warp(self.caller.warp);
-        let now = warp.clock.get(own);
-        let is_unordered = |earlier: &Stamp| {
-            if earlier.time > warp.clock.get(earlier.agent) {
-                return earlier.kind != Kind::Atomic || access.kind != Kind::Atomic;
-            }
-            // Lanes that all write one place usually write one value.
-            (earlier.agent, earlier.time) == (own, now)
-                && earlier.lane != access.lane
-                && earlier.lane.max(access.lane) != WHOLE_WARP
-                && earlier.kind.writes() != access.kind.writes()
-        };
+        let is_unordered = |earlier: &Stamp| self.is_unordered(earlier, &access);
         let is_unfenced = |write: &Stamp| {
             let fenced_by = |warp: usize| self.warps[warp].fenced.get(write.agent) >= write.time;
             matches!(access.kind, Kind::WgmmaRead | Kind::TmaRead)
@@ -171,17 +181,17 @@ impl Cluster {
             let place = Place { offset: 16 * index + mask.trailing_zeros() as usize, ..place };
             for write in writes.iter().filter(|write| write.bytes & mask != 0) {
                 if is_unordered(write) {
-                    return Err(self.describe_conflict("race", place, access, *write));
+                    return Err(self.describe_shared_conflict("race", place, access, *write));
                 }
                 if is_unfenced(write) {
                     let what = "missing async_proxy_fence";
-                    return Err(self.describe_conflict(what, place, access, *write));
+                    return Err(self.describe_shared_conflict(what, place, access, *write));
                 }
             }
             if access.kind.writes()
                 && let Some(read) = reads.iter().find(|x| x.bytes & mask != 0 && is_unordered(x))
             {
-                return Err(self.describe_conflict("race", place, access, *read));
+                return Err(self.describe_shared_conflict("race", place, access, *read));
             }
         }
         self.record(place, bytes, access);
@@ -213,16 +223,15 @@ impl Cluster {
 
     #[cold]
     #[inline(never)]
-    fn describe_conflict(&self, what: &str, place: Place, later: Stamp, earlier: Stamp) -> String {
-        let state =
-            if earlier.time == IN_FLIGHT { "one still in flight" } else { "an earlier one" };
-        format!(
-            "{what} at {}: this access is not ordered after {state}\n  earlier: a {}\n  by {}\n  now: a {}",
-            self.describe_place(place),
-            earlier.kind.name(),
-            self.describe(earlier.caller()),
-            later.kind.name(),
-        )
+    fn describe_shared_conflict(
+        &self,
+        what: &str,
+        place: Place,
+        now: Stamp,
+        earlier: Stamp,
+    ) -> String {
+        let what = format!("{what} at {}", self.describe_place(place));
+        self.describe_conflict(&what, now, earlier, self.first_block)
     }
 
     /// Starts a new time for the caller's warp, so that what it does next is not yet published.

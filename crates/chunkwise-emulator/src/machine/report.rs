@@ -1,6 +1,7 @@
 //! The words for threads, places and waits in a fault's message.
 
 use super::memory::Place;
+use super::race::{IN_FLIGHT, Stamp};
 use super::state::{Caller, Cluster, Wait, lanes_of};
 
 impl Cluster {
@@ -8,10 +9,30 @@ impl Cluster {
         self.first_block as usize + rank
     }
 
-    pub fn describe(&self, Caller { warp, lane, site }: Caller) -> String {
-        let (block, warp) = (self.block_number(self.warps[warp].rank), self.warp_in_block(warp));
+    pub fn describe(&self, caller: Caller) -> String {
+        self.describe_in(self.first_block, caller)
+    }
+
+    /// A thread of the cluster that starts at `first_block`.
+    fn describe_in(&self, first_block: u32, Caller { warp, lane, site }: Caller) -> String {
+        let (block, warp) =
+            (first_block as usize + self.warps[warp].rank, self.warp_in_block(warp));
         let line = self.grid.program.locate(site);
         format!("thread {} (warp {warp}) of block {block} at {line}", 32 * warp + lane)
+    }
+
+    /// The caller's access, and an earlier one by the cluster that starts at `first_block`.
+    #[cold]
+    pub fn describe_conflict(
+        &self,
+        what: &str,
+        now: Stamp,
+        earlier: Stamp,
+        first_block: u32,
+    ) -> String {
+        let state = if earlier.time == IN_FLIGHT { ", still in flight" } else { "" };
+        let (kind, thread) = (earlier.kind.name(), self.describe_in(first_block, earlier.caller()));
+        format!("{what}\n  earlier: a {kind}{state}\n  by {thread}\n  now: a {}", now.kind.name())
     }
 
     pub fn describe_place(&self, place: Place) -> String {

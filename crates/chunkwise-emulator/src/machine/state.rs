@@ -1,5 +1,6 @@
 //! The state of a running cluster. A plain launch has clusters of one block.
 
+use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::ops::Range;
 use std::rc::Rc;
@@ -8,6 +9,7 @@ use chunkwise_cuda::{Facts, Launch};
 
 use super::barrier::Barrier;
 use super::cp_async::ThreadCopy;
+use super::global_race::{Clocks, GlobalHistory};
 use super::mbarrier::{Mbarrier, Transfer};
 use super::memory::{SharedMemory, Tensors};
 use super::race::{Agent, Clock};
@@ -26,6 +28,7 @@ pub struct Grid {
     /// The addresses of the parameter struct.
     pub params: Range<usize>,
     pub tensors: Tensors,
+    pub history: RefCell<GlobalHistory>,
 }
 
 /// A thread at a place in the code. Warps are numbered through the cluster.
@@ -138,6 +141,8 @@ pub struct Cluster {
     pub writes: Vec<(usize, Vec<u8>)>,
     /// The threads that wait for a flag.
     pub flag_waiters: Vec<(usize, usize)>,
+    /// What its threads have acquired from flags and atomics.
+    pub known: Clocks,
     /// The thread that is running.
     pub caller: Caller,
     /// Whether its hook must return to the scheduler, and whether that must choose a warp anew.
@@ -189,6 +194,7 @@ impl Cluster {
             latest_transfers,
             writes: Vec::new(),
             flag_waiters: Vec::new(),
+            known: Clocks::default(),
             caller: Caller::default(),
             pause: false,
             reschedule: false,

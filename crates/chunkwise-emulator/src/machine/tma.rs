@@ -5,7 +5,7 @@ use std::ptr::with_exposed_provenance;
 use std::slice;
 
 use super::memory::{Place, global};
-use super::race::{IN_FLIGHT, Kind, Stamp};
+use super::race::{Kind, Stamp};
 use super::state::{Cluster, lanes_of};
 use super::{Outcome, ensure};
 use crate::tensor_map::{Map, swizzled};
@@ -60,7 +60,7 @@ impl Cluster {
         let mut data = vec![0; map.box_bytes()];
         for run in map.runs(at) {
             let bytes = run.bytes.len();
-            self.check_global(run.address, bytes, "read by a TMA load")?;
+            self.touch_global(run.address, bytes, self.stamp(Kind::CopyRead))?;
             // SAFETY: just checked.
             data[run.bytes].copy_from_slice(unsafe { global(run.address, bytes) });
         }
@@ -75,12 +75,12 @@ impl Cluster {
     pub fn tma_store(&mut self, map: usize, at: usize, rank: u32, source: usize) -> Outcome {
         let (map, at, source) = self.check_box(map, at, rank, source)?;
         ensure!(at.iter().all(|&x| x >= 0), "a TMA store cannot start at {at:?}");
-        let (bytes, mut read) = (map.box_bytes(), self.stamp(Kind::TmaRead));
-        read.time = IN_FLIGHT;
+        let (bytes, read) = (map.box_bytes(), self.stamp(Kind::TmaRead).in_flight());
         self.touch(source, bytes, read)?;
         let data = permute(self.shared(source, bytes), source.offset, &map);
+        let write = self.stamp(Kind::TmaStoreWrite).in_flight();
         for run in map.with_whole_pieces().runs(at) {
-            self.check_global(run.address, run.bytes.len(), "write by a TMA store")?;
+            self.touch_global(run.address, run.bytes.len(), write)?;
             self.writes.push((run.address, data[run.bytes].into()));
         }
         self.thread().stores.push(Store { source, bytes, read });

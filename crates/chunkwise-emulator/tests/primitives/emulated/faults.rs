@@ -121,13 +121,22 @@ fn unwritten_shared_memory_and_sums_in_flight_are_nan() {
 }
 
 #[test]
-fn the_seed_chooses_the_order_of_blocks() {
-    let saw_the_other = |seed| {
+fn races_in_global_memory_are_caught() {
+    let faults = [1, 2, 3].map(|fault| (fault, "receive", "of a tensor of 260 bytes\n  earlier"));
+    assert_caught("handed", Launch::new(2, 64, 0), 65, &faults);
+}
+
+#[test]
+fn the_seed_chooses_the_order() {
+    let tickets = |seed| {
         let rig = Rig::Emulated(Emulator::hopper(2).with_seed(seed));
-        let values = run(&rig, "unordered", Launch::new(2, 1, 0), 4, 0).unwrap();
-        [values[2], values[3]].map(f32::to_bits)
+        let values = run(&rig, "tickets", Launch::new(2, 64, 0), 129, 0).unwrap();
+        values[..128].iter().map(|x| x.to_bits()).collect::<Vec<_>>()
     };
-    assert_eq!([0, 1].map(saw_the_other), [[1, 0], [0, 1]]);
+    assert!(tickets(0).into_iter().eq((0..128).rev()));
+    assert!(tickets(1).into_iter().eq(0..128));
+    assert_eq!(tickets(4), tickets(4));
+    assert_ne!(tickets(4), tickets(12));
 }
 
 #[test]

@@ -32,7 +32,7 @@ extern "C" __global__ void accesses(const __grid_constant__ Params params) {
     ptx::cp_async<4>(shared + thread, global + thread);  // copy
     ptx::cp_async_commit();
     if (fault != 10) ptx::cp_async_wait<0>();
-    global[thread - (fault == 11)] = z + near + far + shared[thread] + thread / (fault != 12);  // write
+    global[thread - (fault == 11 && !thread)] = z + near + far + shared[thread] + thread / (fault != 12);  // write
 }
 
 extern "C" __global__ void unwritten(const __grid_constant__ Params params) {
@@ -57,11 +57,26 @@ extern "C" __global__ void waits(const __grid_constant__ Params params) {
     }
 }
 
-// Each block tells whether it saw the other's write, for which it does not wait.
-extern "C" __global__ void unordered(const __grid_constant__ Params params) {
+// Block 0 of two, of 64 threads each, hands 64 values to block 1. Buffer 0 has those, and then a flag.
+extern "C" __global__ void handed(const __grid_constant__ Params params) {
+    const int fault = params.numbers[0];
     u32* values = params.buffer<u32>(0);
-    values[blockIdx.x] = 1;
-    values[2 + blockIdx.x] = values[1 - blockIdx.x];
+    if (blockIdx.x == 0) {
+        values[threadIdx.x] = 1;
+        if (fault != 1) __syncthreads();
+        if (threadIdx.x == 0) ptx::flag_release(values + 64, 1);
+    } else {
+        if (fault != 2) ptx::flag_acquire(values + 64, 1);
+        const u32 value = values[threadIdx.x ^ 32];  // receive
+        if (fault != 3) __syncthreads();
+        values[threadIdx.x] = value + 1;
+    }
+}
+
+// Each thread notes how many came before it.
+extern "C" __global__ void tickets(const __grid_constant__ Params params) {
+    u32* values = params.buffer<u32>(0);
+    values[blockIdx.x * blockDim.x + threadIdx.x] = atomicAdd(values + gridDim.x * blockDim.x, 1);
 }
 
 extern "C" __global__ void __launch_bounds__(512, 1) registers(const __grid_constant__ Params params) {
