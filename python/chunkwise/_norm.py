@@ -54,7 +54,9 @@ class _GatedRmsNorm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> Results:
-        inputs, d_out = ctx.saved_tensors, in_memory(d_out)
-        wanted = ctx.needs_input_grad[:3]
-        run = partial(_native.gated_rms_norm_backward, *inputs, *ctx.options, d_out, wanted)
-        return *first_derivative("gated_rms_norm", run, *inputs, d_out), None, None
+        (x, gate, weight), (activation, eps) = ctx.saved_tensors, ctx.options
+        d_out, wanted = in_memory(d_out), ctx.needs_input_grad[:3]
+        run = partial(
+            _native.gated_rms_norm_backward, x, gate, weight, activation, eps, d_out, wanted
+        )
+        return *first_derivative("gated_rms_norm", run, x, gate, weight, d_out), None, None

@@ -1,7 +1,5 @@
 """The functions of the causal-conv1d package, for any width up to 16 and any strides."""
 
-from typing import cast
-
 import torch
 from torch import Tensor
 
@@ -88,4 +86,4 @@ def _oldest_first(rings: Tensor, lengths: Tensor, added: int) -> Tensor:
         raise wrong_shape("cache_seqlens", f"[B] = [{len(rings)}]", lengths)
     size = rings.shape[2]
     steps = torch.arange(added, added + size, device=rings.device)
-    return cast(Tensor, (lengths[:, None, None] + steps) % max(size, 1)).expand(rings.shape)
+    return ((lengths[:, None, None] + steps) % max(size, 1)).expand(rings.shape)

@@ -1,0 +1,131 @@
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import chunkwise
+import reference
+from reference import FLOATS, TOLERANCE, assert_near
+
+pytestmark = pytest.mark.usefixtures("device")
+
+
+def layer(tokens=70, *, batch=1, states=None, dtype=torch.float32, size=32):
+    """One key head under two value heads, with slow decay, so that the state matters."""
+    return {
+        "q": torch.randn(batch, tokens, 1, size).to(dtype),
+        "k": F.normalize(torch.randn(batch, tokens, 1, size), dim=-1).to(dtype),
+        "v": torch.randn(batch, tokens, 2, size).to(dtype),
+        "log_decay": -0.1 * torch.rand(batch, tokens, 2),
+        "beta": torch.rand(batch, tokens, 2),
+        "state": torch.randn(states or batch, 2, size, size),
+    }
+
+
+def check(arguments, plain=None):
+    """`plain` spells the same call without the fused options."""
+    o, final = chunkwise.linear_attention(**arguments, return_state=True)
+    want_o, want_final = reference.attention(**(plain or arguments))
+    assert (o.dtype, final.dtype) == (arguments["v"].dtype, torch.float32)
+    assert_near(o, want_o)
+    assert_near(final, want_final, TOLERANCE[o.dtype])
+
+
+def unit_vectors(tokens, dtype=torch.float32):
+    return torch.eye(128, dtype=dtype)[0].expand(1, tokens, 1, 128)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("tokens", [1, 130])
+def test_gated_delta_rule_matches_the_recurrence(dtype, tokens):
+    check(layer(tokens, batch=2, dtype=dtype, size=128))
+
+
+@pytest.mark.parametrize("delta", [False, True])
+@pytest.mark.parametrize("decay_shape", [None, (2,), (1, 70, 2), (1, 70, 2, 32)])
+def test_each_member_of_the_family_matches_the_recurrence(delta, decay_shape):
+    arguments = layer() | {"log_decay": decay_shape and -torch.rand(decay_shape), "scale": 0.3}
+    check(arguments if delta else arguments | {"beta": None})
+
+
+@pytest.mark.parametrize("lower_bound", [None, -3.0])
+def test_the_fused_norm_gate_and_sigmoid_equal_the_separate_ones(lower_bound):
+    raw = layer() | {"log_decay": torch.randn(1, 70, 2), "beta": torch.randn(1, 70, 2)}
+    gate = chunkwise.Gate(torch.tensor([-3.0, 0.5]), torch.tensor([0.7, -2.0]), lower_bound)
+    step, rate = raw["log_decay"].double() + gate.dt_bias, gate.a_log.double().exp()
+    plain = raw | {x: raw[x] / (raw[x].square().sum(-1, True) + 0.5).sqrt() for x in "qk"}
+    plain["beta"] = 1.5 * raw["beta"].sigmoid()
+    plain["log_decay"] = (
+        -rate * F.softplus(step) if lower_bound is None else lower_bound * (rate * step).sigmoid()
+    )
+    check(raw | dict(normalize_qk=True, qk_eps=0.5, gate=gate, beta_sigmoid_scale=1.5), plain)
+
+
+@pytest.mark.parametrize("index", [torch.int32, torch.int64])
+def test_packed_sequences_keep_apart_and_padding_is_zero(index):
+    check(layer(90, states=4) | {"cu_seqlens": torch.tensor([0, 3, 3, 69, 85], dtype=index)})
+
+
+def test_no_tokens_pass_the_state_through():
+    arguments = layer(0)
+    o, final = chunkwise.linear_attention(**arguments, return_state=True)
+    assert o.shape == (1, 0, 2, 32)
+    assert torch.equal(final, arguments["state"])
+
+
+def test_a_pool_reads_and_writes_the_named_slots():
+    arguments, slots = layer(5, batch=3), torch.randn(5, 2, 32, 32)
+    before, read = slots.clone(), torch.tensor([4, 3, 3])
+    pool = chunkwise.Pool(slots, read, torch.tensor([0, 1, 3]), torch.tensor([2, 5, 5]), 3)
+    o, final = chunkwise.linear_attention(**arguments | {"state": pool})
+    start = torch.cat([before[4:], torch.zeros(2, 2, 32, 32)])
+    want_o, after_all = reference.attention(**arguments | {"state": start})
+    two_tokens = {name: x[:, :2] for name, x in arguments.items()} | {"state": start}
+    assert final is None
+    assert_near(o[:2], want_o[:2])
+    assert not o[2].any()
+    assert_near(slots[0], reference.attention(**two_tokens)[1][0])
+    assert_near(slots[1], after_all[1])
+    assert torch.equal(slots[2:], before[2:])
+
+
+def test_the_delta_rule_halves_the_gap_with_each_token():
+    e = unit_vectors(4)
+    o, final = chunkwise.linear_attention(e, e, e, beta=torch.full((1, 4, 1), 0.5), scale=1)
+    assert (o[0, :, 0, 0].tolist(), final) == ([0.5, 0.75, 0.875, 0.9375], None)
+
+
+@pytest.mark.parametrize("log_decay", [-20.0, -math.inf])
+def test_strong_decay_forgets_without_overflow(log_decay):
+    e, beta = unit_vectors(65, torch.bfloat16), torch.full((1, 65, 1), 0.5)
+    decay = torch.full((1, 65, 1), log_decay)
+    o, _ = chunkwise.linear_attention(e, e, e, beta=beta, log_decay=decay, scale=1)
+    assert torch.equal(o, e / 2)
+
+
+def test_a_state_beyond_f16_reaches_an_f32_out():
+    e, out = unit_vectors(3, torch.float16), torch.empty(1, 3, 1, 128)
+    options = dict(beta=torch.zeros(1, 3, 1), state=torch.full((1, 1, 128, 128), 1e5), scale=1)
+    assert chunkwise.linear_attention(e, e, e, **options, out=out)[0] is out
+    assert_near(out, torch.full_like(out, 1e5), TOLERANCE[torch.float16])
+
+
+def test_the_norm_adds_its_epsilon_under_the_root():
+    e = unit_vectors(1)
+    _, final = chunkwise.linear_attention(e, e * 1e-3, e, normalize_qk=True, return_state=True)
+    assert final[0, 0, 0, 0].item() == pytest.approx(math.sqrt(0.5), rel=1e-5)
+
+
+@pytest.mark.parametrize("name", ["q", "k", "v", "log_decay", "beta", "state", "a_log", "dt_bias"])
+def test_it_runs_with_gradients_on_but_has_none_to_give(name):
+    tensors = layer(3) | {"a_log": torch.zeros(2), "dt_bias": torch.zeros(2)}
+    tensors[name].requires_grad_()
+    gate = chunkwise.Gate(tensors.pop("a_log"), tensors.pop("dt_bias"))
+    results = chunkwise.linear_attention(**tensors, gate=gate, return_state=True)
+    with torch.no_grad():
+        wanted = chunkwise.linear_attention(**tensors, gate=gate, return_state=True)
+    for result, want in zip(results, wanted, strict=True):
+        assert torch.equal(result, want)
+        with pytest.raises(NotImplementedError, match="linear_attention has no backward"):
+            result.sum().backward()
