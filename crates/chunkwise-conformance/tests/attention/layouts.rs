@@ -46,6 +46,13 @@ pub fn odd_views(target: &Target) {
     case.check(target);
 }
 
+/// TMA would write the rest of the 16 bytes in which a row ends.
+pub fn gaps_after_the_output_rows_are_kept(target: &Target) {
+    let mut case = Recipe { tokens: 66, dims: [32, 28], ..Recipe::default() }.draw();
+    case.out.layout = Layout::dense().padded(2, 4);
+    case.check(target);
+}
+
 pub fn a_type_for_each_tensor(target: &Target) {
     for (tokens, [a, b, c]) in
         [(66, [BF16, F16, F32]), (1, [F16, F32, BF16]), (66, [F32, BF16, F16])]

@@ -39,7 +39,7 @@ struct Granule {
 /// A launch's accesses to global memory.
 #[derive(Default)]
 pub struct GlobalHistory {
-    pages: Vec<Box<[Granule; PAGE_GRANULES]>>,
+    pages: Vec<Box<[Granule]>>,
     /// From a page's number to its index, and the same for some that were used lately.
     indices: HashMap<usize, usize>,
     recent: [(usize, usize); 32],

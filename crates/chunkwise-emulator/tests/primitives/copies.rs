@@ -1,8 +1,20 @@
-//! `cp.async` and TMA.
+//! Wide stores, `cp.async` and TMA.
 
 use chunkwise_cuda::{Launch, Swizzle};
 
 use crate::rig::{Params, Rig, assert_same, kernel};
+
+pub fn wide_stores_are_made_only_where_wanted(rig: &Rig) {
+    let out = rig.output::<u32>(64);
+    rig.launch(
+        &kernel!("copies", "wide_stores"),
+        Launch::new(1, 8, 0),
+        Params::new(&[out.data], &[]),
+    );
+    let is_stored = |i: u32| (i / 8) & [1, 1, 1, 1, 2, 2, 4, 0][i as usize % 8] != 0;
+    let expected: Vec<u32> = (0..64).map(|i| if is_stored(i) { i % 8 } else { u32::MAX }).collect();
+    assert_same("words", &out.read(), &expected);
+}
 
 pub fn cp_async_copies_and_fills_with_zeros(rig: &Rig) {
     let values: Vec<u8> = (0..2048).map(|i| (i % 251 + 1) as u8).collect();

@@ -1,4 +1,14 @@
 #include "ptx/cp_async.cuh"
+#include "ptx/global.cuh"
+
+// Thread t has 8 words of buffer 0. Its bits choose which of three stores it makes.
+extern "C" __global__ void wide_stores(const __grid_constant__ Params params) {
+    const u32 thread = threadIdx.x;
+    u32* words = params.buffer<u32>(0) + 8 * thread;
+    ptx::store_global<4>(words, {0, 1, 2, 3}, thread & 1);
+    ptx::store_global<2>(words + 4, {4, 5}, thread & 2);
+    ptx::store_global<1>(words + 6, {6}, thread & 4);
+}
 
 // Thread t copies 32 bytes as 16 (of which it reads t % 17), 8 and 4 and 4, in two groups.
 extern "C" __global__ void thread_copies(const __grid_constant__ Params params) {
