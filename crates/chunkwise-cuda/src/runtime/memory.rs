@@ -42,6 +42,17 @@ impl DeviceBuffer {
         unsafe { call!(cuMemcpyHtoD_v2(self.address, source.as_ptr().cast(), self.bytes)) }
     }
 
+    /// Queues a copy of `source` over all of it.
+    ///
+    /// # Panics
+    /// If `source` has another size.
+    pub fn copy_from(&mut self, source: &Self) -> Result<()> {
+        assert_eq!(source.bytes, self.bytes);
+        let (_entered, stream) = (self.device.enter()?, Stream::default().raw().cast());
+        // SAFETY: both ranges are `self.bytes` long, and a buffer waits for queued work when freed.
+        unsafe { call!(cuMemcpyDtoDAsync_v2(self.address, source.address, self.bytes, stream)) }
+    }
+
     /// Copies all of it to the host.
     ///
     /// # Panics

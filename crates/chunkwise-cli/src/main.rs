@@ -1,0 +1,71 @@
+//! The `chunkwise` command.
+
+#![forbid(unsafe_code)]
+
+mod check;
+mod doctor;
+mod file;
+mod host;
+mod layer;
+mod limit;
+mod machine;
+mod run;
+
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::Parser;
+
+/// Kernels for hybrid language models, on CUDA and the CPU
+#[derive(Parser)]
+#[command(name = "chunkwise", version)]
+enum Command {
+    /// Run a Gated DeltaNet layer's conv and attention on the best device, check them and time them
+    Run {
+        /// The layer's inputs, as safetensors: qkv, conv_weight, a, b, A_log, dt_bias, and optionally
+        /// conv_bias, head_dims and cu_seqlens [default: a built-in layer of Qwen3.5's shape]
+        file: Option<PathBuf>,
+        /// Write the layer's `out` and `state` to this safetensors file, if the check passes
+        #[arg(short, long)]
+        out: Option<PathBuf>,
+    },
+    /// Say what was found on this machine, and why a GPU is or is not used
+    Doctor,
+}
+
+/// Standard output, for which a reader that has left is no reason to stop.
+struct Console;
+
+impl Write for Console {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        match io::stdout().write(bytes) {
+            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(bytes.len()),
+            outcome => outcome,
+        }
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        io::stdout().flush()
+    }
+}
+
+/// `text` on one line, with nothing in it that a terminal would obey. Paths and tensor names come
+/// from outside.
+fn printable(text: impl ToString) -> String {
+    let show = |c: char| match c {
+        '\\' | '\'' | '"' => c.to_string(),
+        _ => c.escape_debug().to_string(),
+    };
+    text.to_string().chars().map(show).collect()
+}
+
+fn main() -> ExitCode {
+    let outcome = match Command::parse() {
+        Command::Run { file, out } => run::run(file.as_deref(), out.as_deref(), &mut Console),
+        Command::Doctor => doctor::report(&mut Console).map_err(Into::into),
+    };
+    let Err(error) = outcome else { return ExitCode::SUCCESS };
+    let _ = writeln!(io::stderr(), "error: {}", printable(format!("{error:#}")));
+    ExitCode::FAILURE
+}
