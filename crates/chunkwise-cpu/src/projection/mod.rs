@@ -14,6 +14,7 @@ use fearless_simd::prelude::*;
 use fearless_simd::{Level, dispatch};
 
 use crate::Cpu;
+use crate::processor::{LINE_BYTES, prefetch};
 use crate::rows::Row;
 use crate::tasks::Tasks;
 
@@ -131,6 +132,16 @@ fn add_dots<S: Simd, const TOKENS: usize>(
 }
 
 impl ProjectionPlan<'_> {
+    /// Spans are too short and too far apart for the processor to foresee.
+    #[inline(always)]
+    fn prefetch_weights(&self, [head, within]: [usize; 2], start: usize, len: usize) {
+        let weight = &self.problem.inputs.weight;
+        let first = weight.address(&[head, within, start]);
+        for offset in (0..len * weight.dtype().size()).step_by(LINE_BYTES) {
+            prefetch(first.wrapping_add(offset));
+        }
+    }
+
     /// # Safety
     /// The tensors are alive in host memory, and this tile of `out` is the caller's to write.
     #[inline(always)]
@@ -160,6 +171,11 @@ impl ProjectionPlan<'_> {
                     // Past the tile's end the last row is repeated, into sums that nobody reads.
                     let [head, within] = place(column.min(columns.end - 1));
                     let row = Row::new(&inputs.weight, &[head, within, start], 2);
+                    self.prefetch_weights(
+                        place((column + BLOCK_COLUMNS).min(columns.end - 1)),
+                        start,
+                        len,
+                    );
                     // SAFETY: the caller's contract, and the span is inside the row.
                     *weight = unsafe {
                         if len.is_multiple_of(PADDING) {

@@ -40,9 +40,15 @@ impl<'t> Blocks<'t> {
         &self.buffer
     }
 
-    /// Fills in each block's maximum and returns the row's, or `None` if the row has a NaN.
+    /// Fills in each block's maximum and returns the row's, or `None` if the row has a NaN. After
+    /// each block it calls `seen(block, the block's maximum, the row's so far)`.
     #[inline(always)]
-    pub fn find_maxima<S: Simd>(&mut self, simd: S, maxima: &mut [f32]) -> Option<f32> {
+    pub fn find_maxima<S: Simd>(
+        &mut self,
+        simd: S,
+        maxima: &mut [f32],
+        mut seen: impl FnMut(usize, f32, f32),
+    ) -> Option<f32> {
         const CHAINS: usize = 4;
         let lowest = S::f32s::splat(simd, f32::NEG_INFINITY);
         let (mut nan, mut overall) = (lowest.is_nan(), f32::NEG_INFINITY);
@@ -57,6 +63,7 @@ impl<'t> Blocks<'t> {
             }
             *maximum = most[0].max(most[1]).max(most[2].max(most[3])).reduce_max();
             overall = overall.max(*maximum);
+            seen(block, *maximum, overall);
         }
         nan.all_false().then_some(overall)
     }

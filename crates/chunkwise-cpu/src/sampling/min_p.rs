@@ -76,7 +76,21 @@ unsafe fn renormalize<S: Simd>(simd: S, problem: &MinPProblem, row: usize, scrat
     let maxima = &mut scratch[..inputs.vocab.div_ceil(BLOCK_LEN)];
     // SAFETY: the caller's contract.
     let (mut probs, min_p) = unsafe { (Blocks::new(&inputs.probs, row), inputs.min_p.at(row)) };
-    let maximum = probs.find_maxima(simd, maxima).unwrap_or(f32::NAN);
+    let store = |block: usize, values: &Block| {
+        let start = block * BLOCK_LEN;
+        // SAFETY: the caller's contract, and the slice ends where the row does.
+        unsafe {
+            Row::new(out, &[row, start], 1)
+                .store(simd, &values[..BLOCK_LEN.min(inputs.vocab - start)])
+        }
+    };
+    // The cut only rises, so most blocks are known to be zeros at once, and writing overlaps reading.
+    let zero_early = |block, most: f32, so_far: f32| {
+        if most < min_p * so_far {
+            store(block, &[0.0; BLOCK_LEN]);
+        }
+    };
+    let maximum = probs.find_maxima(simd, maxima, zero_early).unwrap_or(f32::NAN);
     let cut = min_p * maximum;
     let mut results = [0.0; BLOCK_LEN];
 
@@ -100,32 +114,20 @@ unsafe fn renormalize<S: Simd>(simd: S, problem: &MinPProblem, row: usize, scrat
     }
     let divisor = sum.max(LEAST_DIVISOR);
 
-    let mut block = 0;
-    while block < maxima.len() {
-        let start = block * BLOCK_LEN;
-        let target = Row::new(out, &[row, start], 1);
-        let dropped = if out.is_dense_along(1) {
-            maxima[block..].iter().position(|&most| most >= cut).unwrap_or(maxima.len() - block)
-        } else {
-            0
-        };
-        if dropped > 0 {
-            let len = (dropped * BLOCK_LEN).min(inputs.vocab - start);
-            // SAFETY: the caller's contract, and these elements are dense and inside the row.
-            unsafe { out.address(&[row, start]).write_bytes(0, len * out.dtype().size()) };
-            block += dropped;
-        } else {
-            map_kept(
-                simd,
-                probs.read(simd, block),
-                cut,
-                &mut results,
-                #[inline(always)]
-                |p| p / divisor,
-            );
-            // SAFETY: the caller's contract, and the slice ends where the row does.
-            unsafe { target.store(simd, &results[..BLOCK_LEN.min(inputs.vocab - start)]) };
-            block += 1;
+    let mut so_far = f32::NEG_INFINITY;
+    for (block, &most) in maxima.iter().enumerate() {
+        so_far = so_far.max(most);
+        if most < min_p * so_far {
+            continue;
         }
+        map_kept(
+            simd,
+            probs.read(simd, block),
+            cut,
+            &mut results,
+            #[inline(always)]
+            |p| p / divisor,
+        );
+        store(block, &results);
     }
 }

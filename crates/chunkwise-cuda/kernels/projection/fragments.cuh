@@ -18,10 +18,10 @@ __device__ inline void transpose_in_quads(Vector<u32, 4>& words) {
 }
 
 // Stores 16 tokens of 2 kCount columns, after adding `biases`, which start at `first_column` too.
-// It leaves `sums` undefined.
+// Tokens before `least_token` are left out. It leaves `sums` undefined.
 template <int kCount>
 __device__ inline void store_fragments(const Operands& operands, float (&sums)[kCount], const float* biases,
-                                       i64 first_token, i64 first_column) {
+                                       i64 least_token, i64 first_token, i64 first_column) {
     static_assert(kCount % 16 == 0);
     const TokenRows& out = operands.out;
     const int lane = threadIdx.x % kWarpSize, pair = lane % 4 * 2;
@@ -31,7 +31,9 @@ __device__ inline void store_fragments(const Operands& operands, float (&sums)[k
     for (int half = 0; half < 2; ++half) {
         const i64 token = first_token + 8 * half + lane / 4;
         start[half] = out.offset(token) + out.last.offset(first_column);
-        end[half] = token < operands.tokens ? clamped<i64>(operands.columns - first_column, 0, 2 * kCount) : 0;
+        end[half] = token >= least_token && token < operands.tokens
+                        ? clamped<i64>(operands.columns - first_column, 0, 2 * kCount)
+                        : 0;
     }
     if (out.in_pieces && out.last.dtype == (kSame<Element, bf16> ? DType::kBf16 : DType::kF16)) {
 #pragma unroll

@@ -1,126 +1,141 @@
 // The projection on `mma.sync`, for any GPU and any layout: tiles of 128 tokens and 128 columns.
 //
-// Grid: blocks loop over tiles. Eight warps each keep 64 tokens of 32 columns, and all fill a ring of
-// stages: by `cp.async` from rows that are aligned pieces, and else element by element.
+// Grid: blocks loop over tiles. Four warps each keep 64 tokens of 64 columns, and all fill a ring of
+// stages: by `cp.async` if kInPieces, and else element by element. A warp loads the fragments of the next
+// 16 terms while it multiplies these.
 #include "projection/fragments.cuh"
 #include "ptx/cp_async.cuh"
-#include "ptx/mma.cuh"
+#include "tile/block.cuh"
 #include "tile/swizzled.cuh"
 
 using Params = Operands;
 static_assert(sizeof(Params) == kParamBytes);
 
-constexpr int kThreads = 256;
 constexpr int kTileLen = 128;
-constexpr int kWarpTokens = 64, kWarpColumns = 32;
+constexpr int kThreads = kTileLen;
+constexpr int kWarpLen = 64;
+constexpr int kWarpBlocks = kWarpLen / kBlock;
 constexpr int kStepLen = kPanelColumns;
+constexpr int kStepBlocks = kStepLen / kBlock;
 constexpr int kStages = 3;
 constexpr int kBandTiles = 12;
 constexpr int kPieceLen = 8;
 constexpr int kRowPieces = kStepLen / kPieceLen;
-constexpr int kRowStep = kThreads / kRowPieces;
-constexpr int kRowsEach = kTileLen / kRowStep;
 
 using Tile = SwizzledTile<Element, kTileLen, kStepLen>;
+using Rows = const Element* [kTileLen];
 
 struct Shared {
     Tile x[kStages], weight[kStages];
+    Rows x_rows, weight_rows;
     float biases[kTileLen];
 };
 static_assert(sizeof(Shared) == kSharedBytes);
 
-// The rows of one operand that this thread loads a piece of.
-struct Source {
-    const Element* rows[kRowsEach];
-
-    __device__ void load(Tile& tile, i64 start, i64 inner, bool in_pieces, i64 stride) const {
-        const u32 column = threadIdx.x % kRowPieces * kPieceLen;
-        const i64 first = start + column;
-        if (in_pieces) {
-            const bool inside = first < inner;
+// Fills a tile from `start` along the summed axis on, with zeros from `inner` on.
+__device__ void fill(Tile& tile, const Rows& rows, i64 stride, i64 start, i64 inner) {
+    const u32 column = threadIdx.x % kRowPieces * kPieceLen;
+    const i64 first = start + column;
+    const auto row = [](u32 i) { return threadIdx.x / kRowPieces + i * (kThreads / kRowPieces); };
+    if constexpr (kInPieces) {
+        // No load from shared memory may pass a copy, so they all come first.
+        const Element* sources[kRowPieces];
 #pragma unroll
-            for (int i = 0; i < kRowsEach; ++i) {
-                ptx::cp_async(tile.at(threadIdx.x / kRowPieces + i * kRowStep, column), rows[i] + (inside ? first : 0),
-                              inside ? 16 : 0);
-            }
-            return;
-        }
+        for (u32 i = 0; i < kRowPieces; ++i) sources[i] = rows[row(i)] + (first < inner ? first : 0);
 #pragma unroll
-        for (int i = 0; i < kRowsEach; ++i) {
+        for (u32 i = 0; i < kRowPieces; ++i) ptx::cp_async(tile.at(row(i), column), sources[i], first < inner ? 16 : 0);
+    } else {
+#pragma unroll 1
+        for (u32 i = 0; i < kRowPieces; ++i) {
             Vector<Element, kPieceLen> piece;
 #pragma unroll
             for (int j = 0; j < kPieceLen; ++j)
-                piece.at[j] = first + j < inner ? rows[i][(first + j) * stride] : Element{0};
-            *reinterpret_cast<Vector<Element, kPieceLen>*>(tile.at(threadIdx.x / kRowPieces + i * kRowStep, column)) =
-                piece;
+                piece.at[j] = first + j < inner ? rows[row(i)][(first + j) * stride] : Element{0};
+            *reinterpret_cast<Vector<Element, kPieceLen>*>(tile.at(row(i), column)) = piece;
+        }
+    }
+}
+
+// A warp's operands for 16 terms.
+struct Fragments {
+    u32 x[kWarpBlocks][4], weight[kWarpBlocks][4];
+
+    __device__ void load(Shared& shared, u32 stage, u32 k) {
+        constexpr auto kAsStored = ptx::Orientation::kAsStored;
+        const u32 warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
+#pragma unroll
+        for (u32 i = 0; i < kWarpBlocks; ++i) {
+            const u32 token = warp / 2 * kWarpLen + kBlock * i + lane % 16;
+            const u32 column = warp % 2 * kWarpLen + kBlock * i + lane / 16 * 8 + lane % 8;
+            ptx::load_matrices<kAsStored>(x[i], shared.x[stage].at(token, k + lane / 16 * 8));
+            ptx::load_matrices<kAsStored>(weight[i], shared.weight[stage].at(column, k + lane / 8 % 2 * 8));
+        }
+    }
+
+    __device__ void multiply(float (&sums)[kWarpBlocks][2 * kWarpBlocks][4]) const {
+#pragma unroll
+        for (int m = 0; m < kWarpBlocks; ++m) {
+#pragma unroll
+            for (int n = 0; n < 2 * kWarpBlocks; ++n)
+                ptx::mma<Element>(sums[m][n], x[m], weight[n / 2][n % 2 * 2], weight[n / 2][n % 2 * 2 + 1]);
         }
     }
 };
 
-extern "C" __global__ void __launch_bounds__(kThreads, 1) projection_mma(const __grid_constant__ Params params) {
-    using ptx::Orientation;
+extern "C" __global__ void __launch_bounds__(kThreads) projection_mma(const __grid_constant__ Params params) {
     Shared& shared = ptx::shared_memory<Shared>();
-    const u32 warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
-    const u32 warp_token = warp / 4 * kWarpTokens, warp_column = warp % 4 * kWarpColumns;
+    const auto fill_x = [&](u32 stage, i64 start) {
+        fill(shared.x[stage], shared.x_rows, params.x.last.stride[0], start, params.inner);
+    };
+    const auto fill_weight = [&](u32 stage, i64 start) {
+        fill(shared.weight[stage], shared.weight_rows, params.weight.stride[2], start, params.inner);
+        ptx::cp_async_commit();
+    };
     const i64 down = ceil_div<i64>(params.tokens, kTileLen), across = ceil_div<i64>(params.columns, kTileLen);
     for (i64 tile = blockIdx.x; tile < down * across; tile += gridDim.x) {
         const TilePlace place = place_tile(tile, down, across, kBandTiles);
         const i64 token = place.down * kTileLen, column = place.across * kTileLen;
-        Source x, weight;
-#pragma unroll
-        for (int i = 0; i < kRowsEach; ++i) {
-            const u32 row = threadIdx.x / kRowPieces + i * kRowStep;
-            x.rows[i] = params.x.last.at<Element>(params.x_offset(token + row));
-            weight.rows[i] = params.weight.at<Element>(params.weight_offset(column + row));
-        }
-        const auto load = [&](u32 stage, i64 start) {
-            if (start < params.inner) {
-                x.load(shared.x[stage], start, params.inner, params.x.in_pieces, params.x.last.stride[0]);
-                weight.load(shared.weight[stage], start, params.inner, params.weight_in_pieces,
-                            params.weight.stride[2]);
-            }
-            ptx::cp_async_commit();
-        };
-#pragma unroll 1
-        for (int stage = 0; stage < kStages - 1; ++stage) load(stage, stage * kStepLen);
-        if (threadIdx.x < kTileLen) shared.biases[threadIdx.x] = params.bias_of(column + threadIdx.x);
-
-        float sums[kWarpTokens / 16][kWarpColumns / 8][4] = {};
-        u32 stage = 0;
-        for (i64 start = 0; start < params.inner; start += kStepLen, stage = (stage + 1) % kStages) {
-            ptx::cp_async_wait<kStages - 2>();
-            __syncthreads();
-            load((stage + kStages - 1) % kStages, start + (kStages - 1) * kStepLen);
-#pragma unroll
-            for (u32 k = 0; k < kStepLen; k += 16) {
-                u32 weights[kWarpColumns / 16][4];
-#pragma unroll
-                for (u32 n = 0; n < kWarpColumns / 16; ++n) {
-                    const u32 row = warp_column + 16 * n + lane / 16 * 8 + lane % 8;
-                    ptx::load_matrices<Orientation::kAsStored>(weights[n],
-                                                               shared.weight[stage].at(row, k + lane / 8 % 2 * 8));
-                }
-#pragma unroll
-                for (u32 m = 0; m < kWarpTokens / 16; ++m) {
-                    u32 inputs[4];
-                    ptx::load_matrices<Orientation::kAsStored>(
-                        inputs, shared.x[stage].at(warp_token + 16 * m + lane % 16, k + lane / 16 * 8));
-#pragma unroll
-                    for (u32 n = 0; n < kWarpColumns / 8; ++n) {
-                        ptx::mma<Element>(sums[m][n], inputs, weights[n / 2][n % 2 * 2], weights[n / 2][n % 2 * 2 + 1]);
-                    }
-                }
-            }
-        }
+        shared.x_rows[threadIdx.x] = params.x.last.at<Element>(params.x_offset(token + threadIdx.x));
+        shared.weight_rows[threadIdx.x] = params.weight.at<Element>(params.weight_offset(column + threadIdx.x));
         __syncthreads();
+#pragma unroll 1
+        for (int stage = 0; stage < kStages - 1; ++stage) {
+            fill_x(stage, stage * kStepLen);
+            fill_weight(stage, stage * kStepLen);
+        }
+        shared.biases[threadIdx.x] = params.bias_of(column + threadIdx.x);
+        ptx::cp_async_wait<kStages - 2>();
+        __syncthreads();
+
+        float sums[kWarpBlocks][2 * kWarpBlocks][4] = {};
+        Fragments fragments[2];
+        u32 stage = 0, free_stage = kStages - 1;
+        fragments[0].load(shared, stage, 0);
+#pragma unroll 1
+        for (i64 start = 0; start < params.inner; start += kStepLen) {
 #pragma unroll
-        for (u32 m = 0; m < kWarpTokens / 16; ++m) {
-            float flat[kWarpColumns / 2];
+            for (u32 k = 0; k < kStepBlocks; ++k) {
+                if (k == kStepBlocks - 1) {
+                    ptx::cp_async_wait<kStages - 2>();
+                    __syncthreads();
+                    free_stage = stage;
+                    stage = stage + 1 == kStages ? 0 : stage + 1;
+                }
+                fragments[(k + 1) % 2].load(shared, stage, (k + 1) % kStepBlocks * kBlock);
+                if (k == 0) fill_x(free_stage, start + (kStages - 1) * kStepLen);
+                if (k == 1) fill_weight(free_stage, start + (kStages - 1) * kStepLen);
+                fragments[k % 2].multiply(sums);
+            }
+        }
+        const u32 warp = threadIdx.x / kWarpSize, warp_token = warp / 2 * kWarpLen, warp_column = warp % 2 * kWarpLen;
 #pragma unroll
-            for (u32 i = 0; i < kWarpColumns / 2; ++i) flat[i] = sums[m][i / 4][i % 4];
-            store_fragments(params, flat, shared.biases + warp_column, token + warp_token + 16 * m,
+        for (u32 m = 0; m < kWarpBlocks; ++m) {
+            float flat[kWarpLen / 2];
+#pragma unroll
+            for (u32 i = 0; i < kWarpLen / 2; ++i) flat[i] = sums[m][i / 4][i % 4];
+            store_fragments(params, flat, shared.biases + warp_column, token, token + warp_token + kBlock * m,
                             column + warp_column);
         }
-        __syncthreads();
+        ptx::cp_async_wait<0>();
     }
 }

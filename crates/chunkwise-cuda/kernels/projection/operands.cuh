@@ -31,10 +31,26 @@ struct Operands {
     i64 tokens, inner, columns, width;
     bool weight_in_pieces;
 
-    // Past the last token or column these give the last one's, for sums that are never stored.
+    // Past the last token or column these give a real one's, for sums that are never stored.
     __device__ i64 x_offset(i64 token) const { return x.offset(smaller(token, tokens - 1)); }
 
     __device__ i64 weight_offset(i64 column) const { return offset_in(weight, column); }
+
+    // The same for the columns `step` apart from `column` on, with one division.
+    template <int kCount>
+    __device__ void weight_offsets(i64 (&offsets)[kCount], i64 column, int step) const {
+        column = smaller(column, columns - 1);
+        i64 within = column % width, offset = weight.offset(column / width, within);
+#pragma unroll
+        for (int i = 0; i < kCount; ++i) {
+            offsets[i] = offset;
+            if (i + 1 == kCount || (column += step) >= columns) continue;
+            offset += step * weight.stride[1];
+#pragma unroll 1
+            for (within += step; within >= width; within -= width)
+                offset += weight.stride[0] - width * weight.stride[1];
+        }
+    }
 
     __device__ float bias_of(i64 column) const { return bias.present() ? bias.load(offset_in(bias, column)) : 0.0f; }
 
@@ -53,19 +69,15 @@ private:
     }
 };
 
-// Loads `values[i]` from `offset(i)`. The type is tested once, so that the loads are in flight together.
-template <int kRank, int kCount, class Offset>
-__device__ inline void load_all(const Tensor<kRank>& tensor, float (&values)[kCount], Offset offset) {
-    const auto load_as = [&](auto example) {
-#pragma unroll
-        for (int i = 0; i < kCount; ++i) values[i] = ptx::to_float(*tensor.template at<decltype(example)>(offset(i)));
-    };
+// Calls `use` with the tensor's data as its own type. One test for many loads lets them be in flight together.
+template <int kRank, class Use>
+__device__ inline void with_type(const Tensor<kRank>& tensor, Use use) {
     if (tensor.dtype == DType::kF32)
-        load_as(f32{});
+        use(static_cast<const f32*>(tensor.data));
     else if (tensor.dtype == DType::kBf16)
-        load_as(bf16{});
+        use(static_cast<const bf16*>(tensor.data));
     else
-        load_as(f16{});
+        use(static_cast<const f16*>(tensor.data));
 }
 
 struct TilePlace {

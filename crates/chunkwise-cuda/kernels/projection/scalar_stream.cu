@@ -1,56 +1,65 @@
 // The projection of a few tokens in plain f32 arithmetic, for any types and any layout.
 //
-// Grid: warps loop over pairs of a column and a group of tokens. Lanes share the summed axis.
+// Grid: warps loop over groups of 4 tokens and 4 columns. Lanes share the summed axis.
 #include "projection/operands.cuh"
 
 using Params = Operands;
 static_assert(sizeof(Params) == kParamBytes);
 
-constexpr int kThreads = 256;
-constexpr int kGroupTokens = 4;
-constexpr int kDepth = 8;  // loads that a lane has in flight
+constexpr int kThreads = 128;
+constexpr int kGroupLen = 4;
+constexpr int kDepth = 8;  // a lane's elements of each row in one step
 
-// A lane's elements of a row for one step, with zeros past the row's end.
+// Loads one step of a group's rows, of which `count` are wanted. Past the rows' end it gives zeros.
 template <int kRank>
-__device__ void load(float (&values)[kDepth], const Tensor<kRank>& tensor, i64 row, i64 first, i64 inner) {
-    load_all(tensor, values,
-             [&](int i) { return row + smaller(first + i * kWarpSize, inner - 1) * tensor.stride[kRank - 1]; });
+__device__ void load(float (&values)[kGroupLen][kDepth], const Tensor<kRank>& tensor, const i64 (&rows)[kGroupLen],
+                     i64 count, i64 first, i64 inner) {
+    const i64 stride = tensor.stride[kRank - 1];
+    const int left = smaller<i64>(inner - first, kDepth * kWarpSize);
+    with_type(tensor, [&](auto* data) {
 #pragma unroll
-    for (int i = 0; i < kDepth; ++i) values[i] = first + i * kWarpSize < inner ? values[i] : 0.0f;
+        for (int row = 0; row < kGroupLen; ++row) {
+            const auto* source = data + rows[row] + first * stride;
+#pragma unroll
+            for (int i = 0; i < kDepth; ++i, source += kWarpSize * stride) {
+                values[row][i] = row < count && i * kWarpSize < left ? ptx::to_float(*source) : 0.0f;
+            }
+        }
+    });
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads) projection_scalar_stream(const __grid_constant__ Params params) {
     constexpr int kWarps = kThreads / kWarpSize;
     const int lane = threadIdx.x % kWarpSize;
-    const i64 groups = ceil_div<i64>(params.tokens, kGroupTokens);
-    for (i64 task = i64(blockIdx.x) * kWarps + threadIdx.x / kWarpSize; task < groups * params.columns;
-         task += i64(gridDim.x) * kWarps) {
-        const i64 column = task / groups, token = task % groups * kGroupTokens;
-        const i64 weight_row = params.weight_offset(column);
-        i64 x_rows[kGroupTokens];
+    const i64 down = ceil_div<i64>(params.tokens, kGroupLen), groups = down * ceil_div<i64>(params.columns, kGroupLen);
+    for (i64 group = i64(blockIdx.x) * kWarps + threadIdx.x / kWarpSize; group < groups;
+         group += i64(gridDim.x) * kWarps) {
+        const i64 token = group % down * kGroupLen, column = group / down * kGroupLen;
+        i64 x_rows[kGroupLen], weight_rows[kGroupLen];
 #pragma unroll
-        for (int m = 0; m < kGroupTokens; ++m) x_rows[m] = params.x_offset(token + m);
+        for (int i = 0; i < kGroupLen; ++i) x_rows[i] = params.x_offset(token + i);
+        params.weight_offsets(weight_rows, column, 1);
 
-        float sums[kGroupTokens] = {};
+        float sums[kGroupLen * kGroupLen] = {};
         for (i64 first = lane; first < params.inner; first += kDepth * kWarpSize) {
-            float weights[kDepth], inputs[kDepth];
-            load(weights, params.weight, weight_row, first, params.inner);
+            float weights[kGroupLen][kDepth], inputs[kGroupLen][kDepth];
+            load(weights, params.weight, weight_rows, kGroupLen, first, params.inner);
+            load(inputs, params.x.last, x_rows, params.tokens - token, first, params.inner);
 #pragma unroll
-            for (int m = 0; m < kGroupTokens; ++m) {
-                if (token + m >= params.tokens) break;
-                load(inputs, params.x.last, x_rows[m], first, params.inner);
+            for (int i = 0; i < kDepth; ++i) {
 #pragma unroll
-                for (int i = 0; i < kDepth; ++i) sums[m] += inputs[i] * weights[i];
+                for (int n = 0; n < kGroupLen * kGroupLen; ++n)
+                    sums[n] += inputs[n / kGroupLen][i] * weights[n % kGroupLen][i];
             }
         }
         float own = 0.0f;
 #pragma unroll
-        for (int m = 0; m < kGroupTokens; ++m) {
+        for (int n = 0; n < kGroupLen * kGroupLen; ++n) {
 #pragma unroll
             for (int distance = kWarpSize / 2; distance > 0; distance /= 2)
-                sums[m] += __shfl_xor_sync(kFullWarp, sums[m], distance);
-            if (lane == m) own = sums[m];
+                sums[n] += __shfl_xor_sync(kFullWarp, sums[n], distance);
+            if (lane == n) own = sums[n];
         }
-        if (lane < kGroupTokens) params.finish(token + lane, column, own);
+        if (lane < kGroupLen * kGroupLen) params.finish(token + lane / kGroupLen, column + lane % kGroupLen, own);
     }
 }

@@ -46,7 +46,11 @@ struct Fetcher {
         const i64 k = start + threadIdx.x % kStepLen, along = k * tensor.stride[kRank - 1];
 #pragma unroll
         for (int i = 0; i < kCount; ++i) values[i] = 0.0f;
-        if (k < inner) load_all(tensor, values, [&](int i) { return offsets[i] + along; });
+        if (k >= inner) return;
+        with_type(tensor, [&](auto* data) {
+#pragma unroll
+            for (int i = 0; i < kCount; ++i) values[i] = ptx::to_float(data[offsets[i] + along]);
+        });
     }
 
     __device__ void put(Panel<kRows>& panel) const {
@@ -55,7 +59,7 @@ struct Fetcher {
     }
 };
 
-extern "C" __global__ void __launch_bounds__(kThreads, 1)
+extern "C" __global__ void __launch_bounds__(kThreads, 2)
     projection_scalar_tiles(const __grid_constant__ Params params) {
     Shared& shared = ptx::shared_memory<Shared>();
     const int own_token = threadIdx.x / 16 * 8, own_column = threadIdx.x % 16 * 4;
@@ -67,8 +71,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
         Fetcher<kTileColumns> weight;
 #pragma unroll
         for (int i = 0; i < x.kCount; ++i) x.offsets[i] = params.x_offset(token + x.row(i));
-#pragma unroll
-        for (int i = 0; i < weight.kCount; ++i) weight.offsets[i] = params.weight_offset(column + weight.row(i));
+        params.weight_offsets(weight.offsets, column + weight.row(0), kRowStep);
         x.fetch(params.x.last, 0, params.inner);
         weight.fetch(params.weight, 0, params.inner);
 

@@ -6,6 +6,7 @@
 // Operands go from global memory straight into `mma.sync`'s registers. A lane's 16 bytes are not the
 // positions that the instruction gives it, but x and the weight are permuted alike, so the sum is right.
 #include "projection/operands.cuh"
+#include "ptx/global.cuh"
 #include "ptx/mma.cuh"
 
 struct Params {
@@ -28,16 +29,15 @@ struct Shared {
 static_assert(sizeof(Shared) == kSharedBytes);
 
 // The rows' pieces for one step: zeros for rows from `count` on, and past the rows' end.
-template <int kRows>
-__device__ void load(Piece (&pieces)[kRows][kDepth], const Element* const (&rows)[kRows], int count, i64 start,
-                     i64 inner) {
+template <int kRows, class Load>
+__device__ void load_step(Piece (&pieces)[kRows][kDepth], const Element* data, const i64 (&rows)[kRows], int count,
+                          i64 start, i64 inner, Load load) {
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
+        const Piece* source = reinterpret_cast<const Piece*>(data + rows[row] + start);
 #pragma unroll
-        for (int i = 0; i < kDepth; ++i) {
-            const bool wanted = row < count && start + i * kQuadLen < inner;
-            pieces[row][i] = wanted ? *reinterpret_cast<const Piece*>(rows[row] + start + i * kQuadLen) : Piece{};
-        }
+        for (int i = 0; i < kDepth; ++i)
+            pieces[row][i] = row < count && start + i * kQuadLen < inner ? load(source + 4 * i) : Piece{};
     }
 }
 
@@ -46,22 +46,23 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) projection_stream(cons
     Shared& shared = ptx::shared_memory<Shared>();
     const int warp = threadIdx.x / kWarpSize, quad = threadIdx.x % kWarpSize / 4, quad_lane = threadIdx.x % 4;
     const int columns = 8 * params.strips, token_rows = ceil_div(int(operands.tokens) - quad, 8);
-    const Element* x_rows[kTokens / 8];
+    i64 x_rows[kTokens / 8];
 #pragma unroll
-    for (int i = 0; i < kTokens / 8; ++i) x_rows[i] = operands.x.last.at<Element>(operands.x_offset(8 * i + quad));
+    for (int i = 0; i < kTokens / 8; ++i) x_rows[i] = operands.x_offset(8 * i + quad);
 
     for (i64 first = i64(blockIdx.x) * columns; first < operands.columns; first += i64(gridDim.x) * columns) {
-        const Element* weight_rows[kMaxStrips];
-#pragma unroll
-        for (int n = 0; n < kMaxStrips; ++n)
-            weight_rows[n] = operands.weight.at<Element>(operands.weight_offset(first + 8 * n + quad));
+        i64 weight_rows[kMaxStrips];
+        operands.weight_offsets(weight_rows, first + quad, 8);
 
         float sums[kTokens / 16][kMaxStrips][4] = {};
 #pragma unroll 1
         for (i64 start = warp * kStepLen; start < operands.inner; start += kWarps * kStepLen) {
             Piece weights[kMaxStrips][kDepth], x[kTokens / 8][kDepth];
-            load(weights, weight_rows, params.strips, start + quad_lane * kPieceLen, operands.inner);
-            load(x, x_rows, token_rows, start + quad_lane * kPieceLen, operands.inner);
+            const i64 own = start + quad_lane * kPieceLen;
+            load_step(weights, operands.weight.at<Element>(0), weight_rows, params.strips, own, operands.inner,
+                      [](const Piece* source) { return ptx::load_once(source); });
+            load_step(x, operands.x.last.at<Element>(0), x_rows, token_rows, own, operands.inner,
+                      [](const Piece* source) { return *source; });
 #pragma unroll
             for (int word = 0; word < 4 * kDepth; word += 2) {
                 const int i = word / 4, j = word % 4;

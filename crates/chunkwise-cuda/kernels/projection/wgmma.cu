@@ -5,7 +5,10 @@
 //
 // Grid: one block per multiprocessor, alone or in clusters of two. The two take neighbouring tiles of
 // tokens, and each loads every other strip of the weights for both.
-// Warpgroups 0 and 1 each multiply 64 tokens; one thread of warpgroup 2 loads.
+// Warpgroups 0 and 1 each multiply 64 tokens. In warpgroup 2, one thread of each warp loads.
+//
+// TMA is several times slower over rows outside a tensor, so none is asked for: the last tile of tokens
+// moves back, and strips past the last head repeat it. Sums that this spoils are not stored.
 #include "projection/fragments.cuh"
 #include "ptx/cluster.cuh"
 #include "tile/block.cuh"
@@ -16,6 +19,8 @@ struct Params {
     Operands operands;
     u32 cluster;
     u32 strip_rows;
+    u32 box_tokens;  // a tile's, or all if that is fewer
+    u32 heads;
     u32 tiles_down, tiles_across;  // of a cluster
 };
 static_assert(sizeof(Params) == kParamBytes);
@@ -25,6 +30,7 @@ constexpr int kStepLen = kPanelColumns;
 constexpr int kMathGroups = 2;
 constexpr int kGroupTokens = kTileTokens / kMathGroups;
 constexpr int kMathThreads = kMathGroups * kWarpgroupSize;
+constexpr int kLoaders = kWarpgroupSize / kWarpSize;
 constexpr int kBandTokens = 2048;
 
 struct Stage {
@@ -49,42 +55,48 @@ struct Cursor {
     }
 };
 
-// Calls `visit(first token, first column)` for each of this block's tiles.
+// Calls `visit(first token loaded, first token stored, first column)` for each of this block's tiles.
 template <class Visit>
 __device__ void for_each_tile(const Params& params, Visit visit) {
     const u32 tiles = params.tiles_down * params.tiles_across, cluster = params.cluster;
     for (u32 tile = blockIdx.x / cluster; tile < tiles; tile += gridDim.x / cluster) {
         const TilePlace place =
             place_tile(tile, params.tiles_down, params.tiles_across, kBandTokens / kTileTokens / cluster);
-        visit(int(place.down * cluster + blockIdx.x % cluster) * kTileTokens, int(place.across) * kTileColumns);
+        const int token = int(place.down * cluster + blockIdx.x % cluster) * kTileTokens;
+        visit(smaller<int>(token, params.operands.tokens - params.box_tokens), token, int(place.across) * kTileColumns);
     }
 }
 
-__device__ void load(const Params& params, Shared& shared) {
-    const int width = params.operands.width, inner = params.operands.inner;
-    const int first_row = blockIdx.x % params.cluster * params.strip_rows,
-              row_step = params.cluster * params.strip_rows;
+// The cluster's loaders take the strips in turn, and each block's last one takes x too.
+__device__ void load(const Params& params, Shared& shared, int loader) {
+    const int width = params.operands.width, inner = params.operands.inner, last_head = params.heads - 1;
+    const int first_row = (loader * params.cluster + blockIdx.x % params.cluster) * params.strip_rows;
+    const int row_step = kLoaders * params.cluster * params.strip_rows;
     const int head_step = row_step / width, within_step = row_step % width;
+    const bool loads_x = loader == kLoaders - 1;
+    if (first_row >= kTileColumns && !loads_x) return;
     Cursor cursor;
-    for_each_tile(params, [&](int token, int column) {
+    for_each_tile(params, [&](int token, int, int column) {
         const int first_head = (column + first_row) / width, first_within = (column + first_row) % width;
         for (int start = 0; start < inner; start += kStepLen, cursor.advance()) {
             Stage& stage = shared.stages[cursor.stage];
             ptx::Mbarrier& loaded = shared.loaded[cursor.stage];
             ptx::mbarrier_wait(shared.released[cursor.stage], cursor.parity ^ 1);
-            ptx::mbarrier_arrive_expecting(loaded, sizeof(Stage));
+            if (loads_x) {
+                ptx::mbarrier_arrive_expecting(loaded, (params.box_tokens + kTileColumns) * kStepLen * sizeof(Element));
+                ptx::tma_load(&stage.x, params.x_map, {start, token}, loaded);
+            }
             int head = first_head, within = first_within;
 #pragma unroll 1
             for (int row = first_row; row < kTileColumns; row += row_step) {
+                const int at[3] = {start, within, smaller(head, last_head)};
                 if (params.cluster > 1)
-                    ptx::tma_multicast(stage.weight.panel[0][row], params.weight_map, {start, within, head}, loaded,
-                                       0b11);
+                    ptx::tma_multicast(stage.weight.panel[0][row], params.weight_map, at, loaded, 0b11);
                 else
-                    ptx::tma_load(stage.weight.panel[0][row], params.weight_map, {start, within, head}, loaded);
+                    ptx::tma_load(stage.weight.panel[0][row], params.weight_map, at, loaded);
                 head += head_step, within += within_step;
                 if (within >= width) within -= width, ++head;
             }
-            ptx::tma_load(&stage.x, params.x_map, {start, token}, loaded);
         }
     });
     // The other block arrives on these barriers, so this one must outlast that.
@@ -103,7 +115,7 @@ __device__ void multiply(const Params& params, Shared& shared, int group) {
     };
     Cursor cursor;
     float sums[kTileColumns / 2] = {};
-    for_each_tile(params, [&](int token, int column) {
+    for_each_tile(params, [&](int token, int least_token, int column) {
         float biases[kBiasesEach];
 #pragma unroll
         for (int i = 0; i < kBiasesEach; ++i) biases[i] = params.operands.bias_of(column + i * kWarpgroupSize + thread);
@@ -137,16 +149,18 @@ __device__ void multiply(const Params& params, Shared& shared, int group) {
         ptx::wgmma_wait<0>();
         ptx::pin(sums);
         release(previous);
-        store_fragments(params.operands, sums, shared.biases[group], token + threadIdx.x / kWarpSize * 16, column);
+        store_fragments(params.operands, sums, shared.biases[group], least_token, token + threadIdx.x / kWarpSize * 16,
+                        column);
     });
 }
 
 extern "C" __global__ void __launch_bounds__(kMathThreads + kWarpgroupSize, 1)
     projection_wgmma(const __grid_constant__ Params params) {
     Shared& shared = ptx::shared_memory<Shared>();
+    const int groups = ceil_div<int>(params.box_tokens, kGroupTokens);
     if (threadIdx.x < kStages) {
         ptx::mbarrier_init(shared.loaded[threadIdx.x], 1);
-        ptx::mbarrier_init(shared.released[threadIdx.x], params.cluster * kMathThreads / kWarpSize);
+        ptx::mbarrier_init(shared.released[threadIdx.x], params.cluster * groups * kWarpgroupSize / kWarpSize);
         ptx::mbarrier_init_fence();
     }
     __syncthreads();
@@ -157,9 +171,9 @@ extern "C" __global__ void __launch_bounds__(kMathThreads + kWarpgroupSize, 1)
     const int warp = warp_index();
     if (warp >= kMathThreads / kWarpSize) {
         ptx::shrink_registers<56>();
-        if (warp == kMathThreads / kWarpSize && ptx::elect_one()) load(params, shared);
+        if (ptx::elect_one()) load(params, shared, warp % kLoaders);
     } else {
         ptx::grow_registers<224>();
-        multiply(params, shared, warp / 4);
+        if (warp / 4 < groups) multiply(params, shared, warp / 4);
     }
 }

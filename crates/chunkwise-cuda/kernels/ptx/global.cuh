@@ -1,4 +1,4 @@
-// Wide stores to global memory. The compiler sometimes splits a plain one into words, or branches around it.
+// Wide accesses to global memory. The compiler sometimes splits a plain store into words, or branches around it.
 #pragma once
 #include "common/types.cuh"
 
@@ -20,6 +20,16 @@ __device__ inline void store_global(void* target, const u32 (&words)[kWords], bo
         CW_STORE(".v4", "{%2, %3, %4, %5}", "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]));
     }
 #undef CW_STORE
+}
+
+// Loads 16 bytes that nothing writes and that this multiprocessor will not read again. L2 fetches their
+// neighbours too.
+__device__ inline Vector<u32, 4> load_once(const Vector<u32, 4>* source) {
+    Vector<u32, 4> words;
+    asm volatile("ld.global.nc.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words.at[0]), "=r"(words.at[1]), "=r"(words.at[2]), "=r"(words.at[3])
+                 : "l"(__cvta_generic_to_global(source)));
+    return words;
 }
 
 }  // namespace ptx

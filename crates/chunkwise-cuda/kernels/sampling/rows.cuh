@@ -103,7 +103,7 @@ struct Part {
             piece += kWarpSize;
         }
         const Piece* source = reinterpret_cast<const Piece*>(data + first) + piece;
-#pragma unroll 1
+#pragma unroll 2
         for (; piece < smaller(end, whole.end); piece += kWarpSize, source += kWarpSize)
             ptx::cp_async(&held[piece], source);
         ptx::cp_async_commit();
@@ -115,15 +115,15 @@ struct Part {
     __device__ float thread_maximum() const {
         ptx::cp_async_wait<0>();
         float most = -infinity();
-        for_each(own, [&](u32, const Piece& piece) { most = ptx::max_or_nan(most, maximum(piece)); });
+        for_each<4>(own, [&](u32, const Piece& piece) { most = ptx::max_or_nan(most, maximum(piece)); });
         return most;
     }
 
     // Calls `visit(index, piece)` for this lane's pieces of `run`.
-    template <class Visit>
+    template <int kUnroll = 2, class Visit>
     __device__ void for_each(Run run, Visit visit) const {
         u32 piece = run.begin + threadIdx.x % kWarpSize;
-#pragma unroll 2
+#pragma unroll(kUnroll)
         for (; piece < smaller(run.end, split.held_pieces); piece += kWarpSize) visit(piece, copy(held[piece]));
 #pragma unroll 1
         for (; piece < run.end; piece += kWarpSize) visit(piece, fetch(piece));

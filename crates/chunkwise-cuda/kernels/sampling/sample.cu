@@ -81,7 +81,9 @@ __device__ void store_id(const Tensor<1>& out, i64 row, i64 id) {
         *out.at<i64>(out.offset(row)) = id;
 }
 
-extern "C" __global__ void __launch_bounds__(kMaxThreads) sample_rows(const __grid_constant__ Params params) {
+// On Hopper, long rows are planned as three full blocks on each multiprocessor.
+extern "C" __global__ void __launch_bounds__(kMaxThreads, kArch == 90 ? 3 : 2)
+    sample_rows(const __grid_constant__ Params params) {
     const Part part(params.split);
     Team team(params.split, part);
     part.start_loading();

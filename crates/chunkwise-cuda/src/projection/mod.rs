@@ -13,12 +13,10 @@ use self::wgmma::Tiling;
 use crate::{Arch, Cuda, Facts, Kernel, Launch};
 
 const HALVES: [DType; 2] = [DType::BF16, DType::F16];
-/// Of each kernel that takes [`Operands`] alone.
-const THREADS: u32 = 256;
-const MMA_SHARED_BYTES: usize = 97 * 1024;
+const MMA_SHARED_BYTES: usize = 99 * 1024;
 const SCALAR_SHARED_BYTES: usize = 16 * (132 + 68) * size_of::<f32>();
 /// The most tokens for which dot products beat a tile that is mostly empty.
-const SCALAR_STREAM_TOKENS: usize = 16;
+const SCALAR_STREAM_TOKENS: usize = 32;
 
 /// Whether the projection has its best kernels for tensors of this type, all with aligned rows.
 pub fn projection_is_tuned(dtype: DType, width: usize) -> bool {
@@ -29,7 +27,7 @@ pub fn projection_is_tuned(dtype: DType, width: usize) -> bool {
 enum Method {
     Stream(Streaming),
     Wgmma(Tiling),
-    Mma,
+    Mma { aligned: bool },
     ScalarStream,
     ScalarTiles,
 }
@@ -47,7 +45,7 @@ impl Method {
         } else if inputs.tokens <= SCALAR_STREAM_TOKENS {
             (Self::ScalarStream, false)
         } else if halves {
-            (Self::Mma, aligned && facts.arch != Arch::HOPPER)
+            (Self::Mma { aligned }, aligned && facts.arch != Arch::HOPPER)
         } else {
             (Self::ScalarTiles, false)
         }
@@ -58,9 +56,13 @@ impl Method {
         match self {
             Self::Stream(streaming) => streaming.kernel(dtype),
             Self::Wgmma(tiling) => tiling.tile.kernel(dtype),
-            Self::Mma => plain("projection_mma", "projection/mma.cu")
-                .alias("Element", dtype)
-                .int("kSharedBytes", MMA_SHARED_BYTES),
+            Self::Mma { aligned } => {
+                let kernel = plain("projection_mma", "projection/mma.cu")
+                    .alias("Element", dtype)
+                    .flag("kInPieces", aligned)
+                    .int("kSharedBytes", MMA_SHARED_BYTES);
+                if aligned { kernel } else { kernel.untuned() }
+            }
             Self::ScalarStream => {
                 plain("projection_scalar_stream", "projection/scalar_stream.cu").untuned()
             }
@@ -75,7 +77,7 @@ pub(crate) fn catalogue(arch: Arch) -> Vec<Kernel> {
     let mut kernels =
         [Method::ScalarStream, Method::ScalarTiles].map(|m| m.kernel(DType::F32)).to_vec();
     for dtype in HALVES {
-        kernels.push(Method::Mma.kernel(dtype));
+        kernels.extend([true, false].map(|aligned| Method::Mma { aligned }.kernel(dtype)));
         kernels.extend(stream::VARIANTS.map(|variant| variant.kernel(dtype)));
         if arch == Arch::HOPPER {
             kernels.extend(wgmma::TILES.map(|tile| tile.kernel(dtype)));
@@ -118,9 +120,9 @@ impl Plan for ProjectionPlan<'_> {
             return Ok(());
         }
         let (tokens, columns) = (problem.inputs.tokens, problem.inputs.columns());
-        let tiled = |tile_tokens: usize, tile_columns: usize, shared_bytes: usize| {
+        let tiled = |[tile_tokens, tile_columns]: [usize; 2], threads, shared_bytes: usize| {
             let tiles = tokens.div_ceil(tile_tokens) * columns.div_ceil(tile_columns);
-            let launch = Launch::new(tiles, THREADS, shared_bytes as u32);
+            let launch = Launch::new(tiles, threads, shared_bytes as u32);
             // SAFETY: validation proved the shapes, and that `out` overlaps nothing.
             unsafe { cuda.launch(kernel, &launch, &Operands::from(problem)) }
         };
@@ -129,9 +131,9 @@ impl Plan for ProjectionPlan<'_> {
             Method::Stream(streaming) => unsafe { streaming.run(*cuda, kernel, problem) },
             // SAFETY: as above.
             Method::Wgmma(tiling) => unsafe { tiling.run(*cuda, kernel, problem) },
-            Method::Mma => tiled(128, 128, MMA_SHARED_BYTES),
-            Method::ScalarStream => tiled(4, 8, 0),
-            Method::ScalarTiles => tiled(128, 64, SCALAR_SHARED_BYTES),
+            Method::Mma { .. } => tiled([128, 128], 128, MMA_SHARED_BYTES),
+            Method::ScalarStream => tiled([4, 16], 128, 0),
+            Method::ScalarTiles => tiled([128, 64], 256, SCALAR_SHARED_BYTES),
         }
     }
 }

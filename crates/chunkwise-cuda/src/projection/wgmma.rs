@@ -34,6 +34,8 @@ struct Params {
     operands: Operands,
     cluster: u32,
     strip_rows: u32,
+    box_tokens: u32,
+    heads: u32,
     tiles_down: u32,
     tiles_across: u32,
 }
@@ -125,7 +127,7 @@ impl Tiling {
             })
         };
         let summed = axis(inner, 1, STEP_LEN);
-        let token_axis = axis(tokens, TokenAxes::of(&x).offset(1), TILE_TOKENS);
+        let token_axis = axis(tokens, TokenAxes::of(&x).offset(1), tokens.min(TILE_TOKENS));
         let head_stride = if heads > 1 { weight.strides()[0] } else { weight.strides()[1] };
         let weight_axes =
             [summed, axis(width, weight.strides()[1], strip_rows), axis(heads, head_stride, 1)];
@@ -135,6 +137,8 @@ impl Tiling {
             operands: problem.into(),
             cluster: self.cluster as u32,
             strip_rows: strip_rows as u32,
+            box_tokens: token_axis.box_size as u32,
+            heads: heads as u32,
             tiles_down: self.down as u32,
             tiles_across: self.across as u32,
         };
@@ -142,5 +146,30 @@ impl Tiling {
             Launch::new(self.clusters * self.cluster, THREADS, self.tile.shared_bytes() as u32);
         // SAFETY: the caller's contract; the maps describe the problem's own tensors.
         unsafe { cuda.launch(kernel, &Launch { cluster: self.cluster as u32, ..launch }, &params) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn choice(tokens: usize, columns: usize, multiprocessors: usize) -> (usize, usize) {
+        let tiling = Tiling::quickest(tokens, columns, multiprocessors);
+        (tiling.tile.columns, tiling.cluster)
+    }
+
+    #[test]
+    fn tiles_grow_with_the_tokens_as_measured_on_an_h100() {
+        let choices = [128, 256, 512, 1024, 16384].map(|tokens| choice(tokens, 5120, 132));
+        assert_eq!(choices, [(64, 1), (128, 2), (160, 2), (160, 2), (256, 2)]);
+    }
+
+    /// The emulated cases count on these to reach every variant.
+    #[test]
+    fn a_tile_that_makes_one_full_wave_is_chosen() {
+        for Tile { columns, .. } in TILES {
+            assert_eq!(choice(100, 2 * columns, 2), (columns, 1));
+            assert_eq!(choice(200, columns, 2), (columns, 2));
+        }
     }
 }

@@ -13,6 +13,7 @@ const PIECE_BYTES: usize = 16;
 const LEAST_PART_PIECES: usize = 512;
 /// Three blocks of this size fit a Hopper multiprocessor, so some load while others reduce.
 const PREFERRED_PART_PIECES: usize = (75 * 1024 - HEADER_BYTES) / PIECE_BYTES;
+const MAX_THREADS: usize = 512;
 const ROWS_PER_LAUNCH: usize = 1 << 24;
 
 /// `Split` in `kernels/sampling/rows.cuh`.
@@ -72,13 +73,9 @@ impl Split {
         // Two blocks of a large cluster must fit a multiprocessor, since some groups have under 16.
         let room = facts.shared_bytes as usize / if parts == 16 && clusters { 2 } else { 1 } - 1024;
         let held_pieces = part_pieces.min((room - HEADER_BYTES) / PIECE_BYTES);
-        let alone = rows * parts <= multiprocessors || held_pieces > PREFERRED_PART_PIECES;
-        let threads = if alone {
-            part_pieces.div_ceil(4).clamp(64, 512)
-        } else {
-            part_pieces.div_ceil(8).clamp(64, 256)
-        };
-        let threads = threads.next_power_of_two();
+        // A block that has its multiprocessor nearly to itself needs more warps to hide latency.
+        let pieces_each = if rows * parts <= 2 * multiprocessors { 4 } else { 8 };
+        let threads = 1 << (part_pieces / pieces_each).clamp(64, MAX_THREADS).ilog2();
         Ok(Self { values, clusters, parts, part_pieces, held_pieces, threads })
     }
 

@@ -11,4 +11,6 @@ inline void store_global(void* target, const u32 (&words)[kWords], bool wanted) 
     if (wanted) *static_cast<Vector<u32, kWords>*>(target) = values;
 }
 
+inline Vector<u32, 4> load_once(const Vector<u32, 4>* source) { return *source; }
+
 }  // namespace ptx
