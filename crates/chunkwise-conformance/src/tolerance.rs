@@ -14,8 +14,9 @@ impl Tolerance {
     /// Equal values.
     pub const EXACT: Self = Self(0.0);
 
-    /// Attention with a repeated key and beta near 2 in a 16-bit type, where errors hardly fade.
-    pub const BARELY_STABLE: Self = Self(3e-2);
+    /// Attention with one key throughout, in a 16-bit type. A chunk's 64 writes then nearly cancel,
+    /// and the roundings that tensor cores need of them do not.
+    pub const REPEATED_KEY: Self = Self(3e-2);
 
     /// A result that is computed in f32 and rounded once to `dtype`.
     pub fn one_rounding(dtype: DType) -> Self {

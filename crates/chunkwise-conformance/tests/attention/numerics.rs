@@ -47,8 +47,7 @@ pub fn repeated_keys(target: &Target) {
             call.beta = call.beta.as_ref().map(|x| x.map(|_| beta));
             call.log_decay = call.log_decay.as_ref().map(|x| x.map(|_| -1e-4));
             case.name += &format!(" with beta {beta}");
-            let barely_stable = beta > 1.0 && recipe.dtype != F32;
-            let wider = if barely_stable { Tolerance::BARELY_STABLE } else { Tolerance::EXACT };
+            let wider = if recipe.dtype == F32 { Tolerance::EXACT } else { Tolerance::REPEATED_KEY };
             case.check_within(target, wider);
         }
     }

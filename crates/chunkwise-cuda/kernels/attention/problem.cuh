@@ -14,7 +14,7 @@ struct Gates {
     Tensor<4> log_decay;  // [B, T, HV, K], or absent for no decay
     Tensor<1> a_log;      // [HV], or absent where `log_decay` is used as it is
     Tensor<2> dt_bias;    // [HV, K], or absent
-    Tensor<3> beta;       // [B, T, HV], or absent without the delta rule
+    Tensor<4> beta;       // [B, T, HV, 1], or absent without the delta rule
     float lower_bound;
     float sigmoid_scale;
     bool bounded;
@@ -41,7 +41,8 @@ struct Gates {
 };
 
 struct Problem {
-    Tensor<4> q, k, v, out;
+    Tensor<4> q, k, v;
+    Tensor<4> out;  // absent where only the states are wanted
     Gates gates;
     Sequences sequences;
     States<4> states;
@@ -49,6 +50,7 @@ struct Problem {
     int group;  // value heads per key head
     int key_dim;
     int value_dim;
+    int state_columns;  // `value_dim`, or more where `out` is absent: v counts as 0 in the further columns
     float scale;
     float norm_eps;
     bool normalize;
@@ -60,7 +62,7 @@ struct Problem {
 
     // Zeroes the output of the tokens outside every sequence. `warp` is one of the `warps` that call it.
     __device__ void zero_padding(i64 warp, i64 warps) const {
-        if (!sequences.packed()) return;
+        if (!sequences.packed() || !out.present()) return;
         const i64 before = sequences.boundary(0);
         const i64 end = larger(sequences.boundary(sequences.count), before);
         for (i64 i = warp; i < before + sequences.tokens - end; i += warps) {

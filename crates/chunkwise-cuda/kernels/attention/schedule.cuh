@@ -24,13 +24,18 @@ struct Division {
 // Where a chunk's state comes from, or goes to.
 enum class Link : u8 { kRegisters, kSequence, kOtherBlock };
 
-struct alignas(16) Chunk {
-    int row, token, head, key_head;
-    int column;
-    int inputs;   // tokens that count
-    int outputs;  // tokens whose output is stored: more than `inputs` in a pool's padding
+// What the work on a chunk depends on, in one load.
+struct alignas(8) Extent {
+    u8 inputs;   // tokens that count
+    u8 outputs;  // tokens whose output is stored: more than `inputs` in a pool's padding
     Link from, to;
     bool exists;  // false after the block's last chunk
+};
+
+struct alignas(16) Chunk {
+    int row, token, head, key_head;
+    Extent extent;
+    int column;
     i64 sequence;
     GateConstants gate;
 };
@@ -43,8 +48,8 @@ public:
         const u32 team = blockIdx.x / division.team_size;
         const Run run = division.cuts ? find_run(problem, division, team) : Run{team / division.units, 0, 0, 1};
         if (!acts) return;
-        unit_.exists = run.begin < run.end;
-        if (!unit_.exists) return;
+        unit_.extent.exists = run.begin < run.end;
+        if (!unit_.extent.exists) return;
         i64 position = run.position;
         for (i64 n = run.sequence;; ++n) {
             enter_sequence(problem, n);
@@ -68,9 +73,9 @@ public:
     __device__ void skip(const Problem& problem, const Division& division, int count) {
         index_ += count;
 #pragma unroll 1
-        while (unit_.exists && index_ >= stop_) {
-            unit_.exists = before_ > 0;
-            if (!unit_.exists) return;
+        while (unit_.extent.exists && index_ >= stop_) {
+            unit_.extent.exists = before_ > 0;
+            if (!unit_.extent.exists) return;
             if (number_ == 0) {
                 enter_sequence(problem, unit_.sequence - 1);
                 number_ = division.units;
@@ -84,14 +89,14 @@ public:
     }
 
     __device__ Chunk chunk() const {
-        if (!unit_.exists) return {};
+        if (!unit_.extent.exists) return {};
         Chunk chunk = unit_;
         const int done = index_ * kChunkLen;
         chunk.token += done;
-        chunk.inputs = clamped(unit_.inputs - done, 0, kChunkLen);
-        chunk.outputs = smaller(unit_.outputs - done, kChunkLen);
-        chunk.from = index_ == 0 ? Link::kSequence : index_ == first_ ? Link::kOtherBlock : Link::kRegisters;
-        chunk.to = index_ + 1 == chunks_ ? Link::kSequence : index_ + 1 == stop_ ? Link::kOtherBlock : Link::kRegisters;
+        chunk.extent.inputs = u8(clamped(inputs_ - done, 0, kChunkLen));
+        chunk.extent.outputs = u8(clamped(outputs_ - done, 0, kChunkLen));
+        chunk.extent.from = index_ == 0 ? Link::kSequence : index_ == first_ ? Link::kOtherBlock : Link::kRegisters;
+        chunk.extent.to = index_ + 1 == chunks_ ? Link::kSequence : index_ + 1 == stop_ ? Link::kOtherBlock : Link::kRegisters;
         return chunk;
     }
 
@@ -138,8 +143,8 @@ private:
         unit_.sequence = sequence;
         unit_.row = int(span.row);
         unit_.token = int(span.start);
-        unit_.outputs = int(span.len);
-        unit_.inputs = problem.states.is_padding(sequence) ? 0 : int(span.len);
+        outputs_ = problem.out.present() ? int(span.len) : 0;
+        inputs_ = problem.states.is_padding(sequence) ? 0 : int(span.len);
         chunks_ = chunks_of(span);
     }
 
@@ -153,7 +158,8 @@ private:
         first_ = before_ < 0 ? int(-before_) : 0;
     }
 
-    Chunk unit_;        // the whole unit, as if it were one chunk
+    Chunk unit_;  // the unit's first chunk, but for its extent
+    int inputs_, outputs_;  // of the whole unit
     i64 before_;        // chunks of the run that precede this unit; negative where the run starts inside it
     u32 number_;        // of the unit within its sequence
     int chunks_;        // of the unit

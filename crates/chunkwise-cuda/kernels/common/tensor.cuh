@@ -5,6 +5,10 @@
 
 enum class DType : i32 { kAbsent, kF32, kBf16, kF16, kI32, kI64 };
 
+struct Fetched {
+    u32 low, high;
+};
+
 template <class T>
 __device__ inline void store_rounded(T* target, float value) {
     *target = ptx::round_to<T>(value);
@@ -46,15 +50,24 @@ struct Tensor {
         }
     }
 
-    // The two halves of `load`, for callers with work to do while the memory answers.
-    __device__ u32 fetch(i64 offset) const { return dtype == DType::kF32 ? *at<u32>(offset) : *at<u16>(offset); }
-
-    __device__ float decode(u32 bits) const {
-        if (dtype == DType::kF32) return __uint_as_float(bits);
-        return dtype == DType::kBf16 ? ptx::first_of<bf16>(bits) : ptx::first_of<f16>(bits);
+    __device__ float load(i64 offset) const {
+        if (dtype == DType::kF32) return *at<float>(offset);
+        const u16 bits = *at<u16>(offset);
+        return dtype == DType::kBf16 ? ptx::to_float(bf16{bits}) : ptx::to_float(f16{bits});
     }
 
-    __device__ float load(i64 offset) const { return decode(fetch(offset)); }
+    // The two halves of `load`, for callers with work to do while the memory answers. Loads of two sizes would
+    // share a register, and the second, even if it is not made, would wait for the first.
+    __device__ Fetched fetch(i64 offset) const {
+        const bool wide = dtype == DType::kF32;
+        const u16* halves = at<u16>(wide ? 2 * offset : offset);
+        return {halves[0], halves[wide]};
+    }
+
+    __device__ float decode(Fetched bits) const {
+        if (dtype == DType::kF16) return ptx::to_float(f16{u16(bits.high)});
+        return __uint_as_float(bits.high << 16 | (dtype == DType::kF32 ? bits.low : 0));
+    }
 
     __device__ void store(i64 offset, float value) const {
         if (dtype == DType::kF32) {

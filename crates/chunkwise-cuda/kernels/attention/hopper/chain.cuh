@@ -69,7 +69,7 @@ struct Chain {
     }
 
     // Makes `written` v, less what the state held for each key.
-    __device__ void add_values(Station station, TokenSums& written) const {
+    __device__ void add_values(Station station, int inputs, TokenSums& written) const {
         ptx::mbarrier_wait(station.notes.values_loaded, station.turn % 2);
 #pragma unroll
         for (int block = 0; block < kChunkBlocks; ++block) {
@@ -81,7 +81,7 @@ struct Chain {
                 sum = kDeltaRule ? fmaf(sum, factor(i), v.at<Input>(i)) : v.at<Input>(i);
             }
         }
-        if (const int inputs = station.chunk().inputs; inputs < kChunkLen) {
+        if (inputs < kChunkLen) {
 #pragma unroll
             for (int i = 0; i < 8 * kChunkBlocks; ++i) {
                 if (kBlock * (i / 8) + column_in_block(i % 8) >= inputs) written[i] = 0.0f;
@@ -94,7 +94,7 @@ struct Chain {
     }
 
     // One chunk. Each product is started as early as it can be, and scalar work fills the wait for it.
-    __device__ void step(Station station) {
+    __device__ void step(Station station, Extent extent) {
         const Factors& factors = station.factors();
         TokenSums out, written;
         const Operands<kKeyBlocks> start([&](int block, int i) { return state.values[8 * block + i]; });
@@ -107,36 +107,40 @@ struct Chain {
 #pragma unroll
             for (float& value : state.values) value *= decay;
         }
+        const bool overshoots = factors.overshoots;
         finish_product(out);
         if constexpr (kDeltaRule) ptx::pin(written);
-        add_values(station, written);
+        add_values(station, extent.inputs, written);
         if constexpr (kDeltaRule) {
             // T's diagonal of ones is the sum that is already there, unrounded.
             const auto residual = round(written);
-            residual.start_adding<Major::kInner>(written, station.tiles.t_high);
-            scale(out, factors.q_read);
-            const bool overshoots = factors.overshoots;
-            finish_product(written);
             if (overshoots) {
+                // Errors hardly fade now, so add the low parts of both operands.
+                const Operands<kChunkBlocks> low(
+                    [&](int block, int i) { return written[8 * block + i] - residual.blocks[block].at(i); });
+                low.start_adding<Major::kInner>(written, station.tiles.t_high);
                 residual.start_adding<Major::kInner>(written, station.tiles.t_low);
                 finish_product(written);
             }
+            residual.start_adding<Major::kInner>(written, station.tiles.t_high);
+            scale(out, factors.q_read);
+            finish_product(written);
         } else {
             scale(out, factors.q_read);
         }
         const auto rounded = round(written);
         rounded.start_adding<Major::kInner>(out, station.tiles.a);
-        scale(written, factors.carry);
-        const auto carried = round(written);
+        const Operands<kChunkBlocks> carried(
+            [&](int block, int i) { return written[8 * block + i] * factors.carry.of_block(block)(i); });
         carried.start_adding<Major::kOuter>(state.values, station.k());
         finish_product<1>(out);
-        store_output(station, out);
+        store_output(station, extent, out);
         finish_product(state.values);
     }
 
-    __device__ void store_output(Station station, TokenSums& out) const {
+    __device__ void store_output(Station station, Extent extent, TokenSums& out) const {
         const Chunk& chunk = station.chunk();
-        if (params.stores_in_bulk(chunk)) {
+        if (params.stores_in_bulk(extent)) {
 #pragma unroll
             for (int block = 0; block < kChunkBlocks; ++block) {
                 Operand::of<Input>([&](int i) {
@@ -146,10 +150,11 @@ struct Chain {
             ptx::async_proxy_fence();
             return;
         }
+        if (extent.outputs == 0) return;
         const Tensor<4>& tensor = params.problem.out;
         const int column = chunk.column + kBlock * warp;
         const Window window = {tensor.offset(chunk.row, chunk.token, chunk.head, column), tensor.stride[3],
-                               tensor.stride[1], params.problem.value_dim - column, chunk.outputs};
+                               tensor.stride[1], params.problem.value_dim - column, extent.outputs};
         window.for_each(tensor, out, [](float value, auto* element) { store_rounded(element, value); });
     }
 
@@ -160,12 +165,12 @@ struct Chain {
                                      count / kStations};
             ptx::mbarrier_wait(station.notes.prepared, station.turn % 2);
             const Chunk& chunk = station.chunk();
-            if (!chunk.exists) return;
-            if (chunk.from != Link::kRegisters) state.take(params, chunk, warp);
-            step(station);
-            // The chunk's record outlasts the release by a turn, which cannot end without this warp.
+            const Extent extent = chunk.extent;
+            if (!extent.exists) return;
+            if (extent.from != Link::kRegisters) state.take(params, chunk, warp);
+            step(station, extent);
+            if (extent.to != Link::kRegisters) state.give(params, chunk, warp);
             warp_arrive(station.notes.released);
-            if (chunk.to != Link::kRegisters) state.give(params, chunk, warp);
         }
     }
 };

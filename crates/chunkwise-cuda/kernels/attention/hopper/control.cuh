@@ -1,5 +1,5 @@
-// The errands of a helper's first warp, which has the least of the triangular work: walking the
-// schedule, the gates, and all TMA copies of its station.
+// A helper's errands: walking the schedule, the gates, and all TMA copies of its station. They go to
+// the two warps that have the least of the triangular work.
 #pragma once
 #include "attention/hopper/layout.cuh"
 
@@ -7,138 +7,80 @@
 // bounds the running sums, so that their differences keep the small decays that follow a huge one.
 constexpr float kLeastLog2Decay = -150.0f;
 
-class Control {
-public:
-    // Starts the first turn's loads, and finds its gates. This station takes every other chunk from `first`.
-    __device__ void start(const Params& params, Station station, int first) {
-        station.notes.cursor.start(params.problem, params.division, lane_index() == 0);
-#pragma unroll 1
-        for (int turn = 0; turn < 2; ++turn) schedule(params, station.shifted(turn), turn == 0 ? first : kStations);
-        load_keys(params, station);
-        fetch_gates(params, station.chunk());
-        finish_gates(params, station);
-        fetch_gates(params, station.shifted(1).chunk());
+// One thread runs these, always the same.
+struct Errands {
+    const Params& params;
+
+    __device__ void schedule(Station station, int skipped) const {
+        station.notes.cursor.skip(params.problem, params.division, skipped);
+        station.chunk() = station.notes.cursor.chunk();
     }
 
-    // To be called once the last turn is released.
-    __device__ void advance(const Params& params, Station station) {
-        store_output(params, station.shifted(-1));
-        load_keys(params, station.shifted(1));
-    }
-
-    // To be called after `advance`, when there is time.
-    __device__ void look_ahead(const Params& params, Station station) {
-        finish_gates(params, station.shifted(1));
-        load_values(params, station);
-    }
-
-    // To be called last in a turn: a fence after it would wait for its loads.
-    __device__ void prefetch(const Params& params, Station station) {
-        schedule(params, station.shifted(2), kStations);
-        fetch_gates(params, station.shifted(2).chunk());
-    }
-
-    // To be called once the station's final turn is released.
-    __device__ void stop(const Params& params, Station station) {
-        store_output(params, station.shifted(-1));
-        if (lane_index() == 0) ptx::tma_store_wait<0>();
-    }
-
-private:
-    __device__ static void schedule(const Params& params, Station station, int skipped) {
-        if (lane_index() == 0) {
-            station.notes.cursor.skip(params.problem, params.division, skipped);
-            station.chunk() = station.notes.cursor.chunk();
-        }
-        __syncwarp();
-    }
-
-    __device__ static void load_keys(const Params& params, Station station) {
+    __device__ void load_keys(Station station) const {
         const Chunk chunk = station.chunk();
-        if (lane_index() != 0 || !chunk.exists) return;
+        if (!chunk.extent.exists) return;
         ptx::mbarrier_arrive_expecting(station.keys_loaded(), 2 * sizeof(KeyTile));
-#pragma unroll
-        for (int panel = 0; panel < KeyTile::kPanels; ++panel) {
-            const int at[] = {panel * kPanelColumns, chunk.token, chunk.key_head, chunk.row};
-            ptx::tma_load(station.k().panel[panel], params.k_map, at, station.keys_loaded());
-            ptx::tma_load(station.q().panel[panel], params.q_map, at, station.keys_loaded());
-        }
+        load_tile(station.k(), params.k_map, chunk, chunk.key_head, 0, station.keys_loaded());
+        load_tile(station.q(), params.q_map, chunk, chunk.key_head, 0, station.keys_loaded());
     }
 
-    __device__ static void load_values(const Params& params, Station station) {
-        if (lane_index() != 0) return;
+    __device__ void load_values(Station station) const {
         const Chunk chunk = station.chunk();
         ptx::tma_store_wait<0>();
         ptx::mbarrier_arrive_expecting(station.notes.values_loaded, sizeof(ValueTile));
-#pragma unroll
-        for (int panel = 0; panel < ValueTile::kPanels; ++panel) {
-            const int at[] = {chunk.column + panel * kPanelColumns, chunk.token, chunk.head, chunk.row};
-            ptx::tma_load(station.tiles.values.panel[panel], params.v_map, at, station.notes.values_loaded);
-        }
+        load_tile(station.tiles.values, params.v_map, chunk, chunk.head, chunk.column, station.notes.values_loaded);
     }
 
-    __device__ static void store_output(const Params& params, Station station) {
-        if (lane_index() != 0 || station.turn == ~0u) return;
-        const Chunk chunk = station.chunk();
-        if (!params.stores_in_bulk(chunk)) return;
+    __device__ void store_last_output(Station station) const {
+        if (station.turn > 0) store_tile(params, station.shifted(-1).chunk(), station.tiles.values);
+    }
+};
+
+// A warp's fetch of one gate value for each token of a chunk. Each lane has two neighbouring tokens.
+class GateReader {
+public:
+    __device__ GateReader(const Tensor<4>& tensor, const Chunk& chunk) : tensor_(tensor), inputs_(chunk.extent.inputs) {
+        if (!tensor.present() || inputs_ == 0) return;
+        const i64 first = tensor.offset(chunk.row, chunk.token, chunk.head);
 #pragma unroll
-        for (int panel = 0; panel < ValueTile::kPanels; ++panel) {
-            const int at[] = {chunk.column + panel * kPanelColumns, chunk.token, chunk.head, chunk.row};
-            ptx::tma_store(params.out_map, at, station.tiles.values.panel[panel]);
-        }
-        ptx::tma_store_commit();
+        for (int i = 0; i < 2; ++i) raw_[i] = tensor.fetch(first + smaller(token(i), inputs_ - 1) * tensor.stride[1]);
     }
 
-    // Each lane has two neighbouring tokens.
-    __device__ void fetch_gates(const Params& params, const Chunk& chunk) {
-        const Gates& gates = params.problem.gates;
+    __device__ void finish_beta(const Gates& gates, Station station) const {
+        bool overshoots = false;
 #pragma unroll
         for (int i = 0; i < 2; ++i) {
-            const int token = 2 * lane_index() + i;
-            if (token >= chunk.inputs) continue;
-            if (gates.log_decay.present()) {
-                raw_decay_[i] =
-                    gates.log_decay.fetch(gates.log_decay.offset(chunk.row, chunk.token + token, chunk.head));
-            }
-            if constexpr (kDeltaRule) {
-                raw_beta_[i] = gates.beta.fetch(gates.beta.offset(chunk.row, chunk.token + token, chunk.head));
-            }
+            const float beta = token(i) >= inputs_ ? 0.0f : kDeltaRule ? gates.beta_of(tensor_.decode(raw_[i])) : 1.0f;
+            station.weights().write[token(i)] = beta;
+            overshoots |= beta > 1.0f;
         }
+        overshoots = __any_sync(kFullWarp, overshoots);
+        if (lane_index() == 0) station.weights().overshoots = overshoots;
     }
 
-    __device__ void finish_gates(const Params& params, Station station) const {
-        const Gates& gates = params.problem.gates;
-        const Chunk& chunk = station.chunk();
+    __device__ void finish_decay(const Gates& gates, Station station) const {
         const int lane = lane_index();
-        float log2_decay[2] = {}, beta[2] = {};
+        float values[2];
 #pragma unroll
         for (int i = 0; i < 2; ++i) {
-            if (2 * lane + i >= chunk.inputs) continue;
-            if (gates.log_decay.present()) {
-                const float log_decay = gates.log_decay_of(gates.log_decay.decode(raw_decay_[i]), chunk.gate);
-                log2_decay[i] = larger(kLog2E * log_decay, kLeastLog2Decay);
-            }
-            beta[i] = kDeltaRule ? gates.beta_of(gates.beta.decode(raw_beta_[i])) : 1.0f;
+            const float log_decay = gates.log_decay_of(tensor_.decode(raw_[i]), station.chunk().gate);
+            values[i] = token(i) < inputs_ ? larger(kLog2E * log_decay, kLeastLog2Decay) : 0.0f;
         }
-        float through = log2_decay[0] + log2_decay[1];
+        float through = values[0] + values[1];
 #pragma unroll
         for (int step = 1; step < kWarpSize; step *= 2) {
             const float earlier = __shfl_up_sync(kFullWarp, through, step);
             if (lane >= step) through += earlier;
         }
         const float before = __shfl_up_sync(kFullWarp, through, 1);
-        const bool overshoots = __any_sync(kFullWarp, beta[0] > 1.0f || beta[1] > 1.0f);
-        Factors& factors = station.factors();
-        factors.log2_decay[2 * lane] = (lane == 0 ? 0.0f : before) + log2_decay[0];
-        factors.log2_decay[2 * lane + 1] = through;
-        factors.write[2 * lane] = beta[0];
-        factors.write[2 * lane + 1] = beta[1];
-        if (lane == kWarpSize - 1) {
-            factors.chunk_decay = ptx::exp2(through);
-            factors.overshoots = overshoots;
-            factors.near_overshoot = overshoots || (station.turn > 0 && station.shifted(-1).factors().overshoots);
-        }
+        station.weights().log2_decay[token(0)] = (lane == 0 ? 0.0f : before) + values[0];
+        station.weights().log2_decay[token(1)] = through;
     }
 
-    u32 raw_decay_[2] = {}, raw_beta_[2] = {};
+private:
+    __device__ static int token(int i) { return 2 * lane_index() + i; }
+
+    const Tensor<4>& tensor_;
+    int inputs_;
+    Fetched raw_[2] = {};  // 0 for an absent tensor
 };

@@ -7,6 +7,12 @@
 
 using PairSums = float[8 * kChunkBlocks];
 
+// `condition ? a : b`, but never turned into a run-time index, which would move an array out of registers.
+__device__ inline float chosen(bool condition, float a, float b) {
+    const float hidden = __uint_as_float(ptx::opaque(__float_as_uint(a)));
+    return condition ? hidden : b;
+}
+
 struct Helper {
     const Params& params;
     Station station;
@@ -63,151 +69,116 @@ struct Helper {
         ptx::pin(sums);
     }
 
-    // Half of the lanes look after one token of the warp's 16 each: the two lanes that share a quarter's
-    // diagonal element with that token's row. The others hold nothing of use.
-    __device__ static bool has_token() { return lane_index() % 2 == lane_index() / 8 % 2; }
-    __device__ static bool token_is_low() { return lane_index() % 4 != lane_index() / 8; }
-    __device__ int token() const { return kBlock * warp + lane_index() / 4 + (token_is_low() ? 8 : 0); }
+    // Lanes l and l + 16 look after the warp's l-th token.
+    __device__ int token() const { return kBlock * warp + lane_index() % kBlock; }
 
-    // This lane's token's element of the diagonal of a block, of which it holds `value(0)` to `value(7)`.
-    template <class Value>
-    __device__ static float diagonal_of(Value value) {
-        const bool odd = lane_index() / 4 % 2;
-        const float top = odd ? value(1) : value(0), bottom = odd ? value(7) : value(6);
-        const float moved = __shfl_xor_sync(kFullWarp, bottom, 2);
-        return token_is_low() ? moved : top;
+    __device__ float norm_of(float squares) const {
+        return token() < station.chunk().extent.inputs ? params.problem.norm_factor(squares) : 0.0f;
     }
 
-    // The sum of squares of this lane's token's row.
+    // The sum of squares of this lane's token's row. The tensor cores would make it wait behind the products.
     __device__ float squares(KeyTile& tile) const {
         if (!params.problem.normalize) return 0.0f;
-        float halves[2][4] = {};
+        const int row = token(), first = lane_index() / kBlock * kPanelColumns;
+        float sums[4] = {};
 #pragma unroll
-        for (int block = 0; block < kKeyBlocks; ++block) {
-            const Operand rows = Operand::load(tile, kBlock * warp, kBlock * block);
-            ptx::mma<bf16>(halves[0], rows.pairs, rows.pairs[0], rows.pairs[2]);
-            ptx::mma<bf16>(halves[1], rows.pairs, rows.pairs[1], rows.pairs[3]);
+        for (int column = 0; column < kPanelColumns; column += 8) {
+            const auto piece = *reinterpret_cast<const Vector<u32, 4>*>(tile.at(row, first + column));
+#pragma unroll
+            for (int i = 0; i < 4; ++i) {
+                const float a = ptx::first_of<bf16>(piece.at[i]), b = ptx::second_of<bf16>(piece.at[i]);
+                sums[i] = fmaf(a, a, fmaf(b, b, sums[i]));
+            }
         }
-        return diagonal_of([&](int i) { return halves[i / 4][i % 4]; });
+        const float half = (sums[0] + sums[1]) + (sums[2] + sums[3]);
+        return half + __shfl_xor_sync(kFullWarp, half, kBlock);
     }
 
-    __device__ void find_factors(float q_squares, float k_squares) const {
-        if (!has_token()) return;
-        const Problem& problem = params.problem;
+    // This lane's token's element of the diagonal.
+    __device__ float diagonal_of(const PairSums& sums) const {
+        const int row = lane_index() % kBlock;
+        float element = 0.0f;
+#pragma unroll
+        for (int i = 0; i < 8; i += i == 1 ? 5 : 1) {  // the values in the two diagonal quarters
+            float held = sums[i];
+#pragma unroll
+            for (int block = 1; block < kChunkBlocks; ++block) held = chosen(block == warp, sums[8 * block + i], held);
+            held = __shfl_sync(kFullWarp, held, row % 8 * 4 + row % 8 / 2);
+            if (row / 8 * 6 + row % 2 == i) element = held;
+        }
+        return element;
+    }
+
+    // Fills in the weights and the factors. Returns q's norm times the scale, and minus k's norm.
+    // `k_squares` is called last, as it may wait for a product.
+    template <class Squares>
+    __device__ Vector<float, 2> find_factors(Squares k_squares) const {
+        Weights& weights = station.weights();
         Factors& factors = station.factors();
         const int i = token();
-        const bool counts = i < station.chunk().inputs;
-        const float q_norm = counts ? problem.scale * problem.norm_factor(q_squares) : 0.0f;
-        const float k_norm = counts ? problem.norm_factor(k_squares) : 0.0f;
-        const float log2_decay = factors.log2_decay[i], decay = ptx::exp2(log2_decay);
-        const float write = factors.write[i] * k_norm;
-        factors.carry[i] = write * ptx::exp2(factors.log2_decay[kChunkLen - 1] - log2_decay);
-        factors.write[i] = write;
-        factors.q_norm[i] = q_norm;
-        factors.k_norm[i] = -k_norm;
-        factors.q_read[i] = q_norm * decay;
-        factors.k_read[i] = -k_norm * decay;
-    }
-
-    // Calls `use(block, value)` for the blocks up to the diagonal, with each sum multiplied by its row's norm, its
-    // column's `write`, and the decay from column to row. What lies above the diagonal is garbage.
-    template <class Use>
-    __device__ void weigh(const PairSums& sums, TokenFactors& norms, Use use) const {
-        Factors& factors = station.factors();
-        const int top = kBlock * warp + row_in_block(0);
-        const float norm[] = {norms[top], norms[top + 8]};
-        const float to[] = {factors.log2_decay[top], factors.log2_decay[top + 8]};
-#pragma unroll
-        for (int block = 0; block < kChunkBlocks; ++block) {
-            if (block > warp) break;
-            const auto from = factors.log2_decay.of_block(block), write = factors.write.of_block(block);
-            float values[8];
-#pragma unroll
-            for (int i = 0; i < 8; ++i) {
-                values[i] = sums[8 * block + i] * norm[i / 2 % 2] * write(i) * ptx::exp2(to[i / 2 % 2] - from(i));
-            }
-            use(block, [&](int i) { return values[i]; });
+        const float q_norm = params.problem.scale * norm_of(squares(station.q()));
+        const float own = weights.log2_decay[i], last = weights.log2_decay[kChunkLen - 1];
+        const float from_start = ptx::exp2(own), to_end = ptx::exp2(last - own);
+        const float to_block_end = ptx::exp2(weights.log2_decay[kBlock * warp + kBlock - 1] - own);
+        if (warp == 0 && lane_index() == 0) {
+            factors.chunk_decay = ptx::exp2(last);
+            factors.overshoots = weights.overshoots;
         }
+        const float k_norm = norm_of(k_squares());
+        if (lane_index() < kBlock) {
+            const float write = weights.write[i] * k_norm;
+            weights.write[i] = write;
+            weights.block_carry[i] = write * to_block_end;
+            factors.q_read[i] = q_norm * from_start;
+            factors.k_read[i] = -k_norm * from_start;
+            factors.carry[i] = write * to_end;
+        }
+        return {{q_norm, -k_norm}};
     }
 
+    // Multiplies each sum by its row's norm, its column's `write`, and the decay from column to row. Calls
+    // `below(block, value)` for each block left of the diagonal one, and then `diagonal(value)`, whose values above
+    // the diagonal are garbage. `token_norm` is that of this lane's token.
+    template <class Below, class Diagonal>
+    __device__ void weigh(const PairSums& sums, float token_norm, Below below, Diagonal diagonal) const {
+        Weights& weights = station.weights();
+        const int top = row_in_block(0);
+        const float norm[] = {__shfl_sync(kFullWarp, token_norm, top), __shfl_sync(kFullWarp, token_norm, top + 8)};
+        const float to[] = {weights.log2_decay[kBlock * warp + top], weights.log2_decay[kBlock * warp + top + 8]};
+        float values[8];
+#pragma unroll
+        for (int i = 0; i < 8; ++i) values[i] = sums[i];
+#pragma unroll
+        for (int block = 0; block < kChunkBlocks - 1; ++block) {
+            if (block >= warp) break;
+            // The decay factors at the block's end, into two parts that are 1 or less.
+            const float end = weights.log2_decay[kBlock * block + kBlock - 1];
+            const float row[] = {norm[0] * ptx::exp2(to[0] - end), norm[1] * ptx::exp2(to[1] - end)};
+            const auto column = weights.block_carry.of_block(block);
+            below(block, [&](int i) { return sums[8 * block + i] * column(i) * row[i / 2 % 2]; });
+#pragma unroll
+            for (int i = 0; i < 8; ++i) values[i] = sums[8 * block + 8 + i];
+        }
+        const auto from = weights.log2_decay.of_block(warp), write = weights.write.of_block(warp);
+        diagonal([&](int i) { return values[i] * write(i) * norm[i / 2 % 2] * ptx::exp2(to[i / 2 % 2] - from(i)); });
+    }
+
+    // Stores this warp's row of T, once the station is free and the other warps' parts of N are there.
     template <int kRow>
     __device__ void store_inverse_row() const {
-        const bool overshoots = station.factors().overshoots;
+        wait_for_release();
+        const bool overshoots = station.weights().overshoots;
+        if (overshoots) clear_above_diagonal(station.tiles.t_low);
+        if constexpr (kRow == 0) {
+            ptx::named_barrier_arrive(1 + kStations + index, kWarpgroupSize);
+            run_errands();
+        } else {
+            ptx::named_barrier_sync(1 + kStations + index, kWarpgroupSize);
+        }
         invert_row<kRow>(station.notes.diagonal, station.below(), [&](int column, const SplitOperand& block) {
             block.high.store(station.tiles.t_high, kBlock * kRow, kBlock * column);
             if (overshoots) block.low.store(station.tiles.t_low, kBlock * kRow, kBlock * column);
         });
-    }
-
-    // Finds the factors and T, and takes the station over on the way.
-    __device__ void prepare_delta_rule(Control& control) const {
-        PairSums sums;
-        start_product(sums, station.k());
-        const float q_squares = squares(station.q());
-        finish_product(sums);
-        float k_squares = 0.0f;
-#pragma unroll
-        for (int block = 0; block < kChunkBlocks; ++block) {
-            if (block == warp) k_squares = diagonal_of([&](int i) { return sums[8 * block + i]; });
-        }
-        find_factors(q_squares, k_squares);
-        sync();
-
-        InverseScratch::Diagonal& diagonal = station.notes.diagonal[warp];
-        InverseScratch::Below& below = station.below();
-        if (station.factors().near_overshoot) wait_for_release();
-        weigh(sums, station.factors().k_norm, [&](int block, auto value) {
-            if (block == warp) {
-                diagonal.set(value);
-            } else if (block < kChunkBlocks - 1) {
-                below.at(warp, block).store(SplitOperand::of(value));
-            }
-        });
-        diagonal.invert();
-
-        wait_for_release();
-        if (station.factors().overshoots) clear_above_diagonal(station.tiles.t_low);
-        if (warp == 0) {
-            ptx::named_barrier_arrive(1 + kStations + index, kWarpgroupSize);
-            control.advance(params, station);
-            store_inverse_row<0>();
-            control.look_ahead(params, station);
-            return;
-        }
-        ptx::named_barrier_sync(1 + kStations + index, kWarpgroupSize);
-        // The two helpers give the longest row to different warps, and so to different tensor cores.
-        const int row = index == 0 ? warp : kChunkBlocks - warp;
-        if (row == 1) {
-            store_inverse_row<1>();
-        } else if (row == 2) {
-            store_inverse_row<2>();
-        } else {
-            store_inverse_row<3>();
-        }
-    }
-
-    // Finds the factors, and takes the station over.
-    __device__ void prepare_plain(Control& control) const {
-        const float q_squares = squares(station.q());
-        find_factors(q_squares, squares(station.k()));
-        wait_for_release();
-        if (warp == 0) {
-            control.advance(params, station);
-            control.look_ahead(params, station);
-        }
-    }
-
-    __device__ void store_scores() const {
-        PairSums sums;
-        start_product(sums, station.q());
-        finish_product(sums);
-        const int lean = column_in_block(0) - row_in_block(0);
-        weigh(sums, station.factors().q_norm, [&](int block, auto value) {
-            const int reach = kBlock * (warp - block) - lean;
-            const auto masked = [&](int i) { return i % 2 + 8 * (i / 4) - 8 * (i / 2 % 2) <= reach ? value(i) : 0.0f; };
-            Operand::of(masked).store(station.tiles.a, kBlock * warp, kBlock * block);
-        });
-        clear_above_diagonal(station.tiles.a);
     }
 
     __device__ void clear_above_diagonal(PairTile& tile) const {
@@ -217,43 +188,139 @@ struct Helper {
         }
     }
 
-    __device__ void start(Control& control) const {
-        if (warp == 0) control.start(params, station, index);
+    // Finds the decay of `next`, and calls `meanwhile` while its values are on their way.
+    template <class Meanwhile>
+    __device__ void read_decay(Station next, Meanwhile meanwhile) const {
+        const GateReader reader(params.problem.gates.log_decay, next.chunk());
+        meanwhile();
+        reader.finish_decay(params.problem.gates, next);
+    }
+
+    template <class Meanwhile>
+    __device__ void read_beta(Station next, Meanwhile meanwhile) const {
+        const GateReader reader(params.problem.gates.beta, next.chunk());
+        meanwhile();
+        reader.finish_beta(params.problem.gates, next);
+    }
+
+    // To be called by warp 0, once the last turn is released.
+    __device__ void run_errands() const {
+        if (ptx::elect_one()) {
+            const Errands errands = {params};
+            errands.store_last_output(station);
+            errands.load_keys(station.shifted(1));
+            errands.schedule(station.shifted(2), kStations);
+            errands.load_values(station);
+        }
+        __syncwarp();
+    }
+
+    // Finds the factors and T, and takes the station over on the way. Returns q's norm.
+    __device__ float prepare_delta_rule() const {
+        PairSums sums;
+        start_product(sums, station.k());
+        const auto norms = find_factors([&] {
+            finish_product(sums);
+            return diagonal_of(sums);
+        });
+        const bool overshoots = station.weights().overshoots;
+        if (overshoots || (station.turn > 0 && station.shifted(-1).factors().overshoots)) wait_for_release();
+        sync();
+
+        InverseScratch::Diagonal& diagonal = station.notes.diagonal[warp];
+        InverseScratch::Below& below = station.below();
+        weigh(
+            sums, norms.at[1], [&](int block, auto value) { below.at(warp, block).store(SplitOperand::of(value)); },
+            [&](auto value) { diagonal.set(value); });
+        diagonal.invert();
+        if (warp == 0) {
+            read_decay(station.shifted(1), [&] { store_inverse_row<0>(); });
+        } else if (warp == 1) {
+            read_beta(station.shifted(1), [&] { store_inverse_row<1>(); });
+        } else if (warp == 2) {
+            store_inverse_row<2>();
+        } else {
+            store_inverse_row<3>();
+        }
+        return norms.at[0];
+    }
+
+    // Finds the factors, and takes the station over. Returns q's norm.
+    __device__ float prepare_plain() const {
+        const auto norms = find_factors([&] { return squares(station.k()); });
+        sync();
+        if (warp == 1) read_decay(station.shifted(1), [] {});
+        if (warp == 2) read_beta(station.shifted(1), [] {});
+        wait_for_release();
+        if (warp == 0) run_errands();
+        return norms.at[0];
+    }
+
+    __device__ void store_scores(float q_norm) const {
+        PairSums sums;
+        start_product(sums, station.q());
+        sync();
+        clear_above_diagonal(station.tiles.a);
+        finish_product(sums);
+        weigh(
+            sums, q_norm,
+            [&](int block, auto value) { Operand::of(value).store(station.tiles.a, kBlock * warp, kBlock * block); },
+            [&](auto value) {
+                const auto masked = [&](int i) { return column_in_block(i) <= row_in_block(i) ? value(i) : 0.0f; };
+                Operand::of(masked).store(station.tiles.a, kBlock * warp, kBlock * warp);
+            });
+    }
+
+    // This station takes every other chunk, from the `index`-th.
+    __device__ void start() const {
+        if (warp == 0) {
+            const bool acts = ptx::elect_one();
+            station.notes.cursor.start(params.problem, params.division, acts);
+            if (acts) {
+                const Errands errands = {params};
+#pragma unroll 1
+                for (int turn = 0; turn < 2; ++turn) errands.schedule(station.shifted(turn), turn == 0 ? index : kStations);
+                errands.load_keys(station);
+            }
+        }
         if constexpr (kDeltaRule) clear_above_diagonal(station.tiles.t_high);
         sync();
+        if (warp == 0) read_decay(station, [] {});
+        if (warp == 1) read_beta(station, [] {});
+        sync();
+    }
+
+    __device__ void stop() const {
+        wait_for_release();
+        if (warp == 0 && ptx::elect_one()) {
+            Errands{params}.store_last_output(station);
+            ptx::tma_store_wait<0>();
+        }
     }
 
     // Returns whether there was a chunk to prepare.
-    __device__ bool take_turn(Control& control) const {
-        if (!station.chunk().exists) {
-            wait_for_release();
-            if (warp == 0) control.stop(params, station);
-            warp_arrive(station.notes.prepared);
-            return false;
-        }
-        ptx::mbarrier_wait(station.keys_loaded(), station.turn / 2 % 2);
-        if (const int inputs = station.chunk().inputs; inputs < kChunkLen || kSame<Input, f16>) {
-            clean(station.q(), inputs);
-            clean(station.k(), inputs);
+    __device__ bool take_turn() const {
+        const Extent extent = station.chunk().extent;
+        if (extent.exists) {
+            ptx::mbarrier_wait(station.keys_loaded(), station.turn / 2 % 2);
+            if (extent.inputs < kChunkLen || kSame<Input, f16>) {
+                clean(station.q(), extent.inputs);
+                clean(station.k(), extent.inputs);
+                ptx::async_proxy_fence();
+                sync();
+            }
+            const float q_norm = kDeltaRule ? prepare_delta_rule() : prepare_plain();
+            at(params, station.turn).store_scores(q_norm);
             ptx::async_proxy_fence();
-            sync();
-        }
-        if constexpr (kDeltaRule) {
-            prepare_delta_rule(control);
         } else {
-            prepare_plain(control);
+            stop();
         }
-        sync();
-        at(params, station.turn).store_scores();
-        ptx::async_proxy_fence();
         warp_arrive(station.notes.prepared);
-        if (warp == 0) control.prefetch(params, station);
-        return true;
+        return extent.exists;
     }
 
     __device__ static void run(const Params& params) {
-        Control control;
-        at(params, 0).start(control);
-        for (u32 turn = 0; at(params, turn).take_turn(control);) ++turn;
+        at(params, 0).start();
+        for (u32 turn = 0; at(params, turn).take_turn();) ++turn;
     }
 };

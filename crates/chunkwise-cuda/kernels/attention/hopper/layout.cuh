@@ -29,7 +29,7 @@ struct Params {
     bool out_is_mapped;    // whether `out` has the inputs' type and a layout that TMA can write
 
     // Whether a chunk's output leaves through shared memory and TMA, or else from registers.
-    __device__ bool stores_in_bulk(const Chunk& chunk) const { return out_is_mapped && chunk.outputs == kChunkLen; }
+    __device__ bool stores_in_bulk(Extent extent) const { return out_is_mapped && extent.outputs == kChunkLen; }
 };
 static_assert(sizeof(Params) == kParamBytes);
 
@@ -38,18 +38,21 @@ using ValueTile = SwizzledTile<Input, kChunkLen, kSliceColumns>;
 using PairTile = SwizzledTile<bf16, kChunkLen, kChunkLen>;
 using TokenFactors = ColumnFactors<kChunkLen>;
 
-// A chunk's numbers per token. "Norm" is the factor that normalises a raw q or k, and q's includes the scale.
+// The numbers per token that a helper makes A and N with. A "norm" is the factor that normalises a raw q or k.
+struct Weights {
+    TokenFactors log2_decay;   // from the chunk's start through each token
+    TokenFactors write;        // beta, and then beta times k's norm
+    TokenFactors block_carry;  // `write` times the decay to the end of the token's block
+    bool overshoots;           // some beta is above 1, so T needs its low part
+};
+
+// The numbers that the state warpgroups need.
 struct Factors {
-    TokenFactors log2_decay;  // from the chunk's start through each token
-    TokenFactors write;       // beta, and then beta times k's norm
-    TokenFactors q_norm;
-    TokenFactors k_norm;  // negated
-    TokenFactors q_read;  // q's norm times the decay from the chunk's start
-    TokenFactors k_read;  // `k_norm` times the same
+    TokenFactors q_read;  // the scale, times q's norm, times the decay from the chunk's start
+    TokenFactors k_read;  // minus k's norm times the same decay
     TokenFactors carry;   // `write` times the decay to the chunk's end
     float chunk_decay;
-    bool overshoots;      // some beta is above 1, so T needs its low part
-    bool near_overshoot;  // that holds for this turn or the last
+    bool overshoots;
 };
 
 // The tiles of every other chunk: a helper fills them, and the state warpgroups use them.
@@ -60,9 +63,10 @@ struct StationTiles {
 };
 
 struct StationNotes {
+    Weights weights[2];
     Factors factors[2];
     InverseScratch::Diagonal diagonal[kChunkBlocks];
-    Chunk chunks[4];  // the helper's last, current, next and next but one
+    Chunk chunks[4];  // a ring: the last turn's, the current one's, and the next two
     Cursor cursor;
     ptx::Mbarrier keys_loaded[2];  // TMA -> helper
     ptx::Mbarrier values_loaded;   // TMA -> state
@@ -84,6 +88,7 @@ struct Station {
 
     __device__ Station shifted(int turns) const { return {tiles, notes, turn + turns}; }
     __device__ Chunk& chunk() const { return notes.chunks[turn % 4]; }
+    __device__ Weights& weights() const { return notes.weights[turn % 2]; }
     __device__ Factors& factors() const { return notes.factors[turn % 2]; }
     __device__ KeyTile& q() const { return tiles.q[turn % 2]; }
     __device__ KeyTile& k() const { return tiles.k[turn % 2]; }
@@ -92,7 +97,7 @@ struct Station {
     // The inverse borrows a tile. The low part of T is seldom used, so that one is free before the release.
     __device__ InverseScratch::Below& below() const {
         static_assert(sizeof(InverseScratch::Below) <= sizeof(PairTile));
-        return reinterpret_cast<InverseScratch::Below&>(factors().overshoots ? tiles.a : tiles.t_low);
+        return reinterpret_cast<InverseScratch::Below&>(weights().overshoots ? tiles.a : tiles.t_low);
     }
 };
 
@@ -100,4 +105,26 @@ struct Station {
 __device__ inline void warp_arrive(ptx::Mbarrier& barrier) {
     __syncwarp();
     if (lane_index() == 0) ptx::mbarrier_arrive(barrier);
+}
+
+// Starts copying a chunk's rows of one head, from `column` on.
+template <class Tile>
+__device__ inline void load_tile(Tile& tile, const ptx::TensorMap& map, const Chunk& chunk, int head, int column,
+                                 ptx::Mbarrier& barrier) {
+#pragma unroll
+    for (int panel = 0; panel < Tile::kPanels; ++panel) {
+        const int at[] = {column + panel * kPanelColumns, chunk.token, head, chunk.row};
+        ptx::tma_load(tile.panel[panel], map, at, barrier);
+    }
+}
+
+// Starts storing a chunk's output, if it left through shared memory.
+__device__ inline void store_tile(const Params& params, const Chunk chunk, ValueTile& tile) {
+    if (!params.stores_in_bulk(chunk.extent)) return;
+#pragma unroll
+    for (int panel = 0; panel < ValueTile::kPanels; ++panel) {
+        const int at[] = {chunk.column + panel * kPanelColumns, chunk.token, chunk.head, chunk.row};
+        ptx::tma_store(params.out_map, at, tile.panel[panel]);
+    }
+    ptx::tma_store_commit();
 }

@@ -7,7 +7,7 @@ struct State {
     float values[8 * kKeyBlocks];
 
     __device__ void take(const Params& params, const Chunk& chunk, int warp) {
-        if (chunk.from == Link::kOtherBlock) {
+        if (chunk.extent.from == Link::kOtherBlock) {
             const int sender = blockIdx.x - params.division.team_size;
             ptx::flag_acquire(params.handed + sender * kStateWarps + warp, 1);
 #pragma unroll
@@ -26,7 +26,7 @@ struct State {
     }
 
     __device__ void give(const Params& params, const Chunk& chunk, int warp) {
-        if (chunk.to == Link::kOtherBlock) {
+        if (chunk.extent.to == Link::kOtherBlock) {
 #pragma unroll
             for (int quad = 0; quad < 2 * kKeyBlocks; ++quad) {
                 const float* four = values + 4 * quad;
@@ -51,7 +51,7 @@ struct State {
         if (slot != kNoSlot) {
             const int column = chunk.column + kBlock * warp;
             const Window window = {tensor.offset(slot, chunk.head, 0, column), tensor.stride[3], tensor.stride[2],
-                                   problem.value_dim - column, problem.key_dim};
+                                   problem.state_columns - column, problem.key_dim};
             window.for_each(tensor, values, use);
         }
     }
