@@ -46,28 +46,38 @@ pub fn matrices_are_stored_and_transposed(rig: &Rig) {
     assert_same("matrices", &out.read(), &expected);
 }
 
+/// Whether the left operand is in registers, and whether each operand's major is the outer one.
+const FORMS: [[bool; 3]; 6] = [
+    [false, false, false],
+    [true, false, true],
+    [false, true, true],
+    [true, false, false],
+    [false, true, false],
+    [false, false, true],
+];
+
 pub fn wgmma_multiplies_swizzled_tiles_in_every_form(rig: &Rig) {
-    let forms = ["inner, inner", "inner, outer", "outer, inner", "outer, outer"];
-    let forms = [&forms[..], &["registers, inner", "registers, outer"]].concat();
-    let (brain, half) = (DType::BF16, DType::F16);
-    let check = |(n, dtype): (usize, DType)| {
+    let check = |n: usize, dtype: DType, [registers, outer_a, outer_b]: [bool; 3]| {
         let (a, b) = (integers(128 * 128, 4), integers(128 * n, 5));
         let expected = product(&a, &b, 128);
         let [a, b] = [a, b].map(|x| rig.buffer(&narrow(&x, dtype)));
-        let out = rig.output::<f32>(6 * 128 * n);
+        let out = rig.output::<f32>(128 * n);
         let kernel = kernel!("wgmma", "tiles").alias("T", dtype).int("kN", n);
+        let kernel =
+            kernel.flag("kRegisters", registers).flag("kOuterA", outer_a).flag("kOuterB", outer_b);
         let launch = Launch::new(1, 256, 256 * (256 + n + n.next_multiple_of(64)) as u32);
         rig.launch(&kernel, launch, Params::new(&[a.data, b.data, out.data], &[]));
-        for (form, actual) in forms.iter().zip(out.read().chunks(128 * n)) {
-            assert_same(&format!("{kernel} with {form}"), actual, &expected);
-        }
+        assert_same(&kernel.to_string(), &out.read(), &expected);
     };
-    let shapes =
-        [(8, half), (16, brain), (32, brain), (64, brain), (128, half), (160, brain), (256, brain)];
-    // Each takes seconds to compile.
+    // Every form at a width of two panels, and every other width with each home of the left operand.
+    let widths = [8, 16, 32, 64, 160, 256].into_iter().flat_map(|n| [n, n]);
+    let others = widths.zip(FORMS[..4].iter().cycle());
+    let variants = FORMS.iter().map(|form| (128, form)).chain(others);
     std::thread::scope(|scope| {
-        for shape in shapes {
-            scope.spawn(move || check(shape));
+        for (index, (n, &form)) in variants.enumerate() {
+            scope.spawn(move || {
+                check(n, if index % 3 == 1 { DType::F16 } else { DType::BF16 }, form)
+            });
         }
     });
 }
@@ -75,9 +85,13 @@ pub fn wgmma_multiplies_swizzled_tiles_in_every_form(rig: &Rig) {
 pub fn wgmma_follows_descriptors_of_every_swizzle(rig: &Rig) {
     let x = integers(64 * 16, 6);
     let transposed: Vec<f32> = (0..16 * 64).map(|i| x[i % 64 * 16 + i / 64]).collect();
-    let once: Vec<f32> = product(&x, &transposed, 16).iter().map(|sum| sum + 1.0).collect();
+    let sums = product(&x, &transposed, 16);
+    let held = |(warp, lane, i): (usize, usize, usize)| {
+        1.0 + sums[(16 * warp + lane / 4 + i / 2 % 2 * 8) * 64 + i / 4 * 8 + lane % 4 * 2 + i % 2]
+    };
+    let once: Vec<f32> = (0..4096).map(|i| held((i / 1024, i / 32 % 32, i % 32))).collect();
     let expected = [once.clone(), once.iter().map(|sum| 2.0 * sum).collect()].concat();
-    let kernel = kernel!("wgmma", "described").alias("T", DType::BF16).int("kN", 64);
+    let kernel = kernel!("descriptors", "described");
     // The descriptor's code for each length of a swizzled row, in elements.
     for (code, width) in [(0, 8), (3, 16), (2, 32), (1, 64)] {
         for outer in [false, true] {

@@ -2,13 +2,18 @@
 
 using ptx::Major;
 
-// The row and column of a thread's accumulator `i`, with a warpgroup for each 64 rows.
-__device__ int row_of(int i) { return threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4 + i / 2 % 2 * 8; }
-__device__ int column_of(int i) { return i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2; }
+constexpr Major kMajorA = Major(kOuterA), kMajorB = Major(kOuterB);
+
+// Where a thread's accumulator `i` lies in a matrix of that many columns. Each warpgroup has 64 rows.
+template <class Value>
+__device__ Value* place(Value* matrix, int columns, int i) {
+    Value* first = matrix + (threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4) * columns + threadIdx.x % 4 * 2;
+    return first + (i / 2 % 2 * 8 * columns + i / 4 * 8 + i % 2);
+}
 
 __device__ void store(float* out, const float (&d)[kN / 2]) {
 #pragma unroll
-    for (int i = 0; i < kN / 2; ++i) out[row_of(i) * kN + column_of(i)] = d[i];
+    for (int i = 0; i < kN / 2; ++i) *place(out, kN, i) = d[i];
 }
 
 struct Tiles {
@@ -17,20 +22,21 @@ struct Tiles {
     SwizzledTile<T, 128, ceil_div(kN, 64) * 64> b;
 };
 
-// Sums over 128 in two groups. The first has been waited for when the accumulators are still in use.
-template <bool kRegisters, Major kMajorA, Major kMajorB>
+// Sums over 128 in two groups, of which the first is waited for while the second still has the accumulators.
 __device__ void multiply(Tiles& shared, const T* left, float* out) {
     const int first_row = threadIdx.x / kWarpgroupSize * 64;
     float d[kN / 2];
     u32 a[8][4];
 #pragma unroll
     for (int i = 0; i < 32; ++i) {
-        a[i / 4][i % 4] = *reinterpret_cast<const u32*>(left + row_of(2 * i) * 128 + column_of(2 * i));
+        a[i / 4][i % 4] = *reinterpret_cast<const u32*>(place(left, 128, 2 * i));
     }
 #pragma unroll
     for (float& sum : d) sum = 1e9f;
 #pragma unroll
-    for (auto& pairs : a) ptx::pin(pairs);
+    for (auto& pairs : a) {
+        if constexpr (kRegisters) ptx::pin(pairs);
+    }
     ptx::pin(d);
     ptx::wgmma_fence();
 #pragma unroll
@@ -52,7 +58,7 @@ __device__ void multiply(Tiles& shared, const T* left, float* out) {
     store(out, d);
 }
 
-// Buffer 2 is six times the product of buffer 0, 128 x 128, and buffer 1, 128 x kN.
+// Buffer 2 is the product of buffer 0, 128 x 128, and buffer 1, 128 x kN.
 extern "C" __global__ void __launch_bounds__(256, 1) tiles(const __grid_constant__ Params params) {
     Tiles& shared = ptx::shared_memory<Tiles>();
     const T *a = params.buffer<T>(0), *b = params.buffer<T>(1);
@@ -64,46 +70,5 @@ extern "C" __global__ void __launch_bounds__(256, 1) tiles(const __grid_constant
     }
     ptx::async_proxy_fence();
     __syncthreads();
-    float* out = params.buffer<float>(2);
-    multiply<false, Major::kInner, Major::kInner>(shared, a, out);
-    multiply<false, Major::kInner, Major::kOuter>(shared, a, out + 128 * kN);
-    multiply<false, Major::kOuter, Major::kInner>(shared, a, out + 2 * 128 * kN);
-    multiply<false, Major::kOuter, Major::kOuter>(shared, a, out + 3 * 128 * kN);
-    multiply<true, Major::kInner, Major::kInner>(shared, a, out + 4 * 128 * kN);
-    multiply<true, Major::kInner, Major::kOuter>(shared, a, out + 5 * 128 * kN);
-}
-
-// Buffer 0 is an image of shared memory, and numbers[0 and 1] a descriptor but for its start. Buffer 1
-// becomes 1 + x x^T and 2 + 2 x x^T for the 64 x 16 matrix x that it names, from two groups in flight.
-template <Major kMajor>
-__device__ void square(const Params& params, u64 descriptor) {
-    float once[kN / 2], twice[kN / 2];
-#pragma unroll
-    for (int i = 0; i < kN / 2; ++i) once[i] = 1, twice[i] = 2;
-    ptx::pin(once);
-    ptx::pin(twice);
-    ptx::wgmma_fence();
-    ptx::wgmma<T, kMajor, kMajor>(once, descriptor, descriptor, true);
-    ptx::wgmma_commit();
-    ptx::wgmma<T, kMajor, kMajor>(twice, descriptor, descriptor, true);
-    ptx::wgmma<T, kMajor, kMajor>(twice, descriptor, descriptor, true);
-    ptx::wgmma_commit();
-    ptx::wgmma_wait<1>();
-    ptx::pin(once);
-    store(params.buffer<float>(1), once);
-    ptx::wgmma_wait<0>();
-    ptx::pin(twice);
-    store(params.buffer<float>(1) + 64 * kN, twice);
-}
-
-extern "C" __global__ void __launch_bounds__(128, 1) described(const __grid_constant__ Params params) {
-    uint4* shared = ptx::shared_memory<uint4[1024]>();
-    for (int i = threadIdx.x; i < 1024; i += 128) shared[i] = params.buffer<uint4>(0)[i];
-    ptx::async_proxy_fence();
-    __syncthreads();
-    const u64 descriptor = u64(params.numbers[1]) << 32 | params.numbers[0] | ptx::shared_address(shared) / 16;
-    if (params.numbers[2])
-        square<Major::kOuter>(params, descriptor);
-    else
-        square<Major::kInner>(params, descriptor);
+    multiply(shared, a, params.buffer<float>(2));
 }
