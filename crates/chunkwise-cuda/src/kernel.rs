@@ -6,9 +6,6 @@ use chunkwise_core::DType;
 
 use crate::Arch;
 
-/// Every file under `kernels/`, as its path from there and its text.
-pub const SOURCES: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/sources.rs"));
-
 /// The name under which a kernel includes its [`Kernel::config`].
 pub const CONFIG_HEADER: &str = "config.cuh";
 
@@ -47,7 +44,7 @@ impl Kernel {
         Self { tuned: false, ..self }
     }
 
-    /// Gives the text of its file, for a test's kernel that is not among [`SOURCES`].
+    /// Gives the text of its file, for a test's kernel that is not among [`crate::SOURCES`].
     pub fn with_source(self, text: &'static str) -> Self {
         Self { own_source: Some(text), ..self }
     }

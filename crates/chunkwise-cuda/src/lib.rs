@@ -16,10 +16,12 @@ mod partials;
 mod projection;
 pub mod runtime;
 mod sampling;
+mod sources;
 mod tensor_map;
 
 pub use catalogue::catalogue;
 pub use gpu::{Arch, Cuda, Facts, Gpu, Launch, Stream};
-pub use kernel::{CONFIG_HEADER, Kernel, SOURCES};
+pub use kernel::{CONFIG_HEADER, Kernel};
 pub use projection::projection_is_tuned;
+pub use sources::SOURCES;
 pub use tensor_map::{Swizzle, TensorMap, TensorMapAxis, TensorMapSpec};

@@ -47,7 +47,8 @@ pub fn repeated_keys(target: &Target) {
             call.beta = call.beta.as_ref().map(|x| x.map(|_| beta));
             call.log_decay = call.log_decay.as_ref().map(|x| x.map(|_| -1e-4));
             case.name += &format!(" with beta {beta}");
-            let wider = if recipe.dtype == F32 { Tolerance::EXACT } else { Tolerance::REPEATED_KEY };
+            let wider =
+                if recipe.dtype == F32 { Tolerance::EXACT } else { Tolerance::REPEATED_KEY };
             case.check_within(target, wider);
         }
     }

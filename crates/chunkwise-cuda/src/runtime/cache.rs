@@ -35,7 +35,7 @@ pub(super) fn cubin(nvrtc: &Nvrtc, kernel: &Kernel, arch: Arch) -> Result<Vec<u8
 fn entry_name(compiler: (i32, i32), kernel: &Kernel, arch: Arch) -> String {
     static ALL_SOURCES: LazyLock<blake3::Hash> = LazyLock::new(|| {
         let mut hasher = blake3::Hasher::new();
-        for (name, text) in SOURCES {
+        for (name, text) in SOURCES.iter() {
             hasher.update(name.as_bytes()).update(&[0]).update(text.as_bytes()).update(&[0]);
         }
         hasher.finalize()
