@@ -2,9 +2,11 @@
 
 use std::marker::PhantomData;
 
-use chunkwise_core::attention::AttentionInputs;
+use chunkwise_core::attention::{AttentionBackwardInputs, AttentionInputs};
 
-use crate::{AttentionOptions, Context, Plan, Result, Tensor, TensorSpec, View, ViewMut};
+use crate::{
+    AttentionGradients, AttentionOptions, Context, Plan, Result, Tensor, TensorSpec, View, ViewMut,
+};
 
 /// Runs linear attention of any kind, and returns the output and, if asked for, the final state.
 ///
@@ -103,5 +105,69 @@ impl<'a> LinearAttention<'a> {
         let problem = self.inputs.with_outputs(out, final_state)?;
         // SAFETY: the problem was just validated, from views that live for `'a`.
         unsafe { Plan::new(problem, problem.out.device(), context) }
+    }
+}
+
+/// Returns the gradient of every floating input that [`linear_attention`] was given.
+///
+/// `q`, `k`, `v` and `options` are those of the forward call; nothing that it computed is needed.
+/// `d_out` is the gradient of its output, and `d_final_state` that of its returned state, if any.
+/// The same call gives the same bits.
+///
+/// # Errors
+/// As for [`linear_attention`]. A pool is refused too.
+pub fn linear_attention_backward(
+    q: View<'_>,
+    k: View<'_>,
+    v: View<'_>,
+    options: AttentionOptions<'_>,
+    d_out: View<'_>,
+    d_final_state: Option<View<'_>>,
+) -> Result<AttentionGradients<Tensor>> {
+    let call = LinearAttentionBackward::new(q, k, v, options, d_out, d_final_state)?;
+    let mut tensors = Tensor::allocate_each(call.gradient_specs().into_array())?;
+    let views = tensors.each_mut().map(|tensor| tensor.as_mut().map(Tensor::view_mut));
+    call.plan(AttentionGradients::from_array(views), &Context::default())?.run_allocating()?;
+    Ok(AttentionGradients::from_array(tensors))
+}
+
+/// A call of [`linear_attention_backward`] with validated inputs, for callers who bring their own
+/// memory or want only some of the gradients.
+#[derive(Debug)]
+pub struct LinearAttentionBackward<'a> {
+    inputs: AttentionBackwardInputs,
+    borrows: PhantomData<ViewMut<'a>>,
+}
+
+impl<'a> LinearAttentionBackward<'a> {
+    /// Validates the inputs.
+    pub fn new(
+        q: View<'a>,
+        k: View<'a>,
+        v: View<'a>,
+        options: AttentionOptions<'a>,
+        d_out: View<'a>,
+        d_final_state: Option<View<'a>>,
+    ) -> Result<Self> {
+        let inputs = AttentionBackwardInputs::new(q, k, v, options, d_out, d_final_state)?;
+        Ok(Self { inputs, borrows: PhantomData })
+    }
+
+    /// The gradients that [`linear_attention_backward`] would allocate.
+    pub fn gradient_specs(&self) -> AttentionGradients<TensorSpec> {
+        self.inputs.gradient_specs()
+    }
+
+    /// Validates the tensors that take the wanted gradients, and chooses the kernels. They may have
+    /// any floating type and any strides, but must not overlap themselves, each other or an input.
+    /// They are overwritten, not added to.
+    pub fn plan(
+        self,
+        gradients: AttentionGradients<ViewMut<'a>>,
+        context: &Context<'a>,
+    ) -> Result<Plan<'a>> {
+        let problem = self.inputs.with_outputs(gradients)?;
+        // SAFETY: the problem was just validated, from views that live for `'a`.
+        unsafe { Plan::new(problem, problem.inputs.d_out.device(), context) }
     }
 }

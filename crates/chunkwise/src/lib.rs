@@ -15,8 +15,10 @@ mod projection;
 mod sampling;
 mod tensor;
 
-pub use attention::{LinearAttention, linear_attention};
-pub use chunkwise_core::attention::{AttentionOptions, Gate};
+pub use attention::{
+    LinearAttention, LinearAttentionBackward, linear_attention, linear_attention_backward,
+};
+pub use chunkwise_core::attention::{AttentionGradients, AttentionOptions, Gate};
 pub use chunkwise_core::conv::{ConvActivation, ConvGradients, ConvOptions, LeadingId};
 pub use chunkwise_core::norm::{NormActivation, NormGradients, NormOptions};
 pub use chunkwise_core::projection::{Interleaving, ProjectionOptions};

@@ -4,6 +4,7 @@
 //! ([`chunked`]). Only its own length chooses, and the columns of a state never mix, so its bits
 //! depend neither on its neighbours nor on how the work is cut into tasks.
 
+mod backward;
 mod chunk;
 mod chunked;
 mod fetch;

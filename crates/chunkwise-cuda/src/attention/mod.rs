@@ -1,5 +1,6 @@
 //! Linear attention on the GPU.
 
+mod backward;
 mod division;
 mod hopper;
 mod params;

@@ -7,6 +7,12 @@
 //! o  = scale S^T q
 //! ```
 
+mod backward;
+
+use std::ops::Range;
+
+pub use backward::AttentionGradients;
+
 use crate::Array;
 use crate::scalar::{sigmoid, softplus};
 
@@ -85,10 +91,7 @@ impl Attention {
         assert_eq!(states.shape(), shape);
         let mut out = Array::zeros(self.v.shape());
         for sequence in 0..sequences {
-            let (row, tokens) = match &self.cu_seqlens {
-                Some(offsets) => (0, offsets[sequence]..offsets[sequence + 1]),
-                None => (sequence, 0..self.v.shape()[1]),
-            };
+            let (row, tokens) = self.span(sequence);
             for head in 0..heads {
                 for token in tokens.clone().take(limit(sequence)) {
                     let at = [row, token, head];
@@ -99,22 +102,42 @@ impl Attention {
         (out, states)
     }
 
+    /// The batch row and the tokens of a sequence.
+    fn span(&self, sequence: usize) -> (usize, Range<usize>) {
+        match &self.cu_seqlens {
+            Some(offsets) => (0, offsets[sequence]..offsets[sequence + 1]),
+            None => (sequence, 0..self.v.shape()[1]),
+        }
+    }
+
+    fn key_head(&self, head: usize) -> usize {
+        head / (self.v.shape()[2] / self.k.shape()[2])
+    }
+
+    fn scale(&self) -> f64 {
+        self.scale.unwrap_or((self.k.shape()[3] as f64).powf(-0.5))
+    }
+
+    fn beta_at(&self, at: [usize; 3]) -> Option<f64> {
+        let given = self.beta.as_ref()?[at];
+        Some(self.beta_sigmoid_scale.map_or(given, |most| most * sigmoid(given)))
+    }
+
     fn step(&self, at @ [row, token, head]: [usize; 3], state: &mut [f64], out: &mut [f64]) {
-        let key_head = head / (self.v.shape()[2] / self.k.shape()[2]);
+        let key_head = self.key_head(head);
         let [q, k] = [&self.q, &self.k].map(|x| self.normalized(x.at(&[row, token, key_head])));
         let mut update = self.v.at(&at).to_vec();
         for (channel, state_row) in state.chunks_mut(out.len()).enumerate() {
             let decay = self.log_decay_at(at, channel).exp();
             state_row.iter_mut().for_each(|s| *s *= decay);
         }
-        if let Some(beta) = &self.beta {
-            let beta = self.beta_sigmoid_scale.map_or(beta[at], |most| most * sigmoid(beta[at]));
+        if let Some(beta) = self.beta_at(at) {
             for (state_row, k) in state.chunks(out.len()).zip(&k) {
                 add_multiple(&mut update, -k, state_row);
             }
             update.iter_mut().for_each(|u| *u *= beta);
         }
-        let scale = self.scale.unwrap_or((k.len() as f64).powf(-0.5));
+        let scale = self.scale();
         for (channel, state_row) in state.chunks_mut(out.len()).enumerate() {
             add_multiple(state_row, k[channel], &update);
             add_multiple(out, scale * q[channel], state_row);
@@ -127,7 +150,8 @@ impl Attention {
         x.iter().map(|x| x / norm).collect()
     }
 
-    fn log_decay_at(&self, [row, token, head]: [usize; 3], channel: usize) -> f64 {
+    /// The given log-decay plus the gate's bias.
+    fn gate_input(&self, [row, token, head]: [usize; 3], channel: usize) -> f64 {
         let Some(given) = &self.log_decay else { return 0.0 };
         let x = match given.shape().len() {
             1 => given[[head]],
@@ -139,10 +163,16 @@ impl Attention {
             1 => bias[[head]],
             _ => bias[[head, channel]],
         });
+        x + bias
+    }
+
+    fn log_decay_at(&self, at @ [_, _, head]: [usize; 3], channel: usize) -> f64 {
+        let x = self.gate_input(at, channel);
+        let Some(gate) = &self.gate else { return x };
         let rate = gate.a_log[[head]].exp();
         match gate.lower_bound {
-            None => -rate * softplus(x + bias),
-            Some(bound) => bound * sigmoid(rate * (x + bias)),
+            None => -rate * softplus(x),
+            Some(bound) => bound * sigmoid(rate * x),
         }
     }
 }

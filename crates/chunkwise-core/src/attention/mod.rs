@@ -1,5 +1,9 @@
 //! The linear-attention family: its options and their validation.
 
+mod backward;
+
+pub use backward::{AttentionBackwardInputs, AttentionBackwardProblem, AttentionGradients};
+
 use crate::check::{self, Named};
 use crate::{DType, Error, Result, Sequences, State, States, Strided, TensorSpec, View, ViewMut};
 
@@ -78,6 +82,8 @@ impl Default for AttentionOptions<'_> {
 pub struct Decay {
     /// Always `[B, T, HV, K]`: axes that the caller left out have stride 0.
     pub values: Strided,
+    /// Whether the caller gave the B and T axes.
+    pub per_token: bool,
     /// Whether the caller gave the K axis.
     pub per_channel: bool,
     /// The gate that `values` go through, if any.
@@ -92,6 +98,8 @@ pub struct DecayGate {
     pub a_log: Strided,
     /// Always `[HV, K]`: a K axis that the caller left out has stride 0.
     pub dt_bias: Option<Strided>,
+    /// Whether the caller gave `dt_bias` the K axis.
+    pub bias_per_channel: bool,
     /// Finite, and 0 or below.
     pub lower_bound: Option<f32>,
 }
@@ -219,6 +227,11 @@ impl AttentionInputs {
         ]
     }
 
+    fn read(&self) -> Vec<Named<'_>> {
+        let offsets = [("cu_seqlens", self.sequences.offsets.as_ref())];
+        [&self.floats()[..], &self.states.read(), &offsets].concat()
+    }
+
     fn state_shape(&self) -> [usize; 4] {
         [self.sequences.count, self.value_heads, self.key_dim, self.value_dim]
     }
@@ -247,8 +260,7 @@ impl AttentionInputs {
         self.states.return_into(final_state, STATE_AXES, self.return_state.then_some(&shape))?;
         let written = [("out", Some(&out)), self.states.written()];
         check::on_device(self.v.device(), &written)?;
-        let offsets = [("cu_seqlens", self.sequences.offsets.as_ref())];
-        check::disjoint(&written, &[&self.floats()[..], &self.states.read(), &offsets].concat())?;
+        check::disjoint(&written, &self.read())?;
         Ok(AttentionProblem { inputs: self, out })
     }
 }
@@ -275,7 +287,8 @@ impl Decay {
             return Err(Error::shape("log_decay", expected, given.shape()));
         };
         let gate = options.gate.map(|gate| DecayGate::new(gate, heads, key_dim, per_channel));
-        Ok(Some(Self { values, per_channel, gate: gate.transpose()? }))
+        let per_token = given.shape().len() > 1;
+        Ok(Some(Self { values, per_token, per_channel, gate: gate.transpose()? }))
     }
 }
 
@@ -297,6 +310,7 @@ impl DecayGate {
         if let Some(bound) = gate.lower_bound.filter(|bound| !bound.is_finite() || *bound > 0.0) {
             return Err(Error::value("lower_bound", "finite, and 0 or below", bound));
         }
-        Ok(Self { a_log, dt_bias, lower_bound: gate.lower_bound })
+        let bias_per_channel = gate.dt_bias.is_some_and(|bias| bias.shape().len() == 2);
+        Ok(Self { a_log, dt_bias, bias_per_channel, lower_bound: gate.lower_bound })
     }
 }

@@ -1,0 +1,161 @@
+//! The validation of linear attention's backward pass. It needs the forward pass's inputs, and
+//! nothing that the forward pass computed.
+
+use super::{AttentionInputs, AttentionOptions, STATE_AXES};
+use crate::{Error, Result, State, Strided, TensorSpec, View, ViewMut, check};
+
+/// The name and the axes of each gradient, in the order of [`AttentionGradients::into_array`].
+const GRADIENTS: [(&str, &str); 8] = [
+    ("d_q", "[B, T, H, K]"),
+    ("d_k", "[B, T, H, K]"),
+    ("d_v", "[B, T, HV, V]"),
+    ("d_log_decay", "of `log_decay`"),
+    ("d_beta", "[B, T, HV]"),
+    ("d_state", STATE_AXES),
+    ("d_a_log", "[HV]"),
+    ("d_dt_bias", "of `dt_bias`"),
+];
+
+/// One `T` for each input of linear attention that has a gradient, shaped as that input was given.
+/// `None` means that the input was not given, or that its gradient is not wanted.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct AttentionGradients<T> {
+    /// `[B, T, H, K]`.
+    pub q: Option<T>,
+    /// `[B, T, H, K]`.
+    pub k: Option<T>,
+    /// `[B, T, HV, V]`.
+    pub v: Option<T>,
+    /// `[HV]`, `[B, T, HV]` or `[B, T, HV, K]`. With a gate, it is that of the raw values.
+    pub log_decay: Option<T>,
+    /// `[B, T, HV]`. With `beta_sigmoid_scale`, it is that of the logits.
+    pub beta: Option<T>,
+    /// `[N, HV, K, V]`.
+    pub state: Option<T>,
+    /// `[HV]`.
+    pub a_log: Option<T>,
+    /// `[HV]` or `[HV, K]`.
+    pub dt_bias: Option<T>,
+}
+
+impl<T> Default for AttentionGradients<T> {
+    fn default() -> Self {
+        Self::from_array([const { None }; 8])
+    }
+}
+
+impl<T> AttentionGradients<T> {
+    /// Every field, in the order of their declaration.
+    #[doc(hidden)]
+    pub fn into_array(self) -> [Option<T>; 8] {
+        [self.q, self.k, self.v, self.log_decay, self.beta, self.state, self.a_log, self.dt_bias]
+    }
+
+    /// The reverse of [`AttentionGradients::into_array`].
+    #[doc(hidden)]
+    pub fn from_array([q, k, v, log_decay, beta, state, a_log, dt_bias]: [Option<T>; 8]) -> Self {
+        Self { q, k, v, log_decay, beta, state, a_log, dt_bias }
+    }
+}
+
+/// The validated inputs of linear attention's backward pass.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct AttentionBackwardInputs {
+    /// The forward pass's inputs. They hold no pool, and store no state.
+    pub forward: AttentionInputs,
+    /// The gradient of the output, `[B, T, HV, V]`.
+    pub d_out: Strided,
+    /// The gradient of the returned state, `[N, HV, K, V]`.
+    pub d_final_state: Option<Strided>,
+}
+
+/// The backward pass of linear attention, validated.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct AttentionBackwardProblem {
+    /// What is read.
+    pub inputs: AttentionBackwardInputs,
+    /// What is written, in any floating type. Each comes only with its input. Padding gets 0.
+    pub gradients: AttentionGradients<Strided>,
+}
+
+impl AttentionBackwardInputs {
+    /// Validates everything but the tensors that take the gradients.
+    pub fn new(
+        q: View<'_>,
+        k: View<'_>,
+        v: View<'_>,
+        options: AttentionOptions<'_>,
+        d_out: View<'_>,
+        d_final_state: Option<View<'_>>,
+    ) -> Result<Self> {
+        if let Some(State::Pool(_)) = options.state {
+            return Err(Error::value("state", "a tensor where a gradient is needed", "a pool"));
+        }
+        let forward = AttentionInputs::new(q, k, v, options)?;
+        let (d_out, d_final_state) = (Strided::from(d_out), d_final_state.map(Strided::from));
+        check::float("d_out", &d_out)?;
+        check::shape("d_out", &d_out, "[B, T, HV, V]", forward.v.shape())?;
+        if let Some(gradient) = &d_final_state {
+            check::float("d_final_state", gradient)?;
+            check::shape("d_final_state", gradient, STATE_AXES, &forward.state_shape())?;
+        }
+        let inputs = Self { forward, d_out, d_final_state };
+        check::on_device(forward.v.device(), &inputs.upstream())?;
+        Ok(inputs)
+    }
+
+    fn upstream(&self) -> [check::Named<'_>; 2] {
+        [("d_out", Some(&self.d_out)), ("d_final_state", self.d_final_state.as_ref())]
+    }
+
+    /// The gradient of each given input, with that input's type, where the caller has no other wish.
+    pub fn gradient_specs(&self) -> AttentionGradients<TensorSpec> {
+        let forward = &self.forward;
+        let like =
+            |x: &Strided, shape: &[usize]| TensorSpec::contiguous(shape, x.dtype(), x.device());
+        let dense = |x: &Strided| like(x, x.shape());
+        let gate = forward.decay.and_then(|decay| decay.gate);
+        AttentionGradients {
+            q: Some(dense(&forward.q)),
+            k: Some(dense(&forward.k)),
+            v: Some(dense(&forward.v)),
+            log_decay: forward.decay.map(|decay| {
+                let axes = if decay.per_token { 0 } else { 2 }..3 + usize::from(decay.per_channel);
+                like(&decay.values, &decay.values.shape()[axes])
+            }),
+            beta: forward.beta.as_ref().map(dense),
+            state: forward.states.source.as_ref().map(dense),
+            a_log: gate.map(|gate| dense(&gate.a_log)),
+            dt_bias: gate.and_then(|gate| {
+                let axes = 1 + usize::from(gate.bias_per_channel);
+                gate.dt_bias.map(|bias| like(&bias, &bias.shape()[..axes]))
+            }),
+        }
+    }
+
+    /// Validates the tensors that take the gradients.
+    pub fn with_outputs(
+        self,
+        gradients: AttentionGradients<ViewMut<'_>>,
+    ) -> Result<AttentionBackwardProblem> {
+        let tensors = gradients.into_array().map(|view| view.map(Strided::from));
+        let specs = self.gradient_specs().into_array();
+        for ((tensor, spec), (name, axes)) in tensors.iter().zip(specs).zip(GRADIENTS) {
+            let Some(tensor) = tensor else { continue };
+            let Some(spec) = spec else {
+                let expected = format!("given only with `{}`", name.trim_start_matches("d_"));
+                return Err(Error::value(name, expected, "one without it"));
+            };
+            check::float(name, tensor)?;
+            check::shape(name, tensor, axes, &spec.shape)?;
+        }
+        let written: [_; 8] = std::array::from_fn(|i| (GRADIENTS[i].0, tensors[i].as_ref()));
+        check::on_device(self.d_out.device(), &written)?;
+        check::disjoint(&written, &[&self.forward.read()[..], &self.upstream()].concat())?;
+        let gradients = AttentionGradients::from_array(tensors);
+        Ok(AttentionBackwardProblem { inputs: self, gradients })
+    }
+}

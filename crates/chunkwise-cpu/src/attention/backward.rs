@@ -1,0 +1,15 @@
+//! The backward pass of linear attention.
+
+use chunkwise_core::attention::AttentionBackwardProblem;
+use chunkwise_core::{Backend, Error, Plan, Result};
+
+use crate::Cpu;
+
+impl Backend<AttentionBackwardProblem> for Cpu<'_> {
+    fn plan<'s>(self, _: AttentionBackwardProblem) -> Result<Box<dyn Plan + 's>>
+    where
+        Self: 's,
+    {
+        Err(Error::Runtime("linear attention has no backward pass on the CPU yet".into()))
+    }
+}
