@@ -9,7 +9,6 @@ use chunkwise_conformance::{
 use chunkwise_core::DType::{self, BF16, F16, F32};
 use chunkwise_core::Report;
 use chunkwise_core::projection::{Interleaving, ProjectionInputs, ProjectionOptions};
-use chunkwise_cuda::Arch;
 use chunkwise_reference::projection as reference;
 
 on_every_target!(
@@ -138,8 +137,7 @@ fn many_tokens_run_in_tiles(target: &Target) {
     {
         let report = Case::new(*dtype, tokens, inner, heads, width).check(target);
         if let Some(facts) = target.facts() {
-            let kernel =
-                if facts.arch == Arch::HOPPER { "projection_wgmma" } else { "projection_mma" };
+            let kernel = if facts.uses_wgmma() { "projection_wgmma" } else { "projection_mma" };
             assert_eq!((report.kernel, report.tuned), (kernel, true));
         }
     }

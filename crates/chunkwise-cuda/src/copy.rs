@@ -6,8 +6,7 @@ use crate::params::TensorParam;
 use crate::{Cuda, Kernel, Launch};
 
 const THREADS: u32 = 256;
-/// Elements in 16 bytes.
-const ALIGNMENT: usize = 8;
+const ALIGNMENT_BYTES: usize = 16;
 
 #[repr(C)]
 struct Params {
@@ -20,7 +19,36 @@ pub(crate) fn kernel() -> Kernel {
     Kernel::new::<Params>("copy_strided", "common/copy.cu").untuned()
 }
 
-/// A copy in scratch memory of a 4-axis tensor of 16-bit values, in which every run along the last
+/// Where a kernel reads an argument.
+pub(crate) enum Source {
+    InPlace(Strided),
+    Copied(AlignedCopy),
+}
+
+impl Source {
+    /// The tensor itself if it is `usable`, and else a copy.
+    pub fn new(tensor: Strided, usable: bool, scratch: &mut ScratchLayout) -> Self {
+        if usable { Self::InPlace(tensor) } else { Self::Copied(AlignedCopy::new(tensor, scratch)) }
+    }
+
+    pub fn is_copied(&self) -> bool {
+        matches!(self, Self::Copied(_))
+    }
+
+    /// Queues the copy, if there is one, and returns what to read.
+    ///
+    /// # Safety
+    /// As for [`AlignedCopy::make`].
+    pub unsafe fn get(&self, cuda: &Cuda<'_>, scratch: *mut u8) -> Result<Strided> {
+        match self {
+            Self::InPlace(tensor) => Ok(*tensor),
+            // SAFETY: the caller's contract.
+            Self::Copied(copy) => unsafe { copy.make(cuda, scratch) },
+        }
+    }
+}
+
+/// A copy in scratch memory of a 4-axis tensor of floats, in which every run along the last
 /// axis is dense and starts on 16 bytes.
 pub(crate) struct AlignedCopy {
     source: Strided,
@@ -31,7 +59,7 @@ pub(crate) struct AlignedCopy {
 impl AlignedCopy {
     pub fn new(source: Strided, scratch: &mut ScratchLayout) -> Self {
         let mut shape = source.shape().to_vec();
-        shape[3] = shape[3].next_multiple_of(ALIGNMENT);
+        shape[3] = shape[3].next_multiple_of(ALIGNMENT_BYTES / source.dtype().size());
         let padded = TensorSpec::contiguous(&shape, source.dtype(), source.device());
         Self { source, offset: scratch.reserve(padded.bytes()), padded }
     }

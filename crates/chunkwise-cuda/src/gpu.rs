@@ -33,6 +33,15 @@ pub struct Facts {
     pub multiprocessors: u32,
     /// The most shared memory that one block can have.
     pub shared_bytes: u32,
+    /// Whether to take the kernels for other GPUs even on Hopper, as `CHUNKWISE_FORCE_GENERAL=1` asks.
+    pub force_general: bool,
+}
+
+impl Facts {
+    /// Whether plans may choose the kernels that only Hopper has.
+    pub fn uses_wgmma(&self) -> bool {
+        self.arch == Arch::HOPPER && !self.force_general
+    }
 }
 
 /// A CUDA stream. The default is the legacy default stream.

@@ -58,13 +58,8 @@ struct InverseScratch {
             }
         }
 
-        // Each half of the warp finds all 16 rows, one per lane, and stores one part of them.
-        __device__ void invert() {
-            const int row = lane_index() % kBlock;
-            float x[kBlock];
-#pragma unroll
-            for (int j = 0; j < kBlock; ++j) x[j] = j == row ? 1.0f : 0.0f;
-            __syncwarp();
+        // Multiplies the row vector `x` by the inverse.
+        __device__ void substitute(float (&x)[kBlock]) const {
 #pragma unroll
             for (int k = kBlock - 1; k > 0; --k) {
 #pragma unroll
@@ -76,6 +71,16 @@ struct InverseScratch {
                     }
                 }
             }
+        }
+
+        // Each half of the warp finds all 16 rows, one per lane, and stores one part of them.
+        __device__ void invert() {
+            const int row = lane_index() % kBlock;
+            float x[kBlock];
+#pragma unroll
+            for (int j = 0; j < kBlock; ++j) x[j] = j == row ? 1.0f : 0.0f;
+            __syncwarp();
+            substitute(x);
             __syncwarp();
 #pragma unroll
             for (int half = 0; half < 2; ++half) {
@@ -98,26 +103,13 @@ struct InverseScratch {
     };
 };
 
-// A block of f32 sums.
-struct BlockSum {
-    float halves[2][4] = {};
-
-    __device__ void add_product(const SplitOperand& left, const StoredBlock& stored) {
-        const SplitOperand right = stored.load<ptx::Orientation::kTransposed>();
-        add(left.high, right.high);
-        add(left.high, right.low);
-        add(left.low, right.high);
-    }
-
-    __device__ void add(const Operand& left, const Operand& right) {
-        ptx::mma<bf16>(halves[0], left.pairs, right.pairs[0], right.pairs[1]);
-        ptx::mma<bf16>(halves[1], left.pairs, right.pairs[2], right.pairs[3]);
-    }
-
-    __device__ SplitOperand split() const {
-        return SplitOperand::of([&](int i) { return halves[i / 4][i % 4]; });
-    }
-};
+// Adds `left right` to a block of sums.
+__device__ inline void add_split_product(BlockSum& sum, const SplitOperand& left, const StoredBlock& stored) {
+    const SplitOperand right = stored.load<ptx::Orientation::kTransposed>();
+    sum.add(left.high, right.high);
+    sum.add(left.high, right.low);
+    sum.add(left.low, right.high);
+}
 
 // One warp finds row kRow of the blocks of T - I, and calls `emit(column, block)` for each.
 template <int kRow, class Emit>
@@ -135,10 +127,10 @@ __device__ inline void invert_row(const InverseScratch::Diagonal* diagonal, Inve
 #pragma unroll
     for (int k = kRow; k > 0; --k) {
 #pragma unroll
-        for (int j = k - 1; j >= 0; --j) sums[j].add_product(block, below.at(k, j));
+        for (int j = k - 1; j >= 0; --j) add_split_product(sums[j], block, below.at(k, j));
         BlockSum next;
-        next.add_product(sums[k - 1].split(), diagonal[k - 1].inverse);
-        block = next.split();
+        add_split_product(next, SplitOperand::of(sums[k - 1]), diagonal[k - 1].inverse);
+        block = SplitOperand::of(next);
         emit(k - 1, block);
     }
 }

@@ -4,6 +4,10 @@
 #include "common/states.cuh"
 #include "ptx/math.cuh"
 
+// A token that decays by more than this counts as exactly this, which is 0 in f32 all the same. That
+// bounds the running sums, so that their differences keep the small decays that follow a huge one.
+constexpr float kLeastLog2Decay = -150.0f;
+
 struct GateConstants {
     float rate;  // exp(a_log)
     float bias;

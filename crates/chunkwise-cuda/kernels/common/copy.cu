@@ -1,4 +1,4 @@
-// Copies a 4-axis tensor of 16-bit values between any two layouts.
+// Copies a 4-axis tensor of floats between any two layouts of one type.
 //
 // Grid: any. Each warp takes runs along the last axis in turn.
 #include "common/tensor.cuh"
@@ -18,8 +18,12 @@ extern "C" __global__ void copy_strided(const __grid_constant__ Params params) {
         const i64 outer = run / params.size[2];
         const i64 a = outer / params.size[1], b = outer % params.size[1], c = run % params.size[2];
         for (i64 d = threadIdx.x % kWarpSize; d < params.size[3]; d += kWarpSize) {
-            *params.target.at<u16>(params.target.offset(a, b, c, d)) =
-                *params.source.at<u16>(params.source.offset(a, b, c, d));
+            const i64 from = params.source.offset(a, b, c, d), to = params.target.offset(a, b, c, d);
+            if (params.source.dtype == DType::kF32) {
+                *params.target.at<u32>(to) = *params.source.at<u32>(from);
+            } else {
+                *params.target.at<u16>(to) = *params.source.at<u16>(from);
+            }
         }
     }
 }

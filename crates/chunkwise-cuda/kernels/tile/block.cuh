@@ -76,6 +76,40 @@ struct Operand {
     }
 };
 
+// The right operand of a product: the quarters of a block in the order top left, top right, bottom left,
+// bottom right, where the summed axis runs along the columns.
+struct RightOperand {
+    u32 pairs[4];
+
+    __device__ static RightOperand of(const Operand& block) {
+        return {{block.pairs[0], block.pairs[2], block.pairs[1], block.pairs[3]}};
+    }
+};
+
+// Adds a product of bf16 blocks to this lane's eight sums. `right` has its quarters in a `RightOperand`'s order.
+__device__ inline void add_product(float* sums, const Operand& left, const u32 (&right)[4]) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+        float* own = sums + 4 * half;
+        float four[] = {own[0], own[1], own[2], own[3]};
+        ptx::mma<bf16>(four, left.pairs, right[2 * half], right[2 * half + 1]);
+#pragma unroll
+        for (int i = 0; i < 4; ++i) own[i] = four[i];
+    }
+}
+
+// A block of f32 sums.
+struct BlockSum {
+    float values[8] = {};
+
+    __device__ float operator()(int i) const { return values[i]; }
+
+    template <class Right>
+    __device__ void add(const Operand& left, const Right& right) {
+        add_product(values, left, right.pairs);
+    }
+};
+
 // One number for each of kLen columns, ordered so that a lane gets its four of a block in one load.
 template <int kLen>
 struct ColumnFactors {

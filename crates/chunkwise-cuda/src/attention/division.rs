@@ -1,5 +1,9 @@
 //! How a persistent kernel's blocks divide the work. `kernels/attention/schedule.cuh` explains it.
 
+use chunkwise_core::{Result, ScratchLayout};
+
+use crate::Cuda;
+
 /// Larger teams would leave more multiprocessors over, for little more sharing.
 const LARGEST_TEAM: usize = 4;
 
@@ -41,6 +45,47 @@ impl Division {
             cuts: all_units > teams,
         };
         (division, all_units.min(teams) * team_size)
+    }
+}
+
+/// `HandOvers`.
+#[repr(C)]
+pub(super) struct HandOversParam {
+    values: *mut u8,
+    ready: *mut u8,
+}
+
+/// The place in scratch memory of the states that blocks hand on.
+pub(super) struct HandOvers {
+    values: usize,
+    flags: usize,
+    flag_bytes: usize,
+}
+
+impl HandOvers {
+    /// Reserves a state of this padded size, and a flag per 16 columns, for each of `senders` blocks.
+    pub fn new(
+        senders: usize,
+        key_dim: usize,
+        columns: usize,
+        scratch: &mut ScratchLayout,
+    ) -> Self {
+        let values = scratch.reserve(senders * key_dim * columns * size_of::<f32>());
+        let flag_bytes = senders * columns / 16 * size_of::<u32>();
+        Self { values, flags: scratch.reserve(flag_bytes), flag_bytes }
+    }
+
+    /// Queues the clearing of the flags.
+    ///
+    /// # Safety
+    /// `scratch` is the memory of the layout that `new` was given.
+    pub unsafe fn reset(&self, cuda: &Cuda<'_>, scratch: *mut u8) -> Result<HandOversParam> {
+        let [values, ready] = [self.values, self.flags].map(|at| scratch.wrapping_add(at));
+        if self.flag_bytes > 0 {
+            // SAFETY: the caller's contract.
+            unsafe { cuda.gpu.zero(cuda.stream, ready, self.flag_bytes)? };
+        }
+        Ok(HandOversParam { values, ready })
     }
 }
 

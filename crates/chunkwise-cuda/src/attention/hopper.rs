@@ -6,7 +6,7 @@ use chunkwise_core::{DType, Plan, Report, Result, ScratchLayout, Strided};
 use super::division::{Division, Work};
 use super::params::ProblemParam;
 use crate::copy::AlignedCopy;
-use crate::{Arch, Cuda, Facts, Kernel, Launch, Swizzle, TensorMap, TensorMapAxis, TensorMapSpec};
+use crate::{Cuda, Facts, Kernel, Launch, Swizzle, TensorMap, TensorMapAxis, TensorMapSpec};
 
 const NAME: &str = "attention_hopper";
 const THREADS: usize = 512;
@@ -48,7 +48,7 @@ pub(super) fn catalogue() -> impl Iterator<Item = Kernel> {
 /// Whether the kernel can solve this problem at all.
 pub(super) fn takes(inputs: &AttentionInputs, facts: Facts) -> bool {
     let dtype = inputs.v.dtype();
-    facts.arch == Arch::HOPPER
+    facts.uses_wgmma()
         && dtype != DType::F32
         && [inputs.q.dtype(), inputs.k.dtype()] == [dtype; 2]
         && inputs.key_dim <= MAX_KEY_DIM

@@ -2,6 +2,7 @@
 
 mod backward;
 mod division;
+mod general;
 mod hopper;
 mod params;
 mod recurrent;
@@ -9,6 +10,7 @@ mod recurrent;
 use chunkwise_core::attention::AttentionProblem;
 use chunkwise_core::{Backend, Error, Plan, Result};
 
+use self::general::General;
 use self::hopper::Hopper;
 use self::recurrent::Recurrent;
 use crate::{Arch, Cuda, Kernel, copy};
@@ -31,14 +33,18 @@ impl Backend<AttentionProblem> for Cuda<'_> {
         if !is_decode && hopper::takes(inputs, self.gpu.facts()) {
             return Ok(Box::new(Hopper::new(self, problem)));
         }
+        if !is_decode && general::takes(inputs) {
+            return Ok(Box::new(General::new(self, problem)));
+        }
         Ok(Box::new(Recurrent { cuda: self, problem }))
     }
 }
 
 pub(crate) fn catalogue(arch: Arch) -> Vec<Kernel> {
     let mut kernels: Vec<Kernel> = recurrent::catalogue().collect();
+    kernels.extend(general::catalogue(arch).chain([copy::kernel()]));
     if arch == Arch::HOPPER {
-        kernels.extend(hopper::catalogue().chain([copy::kernel()]));
+        kernels.extend(hopper::catalogue());
     }
     kernels
 }

@@ -45,7 +45,7 @@ impl Method {
         } else if inputs.tokens <= SCALAR_STREAM_TOKENS {
             (Self::ScalarStream, false)
         } else if halves {
-            (Self::Mma { aligned }, aligned && facts.arch != Arch::HOPPER)
+            (Self::Mma { aligned }, aligned && !facts.uses_wgmma())
         } else {
             (Self::ScalarTiles, false)
         }

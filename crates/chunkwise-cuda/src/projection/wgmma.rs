@@ -4,7 +4,7 @@ use chunkwise_core::projection::{ProjectionInputs, ProjectionProblem, TokenAxes}
 use chunkwise_core::{DType, Result};
 
 use super::operands::{Operands, in_pieces};
-use crate::{Arch, Cuda, Facts, Kernel, Launch, Swizzle, TensorMap, TensorMapAxis, TensorMapSpec};
+use crate::{Cuda, Facts, Kernel, Launch, Swizzle, TensorMap, TensorMapAxis, TensorMapSpec};
 
 const TILE_TOKENS: usize = 128;
 const STEP_LEN: usize = 64;
@@ -78,7 +78,7 @@ impl Tiling {
             && inputs.tokens.max(inputs.columns()).max(inputs.inner) < 1 << 30
             && inputs.tokens * inputs.columns() < 1 << 40
             && x.span_bytes().max(weight.span_bytes()) < 1 << 40;
-        let able = facts.arch == Arch::HOPPER && addressable;
+        let able = facts.uses_wgmma() && addressable;
         able.then(|| {
             Self::quickest(inputs.tokens, inputs.columns(), facts.multiprocessors as usize)
         })

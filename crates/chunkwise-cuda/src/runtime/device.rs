@@ -80,6 +80,7 @@ impl Description {
             shared_bytes: attribute(
                 Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN,
             )?,
+            force_general: std::env::var_os("CHUNKWISE_FORCE_GENERAL").is_some_and(|x| x == "1"),
         };
         let (mut name, mut memory_bytes) = ([0u8; 256], 0);
         // SAFETY: `find` gave the device, and the name's last byte is never written.

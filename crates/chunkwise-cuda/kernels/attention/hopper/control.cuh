@@ -3,10 +3,6 @@
 #pragma once
 #include "attention/hopper/layout.cuh"
 
-// A token that decays by more than this counts as exactly this, which is 0 in f32 all the same. That
-// bounds the running sums, so that their differences keep the small decays that follow a huge one.
-constexpr float kLeastLog2Decay = -150.0f;
-
 // One thread runs these, always the same.
 struct Errands {
     const Params& params;

@@ -1,0 +1,185 @@
+// A decay per channel within 16 tokens, exact for any gate, by one warp. With a = exp(log-decay):
+//
+//     scores[i][j]   = sum over c of q[i][c] k[j][c] a[j+1][c] .. a[i][c]      for j <= i
+//     overlaps[i][j] = the same with k[i] in place of q[i]
+//
+// Take the smallest aligned run of 2, 4, 8 or 16 tokens that holds both i and j: its level. The
+// decay from j to the run's middle goes with k[j], and the decay from there through i with q[i]. So
+// each level is one product of factors that are at most 1, nothing is divided, and no sum depends
+// on a later token. A level's factors are the last level's times the decay of the run's other half.
+//
+// Rows are in paired order, which puts the two tokens of a pair in one lane.
+#pragma once
+#include "attention/problem.cuh"
+#include "tile/block.cuh"
+
+// Paired order: the even tokens of 16, and then the odd ones.
+__device__ constexpr int token_at(int row) { return row % 8 * 2 + row / 8; }
+__device__ constexpr int row_of(int token) { return token / 2 + token % 2 * 8; }
+
+// Products of q and k with no decay. Their diagonals hold the sums of squares.
+struct PairProducts {
+    BlockSum scores, overlaps, queries;
+
+    __device__ void add(const Operand& q, const Operand& k) {
+        scores.add(q, RightOperand::of(k));
+        overlaps.add(k, RightOperand::of(k));
+        queries.add(q, RightOperand::of(q));
+    }
+};
+
+// Rounds a block of T to bf16, since both operands of a product have one type and a state can outgrow f16.
+template <class T>
+__device__ inline Operand as_bf16(const Operand& block) {
+    if constexpr (kSame<T, bf16>) {
+        return block;
+    } else {
+        return Operand::of([&](int i) { return block.at<T>(i); });
+    }
+}
+
+enum class GateKind { kNone, kSoftplus, kBounded };
+
+// Turns values of `log_decay` into decays, for a block of one head's tokens and channels.
+template <GateKind kKind>
+class ChannelGate {
+public:
+    // Tokens from `tokens` on must have the value 0, and do not decay.
+    __device__ ChannelGate(const Gates& gates, float rate, int tokens) : rate_(rate) {
+        const float weight = kKind == GateKind::kBounded ? kLog2E * gates.lower_bound : -rate;
+#pragma unroll
+        for (int odd = 0; odd < 2; ++odd) weight_[odd] = token_at(row_in_block(2 * odd)) < tokens ? weight : 0.0f;
+    }
+
+    // The decay for value `i` of this lane's eight.
+    __device__ float operator()(int i, float raw, float bias) const {
+        if constexpr (kKind == GateKind::kNone) {
+            return ptx::exp2(kLog2E * raw);
+        } else if constexpr (kKind == GateKind::kBounded) {
+            return ptx::exp2(weight_[i / 2 % 2] * ptx::reciprocal(1.0f + ptx::exp2(-kLog2E * rate_ * (raw + bias))));
+        } else {
+            return ptx::exp2(weight_[i / 2 % 2] * softplus_base_2(kLog2E * (raw + bias)));
+        }
+    }
+
+private:
+    // log2(1 + 2^x), to a relative 1e-5 however small. The polynomial is a minimax fit of log2(1 + y) / y on [0, 1].
+    __device__ static float softplus_base_2(float x) {
+        const float y = ptx::exp2(-fabsf(x));
+        float ratio = fmaf(y, -0.03443569f, 0.14603189f);
+        ratio = fmaf(y, ratio, -0.30303481f);
+        ratio = fmaf(y, ratio, 0.46917328f);
+        ratio = fmaf(y, ratio, -0.72042602f);
+        ratio = fmaf(y, ratio, 1.44268286f);
+        return fmaf(y, ratio, fmaxf(x, 0.0f));
+    }
+
+    float rate_;
+    float weight_[2];
+};
+
+// A block of channels, weighted for the products with the state.
+struct DecayedBlock {
+    Operand q, k;            // times the decay from the first token through their own
+    Operand carried;         // k times the decay after its own token
+    Vector<float, 4> total;  // the decay of all 16 tokens, for this lane's channels
+};
+
+// Without kOverlaps, only the diagonal of the overlaps is found.
+template <bool kOverlaps>
+class Levels {
+public:
+    // Adds 16 channels. `q` and `k` hold values of T.
+    template <class T>
+    __device__ DecayedBlock add(const Operand& q, const Operand& k, const float (&decay)[8]) {
+        Weighted weighted;
+#pragma unroll
+        for (int channel = 0; channel < 4; ++channel) {
+            const int even = even_value(channel), odd = even + 2;
+            const float both = weighted.total[channel] = decay[even] * decay[odd];
+            weighted.q[even] = q.at<T>(even) * decay[even];
+            weighted.k[even] = k.at<T>(even) * decay[even];
+            weighted.q[odd] = q.at<T>(odd) * both;
+            weighted.k[odd] = k.at<T>(odd) * both;
+            weighted.carried[even] = k.at<T>(even) * decay[odd];
+            weighted.carried[odd] = k.at<T>(odd);
+        }
+        const Operand plain_q = as_bf16<T>(q), plain_k = as_bf16<T>(k);
+        own_.add(plain_q, plain_k);
+#pragma unroll
+        for (int level = 0; level < kLevels; ++level) {
+            const DecayedBlock block = weighted.rounded();
+            const RightOperand earlier = RightOperand::of(block.carried);
+            if (level == 0) {
+                ptx::mma<bf16>(pair_scores_, plain_q.pairs, earlier.pairs[0], earlier.pairs[1]);
+                if constexpr (kOverlaps)
+                    ptx::mma<bf16>(pair_overlaps_, plain_k.pairs, earlier.pairs[0], earlier.pairs[1]);
+            }
+            scores_[level].add(block.q, earlier);
+            if constexpr (kOverlaps) overlaps_[level].add(block.k, earlier);
+            weighted.widen(level);
+        }
+        return weighted.rounded();
+    }
+
+    // The sums with their decays. Where the column's token is later than the row's, they are garbage.
+    __device__ PairProducts sums() const {
+        PairProducts sums = own_;
+        choose(sums.scores, pair_scores_, scores_);
+        if constexpr (kOverlaps) choose(sums.overlaps, pair_overlaps_, overlaps_);
+        return sums;
+    }
+
+private:
+    // Those above the pairs: runs of 4, 8 and 16 tokens.
+    static constexpr int kLevels = 3;
+
+    // Which of a lane's eight values has its even token and this one of its four channels.
+    __device__ static constexpr int even_value(int channel) { return channel % 2 + channel / 2 * 4; }
+
+    // A `DecayedBlock` before rounding, with each run of tokens weighted as if it were all.
+    struct Weighted {
+        float q[8], k[8], carried[8], total[4];
+
+        // Joins neighbouring runs of 2^level pairs.
+        __device__ void widen(int level) {
+            const int partner = 4 << level;
+            const bool is_later = lane_index() & partner;
+#pragma unroll
+            for (int channel = 0; channel < 4; ++channel) {
+                const float other = __shfl_xor_sync(kFullWarp, total[channel], partner);
+                const float before = is_later ? other : 1.0f, after = is_later ? 1.0f : other;
+                total[channel] *= other;
+#pragma unroll
+                for (int i = even_value(channel); i < even_value(channel) + 4; i += 2) {
+                    q[i] *= before;
+                    k[i] *= before;
+                    carried[i] *= after;
+                }
+            }
+        }
+
+        __device__ DecayedBlock rounded() const {
+            return {Operand::of([&](int i) { return q[i]; }),
+                    Operand::of([&](int i) { return k[i]; }),
+                    Operand::of([&](int i) { return carried[i]; }),
+                    {{total[0], total[1], total[2], total[3]}}};
+        }
+    };
+
+    // Takes each element that is not on the diagonal from its level.
+    __device__ static void choose(BlockSum& sum, const float (&pairs)[4], const BlockSum (&levels)[kLevels]) {
+#pragma unroll
+        for (int i = 0; i < 8; ++i) {
+            const int apart = row_in_block(0) ^ column_in_block(i % 2);
+            float value = i / 2 == 1 ? pairs[i % 4] : sum(i);
+#pragma unroll
+            for (int level = 0; level < kLevels; ++level) value = apart >= 1 << level ? levels[level](i) : value;
+            sum.values[i] = value;
+        }
+    }
+
+    PairProducts own_;
+    float pair_scores_[4] = {}, pair_overlaps_[4] = {};  // against the even tokens
+    BlockSum scores_[kLevels], overlaps_[kLevels];
+};

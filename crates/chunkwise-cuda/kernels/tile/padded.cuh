@@ -1,0 +1,55 @@
+// 16 rows in shared memory, each padded by 16 bytes so that a column of such pieces meets no bank
+// twice. Unlike a swizzle, that leaves every address a constant away from the lane's first.
+#pragma once
+#include "tile/block.cuh"
+
+// One block of a tile whose rows are kStride elements apart.
+template <class T, int kStride>
+struct BlockView {
+    T* first;
+
+    __device__ T* at(int row, int column) const { return first + (row * kStride + column); }
+
+    __device__ Operand load() const { return Operand::load(*this, 0, 0); }
+    __device__ Operand load_transposed() const { return Operand::load_transposed(*this, 0, 0); }
+
+    // As a right operand that is summed along its columns.
+    __device__ RightOperand load_right() const {
+        RightOperand block;
+        ptx::load_matrices<ptx::Orientation::kAsStored>(block.pairs, Operand::transposed_address(*this, 0, 0));
+        return block;
+    }
+
+    // As a right operand that is summed down its rows.
+    __device__ RightOperand load_right_transposed() const {
+        RightOperand block;
+        ptx::load_matrices<ptx::Orientation::kTransposed>(block.pairs, at(addressed_row(), addressed_column()));
+        return block;
+    }
+
+    // Value `i` of this lane's eight.
+    __device__ T* own(int i) const {
+        return at(row_in_block(0), column_in_block(0)) + (i / 2 % 2 * 8 * kStride + i / 4 * 8 + i % 2);
+    }
+
+    // Unlike `Operand::store`, this needs no sm_90.
+    __device__ void store(const Operand& block) const {
+#pragma unroll
+        for (int i = 0; i < 4; ++i) *reinterpret_cast<u32*>(own(2 * i)) = block.pairs[i];
+    }
+};
+
+template <class T, int kColumns>
+struct alignas(16) PaddedTile {
+    static constexpr int kPerPiece = 16 / sizeof(T);
+    static constexpr int kStride = kColumns + kPerPiece;
+    static_assert(kColumns % (2 * kPerPiece) == 0);
+
+    T values[kBlock * kStride];
+
+    // As another type, a tile has the same rows, and blocks of that type's size from their start.
+    template <class As = T>
+    __device__ BlockView<As, kStride * sizeof(T) / sizeof(As)> block(int index) {
+        return {reinterpret_cast<As*>(values) + kBlock * index};
+    }
+};

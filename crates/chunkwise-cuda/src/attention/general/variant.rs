@@ -1,0 +1,114 @@
+//! The compile-time options of the general kernel, and the choice among them.
+
+use chunkwise_core::DType;
+
+use super::Params;
+use crate::Kernel;
+
+pub(super) const NAME: &str = "attention_general";
+pub(super) const CHUNK_LEN: usize = 16;
+const CHAIN_WARPS: usize = 4;
+const MOST_HELPERS: usize = 4;
+
+/// What K is padded to, and the widest slice of the state that then fits the chain's registers.
+const SIZES: [(usize, usize); 4] = [(64, 128), (96, 192), (128, 128), (256, 64)];
+/// Slices are multiples of this: one block of columns for each chain warp.
+const NARROWEST_SLICE: usize = 16 * CHAIN_WARPS;
+
+/// The padded size of one block's state.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Slice {
+    pub key_dim: usize,
+    pub columns: usize,
+}
+
+impl Slice {
+    /// Each slice repeats the helpers' work, so they are as few as can be. But where `states` of
+    /// the narrowest all run at once, those finish sooner.
+    pub fn new(key_dim: usize, columns: usize, states: usize, multiprocessors: usize) -> Self {
+        let fits = SIZES.into_iter().find(|size| key_dim <= size.0);
+        let (key_dim, widest) = fits.expect("validation bounds K");
+        let most = columns.div_ceil(NARROWEST_SLICE);
+        let spread = states.saturating_mul(most) <= multiprocessors;
+        let slices = if spread { most } else { columns.div_ceil(widest) };
+        Self { key_dim, columns: columns.div_ceil(slices).next_multiple_of(NARROWEST_SLICE) }
+    }
+}
+
+/// One compiled form of the kernel.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Variant {
+    pub input: DType,
+    /// The type of the decay, if that is per channel.
+    pub channel_decay: Option<DType>,
+    pub delta_rule: bool,
+    pub slice: Slice,
+    /// The most shared memory that it may use.
+    pub room: usize,
+}
+
+impl Variant {
+    /// The size of `Stage`.
+    fn stage_bytes(&self) -> usize {
+        let tile = |columns: usize, dtype: DType| CHUNK_LEN * (columns * dtype.size() + 16);
+        let Slice { key_dim, columns } = self.slice;
+        let channels = self.channel_decay.map_or(0, |dtype| tile(key_dim, dtype) + 4 * key_dim);
+        let (matrices, factors) = (2 * 4 * CHUNK_LEN * CHUNK_LEN, 256);
+        2 * tile(key_dim, self.input) + tile(columns, self.input) + channels + matrices + factors
+    }
+
+    /// A helper's stages and its `Notes`.
+    fn helper_bytes(&self, depth: usize) -> usize {
+        depth * self.stage_bytes() + 4 * (4 * CHUNK_LEN + self.slice.key_dim)
+    }
+
+    fn helpers(&self) -> usize {
+        (self.room / self.helper_bytes(1)).clamp(1, MOST_HELPERS)
+    }
+
+    /// With a second stage, a helper loads its next chunk while it works.
+    fn depth(&self) -> usize {
+        if self.helpers() * self.helper_bytes(2) <= self.room { 2 } else { 1 }
+    }
+
+    pub fn shared_bytes(&self) -> usize {
+        self.helpers() * self.helper_bytes(self.depth())
+    }
+
+    pub fn threads(&self) -> usize {
+        32 * (CHAIN_WARPS + self.helpers())
+    }
+
+    pub fn kernel(&self) -> Kernel {
+        Kernel::new::<Params>(NAME, "attention/general/forward.cu")
+            .alias("Input", self.input)
+            .flag("kDeltaRule", self.delta_rule)
+            .flag("kPerChannel", self.channel_decay.is_some())
+            .alias("Decay", self.channel_decay.unwrap_or(DType::F32))
+            .int("kKeyDim", self.slice.key_dim)
+            .int("kSliceColumns", self.slice.columns)
+            .int("kChunkLen", CHUNK_LEN)
+            .int("kChainWarps", CHAIN_WARPS)
+            .int("kHelpers", self.helpers())
+            .int("kDepth", self.depth())
+            .int("kSharedBytes", self.shared_bytes())
+    }
+
+    /// A few of the variants, with every option and the largest of each size among them.
+    pub fn samples(room: usize) -> [Self; 4] {
+        use DType::{BF16, F16, F32};
+        [
+            (F16, Some(F32), false, SIZES[0]),
+            (BF16, None, true, SIZES[1]),
+            (BF16, Some(BF16), true, SIZES[2]),
+            (F16, Some(F16), true, SIZES[3]),
+        ]
+        .map(|(input, channel_decay, delta_rule, (key_dim, columns))| Self {
+            input,
+            channel_decay,
+            delta_rule,
+            slice: Slice { key_dim, columns },
+            room,
+        })
+    }
+}
