@@ -110,7 +110,7 @@ def test_the_cpu_needs_no_gpu_nvrtc_or_transformers():
         import sys
         sys.modules["transformers"] = None
         import torch, chunkwise
-        from chunkwise.compat import causal_conv1d, fla, lfm3, mindspeed, mmgp, tokenspeed
+        from chunkwise.compat import causal_conv1d, fla, helion, lfm3, mindspeed, mmgp, tokenspeed
 
         print(chunkwise.causal_conv(torch.ones(1, 2, 1), torch.ones(1, 2))[0].flatten().tolist())
         print(chunkwise._native.can_use_gpu(0), mmgp.available(torch.bfloat16, 128))

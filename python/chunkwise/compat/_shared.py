@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from chunkwise._arguments import Gate
 from chunkwise._conv import NATIVE, styled_conv
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
@@ -23,6 +24,24 @@ def shape(name: str, value: Tensor) -> torch.Size:
 def wrong_shape(name: str, expected: str, value: Tensor) -> ValueError:
     """A `ValueError` in the words of the library's own."""
     return ValueError(f"`{name}` must have shape {expected}, got {list(value.shape)}")
+
+
+def flat_gate(
+    raw: Tensor, a_log: Tensor | None, dt_bias: Tensor | None, lower_bound: float | None
+) -> Gate:
+    """The gate on `raw` `[B, T, HV]` or `[B, T, HV, K]`, from parameters in any shape."""
+    channels = shape("g", raw)[2:]
+    if a_log is None:
+        if lower_bound is None:
+            raise ValueError("`A_log` must be given with `use_gate_in_kernel`, got None")
+        a_log = raw.new_zeros(channels[:1], dtype=torch.float32)
+    elif len(shape("A_log", a_log)) != 1:
+        a_log = a_log.flatten()
+    if dt_bias is not None and shape("dt_bias", dt_bias) != channels:
+        if dt_bias.numel() != channels.numel():
+            raise wrong_shape("dt_bias", f"[{channels.numel()}]", dt_bias)
+        dt_bias = dt_bias.reshape(channels)
+    return Gate(a_log, dt_bias, lower_bound)
 
 
 def conv_with_full_state(

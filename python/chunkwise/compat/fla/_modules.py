@@ -1,4 +1,4 @@
-"""The convolution and norm functions of flash-linear-attention (fla-core 0.6)."""
+"""The convolution and the gated norm."""
 
 from typing import Any
 
@@ -8,8 +8,7 @@ from chunkwise import _native
 from chunkwise._conv import shift_conv
 from chunkwise._norm import gated_rms_norm
 from chunkwise.compat._shared import conv_with_full_state, shape, wrong_shape
-
-__all__ = ["causal_conv1d", "causal_conv1d_update", "rms_norm_gated"]
+from chunkwise.compat.fla._call import refuse_context
 
 _DECODE = _native.ConvStyle(fastest="channel", shifts_state=True)
 
@@ -34,8 +33,7 @@ def causal_conv1d(
     States are `[N, D, W]`. `backend`, `cu_seqlens_cpu` and `chunk_indices` are hints that change
     nothing. Of the other keywords, `seq_idx` counts where `cu_seqlens` is not given.
     """
-    if cp_context is not None:
-        raise NotImplementedError("`cp_context` must be None: time cannot be split over devices")
+    refuse_context(cp_context)
     if backend not in ("triton", "cuda", "mix"):
         raise ValueError(f'`backend` must be "triton", "cuda" or "mix", got {backend!r}')
     has_heads = len(shape("x", x)) > 3

@@ -1,0 +1,183 @@
+"""Attention without the delta rule: plain, retention, simple GLA and GLA."""
+
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from chunkwise.compat._shared import shape, wrong_shape
+from chunkwise.compat.fla._call import Results, attend, is_v_first, refuse
+
+# With `normalize`, a state is a pair whose second part is the sum of the keys, `[N, 1, H, K]`.
+_State = Tensor | tuple[Tensor | None, Tensor | None] | None
+
+
+def chunk_linear_attn(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: float | None = None,
+    initial_state: _State = None,
+    output_final_state: bool = False,
+    normalize: bool = True,
+    cu_seqlens: Tensor | None = None,
+) -> tuple[Tensor, _State]:
+    """`fused_recurrent_linear_attn`, but with `normalize` on by default."""
+    return fused_recurrent_linear_attn(
+        q, k, v, scale, initial_state, output_final_state, False, normalize, cu_seqlens
+    )
+
+
+def fused_recurrent_linear_attn(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: float | None = None,
+    initial_state: _State = None,
+    output_final_state: bool = False,
+    reverse: bool = False,
+    normalize: bool = False,
+    cu_seqlens: Tensor | None = None,
+) -> tuple[Tensor, _State]:
+    """Linear attention without decay.
+
+    `normalize` divides o by `scale * q . z + 1e-10`, where z is the sum of the keys so far. The
+    returned state is then the pair `(final_state, z)`, and the initial one may be such a pair.
+    """
+    is_pair = normalize and isinstance(initial_state, tuple)
+    state, keys = cast(Any, initial_state if is_pair else (initial_state, None))
+    o, final = attend(q, k, v, None, scale, state, output_final_state, cu_seqlens, reverse=reverse)
+    if not normalize:
+        return o, final
+    if keys is not None:
+        if len(shape("initial_state[1]", keys)) != 4 or keys.shape[1] != 1:
+            raise wrong_shape("initial_state[1]", "[N, 1, H, K]", keys)
+        keys = keys.permute(0, 2, 3, 1)
+    # The divisor is the same attention over values of 1, and z is its state.
+    ones = v.new_ones(*v.shape[:3], 1)
+    total, keys = attend(q, k, ones, None, scale, keys, True, cu_seqlens, reverse=reverse)
+    return (o / (total.float() + 1e-10)).to(o.dtype), (final, keys.permute(0, 3, 1, 2))
+
+
+def chunk_retention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    cu_seqlens: Tensor | None = None,
+    **kwargs: Any,
+) -> Results:
+    """Retention: head h keeps `1 - 2 ** (-5 - h)` of its state at each token."""
+    v_first = is_v_first(kwargs.get("state_v_first", False), kwargs)
+    decay = _retention(v)
+    return attend(
+        q, k, v, decay, scale, initial_state, output_final_state, cu_seqlens, v_first=v_first
+    )
+
+
+def fused_recurrent_retention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    reverse: bool = False,
+    state_v_first: bool = False,
+    cu_seqlens: Tensor | None = None,
+    **kwargs: Any,
+) -> Results:
+    """`chunk_retention`, in either direction."""
+    v_first = is_v_first(state_v_first, kwargs)
+    arguments = q, k, v, _retention(v), scale, initial_state, output_final_state, cu_seqlens
+    return attend(*arguments, v_first=v_first, reverse=reverse)
+
+
+def chunk_simple_gla(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor | None = None,
+    g_gamma: Tensor | None = None,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    state_v_first: bool = False,
+    cu_seqlens: Tensor | None = None,
+    cu_seqlens_cpu: Tensor | None = None,
+    **kwargs: Any,
+) -> Results:
+    """Attention with a log-decay for each head: g `[B, T, H]`, `g_gamma` `[H]`, or their sum."""
+    arguments = q, k, v, _sum(g, g_gamma), scale, initial_state, output_final_state, cu_seqlens
+    return attend(*arguments, v_first=is_v_first(state_v_first, kwargs))
+
+
+def fused_recurrent_simple_gla(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor | None = None,
+    g_gamma: Tensor | None = None,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    reverse: bool = False,
+    state_v_first: bool = False,
+    cu_seqlens: Tensor | None = None,
+    **kwargs: Any,
+) -> Results:
+    """`chunk_simple_gla`, in either direction."""
+    arguments = q, k, v, _sum(g, g_gamma), scale, initial_state, output_final_state, cu_seqlens
+    return attend(*arguments, v_first=is_v_first(state_v_first, kwargs), reverse=reverse)
+
+
+def chunk_gla(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    state_v_first: bool = False,
+    cu_seqlens: Tensor | None = None,
+    cu_seqlens_cpu: Tensor | None = None,
+) -> Results:
+    """Attention with a log-decay g `[B, T, H, K]` for each key channel."""
+    arguments = q, k, v, g, scale, initial_state, output_final_state, cu_seqlens
+    return attend(*arguments, v_first=state_v_first)
+
+
+def fused_recurrent_gla(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    gk: Tensor | None = None,
+    gv: Tensor | None = None,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    reverse: bool = False,
+    state_v_first: bool = False,
+    cu_seqlens: Tensor | None = None,
+    **kwargs: Any,
+) -> Results:
+    """`chunk_gla`, in either direction. `gv` must be `None`."""
+    refuse("gv", gv, "chunkwise has no decay along V")
+    arguments = q, k, v, gk, scale, initial_state, output_final_state, cu_seqlens
+    return attend(*arguments, v_first=is_v_first(state_v_first, kwargs), reverse=reverse)
+
+
+def _retention(v: Tensor) -> Tensor:
+    heads = torch.arange(shape("v", v)[2:3].numel(), dtype=torch.float32, device=v.device)
+    return torch.log1p(-torch.exp2(-5 - heads))
+
+
+def _sum(g: Tensor | None, g_gamma: Tensor | None) -> Tensor | None:
+    if g is None or g_gamma is None:
+        return g_gamma if g is None else g
+    if shape("g_gamma", g_gamma) != shape("g", g)[2:]:
+        raise wrong_shape("g_gamma", f"[H] with [B, T, H] = {list(g.shape)}", g_gamma)
+    return g.float() + g_gamma

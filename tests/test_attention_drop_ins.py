@@ -1,0 +1,189 @@
+"""The attention functions of `compat.fla` and `compat.helion`."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import reference
+from chunkwise.compat import fla, helion
+from reference import assert_near
+
+pytestmark = pytest.mark.usefixtures("device")
+FORMS = pytest.mark.parametrize("form", ["chunk", "fused_recurrent"])
+
+
+def tokens(count=9, batch=1, key_dim=8, value_dim=8):
+    """q, k, v, a log-decay per channel, and beta, for two heads."""
+    q, k, g = torch.randn(3, batch, count, 2, key_dim)
+    v, beta = torch.randn(batch, count, 2, value_dim), torch.rand(batch, count, 2)
+    return [x.requires_grad_() for x in (q, F.normalize(k, dim=-1), v, -g.abs() / 4, beta)]
+
+
+def assert_matches(got, want, inputs):
+    for a, b in zip(got, want, strict=True):
+        assert_near(a, b)
+
+
+@FORMS
+@pytest.mark.parametrize("name", ["simple_gla", "gla", "delta_rule", "gated_delta_rule", "kda"])
+def test_fla_takes_its_own_names_and_packs(form, name):
+    q, k, v, g, beta = tokens(value_dim=5)
+    state, offsets = torch.randn(2, 2, 8, 5, requires_grad=True), torch.tensor([0, 4, 9])
+    decay = None if name == "delta_rule" else g if name in ("gla", "kda") else g[..., 0]
+    beta = None if name.endswith("gla") else beta
+    named = {"gk" if (form, name) == ("fused_recurrent", "gla") else "g": decay, "beta": beta}
+    got = getattr(fla, f"{form}_{name}")(
+        *(q, k, v),
+        **{key: x for key, x in named.items() if x is not None},
+        scale=0.3,
+        initial_state=state,
+        output_final_state=True,
+        cu_seqlens=offsets,
+    )
+    want = reference.attention(q, k, v, decay, beta, 0.3, offsets, state)
+    assert_matches(got, want, [k, v, state])
+
+
+@FORMS
+@pytest.mark.parametrize("name", ["gated_delta_rule", "kda"])
+@pytest.mark.parametrize("keyword", ["state_v_first", "transpose_state_layout"])
+@pytest.mark.filterwarnings("ignore:`transpose_state_layout`")
+def test_fla_honours_v_first_states_of_square_heads(form, name, keyword):
+    q, k, v, g, beta = tokens()
+    state, g = torch.randn(1, 2, 8, 8), g if name == "kda" else g[..., 0]
+    o, final = getattr(fla, f"{form}_{name}")(
+        q, k, v, g=g, beta=beta, initial_state=state, output_final_state=True, **{keyword: True}
+    )
+    assert final.is_contiguous()
+    assert_matches([o, final.mT], reference.attention(q, k, v, g, beta, state=state.mT), [k])
+
+
+@FORMS
+@pytest.mark.parametrize(
+    ("name", "bound"), [("gated_delta_rule", None), ("kda", None), ("kda", -4.0)]
+)
+def test_fla_fuses_the_norm_gate_and_sigmoid(form, name, bound):
+    q, k, v, g, beta = tokens()
+    raw = g if name == "kda" else g[..., :1]
+    a_log, dt_bias = reference.leaves((2,), (raw[0, 0].numel(),))
+    x, rate = raw + dt_bias.view(2, -1), a_log.exp()[:, None]
+    decay = -rate * F.softplus(x) if bound is None else bound * (rate * x).sigmoid()
+    got = getattr(fla, f"{form}_{name}")(
+        *(q, 3 * k, v),
+        g=raw.squeeze(3),
+        beta=beta,
+        A_log=a_log,
+        dt_bias=dt_bias,
+        **({} if bound is None else {"lower_bound": bound}),
+        use_qk_l2norm_in_kernel=True,
+        use_gate_in_kernel=True,
+        use_beta_sigmoid_in_kernel=True,
+        allow_neg_eigval=True,
+        output_final_state=True,
+    )
+    want = reference.attention(F.normalize(q, dim=-1), k, v, decay, 2 * beta.sigmoid())
+    assert_matches(got, want, [q, g, beta, a_log, dt_bias])
+
+
+@FORMS
+def test_fla_retention_halves_the_loss_from_head_to_head(form):
+    q, k, v, _, _ = tokens(40)
+    got = getattr(fla, f"{form}_retention")(q, k, v, output_final_state=True)
+    assert_matches(got, reference.attention(q, k, v, torch.tensor([31 / 32, 63 / 64]).log()), [k])
+
+
+def test_fla_normalizes_only_its_chunk_form_by_default_and_resumes():
+    q, k, v, _, _ = tokens()
+    plain, _ = reference.attention(q.exp(), k.exp(), v)
+    assert_near(fla.fused_recurrent_linear_attn(q.exp(), k.exp(), v)[0], plain)
+    want = plain / (q.exp() * k.exp().cumsum(1) * 8**-0.5).sum(-1, keepdim=True)
+    state, pieces = None, []
+    for piece in zip(*(x.split([4, 5], 1) for x in (q.exp(), k.exp(), v)), strict=True):
+        o, state = fla.chunk_linear_attn(*piece, initial_state=state, output_final_state=True)
+        pieces.append(o)
+    assert_matches([torch.cat(pieces, 1), state[1]], [want, k.exp().sum(1, True).double()], [k, v])
+
+
+def test_fla_reverses_each_packed_sequence():
+    q, k, v, g, _ = tokens()
+    offsets, order = torch.tensor([0, 3, 3, 8]), [2, 1, 0, 7, 6, 5, 4, 3, 8]
+    got = fla.fused_recurrent_gla(
+        q, k, v, g, output_final_state=True, reverse=True, cu_seqlens=offsets
+    )
+    o, final = reference.attention(*(x[:, order] for x in (q, k, v, g)), cu_seqlens=offsets)
+    assert_matches(got, [o[:, order], final], [k, g])
+
+
+def test_fla_delta_product_makes_several_updates_for_each_token():
+    (q, _, _, g, _), (_, k, v, _, beta) = tokens(4), tokens(12)
+    offsets = torch.tensor([0, 1, 4])
+    got = fla.chunk_gated_delta_product(
+        q, k, v, g[..., 0], beta, 3, output_final_state=True, cu_seqlens=offsets
+    )
+    queries, decay = torch.zeros(1, 12, 2, 8), torch.zeros(1, 12, 2)
+    queries[:, 2::3], decay[:, ::3] = q, g[..., 0]
+    o, final = reference.attention(queries, k, v, decay, beta, cu_seqlens=3 * offsets)
+    assert_matches(got, [o[:, 2::3], final], [q, k, g])
+
+
+@pytest.mark.parametrize(
+    ("function", "option"),
+    [
+        (fla.chunk_gated_delta_rule, "cp_context"),
+        (fla.chunk_gated_delta_rule, "head_first"),
+        (fla.chunk_kda, "return_intermediate_states"),
+        (fla.fused_recurrent_gated_delta_rule, "gv"),
+        (fla.fused_recurrent_kda, "ssm_state_indices"),
+    ],
+)
+def test_fla_refuses_what_it_cannot_honour(function, option):
+    q, k, v, g, beta = tokens()
+    with pytest.raises(NotImplementedError, match=option):
+        function(q, k, v, g=g, beta=beta, **{option: True})
+
+
+def heads_first(*tensors):
+    return [x.transpose(1, 2) for x in tensors]
+
+
+@pytest.mark.parametrize("delta", [False, True])
+def test_helion_chunked_uses_a_only_with_beta(delta):
+    q, k, v, g, beta = tokens(batch=2)
+    a, state = k.flip(3), torch.randn(2, 2, 8, 8)
+    given = heads_first(q, k, v, g, beta, a)
+    given[4] = given[4] if delta else None
+    got = helion.chunked_linear_attn_reference(*given, initial_state=state)
+    key, beta = (a, beta) if delta else (k, None)
+    want, _ = reference.attention(q, key, v, g, beta, 1, state=state)
+    assert_matches(heads_first(got), [want], [q, k, g])
+
+
+def test_helion_recurrent_computes_in_float32_with_every_option():
+    q, k, v, g, beta = (x.bfloat16() for x in tokens())
+    a_log, dt_bias = reference.leaves((2,), (16,))
+    offsets = torch.tensor([0, 2, 9])
+    got = helion.naive_recurrent_reference(
+        *heads_first(q, k, v, g, beta), 0.3, a_log, dt_bias, -5.0, True, True, True, offsets
+    )
+    assert got.dtype == torch.float32
+    decay = -5 * (a_log.exp()[:, None] * (g + dt_bias.view(2, 8))).sigmoid()
+    q, k = (F.normalize(x.double(), dim=-1) for x in (q, k))
+    want, _ = reference.attention(q, k, v, decay, beta.double().sigmoid(), 0.3, offsets)
+    assert_matches(heads_first(got), [want], [a_log, dt_bias])
+
+
+def test_helion_step_decays_once_and_updates_several_times():
+    q, a, v, g, beta = tokens(3, batch=2)
+    state, once = torch.randn(2, 2, 8, 8), g * torch.tensor([1, 0, 0])[:, None, None]
+    o, final = reference.attention(q, a, v[:, :1].expand_as(v), once, beta, 1, state=state)
+    step = heads_first(q[:, 2:], a[:, :1], v[:, :1], g[:, :1].exp(), beta, a)
+    got = helion.recurrent_step_reference(
+        *step[:3], state, step[3], step[4][:, :, None], step[5][:, :, None]
+    )
+    assert_matches(got, [*heads_first(o[:, 2:]), final], [a, v, g, beta])
+
+
+def test_helion_step_takes_a_number_as_its_decay():
+    e = torch.ones(1, 1, 1, 1)
+    assert [x.item() for x in helion.recurrent_step_reference(2 * e, e, e, 8 * e, 0.5)] == [10, 5]
+    assert helion.rel_error(3 * e, 2 * e) == 0.5
