@@ -6,13 +6,14 @@ use chunkwise_reference::attention::Attention;
 
 use crate::recipe::{Decay, Recipe};
 
-fn variants() -> [Recipe; 4] {
+fn variants() -> [Recipe; 5] {
     let small = Recipe { dtype: F32, dims: [40, 24], ..Recipe::default() };
     [
         Recipe::default(),
         Recipe { dtype: F16, fused: true, ..Recipe::default() },
         Recipe { decay: Decay::PerChannel, ..small.clone() },
         Recipe { delta: false, ..small },
+        Recipe { decay: Decay::PerChannel, fused: true, ..Recipe::default() },
     ]
 }
 
@@ -62,7 +63,7 @@ pub fn later_tokens_leave_earlier_bits_alone(target: &Target) {
 }
 
 pub fn same_bits_under_any_schedule(target: &Target) {
-    let [model, _, per_channel, _] = variants();
+    let [model, _, per_channel, ..] = variants();
     let long = Recipe { heads: [1, 1], tokens: 200, ..model.clone() };
     for recipe in [model.packed(&[130, 1, 70], 0), long, per_channel.packed(&[130, 2], 0)] {
         let case = recipe.draw();

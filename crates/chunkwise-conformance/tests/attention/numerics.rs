@@ -6,11 +6,12 @@ use chunkwise_core::DType::{BF16, F16, F32};
 use crate::case::Case;
 use crate::recipe::{Decay, Recipe};
 
-fn decaying() -> [Recipe; 4] {
+fn decaying() -> [Recipe; 5] {
     let recipe = Recipe { heads: [1, 1], ..Recipe::default() };
     let small = Recipe { dtype: F32, dims: [32, 16], ..recipe.clone() };
     let per_channel = Recipe { decay: Decay::PerChannel, ..small.clone() };
-    [recipe.clone(), Recipe { dtype: F16, ..recipe }, small, per_channel]
+    let kda = Recipe { decay: Decay::PerChannel, tokens: 70, ..Recipe::default() };
+    [recipe.clone(), Recipe { dtype: F16, ..recipe }, small, per_channel, kda]
 }
 
 pub fn decays_from_zero_to_minus_infinity(target: &Target) {
@@ -19,7 +20,7 @@ pub fn decays_from_zero_to_minus_infinity(target: &Target) {
         let (mut case, random) = (recipe.draw(), &mut Random::new(2));
         let mut rare = [-1e-3; 50];
         rare[..3].copy_from_slice(&[-316.0, FORGET, -3e38]);
-        for choices in [&[0.0][..], &[-1.5], &[-20.0], &[FORGET], &rare] {
+        for choices in [&[0.0][..], &[-1.5], &[-5.1], &[-20.0], &[FORGET], &rare] {
             case.name = format!("{recipe:?} with decays such as {}", choices[0]);
             case.call.log_decay = case.call.log_decay.map(|x| x.map(|_| random.pick(choices)));
             case.check(target);

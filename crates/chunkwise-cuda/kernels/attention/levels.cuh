@@ -38,6 +38,17 @@ __device__ inline Operand as_bf16(const Operand& block) {
     }
 }
 
+// log2(1 + 2^x), to a relative 1e-5 however small. The polynomial is a minimax fit of log2(1 + y) / y on [0, 1].
+__device__ inline float softplus_base_2(float x) {
+    const float y = ptx::exp2(-fabsf(x));
+    float ratio = fmaf(y, -0.03443569f, 0.14603189f);
+    ratio = fmaf(y, ratio, -0.30303481f);
+    ratio = fmaf(y, ratio, 0.46917328f);
+    ratio = fmaf(y, ratio, -0.72042602f);
+    ratio = fmaf(y, ratio, 1.44268286f);
+    return fmaf(y, ratio, fmaxf(x, 0.0f));
+}
+
 enum class GateKind { kNone, kSoftplus, kBounded };
 
 // Turns values of `log_decay` into decays, for a block of one head's tokens and channels.
@@ -63,17 +74,6 @@ public:
     }
 
 private:
-    // log2(1 + 2^x), to a relative 1e-5 however small. The polynomial is a minimax fit of log2(1 + y) / y on [0, 1].
-    __device__ static float softplus_base_2(float x) {
-        const float y = ptx::exp2(-fabsf(x));
-        float ratio = fmaf(y, -0.03443569f, 0.14603189f);
-        ratio = fmaf(y, ratio, -0.30303481f);
-        ratio = fmaf(y, ratio, 0.46917328f);
-        ratio = fmaf(y, ratio, -0.72042602f);
-        ratio = fmaf(y, ratio, 1.44268286f);
-        return fmaf(y, ratio, fmaxf(x, 0.0f));
-    }
-
     float rate_;
     float weight_[2];
 };

@@ -40,6 +40,13 @@ __device__ inline u32 pack(float first, float second) {
     return pair;
 }
 
+// As `pack<f16>`, but what is too large, or infinite, becomes the largest finite value of its sign.
+__device__ inline u32 pack_finite_f16(float first, float second) {
+    u32 pair;
+    asm("cvt.rn.satfinite.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
+    return pair;
+}
+
 template <class T>
 __device__ inline float first_of(u32 pair) {
     return to_float(T{u16(pair)});

@@ -86,13 +86,14 @@ struct RightOperand {
     }
 };
 
-// Adds a product of bf16 blocks to this lane's eight sums. `right` has its quarters in a `RightOperand`'s order.
+// Adds a product of blocks to this lane's eight sums. `right` has its quarters in a `RightOperand`'s order.
+template <class T = bf16>
 __device__ inline void add_product(float* sums, const Operand& left, const u32 (&right)[4]) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
         float* own = sums + 4 * half;
         float four[] = {own[0], own[1], own[2], own[3]};
-        ptx::mma<bf16>(four, left.pairs, right[2 * half], right[2 * half + 1]);
+        ptx::mma<T>(four, left.pairs, right[2 * half], right[2 * half + 1]);
 #pragma unroll
         for (int i = 0; i < 4; ++i) own[i] = four[i];
     }

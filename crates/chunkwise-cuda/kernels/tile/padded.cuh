@@ -1,6 +1,7 @@
 // 16 rows in shared memory, each padded by 16 bytes so that a column of such pieces meets no bank
 // twice. Unlike a swizzle, that leaves every address a constant away from the lane's first.
 #pragma once
+#include "config.cuh"
 #include "tile/block.cuh"
 
 // One block of a tile whose rows are kStride elements apart.
@@ -34,8 +35,12 @@ struct BlockView {
 
     // Unlike `Operand::store`, this needs no sm_90.
     __device__ void store(const Operand& block) const {
+        if constexpr (kArch >= 90) {
+            block.store(*this, 0, 0);
+        } else {
 #pragma unroll
-        for (int i = 0; i < 4; ++i) *reinterpret_cast<u32*>(own(2 * i)) = block.pairs[i];
+            for (int i = 0; i < 4; ++i) *reinterpret_cast<u32*>(own(2 * i)) = block.pairs[i];
+        }
     }
 };
 

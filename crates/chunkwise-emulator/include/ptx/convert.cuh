@@ -38,6 +38,11 @@ inline u32 pack(float first, float second) {
     return u32(round_to<T>(second).bits) << 16 | round_to<T>(first).bits;
 }
 
+inline u32 pack_finite_f16(float first, float second) {
+    const auto finite = [](float x) { return x < -65504.0f ? -65504.0f : x > 65504.0f ? 65504.0f : x; };
+    return pack<f16>(finite(first), finite(second));
+}
+
 template <class T>
 inline float first_of(u32 pair) {
     return to_float(T{u16(pair)});

@@ -27,12 +27,15 @@ pub fn conversions_round_to_nearest_even(rig: &Rig) {
         let (brain, half) = (bf16::from_f32(x), f16::from_f32(x));
         let bits = [brain.to_bits(), half.to_bits()].map(u32::from);
         let pairs = [0xc000_0000 | bits[0], bits[1] << 16 | 0xc000];
-        [bits[0], bits[1], pairs[0], pairs[1], brain.to_f32().to_bits(), half.to_f32().to_bits()]
+        let wide = [brain.to_f32(), half.to_f32()].map(f32::to_bits);
+        let finite = 0xc000_0000 | u32::from(half.clamp(f16::MIN, f16::MAX).to_bits());
+        [bits[0], bits[1], pairs[0], pairs[1], wide[0], wide[1], finite]
     };
     let expected: Vec<_> = input.iter().map(expected).collect();
     assert_same("conversions", &map_rows(rig, "convert", &input, 0), &expected);
-    let nan: Vec<[u32; 6]> = map_rows(rig, "convert", &[f32::from_bits(0xff80_0001)], 0);
+    let nan: Vec<[u32; 7]> = map_rows(rig, "convert", &[f32::from_bits(0xff80_0001)], 0);
     assert_eq!(nan[0][..2], [0x7fff; 2]);
+    assert_eq!(nan[0][6], 0xc000_7fff);
 }
 
 pub fn pairs_are_multiplied_and_added_with_one_rounding(rig: &Rig) {

@@ -26,7 +26,7 @@ public:
             }
             if constexpr (kPerChannel) read_bias(stage.chunk.head);
             const TokenGates gates = gates_.finish(problem.gates, stage.chunk);
-            const PairProducts sums = find_products(stage, notes(), problem.gates);
+            const ChunkSums sums = find_products(stage, notes(), problem.gates);
             if constexpr (kDepth > 1) {
                 if (turn > 0) Released::wait(index_);
                 request(stage_of(turn + 1), kHelpers);
@@ -61,13 +61,15 @@ private:
     }
 
     __device__ void read_bias(int head) {
+        constexpr float kClosedGate = -1e4f;  // so that padding does not decay
         if (head == bias_head_) return;
         bias_head_ = head;
         const Tensor<2>& bias = params_.problem.gates.dt_bias;
 #pragma unroll
         for (int channel = lane_index(); channel < kKeyDim; channel += kWarpSize) {
-            const bool exists = bias.present() && channel < params_.problem.key_dim;
-            notes().bias[channel] = exists ? bias.load(bias.offset(head, channel)) : 0.0f;
+            float value = channel < params_.problem.key_dim ? 0.0f : kClosedGate;
+            if (bias.present() && channel < params_.problem.key_dim) value = bias.load(bias.offset(head, channel));
+            notes().bias[channel / kBlock][channel % 8].at[channel / 8 % 2] = value;
         }
         __syncwarp();
     }
@@ -82,15 +84,15 @@ private:
     }
 
     // Returns what this lane's token's write is multiplied by on its way into the state.
-    __device__ float find_factors(Stage& stage, const PairProducts& sums, TokenGates gates) const {
+    __device__ float find_factors(Stage& stage, const ChunkSums& sums, TokenGates gates) const {
         const Problem& problem = params_.problem;
         const int token = lane_index() % kChunkLen;
         const bool counts = token < stage.chunk.extent.inputs;
-        const float q_squares = diagonal_of(sums.queries), k_squares = diagonal_of(sums.overlaps);
+        const float q_squares = diagonal_of(sums.q_squares), k_squares = diagonal_of(sums.k_squares);
         const float q_norm = counts ? problem.scale * problem.norm_factor(q_squares) : 0.0f;
         const float k_norm = counts ? problem.norm_factor(k_squares) : 0.0f;
         const float write = gates.beta * k_norm;
-        const float decay = kPerChannel ? 1.0f : ptx::exp2(gates.log2_decay);
+        const float decay = kPerChannel ? 1.0f / kLift : ptx::exp2(gates.log2_decay);
         if (lane_index() < kChunkLen) {
             notes().q_norm.at(token) = q_norm;
             notes().k_norm.at(token) = -k_norm;
@@ -106,7 +108,7 @@ private:
     }
 
     // Stores A and N. In paired order a lane has two neighbouring tokens' rows, and four neighbouring tokens' columns.
-    __device__ void weigh(Stage& stage, const PairProducts& sums) const {
+    __device__ void weigh(Stage& stage, const ChunkSums& sums) const {
         const int quad = lane_index() % 4;
         const Vector<float, 4> write = notes().write.quads[quad], from = notes().log2_decay.quads[quad];
 #pragma unroll

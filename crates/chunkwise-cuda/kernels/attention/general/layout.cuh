@@ -1,7 +1,7 @@
 // The parameters, the shared memory and the barriers of the general forward kernel. `forward.cu` explains the roles.
 #pragma once
+#include "attention/anchored.cuh"
 #include "attention/inverse.cuh"
-#include "attention/levels.cuh"
 #include "attention/state.cuh"
 #include "config.cuh"
 #include "ptx/barrier.cuh"
@@ -26,7 +26,7 @@ using TokenFactors = ColumnFactors<kChunkLen>;
 // What only a decay per channel needs.
 template <bool kWanted>
 struct ChannelParts {
-    PaddedTile<Decay, kKeyDim> gate;  // `log_decay`, and then in bf16 the keys times the decay to the chunk's end
+    PaddedTile<Decay, kKeyDim> gate;  // `log_decay`, then `LogDecays`, then the keys times the decay to the chunk's end
     ColumnFactors<kKeyDim> total;     // the chunk's decay
 };
 
@@ -58,11 +58,11 @@ struct PerToken {
 
 // A helper's own numbers.
 struct Notes {
-    PerToken q_norm;      // times the scale
-    PerToken k_norm;      // negated
-    PerToken write;       // beta times k's norm
-    PerToken log2_decay;  // the head's, from the chunk's start
-    ColumnFactors<kKeyDim> bias;
+    PerToken q_norm;                       // times the scale
+    PerToken k_norm;                       // negated
+    PerToken write;                        // beta times k's norm
+    PerToken log2_decay;                   // the head's, from the chunk's start
+    Vector<float, 2> bias[kKeyBlocks][8];  // for the two channels that a lane has in `LogDecays`
 };
 
 struct Shared {

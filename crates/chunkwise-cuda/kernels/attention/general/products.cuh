@@ -1,10 +1,12 @@
 // A helper's pass over the channels of q and k, which finds the sums for each pair of tokens and
 // leaves the tiles as the chain wants them.
 #pragma once
-#include "attention/general/layout.cuh"
+#include "attention/general/decays.cuh"
+
+using ChunkSums = Anchored<kDeltaRule>;
 
 // With a decay per head, which is applied to the sums later.
-__device__ inline PairProducts plain_products(Stage& stage) {
+__device__ inline ChunkSums plain_products(Stage& stage) {
     PairProducts sums;
 #pragma unroll
     for (int block = 0; block < kKeyBlocks; ++block) {
@@ -17,61 +19,92 @@ __device__ inline PairProducts plain_products(Stage& stage) {
             stage.k.block(block).store(k);
         }
     }
-    return sums;
+    return {sums.scores, sums.overlaps, sums.queries, sums.overlaps};
 }
 
-struct BlockDecays {
-    float values[8];
+// One block of channels, as the products take it.
+struct ChannelBlock {
+    Operand q, k;
+    LogDecays logs;
+    BlockSum through;
+    ColumnFactors<kKeyDim>::OfBlock total;
+
+    template <class AnyStage>
+    __device__ ChannelBlock(AnyStage& stage, int block, const Operand& prefixes)
+        : q(stage.q.block(block).load()),
+          k(stage.k.block(block).load()),
+          logs(log_decays_at(stage.gate, block)),
+          through(logs.sums(prefixes, kLog2Lift)),
+          total(stage.total.of_block(block)) {}
 };
 
-template <class T, class Gate>
-__device__ inline BlockDecays decays_of(PaddedTile<T, kKeyDim>& tile, Notes& notes, const Gate& gate, int block) {
-    BlockDecays decays;
-    if constexpr (kSame<T, float>) {
-#pragma unroll
-        for (int i = 0; i < 8; i += 2) {
-            const auto pair = *reinterpret_cast<const Vector<float, 2>*>(tile.block(block).own(i));
-            decays.values[i] = pair.at[0];
-            decays.values[i + 1] = pair.at[1];
-        }
-    } else {
-        const Operand raw = tile.block(block).load();
-#pragma unroll
-        for (int i = 0; i < 8; ++i) decays.values[i] = raw.at<T>(i);
-    }
-    const auto bias = notes.bias.of_block(block);
-#pragma unroll
-    for (int i = 0; i < 8; ++i) decays.values[i] = gate(i, decays.values[i], bias(i));
-    return decays;
-}
-
-template <GateKind kKind, class AnyStage>
-__device__ inline PairProducts decayed_products(AnyStage& stage, Notes& notes, const Gates& gates) {
-    const ChannelGate<kKind> gate(gates, stage.chunk.gate.rate, stage.chunk.extent.inputs);
-    Levels<kDeltaRule> levels;
-    BlockDecays decays = decays_of(stage.gate, notes, gate, 0);
-#pragma unroll 1
-    for (int block = 0; block < kKeyBlocks; ++block) {
-        const Operand q = stage.q.block(block).load(), k = stage.k.block(block).load();
-        // One block ahead, so that the special-function unit works beside the levels.
-        const BlockDecays next = decays_of(stage.gate, notes, gate, smaller(block + 1, kKeyBlocks - 1));
-        const DecayedBlock decayed = levels.template add<Input>(q, k, decays.values);
-        decays = next;
-        __syncwarp();
-        stage.q.block(block).store(decayed.q);
-        if constexpr (kDeltaRule) stage.k.block(block).store(decayed.k);
-        stage.gate.template block<bf16>(block).store(decayed.carried);
-        if (lane_index() < 4) stage.total.groups[block][lane_index()].four = decayed.total;
-    }
-    return levels.sums();
+template <class AnyStage>
+__device__ inline void store_block(AnyStage& stage, int block, const DecayedBlock& decayed) {
+    stage.q.block(block).store(decayed.q);
+    if constexpr (kDeltaRule) stage.k.block(block).store(decayed.k);
+    stage.gate.template block<bf16>(block).store(decayed.carried);
 }
 
 template <class AnyStage>
-__device__ inline PairProducts find_products(AnyStage& stage, Notes& notes, const Gates& gates) {
+__device__ inline ChunkSums mild_products(AnyStage& stage, const Operand& prefixes) {
+    ChunkSums sums;
+#pragma unroll 1
+    for (int first = 0; first < kKeyBlocks; first += 2) {
+        const ChannelBlock blocks[] = {{stage, first, prefixes}, {stage, first + 1, prefixes}};
+        __syncwarp();
+#pragma unroll
+        for (int n = 0; n < 2; ++n) {
+            const auto& [q, k, logs, through, total] = blocks[n];
+            store_block(stage, first + n, sums.add<Input>(q, k, through, total));
+        }
+    }
+    return sums;
+}
+
+// For any decay. The rows that `mild_products` could have found get the same bits as there, so that
+// no output depends on a later token.
+template <class AnyStage>
+__device__ inline ChunkSums harsh_products(AnyStage& stage, const Operand& prefixes) {
+    const Operand own = LogDecays::selection(stage.chunk.extent.inputs, [](int i, int j) { return j == i; });
+    ChunkSums sums;
+    Levels<kDeltaRule> levels;
+    float least[2] = {kLog2Lift, kLog2Lift};
+#pragma unroll 1
+    for (int block = 0; block < kKeyBlocks; ++block) {
+        const auto [q, k, logs, through, total] = ChannelBlock(stage, block, prefixes);
+        __syncwarp();
+        const BlockSum single = logs.sums(own, 0.0f);
+        float decays[8];
+#pragma unroll
+        for (int i = 0; i < 8; ++i) {
+            decays[i] = ptx::exp2(single(i));
+            least[i / 2 % 2] = fminf(least[i / 2 % 2], through(i));
+        }
+        DecayedBlock decayed = sums.add<Input>(q, k, through, total);
+        decayed.carried = levels.template add<Input>(q, k, decays).carried;
+        store_block(stage, block, decayed);
+    }
+    const PairProducts exact = levels.sums();
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+        const u32 beyond = __ballot_sync(kFullWarp, least[half] < kLeastAnchoredLog2 + kLog2Lift);
+        if ((beyond >> lane_index() / 4 * 4) % 16 == 0) continue;
+#pragma unroll
+        for (int column = 0; column < 4; ++column) {
+            const int i = 2 * half + column % 2 + column / 2 * 4;
+            sums.scores.values[i] = exact.scores(i);
+            sums.overlaps.values[i] = exact.overlaps(i);
+        }
+    }
+    return sums;
+}
+
+template <class AnyStage>
+__device__ inline ChunkSums find_products(AnyStage& stage, Notes& notes, const Gates& gates) {
     if constexpr (kPerChannel) {
-        if (!gates.a_log.present()) return decayed_products<GateKind::kNone>(stage, notes, gates);
-        if (gates.bounded) return decayed_products<GateKind::kBounded>(stage, notes, gates);
-        return decayed_products<GateKind::kSoftplus>(stage, notes, gates);
+        const bool mild = find_decays(stage, notes, gates);
+        const Operand prefixes = LogDecays::selection(stage.chunk.extent.inputs, [](int i, int j) { return j <= i; });
+        return mild ? mild_products(stage, prefixes) : harsh_products(stage, prefixes);
     } else {
         return plain_products(stage);
     }

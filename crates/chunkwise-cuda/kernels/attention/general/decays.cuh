@@ -1,0 +1,79 @@
+// A helper's pass over a decay per channel, which puts the values through their gate.
+#pragma once
+#include "attention/general/layout.cuh"
+
+// Where a lane keeps its share of a block of `LogDecays`: in the place of a block that has been read.
+__device__ inline LogDecays& log_decays_at(PaddedTile<Decay, kKeyDim>& tile, int block) {
+    return *reinterpret_cast<LogDecays*>(tile.block<f16>(block).at(addressed_row(), addressed_column()));
+}
+
+// A lane's values of a block of `log_decay`, in the order of `LogDecays`.
+template <class T>
+class RawDecays {
+public:
+    __device__ RawDecays(PaddedTile<T, kKeyDim>& tile, int block) {
+        if constexpr (kSame<T, float>) {
+            const float* first = tile.block(block).at(column_in_block(0), row_in_block(0));
+#pragma unroll
+            for (int i = 0; i < 8; ++i) wide_[i] = first[(i % 2 + i / 2 % 2 * 8) * tile.kStride + i / 4 * 8];
+        } else {
+            const RightOperand right = tile.block(block).load_right_transposed();
+            narrow_ = {{right.pairs[0], right.pairs[1], right.pairs[2], right.pairs[3]}};
+        }
+    }
+
+    __device__ float operator()(int i) const {
+        if constexpr (kSame<T, float>) {
+            return wide_[i];
+        } else {
+            return narrow_.at<T>(i);
+        }
+    }
+
+private:
+    float wide_[8];
+    Operand narrow_;
+};
+
+// Leaves `LogDecays` and the chunk's total decay in the stage. `gate(raw, bias)` is a log-decay in their
+// units. Returns whether every row is safely within the range of `Anchored`.
+template <class AnyStage, class Gate>
+__device__ inline bool gate_decays(AnyStage& stage, Notes& notes, Gate gate) {
+    const Operand all = LogDecays::selection(stage.chunk.extent.inputs, [](int, int) { return true; });
+    const int lane = lane_index();
+    float* total = &stage.total[lane / 4 + lane % 2 * 8];
+    float least = 0.0f;
+#pragma unroll 1
+    for (int first = 0; first < kKeyBlocks; first += 2) {
+        const RawDecays<Decay> raw[] = {{stage.gate, first}, {stage.gate, first + 1}};
+        const Vector<float, 2> bias[] = {notes.bias[first][lane / 4], notes.bias[first + 1][lane / 4]};
+        __syncwarp();
+#pragma unroll
+        for (int n = 0; n < 2; ++n) {
+            const LogDecays logs = LogDecays::of([&](int i) { return gate(raw[n](i), bias[n].at[i / 4]); });
+            log_decays_at(stage.gate, first + n) = logs;
+            const float sum = logs.total(all);
+            least = fminf(least, sum);
+            if (lane % 4 < 2) total[kBlock * (first + n)] = ptx::exp2(sum);
+        }
+    }
+    __syncwarp();
+    return __all_sync(kFullWarp, least > kLeastAnchoredLog2 + 1.0f);
+}
+
+template <class AnyStage>
+__device__ inline bool find_decays(AnyStage& stage, Notes& notes, const Gates& gates) {
+    constexpr float kUnitsPerNat = kLog2E / LogDecays::kUnit;
+    const float rate = stage.chunk.gate.rate;
+    if (!gates.a_log.present()) return gate_decays(stage, notes, [](float raw, float) { return kUnitsPerNat * raw; });
+    if (gates.bounded) {
+        const float slope = -kLog2E * rate, bound = kUnitsPerNat * gates.lower_bound;
+        return gate_decays(stage, notes, [&](float raw, float bias) {
+            return bound * ptx::reciprocal(1.0f + ptx::exp2(fmaf(raw, slope, bias * slope)));
+        });
+    }
+    const float weight = -rate / LogDecays::kUnit;
+    return gate_decays(stage, notes, [&](float raw, float bias) {
+        return weight * softplus_base_2(fmaf(raw, kLog2E, bias * kLog2E));
+    });
+}
