@@ -33,6 +33,12 @@ impl Tolerance {
         Self::by_type(dtype, [3e-5, 5e-3, 8e-3])
     }
 
+    /// A gradient of attention whose output gets `forward`. One that is `summed` over all tokens is a
+    /// few numbers, each made of terms that mostly cancel.
+    pub fn attention_gradient(forward: Self, summed: bool) -> Self {
+        Self(forward.0 * if summed { 6.0 } else { 2.0 })
+    }
+
     fn by_type(dtype: DType, [single, half, brain]: [f64; 3]) -> Self {
         Self(match dtype {
             DType::F32 => single,

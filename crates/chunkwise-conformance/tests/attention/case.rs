@@ -2,7 +2,7 @@
 
 use chunkwise_conformance::{Array, Layout, Target, Tensor, Tolerance, assert_close, rounded};
 use chunkwise_core::attention::{AttentionInputs, AttentionOptions, Gate};
-use chunkwise_core::{DType, Report, State, ViewMut};
+use chunkwise_core::{DType, Report, State, View, ViewMut};
 use chunkwise_reference::attention::Attention;
 
 use crate::recipe::Recipe;
@@ -112,6 +112,24 @@ impl Case {
         state: Option<State<'_>>,
         final_state: Option<ViewMut<'_>>,
     ) -> (Array, Report) {
+        self.with_arguments(target, state, |[q, k, v], mut options| {
+            options.return_state = final_state.is_some();
+            let mut out = target.output(v.shape(), self.out.dtype, &self.out.layout);
+            let inputs = AttentionInputs::new(q, k, v, options).unwrap();
+            let problem = inputs.with_outputs(out.view_mut(), final_state).unwrap();
+            // SAFETY: it was just validated, from tensors of this target that outlive the call.
+            let report = unsafe { target.run(problem) };
+            (out.read(), report)
+        })
+    }
+
+    /// Puts the inputs on the target, and gives q, k, v and the options to `run`.
+    pub fn with_arguments<R>(
+        &self,
+        target: &Target,
+        state: Option<State<'_>>,
+        run: impl FnOnce([View<'_>; 3], AttentionOptions<'_>) -> R,
+    ) -> R {
         println!("{}", self.name);
         let call = &self.call;
         let [q, k, v] = [(&self.q, &call.q), (&self.k, &call.k), (&self.v, &call.v)]
@@ -142,14 +160,7 @@ impl Case {
         options.beta_sigmoid_scale = call.beta_sigmoid_scale.map(|scale| scale as f32);
         options.cu_seqlens = offsets.as_ref().map(Tensor::view);
         options.state = state;
-        options.return_state = final_state.is_some();
-
-        let mut out = target.output(call.v.shape(), self.out.dtype, &self.out.layout);
-        let inputs = AttentionInputs::new(q.view(), k.view(), v.view(), options).unwrap();
-        let problem = inputs.with_outputs(out.view_mut(), final_state).unwrap();
-        // SAFETY: it was just validated, from tensors of this target that outlive the call.
-        let report = unsafe { target.run(problem) };
-        (out.read(), report)
+        run([q.view(), k.view(), v.view()], options)
     }
 
     /// Requires the reference's output and state.

@@ -17,7 +17,7 @@ fn variants() -> [Recipe; 5] {
     ]
 }
 
-fn per_token(call: &mut Attention) -> impl Iterator<Item = &mut Array> {
+pub fn per_token(call: &mut Attention) -> impl Iterator<Item = &mut Array> {
     [&mut call.q, &mut call.k, &mut call.v]
         .into_iter()
         .chain(&mut call.log_decay)

@@ -1,7 +1,9 @@
 //! Linear attention on every back end.
 
+mod backward;
 mod case;
 mod family;
+mod gradients;
 mod isolation;
 mod layouts;
 mod numerics;

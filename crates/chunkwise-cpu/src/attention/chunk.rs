@@ -46,7 +46,9 @@ pub(super) struct Chunk {
     pub betas: [f32; CHUNK_LEN],
     /// `scores` and `overlaps` before a per-head decay.
     pairs: [[[f32; CHUNK_LEN]; CHUNK_LEN]; 2],
-    channel_decays: [[f32; STRIDE]; CHUNK_LEN],
+    head_decays: [f32; CHUNK_LEN],
+    /// Each token's decay, if that is per channel or after [`Chunk::separate_decays`].
+    pub channel_decays: [[f32; STRIDE]; CHUNK_LEN],
 }
 
 /// The row of `readers` at which the keys of `len` tokens start.
@@ -74,10 +76,8 @@ impl Chunk {
                 if same_keys && !per_channel {
                     return self.decay_by_head(simd, head, tokens);
                 }
-                let (queries, keys) = self.readers.split_at_mut(first_key(len));
-                for (token, (q, k)) in tokens.clone().zip(queries.iter_mut().zip(&mut *keys)) {
-                    head.load_query_and_key(simd, token, q, k);
-                }
+                self.load_readers(simd, head, tokens.clone());
+                let keys = &self.readers[first_key(len)..];
                 let writers = (self.writers.as_flattened_mut(), CHUNK_LEN);
                 transpose(simd, [len, key_dim], (keys.as_flattened(), STRIDE), writers);
                 if per_channel {
@@ -94,6 +94,30 @@ impl Chunk {
                 self.decay_by_head(simd, head, tokens);
             },
         )
+    }
+
+    /// Leaves the `readers` of the prepared `tokens` free of any decay, and that in `channel_decays`.
+    #[inline(never)]
+    pub fn separate_decays<S: Simd>(&mut self, simd: S, head: &Head<'_>, tokens: Range<usize>) {
+        simd.vectorize(
+            #[inline(always)]
+            || {
+                if head.decay_kind() == DecayKind::PerChannel {
+                    return self.load_readers(simd, head, tokens);
+                }
+                for (row, &decay) in self.channel_decays.iter_mut().zip(&self.head_decays) {
+                    row[..head.inputs.key_dim].fill(decay);
+                }
+            },
+        )
+    }
+
+    #[inline(always)]
+    fn load_readers<S: Simd>(&mut self, simd: S, head: &Head<'_>, tokens: Range<usize>) {
+        let (queries, keys) = self.readers.split_at_mut(first_key(tokens.len()));
+        for (token, (q, k)) in tokens.zip(queries.iter_mut().zip(keys)) {
+            head.load_query_and_key(simd, token, q, k);
+        }
     }
 
     /// Makes the first of the `pairs`, or with `OVERLAPS` both. A vector's lanes are the earlier tokens `j`.
@@ -158,6 +182,7 @@ impl Chunk {
         }
         exponentiate(simd, &mut self.since_start);
         exponentiate(simd, &mut decays);
+        self.head_decays = decays;
         self.kept[..head.inputs.key_dim].fill(self.since_start[len - 1]);
         for column in (0..CHUNK_LEN / lanes).map(|vector| vector * lanes) {
             let mut between = S::f32s::splat(simd, 1.0);

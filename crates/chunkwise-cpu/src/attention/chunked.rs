@@ -19,7 +19,8 @@ use super::fetch::FetchQueue;
 use super::head::Head;
 use super::panel::{Panels, Staging};
 use super::product::{
-    MOST_COLUMNS, SHORT, add_multiple, load_line, multiply, scaled, store_line, width,
+    MOST_COLUMNS, Product, SHORT, Term, VECTORS, add_multiple, load_line, multiply, scaled,
+    store_line, width,
 };
 use super::{carve, floats_of};
 
@@ -139,17 +140,46 @@ impl Workspace {
                 let (width, key_dim, delta) = (width::<S>(), inputs.key_dim, inputs.beta.is_some());
                 let readers = first_key(len) * if delta { 2 } else { 1 };
                 for (offset, panel) in state.iter_mut::<S>() {
-                    let (readers, old) =
-                        (&self.chunk.readers[..readers], &panel[..key_dim * width]);
-                    multiply(simd, readers, old, None, &mut self.recalled, queue);
+                    let left = self.chunk.readers.as_flattened();
+                    multiply(
+                        simd,
+                        Product {
+                            rows: readers,
+                            terms: 1,
+                            left_strides: [STRIDE, 1],
+                            right_stride: width,
+                        },
+                        |_| Term { left, right: panel, depth: key_dim },
+                        #[inline(always)]
+                        |row, line| {
+                            store_line::<S, VECTORS>(line, &mut self.recalled[row * width..])
+                        },
+                        || queue.advance(),
+                    );
                     if delta {
                         self.solve::<S, true>(simd, len, offset, inputs.scale);
                     } else {
                         self.solve::<S, false>(simd, len, offset, inputs.scale);
                     }
-                    let writers = &self.chunk.writers[..key_dim.next_multiple_of(SHORT)];
-                    let (updates, kept) = (&self.updates[..len * width], &self.chunk.kept[..]);
-                    multiply(simd, writers, updates, Some(kept), panel, queue);
+                    let (rows, left) =
+                        (key_dim.next_multiple_of(SHORT), self.chunk.writers.as_flattened());
+                    multiply(
+                        simd,
+                        Product {
+                            rows,
+                            terms: 1,
+                            left_strides: [CHUNK_LEN, 1],
+                            right_stride: width,
+                        },
+                        |_| Term { left, right: &self.updates, depth: len },
+                        #[inline(always)]
+                        |key, added| {
+                            let (row, kept) = (&mut panel[key * width..], self.chunk.kept[key]);
+                            let new = add_multiple::<S, VECTORS>(added, kept, load_line(simd, row));
+                            store_line::<S, _>(new, row);
+                        },
+                        || queue.advance(),
+                    );
                 }
             },
         )
@@ -167,24 +197,28 @@ impl Workspace {
         let (chunk, width) = (&self.chunk, width::<S>());
         for (i, value) in self.values[..len].iter_mut().enumerate() {
             let (value, since_start) = (&mut value[offset..], chunk.since_start[i]);
-            let mut out = scaled::<S>(load_line(simd, &self.recalled[i * width..]), since_start);
+            let mut out =
+                scaled::<S, VECTORS>(load_line(simd, &self.recalled[i * width..]), since_start);
             let mut update = load_line(simd, value);
             let mut known = load_line(simd, &self.recalled[(first_key(len) + i) * width..]);
-            known = scaled::<S>(known, since_start);
+            known = scaled::<S, VECTORS>(known, since_start);
             for (j, earlier) in (0..i).zip(self.updates.chunks_exact(width)) {
                 let earlier = load_line(simd, earlier);
-                out = add_multiple::<S>(out, chunk.scores[i][j], earlier);
-                known = add_multiple::<S>(known, chunk.overlaps[i][j], earlier);
+                out = add_multiple::<S, VECTORS>(out, chunk.scores[i][j], earlier);
+                known = add_multiple::<S, VECTORS>(known, chunk.overlaps[i][j], earlier);
             }
             if DELTA {
-                update = scaled::<S>(add_multiple::<S>(update, -1.0, known), chunk.betas[i]);
+                update = scaled::<S, VECTORS>(
+                    add_multiple::<S, VECTORS>(update, -1.0, known),
+                    chunk.betas[i],
+                );
             }
-            store_line::<S>(update, &mut self.updates[i * width..]);
-            out = add_multiple::<S>(out, chunk.scores[i][i], update);
-            store_line::<S>(scaled::<S>(out, scale), value);
+            store_line::<S, VECTORS>(update, &mut self.updates[i * width..]);
+            out = add_multiple::<S, VECTORS>(out, chunk.scores[i][i], update);
+            store_line::<S, VECTORS>(scaled::<S, VECTORS>(out, scale), value);
         }
         for (update, &decay) in self.updates.chunks_exact_mut(width).zip(&chunk.until_end[..len]) {
-            store_line::<S>(scaled::<S>(load_line(simd, update), decay), update);
+            store_line::<S, VECTORS>(scaled::<S, VECTORS>(load_line(simd, update), decay), update);
         }
     }
 }

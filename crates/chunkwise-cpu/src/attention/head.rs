@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use chunkwise_core::attention::{AttentionInputs, AttentionProblem, MAX_HEAD_DIM};
+use chunkwise_core::attention::{AttentionInputs, DecayGate, MAX_HEAD_DIM};
 use chunkwise_core::{Span, Strided};
 use fearless_simd::prelude::*;
 
@@ -19,6 +19,7 @@ pub(super) const VALUE_AXIS: usize = 3;
 /// Buffers have room for their values rounded up to a whole vector.
 pub(super) struct Head<'p> {
     pub inputs: &'p AttentionInputs,
+    /// The output, or in the backward pass its gradient.
     out: &'p Strided,
     sequence: usize,
     span: Span,
@@ -38,15 +39,15 @@ pub(super) enum DecayKind {
 
 impl<'p> Head<'p> {
     /// # Safety
-    /// The problem's tensors are alive for `'p`, `span` is that of `sequence`, and `index` is below
+    /// The tensors are those of one problem and alive for `'p`, `span` is that of `sequence`, and `index` is below
     /// HV. No other thread touches the columns of the output and state that this one is asked to write.
     pub unsafe fn new(
-        problem: &'p AttentionProblem,
+        inputs: &'p AttentionInputs,
+        out: &'p Strided,
         sequence: usize,
         span: Span,
         index: usize,
     ) -> Self {
-        let AttentionProblem { inputs, out, .. } = problem;
         let gate = inputs.decay.as_ref().and_then(|decay| decay.gate.as_ref());
         // SAFETY: the caller's contract; `a_log` is `[HV]`.
         let rate = gate.map_or(0.0, |gate| unsafe { gate.a_log.read_float(&[index]) }.exp());
@@ -75,6 +76,17 @@ impl<'p> Head<'p> {
     fn at(&self, token: usize, head: usize, column: usize) -> [usize; 4] {
         assert!(token < self.len());
         [self.span.row, self.span.tokens.start + token, head, column]
+    }
+
+    /// The sequence and the value head.
+    pub fn position(&self) -> [usize; 2] {
+        [self.sequence, self.index]
+    }
+
+    /// The run along `axis` from a token of this value head, in a tensor `[B, T, HV, ...]`.
+    #[inline(always)]
+    pub fn row(&self, tensor: &Strided, token: usize, axis: usize) -> Row {
+        Row::new(tensor, &self.at(token, self.index, 0), axis)
     }
 
     /// A token's query and key, normalised if the call asks for that, with zeros to a whole vector.
@@ -120,11 +132,17 @@ impl<'p> Head<'p> {
         unsafe { row.store(simd, &o[..columns.len()]) };
     }
 
+    /// All of a token's row in the tensor that stands in the output's place.
+    #[inline(always)]
+    pub fn load_output<S: Simd>(&self, simd: S, token: usize, o: &mut [f32]) {
+        // SAFETY: `new`'s contract, and the row is V long.
+        unsafe { self.row(self.out, token, 3).load(simd, &mut o[..self.inputs.value_dim]) };
+    }
+
     /// The beta of each of the `tokens`, if the delta rule is on.
     #[inline(always)]
     pub fn load_betas<S: Simd>(&self, simd: S, tokens: Range<usize>, betas: &mut [f32]) {
-        let Some(beta) = &self.inputs.beta else { return };
-        let betas = self.load_per_token(simd, beta, tokens, betas);
+        let betas = self.load_raw_betas(simd, tokens, betas);
         if let Some(most) = self.inputs.beta_sigmoid_scale {
             for x in betas.chunks_exact_mut(S::f32s::LEN) {
                 (sigmoid(simd, S::f32s::from_slice(simd, x)) * most).store_slice(x);
@@ -132,25 +150,72 @@ impl<'p> Head<'p> {
         }
     }
 
+    /// The same before any sigmoid. Like the other raw loads, it returns the whole vectors it filled.
+    #[inline(always)]
+    pub fn load_raw_betas<'b, S: Simd>(
+        &self,
+        simd: S,
+        tokens: Range<usize>,
+        betas: &'b mut [f32],
+    ) -> &'b mut [f32] {
+        let Some(beta) = &self.inputs.beta else { return &mut [] };
+        self.load_per_token(simd, beta, tokens, betas)
+    }
+
     /// The per-head log-decay of each of the `tokens`.
     #[inline(always)]
     pub fn load_head_decays<S: Simd>(&self, simd: S, tokens: Range<usize>, logs: &mut [f32]) {
-        let Some(decay) = &self.inputs.decay else { return logs.fill(0.0) };
-        let logs = self.load_per_token(simd, &decay.values, tokens, logs);
-        self.apply_gate(simd, logs, 1);
+        self.apply_gate(simd, self.load_raw_head_decays(simd, tokens, logs));
     }
 
     /// The log-decay of each channel of a token.
     #[inline(always)]
     pub fn load_channel_decays<S: Simd>(&self, simd: S, token: usize, logs: &mut [f32]) {
-        let Some(decay) = &self.inputs.decay else { return logs.fill(0.0) };
+        self.apply_gate(simd, self.load_raw_channel_decays(simd, token, logs));
+    }
+
+    /// The given per-head values of the `tokens`, plus the gate's bias.
+    #[inline(always)]
+    pub fn load_raw_head_decays<'b, S: Simd>(
+        &self,
+        simd: S,
+        tokens: Range<usize>,
+        raw: &'b mut [f32],
+    ) -> &'b mut [f32] {
+        let Some(decay) = &self.inputs.decay else {
+            raw.fill(0.0);
+            return raw;
+        };
+        let raw = self.load_per_token(simd, &decay.values, tokens, raw);
+        if let Some(bias) = self.bias() {
+            // SAFETY: `new`'s contract; the bias is `[HV, K]`.
+            let bias = unsafe { bias.read_float(&[self.index]) };
+            raw.iter_mut().for_each(|x| *x += bias);
+        }
+        raw
+    }
+
+    /// The given value of each channel of a token, plus the gate's bias.
+    #[inline(always)]
+    pub fn load_raw_channel_decays<'b, S: Simd>(
+        &self,
+        simd: S,
+        token: usize,
+        raw: &'b mut [f32],
+    ) -> &'b mut [f32] {
+        let Some(decay) = &self.inputs.decay else { return &mut [] };
         let len = self.inputs.key_dim;
-        let logs = &mut logs[..len.next_multiple_of(S::f32s::LEN)];
-        let row = Row::new(&decay.values, &self.at(token, self.index, 0), 3);
+        let raw = &mut raw[..len.next_multiple_of(S::f32s::LEN)];
         // SAFETY: `new`'s contract, and the row is K long.
-        unsafe { row.load(simd, &mut logs[..len]) };
-        logs[len..].fill(0.0);
-        self.apply_gate(simd, logs, len);
+        unsafe { self.row(&decay.values, token, 3).load(simd, &mut raw[..len]) };
+        raw[len..].fill(0.0);
+        if let Some(bias) = self.bias() {
+            let mut buffer = [0.0; MAX_HEAD_DIM];
+            // SAFETY: `new`'s contract; the bias is `[HV, K]`, and no call writes it.
+            let bias = unsafe { Row::new(bias, &[self.index], 1).read(simd, &mut buffer[..len]) };
+            raw.iter_mut().zip(bias).for_each(|(x, bias)| *x += bias);
+        }
+        raw
     }
 
     /// Returns the whole vectors that were filled.
@@ -169,29 +234,29 @@ impl<'p> Head<'p> {
         &mut buffer[..tokens.len().next_multiple_of(S::f32s::LEN)]
     }
 
-    /// Turns raw `values` into log-decays. They are of that many `channels`, or all of the first.
+    /// The gate, and its `exp(a_log)`.
+    #[inline(always)]
+    pub fn gate(&self) -> Option<(&'p DecayGate, f32)> {
+        Some((self.inputs.decay.as_ref()?.gate.as_ref()?, self.rate))
+    }
+
+    #[inline(always)]
+    fn bias(&self) -> Option<&'p Strided> {
+        self.gate()?.0.dt_bias.as_ref()
+    }
+
+    /// Turns raw `values` into log-decays.
     #[inline(never)]
-    fn apply_gate<S: Simd>(&self, simd: S, values: &mut [f32], channels: usize) {
-        let Some(gate) = self.inputs.decay.as_ref().and_then(|x| x.gate.as_ref()) else { return };
-        let mut biases = [0.0; MAX_HEAD_DIM];
-        if let Some(bias) = &gate.dt_bias {
-            // SAFETY: `new`'s contract; the bias is `[HV, K]`, and `channels` is 1 or K.
-            unsafe { Row::new(bias, &[self.index], 1).load(simd, &mut biases[..channels]) };
-        }
-        if channels == 1 {
-            let bias = biases[0];
-            biases[..values.len()].fill(bias);
-        }
+    fn apply_gate<S: Simd>(&self, simd: S, values: &mut [f32]) {
+        let Some((gate, rate)) = self.gate() else { return };
         simd.vectorize(
             #[inline(always)]
             || {
-                let lanes = S::f32s::LEN;
-                for (value, bias) in values.chunks_exact_mut(lanes).zip(biases.chunks_exact(lanes))
-                {
-                    let x = S::f32s::from_slice(simd, value) + S::f32s::from_slice(simd, bias);
+                for value in values.chunks_exact_mut(S::f32s::LEN) {
+                    let x = S::f32s::from_slice(simd, value);
                     match gate.lower_bound {
-                        None => softplus(simd, x) * -self.rate,
-                        Some(bound) => sigmoid(simd, x * self.rate) * bound,
+                        None => softplus(simd, x) * -rate,
+                        Some(bound) => sigmoid(simd, x * rate) * bound,
                     }
                     .store_slice(value);
                 }
@@ -208,21 +273,56 @@ impl<'p> Head<'p> {
         known: bool,
         queue: &mut FetchQueue,
     ) {
-        let (inputs, count) =
-            (self.inputs, tokens.end.min(self.len()).saturating_sub(tokens.start));
+        self.foresee_inputs(tokens.clone(), columns.clone(), known, queue);
+        self.queue_runs(self.out, self.index, tokens, columns, queue);
+    }
+
+    /// As [`Head::foresee`], without the output.
+    pub fn foresee_inputs(
+        &self,
+        tokens: Range<usize>,
+        columns: Range<usize>,
+        known: bool,
+        queue: &mut FetchQueue,
+    ) {
+        let inputs = self.inputs;
         let channels = if self.decay_kind() == DecayKind::PerChannel { inputs.key_dim } else { 1 };
         for (tensor, head, run) in [
             ((!known).then_some(&inputs.q), self.key_head, 0..inputs.key_dim),
             ((!known).then_some(&inputs.k), self.key_head, 0..inputs.key_dim),
-            (Some(&inputs.v), self.index, columns.clone()),
+            (Some(&inputs.v), self.index, columns),
             (inputs.beta.as_ref(), self.index, 0..1),
             (inputs.decay.as_ref().map(|decay| &decay.values), self.index, 0..channels),
-            (Some(self.out), self.index, columns),
         ] {
-            let Some(tensor) = tensor.filter(|_| count > 0) else { continue };
+            let Some(tensor) = tensor else { continue };
+            self.queue_runs(tensor, head, tokens.clone(), run, queue);
+        }
+    }
+
+    /// Queues the fetching of the `tokens` in a tensor `[B, T, HV]` or `[B, T, HV, any]`.
+    pub fn foresee_rows(&self, tensor: &Strided, tokens: Range<usize>, queue: &mut FetchQueue) {
+        let run = 0..tensor.shape().get(3).map_or(1, |&len| len);
+        self.queue_runs(tensor, self.index, tokens, run, queue);
+    }
+
+    fn queue_runs(
+        &self,
+        tensor: &Strided,
+        head: usize,
+        tokens: Range<usize>,
+        run: Range<usize>,
+        queue: &mut FetchQueue,
+    ) {
+        let count = tokens.end.min(self.len()).saturating_sub(tokens.start);
+        if count > 0 {
             let (first, size) = (self.at(tokens.start, head, run.start), tensor.dtype().size());
             queue.push(tensor.address(&first), run.len() * size, tensor.strides()[1] * size, count);
         }
+    }
+
+    /// This head's state in a tensor `[N, HV, K, V]`.
+    pub fn state_in<'t>(&self, tensor: &'t Strided) -> StoredState<'t> {
+        StoredState { tensor, slot: self.sequence, head: self.index }
     }
 
     /// The state that the sequence starts from, or `None` for zeros.

@@ -134,7 +134,7 @@ impl AttentionPlan<'_> {
             if inputs.states.is_padding(sequence) {
                 return self.write_zeros(simd, span, heads, columns);
             }
-            let head = |index| Head::new(&self.problem, sequence, span.clone(), index);
+            let head = |index| Head::new(inputs, &self.problem.out, sequence, span.clone(), index);
             if span.tokens.len() > MOST_RECURRENT_TOKENS {
                 let most = chunked::most_heads(inputs);
                 for first in heads.clone().step_by(most) {

@@ -8,7 +8,7 @@ use fearless_simd::prelude::*;
 
 use super::MOST_LANES;
 use super::head::{KEY_AXIS, StoredState, VALUE_AXIS, fastest_axis};
-use super::product::{MOST_COLUMNS, load_line, store_line, width};
+use super::product::{Line, MOST_COLUMNS, VECTORS, dot, load_line, store_line, width};
 use crate::transpose::transpose;
 
 /// Room for the rows of a panel's transpose.
@@ -36,6 +36,27 @@ impl<'s> Panels<'s> {
         self.columns.clone()
     }
 
+    pub fn key_dim(&self) -> usize {
+        self.key_dim
+    }
+
+    pub fn address(&self) -> *const u8 {
+        self.values.as_ptr().cast()
+    }
+
+    #[inline(always)]
+    pub fn panel<S: Simd>(&self, index: usize) -> &[f32] {
+        let len = self.key_dim.next_multiple_of(MOST_LANES) * width::<S>();
+        &self.values[index * len..][..len]
+    }
+
+    /// As [`Panels::iter_mut`].
+    #[inline(always)]
+    pub fn iter<S: Simd>(&self) -> impl Iterator<Item = (usize, &[f32])> {
+        let panels = 0..self.columns.len().div_ceil(width::<S>());
+        panels.map(|index| (index * width::<S>(), self.panel::<S>(index)))
+    }
+
     /// Each panel, after its first column's distance from the first of all.
     #[inline(always)]
     pub fn iter_mut<S: Simd>(&mut self) -> impl Iterator<Item = (usize, &mut [f32])> {
@@ -45,6 +66,36 @@ impl<'s> Panels<'s> {
 
     pub fn copy_from(&mut self, other: &Panels<'_>) {
         self.values.copy_from_slice(other.values);
+    }
+
+    /// The dot product of each row with that of `other`.
+    #[inline(never)]
+    pub fn dot_rows<S: Simd>(&self, simd: S, other: &Panels<'_>, dots: &mut [f32]) {
+        simd.vectorize(
+            #[inline(always)]
+            || {
+                let width = width::<S>();
+                let (whole, rest) = (self.columns.len() / width, self.columns.len() % width);
+                for (key, result) in dots[..self.key_dim].iter_mut().enumerate() {
+                    let rows = |index| [self, other].map(|x| &x.panel::<S>(index)[key * width..]);
+                    let mut sums = [S::f32s::splat(simd, 0.0); VECTORS];
+                    for [a, b] in (0..whole).map(rows) {
+                        let (a, b): (Line<S>, Line<S>) = (load_line(simd, a), load_line(simd, b));
+                        for (n, sum) in sums.iter_mut().enumerate() {
+                            *sum = a[n].mul_add(b[n], *sum);
+                        }
+                    }
+                    for n in 1..VECTORS {
+                        sums[0] += sums[n];
+                    }
+                    *result = sums[0].reduce_sum();
+                    if rest > 0 {
+                        let [a, b] = rows(whole);
+                        *result += dot(simd, &a[..rest], b);
+                    }
+                }
+            },
+        )
     }
 
     /// Fills it from `state`, or with zeros.
@@ -67,7 +118,7 @@ impl<'s> Panels<'s> {
                         unsafe { row.load(simd, &mut staging[0][..columns.len()]) };
                         for (offset, panel) in self.iter_mut::<S>() {
                             let line = load_line(simd, &staging[0][offset..]);
-                            store_line::<S>(line, &mut panel[key * width..]);
+                            store_line::<S, VECTORS>(line, &mut panel[key * width..]);
                         }
                     }
                 },
@@ -98,7 +149,7 @@ impl<'s> Panels<'s> {
                     for key in 0..key_dim {
                         for (offset, panel) in self.iter_mut::<S>() {
                             let line = load_line(simd, &panel[key * width..]);
-                            store_line::<S>(line, &mut staging[0][offset..]);
+                            store_line::<S, VECTORS>(line, &mut staging[0][offset..]);
                         }
                         let row = state.row(VALUE_AXIS, key, columns.start);
                         // SAFETY: `Head` vouches for the state, and the columns are the task's own.

@@ -1,12 +1,11 @@
-//! The register-blocked matrix product, and the transposition, of the chunk form.
+//! The register-blocked matrix product of the chunk form.
 //!
-//! The right operand and the result are panels: matrices that are [`VECTORS`] vectors wide and
-//! dense. The left operand is read one broadcast element at a time.
+//! The right operand and the result are a few vectors wide. The left operand is read one broadcast
+//! element at a time, so it may lie in either orientation.
 
 use fearless_simd::prelude::*;
 
 use super::MOST_LANES;
-use super::fetch::FetchQueue;
 
 /// With six rows, a tile fills 12 of x86's 16 registers or 24 of NEON's 32. That hides the latency
 /// of two FMA units, AVX-512's among them, or of NEON's four.
@@ -19,8 +18,8 @@ pub(super) const SHORT: usize = 4;
 /// A multiple of every SIMD level's panel width.
 pub(super) const MOST_COLUMNS: usize = 2 * MOST_LANES;
 
-/// One row of a panel.
-pub(super) type Line<S> = [<S as Simd>::f32s; VECTORS];
+/// Neighbouring vectors of one row; by default a row of a panel.
+pub(super) type Line<S, const N: usize = VECTORS> = [<S as Simd>::f32s; N];
 
 /// The columns of a panel.
 pub(super) const fn width<S: Simd>() -> usize {
@@ -28,23 +27,26 @@ pub(super) const fn width<S: Simd>() -> usize {
 }
 
 #[inline(always)]
-pub(super) fn load_line<S: Simd>(simd: S, values: &[f32]) -> Line<S> {
-    let mut line = [S::f32s::splat(simd, 0.0); VECTORS];
-    for (vector, values) in line.iter_mut().zip(values[..width::<S>()].chunks_exact(S::f32s::LEN)) {
-        *vector = S::f32s::from_slice(simd, values);
+pub(super) fn load_line<S: Simd, const N: usize>(simd: S, values: &[f32]) -> Line<S, N> {
+    let (lanes, mut line) = (S::f32s::LEN, [S::f32s::splat(simd, 0.0); N]);
+    let values = &values[..N * lanes];
+    for (n, vector) in line.iter_mut().enumerate() {
+        *vector = S::f32s::from_slice(simd, &values[n * lanes..][..lanes]);
     }
     line
 }
 
 #[inline(always)]
-pub(super) fn store_line<S: Simd>(line: Line<S>, values: &mut [f32]) {
-    for (vector, values) in line.iter().zip(values[..width::<S>()].chunks_exact_mut(S::f32s::LEN)) {
-        vector.store_slice(values);
+pub(super) fn store_line<S: Simd, const N: usize>(line: Line<S, N>, values: &mut [f32]) {
+    let lanes = S::f32s::LEN;
+    let values = &mut values[..N * lanes];
+    for (n, vector) in line.iter().enumerate() {
+        vector.store_slice(&mut values[n * lanes..][..lanes]);
     }
 }
 
 #[inline(always)]
-pub(super) fn scaled<S: Simd>(mut line: Line<S>, factor: f32) -> Line<S> {
+pub(super) fn scaled<S: Simd, const N: usize>(mut line: Line<S, N>, factor: f32) -> Line<S, N> {
     for vector in &mut line {
         *vector *= factor;
     }
@@ -53,61 +55,103 @@ pub(super) fn scaled<S: Simd>(mut line: Line<S>, factor: f32) -> Line<S> {
 
 /// `sum + factor * line`.
 #[inline(always)]
-pub(super) fn add_multiple<S: Simd>(mut sum: Line<S>, factor: f32, line: Line<S>) -> Line<S> {
-    for (sum, vector) in sum.iter_mut().zip(&line) {
-        *sum = vector.mul_add(factor, *sum);
+pub(super) fn add_multiple<S: Simd, const N: usize>(
+    mut sum: Line<S, N>,
+    factor: f32,
+    line: Line<S, N>,
+) -> Line<S, N> {
+    for (n, sum) in sum.iter_mut().enumerate() {
+        *sum = line[n].mul_add(factor, *sum);
     }
     sum
 }
 
-/// `result <- left right`, plus `diag(keep) result` if `keep` is given. The right panel's height
-/// says how much of each left row counts. The `queue` advances between tiles.
+/// One of the products that [`multiply`] adds up. The right operand is `depth` rows high.
+pub(super) struct Term<'a> {
+    pub left: &'a [f32],
+    pub right: &'a [f32],
+    pub depth: usize,
+}
+
+/// The sizes of a sum of products. Strides should be constants where [`multiply`] is inlined.
+#[derive(Clone, Copy)]
+pub(super) struct Product {
+    /// A multiple of [`SHORT`].
+    pub rows: usize,
+    pub terms: usize,
+    /// From one row of the left operand to the next, and from one column to the next.
+    pub left_strides: [usize; 2],
+    pub right_stride: usize,
+}
+
+/// Gives each row of the sum of the terms to `finish`, and calls `pause` after every few.
 #[inline(always)]
-pub(super) fn multiply<S: Simd, const STRIDE: usize>(
+pub(super) fn multiply<'a, S: Simd, const N: usize>(
     simd: S,
-    left: &[[f32; STRIDE]],
-    right: &[f32],
-    keep: Option<&[f32]>,
-    result: &mut [f32],
-    queue: &mut FetchQueue,
+    product: Product,
+    term: impl Fn(usize) -> Term<'a>,
+    mut finish: impl FnMut(usize, Line<S, N>),
+    mut pause: impl FnMut(),
 ) {
-    debug_assert!(left.len().is_multiple_of(SHORT));
-    let tall_rows = left.len() / (2 * TALL) * (2 * TALL);
-    for first in (0..tall_rows).step_by(TALL) {
-        tile::<S, STRIDE, TALL>(simd, first, left, right, keep, result);
-        queue.advance();
+    debug_assert!(product.rows.is_multiple_of(SHORT));
+    let tall_rows = product.rows / (2 * TALL) * (2 * TALL);
+    let mut first = 0;
+    while first < tall_rows {
+        if N == 1 {
+            tile::<S, N, { 2 * TALL }>(simd, product, first, &term, &mut finish);
+            first += 2 * TALL;
+        } else {
+            tile::<S, N, TALL>(simd, product, first, &term, &mut finish);
+            first += TALL;
+        }
+        pause();
     }
-    for first in (tall_rows..left.len()).step_by(SHORT) {
-        tile::<S, STRIDE, SHORT>(simd, first, left, right, keep, result);
+    while first < product.rows {
+        tile::<S, N, SHORT>(simd, product, first, &term, &mut finish);
+        first += SHORT;
+        pause();
     }
 }
 
 #[inline(always)]
-fn tile<S: Simd, const STRIDE: usize, const ROWS: usize>(
+fn tile<'a, S: Simd, const N: usize, const ROWS: usize>(
     simd: S,
+    Product { terms, left_strides: [down, across], right_stride, .. }: Product,
     first: usize,
-    left: &[[f32; STRIDE]],
-    right: &[f32],
-    keep: Option<&[f32]>,
-    result: &mut [f32],
+    term: &impl Fn(usize) -> Term<'a>,
+    finish: &mut impl FnMut(usize, Line<S, N>),
 ) {
-    let width = width::<S>();
-    let (left, result) = (&left[first..][..ROWS], &mut result[first * width..][..ROWS * width]);
-    let mut sums = [[S::f32s::splat(simd, 0.0); VECTORS]; ROWS];
-    for (inner, line) in (0..STRIDE).zip(right.chunks_exact(width)) {
-        let line = load_line(simd, line);
-        for row in 0..ROWS {
-            sums[row] = add_multiple::<S>(sums[row], left[row][inner], line);
+    let width = N * S::f32s::LEN;
+    let mut sums = [[S::f32s::splat(simd, 0.0); N]; ROWS];
+    for index in 0..terms {
+        let Term { left, right, depth } = term(index);
+        assert!(depth > 0 && (first + ROWS - 1) * down + (depth - 1) * across < left.len());
+        assert!((depth - 1) * right_stride + width <= right.len());
+        let (mut left, mut right) = (left.as_ptr().wrapping_add(first * down), right.as_ptr());
+        for _ in 0..depth {
+            // SAFETY: the assertions cover the last row and column of both operands.
+            unsafe {
+                let line = load_line(simd, std::slice::from_raw_parts(right, width));
+                for (row, sum) in sums.iter_mut().enumerate() {
+                    *sum = add_multiple::<S, N>(*sum, left.add(row * down).read(), line);
+                }
+            }
+            (left, right) = (left.wrapping_add(across), right.wrapping_add(right_stride));
         }
     }
-    if let Some(keep) = keep {
-        let keep = &keep[first..][..ROWS];
-        for row in 0..ROWS {
-            let old = load_line(simd, &result[row * width..]);
-            sums[row] = add_multiple::<S>(sums[row], keep[row], old);
-        }
+    for (row, &sum) in sums.iter().enumerate() {
+        finish(first + row, sum);
     }
-    for row in 0..ROWS {
-        store_line::<S>(sums[row], &mut result[row * width..]);
+}
+
+/// The sum of the products of two runs of any one length.
+#[inline(always)]
+pub(super) fn dot<S: Simd>(simd: S, a: &[f32], b: &[f32]) -> f32 {
+    let (lanes, mut sums) = (S::f32s::LEN, S::f32s::splat(simd, 0.0));
+    let (a, b) = (a.chunks_exact(lanes), b[..a.len()].chunks_exact(lanes));
+    let rest: f32 = a.remainder().iter().zip(b.remainder()).map(|(a, b)| a * b).sum();
+    for (a, b) in a.zip(b) {
+        sums = S::f32s::from_slice(simd, a).mul_add(S::f32s::from_slice(simd, b), sums);
     }
+    sums.reduce_sum() + rest
 }

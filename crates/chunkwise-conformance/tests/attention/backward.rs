@@ -1,0 +1,217 @@
+//! The backward pass.
+
+use chunkwise_conformance::{Array, FLOATS, Layout, Random, Target, assert_same_bits};
+use chunkwise_core::DType::{BF16, F16, F32, I64};
+
+use crate::case::Form;
+use crate::gradients::{Backward, GRADIENTS};
+use crate::isolation::per_token;
+use crate::recipe::{DECAYS, Decay, Recipe};
+
+chunkwise_conformance::on_every_target!(@kind cpu:
+    one_chunk
+    lengths_around_a_chunk
+    every_member_of_the_family
+    any_head_size
+    grouped_heads
+    fused_norm_gate_and_sigmoid
+    packed_sequences_with_empty_ones_and_padding
+    a_long_sequence
+    empty_calls
+    the_decay_gradient_survives_strong_decay
+    absent_states_and_upstream_of_stride_zero
+    drawn_mixtures_of_options
+    a_nan_stays_in_its_sequence
+    same_bits_alone_and_under_any_schedule
+);
+
+fn one_head(tokens: usize) -> Recipe {
+    Recipe { tokens, heads: [1, 1], ..Recipe::default() }
+}
+
+/// The first case to try on a new kernel.
+fn one_chunk(target: &Target) {
+    let report = Backward::of(one_head(64).draw()).check(target);
+    if target.is_cpu() {
+        assert!(report.tuned && report.copied.is_empty(), "{report:?}");
+    }
+}
+
+fn lengths_around_a_chunk(target: &Target) {
+    for (tokens, dtype) in [(1, BF16), (63, F16), (65, BF16), (130, F16)] {
+        Backward::of(Recipe { dtype, ..one_head(tokens) }.draw()).check(target);
+    }
+    Backward::of(Recipe { batch: 2, ..one_head(17) }.draw()).check(target);
+}
+
+fn every_member_of_the_family(target: &Target) {
+    for (decay, delta) in DECAYS.into_iter().flat_map(|decay| [(decay, false), (decay, true)]) {
+        for (dtype, dims) in [(BF16, [128, 128]), (F32, [32, 48])] {
+            Backward::of(Recipe { decay, delta, dtype, dims, ..one_head(70) }.draw()).check(target);
+        }
+    }
+}
+
+fn any_head_size(target: &Target) {
+    let sizes = [[60, 17], [96, 192], [1, 1], [255, 3], [7, 249], [256, 256]];
+    for (n, dims) in sizes.into_iter().enumerate() {
+        let (decay, dtype) = ([Decay::PerHead, Decay::PerChannel][n % 2], [BF16, BF16, F32][n % 3]);
+        Backward::of(Recipe { dims, dtype, decay, ..one_head(67) }.draw()).check(target);
+    }
+}
+
+fn grouped_heads(target: &Target) {
+    for (heads, fused) in [([2, 4], true), ([1, 3], false)] {
+        Backward::of(Recipe { heads, fused, ..one_head(70) }.draw()).check(target);
+    }
+}
+
+fn fused_norm_gate_and_sigmoid(target: &Target) {
+    for (decay, dtype, dims) in [
+        (Decay::PerHead, BF16, [128, 128]),
+        (Decay::PerChannel, BF16, [128, 128]),
+        (Decay::PerChannel, F32, [20, 12]),
+        (Decay::Fixed, F32, [20, 12]),
+    ] {
+        let recipe = Recipe { heads: [2, 2], decay, dtype, dims, fused: true, ..one_head(70) };
+        let mut case = recipe.draw();
+        Backward::of(case.clone()).check(target);
+        let gate = case.call.gate.as_mut().unwrap();
+        let bias = (dtype == F32).then(|| Array::new(&[2], vec![0.5, -1.0]));
+        (gate.dt_bias, gate.lower_bound) = (bias, Some(-0.5));
+        case.call.beta_sigmoid_scale = Some(2.0);
+        (case.call.scale, case.call.norm_eps) = (Some(-0.75), Some(32.0));
+        Backward::of(case).check(target);
+    }
+}
+
+fn packed_sequences_with_empty_ones_and_padding(target: &Target) {
+    let recipe = Recipe { fused: true, ..Recipe::default() };
+    let mut case = recipe.packed(&[0, 65, 1, 0, 30, 0], 9).draw();
+    case.index_type = I64;
+    Backward::of(case).check(target);
+    let recipe = Recipe { decay: Decay::Fixed, dtype: F32, dims: [24, 8], ..one_head(0) };
+    Backward::of(recipe.packed(&[64, 3, 20], 70).draw()).check(target);
+}
+
+/// Long enough that a back end cannot keep every chunk's state at hand.
+fn a_long_sequence(target: &Target) {
+    let tokens = if target.is_emulated() { 400 } else { 4200 };
+    for (decay, dtype) in [(Decay::PerHead, BF16), (Decay::PerChannel, F32)] {
+        Backward::of(Recipe { decay, dtype, dims: [16, 16], ..one_head(tokens) }.draw())
+            .check(target);
+    }
+}
+
+fn empty_calls(target: &Target) {
+    let recipe = Recipe { fused: true, dims: [16, 16], ..Recipe::default() };
+    Backward::of(Recipe { batch: 0, ..recipe.clone() }.draw()).check(target);
+    Backward::of(Recipe { tokens: 0, ..recipe.clone() }.draw()).check(target);
+    for (lengths, padding) in [(&[][..], 0), (&[], 70), (&[0, 0], 0), (&[0], 70)] {
+        Backward::of(recipe.clone().packed(lengths, padding).draw()).check(target);
+    }
+}
+
+fn the_decay_gradient_survives_strong_decay(target: &Target) {
+    const FORGET: f64 = f64::NEG_INFINITY;
+    let mut rare = [-1e-3; 30];
+    rare[..3].copy_from_slice(&[-316.0, FORGET, -3e38]);
+    for decay in [Decay::PerHead, Decay::PerChannel] {
+        for (dtype, dims) in [(BF16, [128, 128]), (F32, [32, 16])] {
+            let recipe = Recipe { decay, dtype, dims, ..one_head(70) };
+            let (mut case, random) = (recipe.draw(), &mut Random::new(2));
+            for choices in [&[-8.0][..], &[-20.0], &[FORGET], &rare] {
+                case.name = format!("{recipe:?} with decays such as {}", choices[0]);
+                case.call.log_decay = case.call.log_decay.map(|x| x.map(|_| random.pick(choices)));
+                Backward::of(case.clone()).check(target);
+            }
+        }
+    }
+}
+
+/// As `o.sum().backward()` has it.
+fn absent_states_and_upstream_of_stride_zero(target: &Target) {
+    let mut case = one_head(70).draw();
+    (case.call.state, case.final_state) = (None, None);
+    let mut backward = Backward::of(case);
+    backward.d_out = Array::full(&[1; 4], 1.0);
+    backward.check(target);
+}
+
+fn drawn_mixtures_of_options(target: &Target) {
+    for seed in 0..if target.is_emulated() { 4 } else { 30 } {
+        let random = &mut Random::new(seed);
+        let recipe = Recipe {
+            heads: random.pick(&[[1, 1], [1, 3], [2, 4]]),
+            dims: [8 + random.below(70), 1 + random.below(70)],
+            dtype: random.pick(&FLOATS),
+            decay: random.pick(&DECAYS),
+            delta: random.pick(&[true, false]),
+            fused: random.pick(&[true, false]),
+            seed,
+            ..Recipe::default()
+        };
+        let lengths = [3, 12, 80].map(|most| random.below(most));
+        let mut backward = Backward::of(recipe.packed(&lengths, random.below(3)).draw());
+        let (case, [d_q, d_k, d_v, _, _, d_state, ..]) = (&mut backward.case, &mut backward.forms);
+        let [start, end] = [&mut case.state, case.final_state.as_mut().unwrap()];
+        for form in [&mut case.q, &mut case.v, &mut case.out, start, end, d_q, d_k, d_v, d_state] {
+            let layout = Layout::dense().transposed(random.below(4), random.below(4));
+            form.layout = layout.padded(random.below(4), random.below(3)).offset(random.below(2));
+        }
+        d_k.dtype = F32;
+        backward.forms[4] = Form { dtype: F32, layout: Layout::dense().transposed(1, 2) };
+        backward.check(target);
+    }
+}
+
+fn variants() -> [Recipe; 2] {
+    let model = Recipe { fused: true, ..Recipe::default() };
+    [model.clone(), Recipe { decay: Decay::PerChannel, dtype: F32, dims: [40, 24], ..model }]
+}
+
+fn a_nan_stays_in_its_sequence(target: &Target) {
+    for recipe in variants() {
+        let mut backward = Backward::of(recipe.packed(&[70, 10, 20], 6).draw());
+        let clean = backward.run(target, [true; 8]).0;
+        let poison = |backward: &mut Backward, tokens: std::ops::Range<usize>| {
+            for values in per_token(&mut backward.case.call).chain([&mut backward.d_out]) {
+                tokens.clone().for_each(|token| values.at_mut(&[0, token]).fill(f64::NAN));
+            }
+            backward.run(target, [true; 8]).0
+        };
+        let (padded, dirty) = (poison(&mut backward, 100..106), poison(&mut backward, 70..80));
+        for (i, name) in GRADIENTS.into_iter().enumerate() {
+            let [clean, padded, dirty] = [&clean, &padded, &dirty].map(|x| x[i].as_ref().unwrap());
+            assert_same_bits(name, padded, clean);
+            let others = match name {
+                "d_a_log" | "d_dt_bias" => continue,
+                "d_state" => [(0, 0..1), (0, 2..3)],
+                _ => [(1, 0..70), (1, 80..106)],
+            };
+            for (axis, range) in others {
+                assert_same_bits(
+                    name,
+                    &dirty.slice(axis, range.clone()),
+                    &clean.slice(axis, range),
+                );
+            }
+        }
+    }
+}
+
+fn same_bits_alone_and_under_any_schedule(target: &Target) {
+    let skipped = usize::from(target.is_emulated());
+    for recipe in variants().into_iter().skip(skipped) {
+        let backward = Backward::of(recipe.packed(&[66, 1, 9], 0).draw());
+        let together = backward.run(target, [true; 8]).0;
+        for (i, target) in (0..8).zip(target.rescheduled().iter().cycle()) {
+            let alone = backward.run(target, std::array::from_fn(|j| i == j)).0;
+            assert_same_bits(
+                GRADIENTS[i],
+                alone[i].as_ref().unwrap(),
+                together[i].as_ref().unwrap(),
+            );
+        }
+    }
+}

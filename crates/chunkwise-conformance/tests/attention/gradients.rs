@@ -1,0 +1,81 @@
+//! One call of the backward pass, on a target and in the reference.
+
+use chunkwise_conformance::{Array, Random, Target, Tensor, Tolerance, assert_close, rounded};
+use chunkwise_core::attention::{AttentionBackwardInputs, AttentionGradients};
+use chunkwise_core::{Report, State};
+
+use crate::case::{Case, Form};
+
+pub const GRADIENTS: [&str; 8] =
+    ["d_q", "d_k", "d_v", "d_log_decay", "d_beta", "d_state", "d_a_log", "d_dt_bias"];
+
+/// The upstream gradients are held as the case's output and final state would be.
+pub struct Backward {
+    pub case: Case,
+    /// Its axes of size 1 are repeated, with stride 0.
+    pub d_out: Array,
+    pub d_final_state: Array,
+    /// How each of the [`GRADIENTS`] is held.
+    pub forms: [Form; 8],
+}
+
+impl Backward {
+    pub fn of(case: Case) -> Self {
+        let random = &mut Random::new(9);
+        let Case { q, k, v, log_decay, beta, state, gate, .. } = &case;
+        Self {
+            d_out: random.normal(case.call.v.shape()),
+            d_final_state: random.normal(&case.call.state_shape()),
+            forms: [q, k, v, log_decay, beta, state, gate, gate].map(|x| Form::dense(x.dtype)),
+            case,
+        }
+    }
+
+    /// Those of the `wanted` gradients that the call has.
+    pub fn run(&self, target: &Target, wanted: [bool; 8]) -> ([Option<Array>; 8], Report) {
+        let case = &self.case;
+        let start = case.call.state.as_ref().map(|state| case.state.put(target, state));
+        let d_out = case.out.put(target, &self.d_out);
+        let d_final_state = case.final_state.as_ref().map(|x| x.put(target, &self.d_final_state));
+        let (d_out, d_final_state) =
+            (d_out.expanded(case.call.v.shape()), d_final_state.as_ref().map(Tensor::view));
+        let start = start.as_ref().map(|start| State::Start(start.view()));
+        case.with_arguments(target, start, |[q, k, v], options| {
+            let inputs =
+                AttentionBackwardInputs::new(q, k, v, options, d_out, d_final_state).unwrap();
+            let specs = inputs.gradient_specs().into_array();
+            let mut tensors: [_; 8] = std::array::from_fn(|i| {
+                let (spec, form) = (specs[i].as_ref().filter(|_| wanted[i])?, &self.forms[i]);
+                Some(target.output(&spec.shape, form.dtype, &form.layout))
+            });
+            let views = tensors.each_mut().map(|tensor| tensor.as_mut().map(Tensor::view_mut));
+            let problem = inputs.with_outputs(AttentionGradients::from_array(views)).unwrap();
+            // SAFETY: it was just validated, from tensors of this target that outlive the call.
+            let report = unsafe { target.run(problem) };
+            (tensors.each_ref().map(|tensor| tensor.as_ref().map(Tensor::read)), report)
+        })
+    }
+
+    /// Requires the reference's gradients.
+    pub fn check(&self, target: &Target) -> Report {
+        let (case, (actual, report)) = (&self.case, self.run(target, [true; 8]));
+        let given = rounded(&self.d_out, case.out.dtype);
+        let d_out = Array::from_fn(case.call.v.shape(), |at| {
+            given[std::array::from_fn::<_, 4, _>(|axis| at[axis] % given.shape()[axis])]
+        });
+        let d_final_state =
+            case.final_state.as_ref().map(|x| rounded(&self.d_final_state, x.dtype));
+        let d = case.reference().backward(&d_out, d_final_state.as_ref());
+        let d_state = case.call.state.as_ref().and(Some(d.state));
+        let expected =
+            [Some(d.q), Some(d.k), Some(d.v), d.log_decay, d.beta, d_state, d.a_log, d.dt_bias];
+        for (i, name) in GRADIENTS.into_iter().enumerate() {
+            assert_eq!(actual[i].is_some(), expected[i].is_some(), "whether there is {name}");
+            let (Some(actual), Some(expected)) = (&actual[i], &expected[i]) else { continue };
+            let (forward, summed) = (case.tolerance(&self.forms[i]), expected.shape().len() < 3);
+            let tolerance = Tolerance::attention_gradient(forward, summed);
+            assert_close(&format!("{name} of {}", report.kernel), actual, expected, tolerance);
+        }
+        report
+    }
+}

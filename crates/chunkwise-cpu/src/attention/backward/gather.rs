@@ -1,0 +1,172 @@
+//! The gradients that no single head owns: those of grouped queries and keys, of what all tokens
+//! share, and of padding.
+
+use std::ops::Range;
+
+use chunkwise_core::attention::{AttentionBackwardProblem, MAX_HEAD_DIM};
+use chunkwise_core::{DType, Device, Result, ScratchLayout, Strided, TensorSpec};
+use fearless_simd::{Level, Simd, dispatch};
+
+use super::results::undo_norm;
+use crate::Cpu;
+use crate::rows::Row;
+use crate::tasks::Tasks;
+
+const TOKENS_PER_TASK: usize = 32;
+
+/// What each value head contributes, in scratch memory.
+pub(super) struct Shares {
+    /// `[B, T, HV, K]`, before the norm is undone, for each that is wanted of grouped heads.
+    pub query_and_key: [Option<Strided>; 2],
+    /// `[N, HV, 2]` or `[N, HV, 1 + K]`: the gradient of `a_log`, then that of the decay's raw
+    /// values, summed over a sequence's tokens.
+    pub sums: Option<Strided>,
+}
+
+pub(super) struct Gather<'e> {
+    level: Level,
+    tasks: Tasks<'e>,
+    /// The [`Shares`], each with its offset in the scratch memory.
+    places: [Option<(usize, TensorSpec)>; 3],
+}
+
+impl<'e> Gather<'e> {
+    pub fn new(
+        cpu: Cpu<'e>,
+        problem: &AttentionBackwardProblem,
+        layout: &mut ScratchLayout,
+    ) -> Self {
+        let (inputs, gradients) = (&problem.inputs.forward, &problem.gradients);
+        let (sequences, heads, key_dim) = (&inputs.sequences, inputs.value_heads, inputs.key_dim);
+        let mut place = |wanted: Option<Strided>, shape: &[usize]| {
+            let spec = wanted.map(|_| TensorSpec::contiguous(shape, DType::F32, Device::Cpu))?;
+            Some((layout.reserve(spec.bytes()), spec))
+        };
+        let grouped = heads > inputs.key_heads;
+        let [q, k] = [gradients.q, gradients.k].map(|wanted| {
+            place(wanted.filter(|_| grouped), &[sequences.batch, sequences.tokens, heads, key_dim])
+        });
+        let fixed_decay = gradients.log_decay.filter(|gradient| gradient.shape().len() == 1);
+        let per_channel = inputs.decay.is_some_and(|decay| decay.per_channel);
+        let shape = [sequences.count, heads, 1 + if per_channel { key_dim } else { 1 }];
+        let sums = place(fixed_decay.or(gradients.a_log).or(gradients.dt_bias), &shape);
+        let tokens = if grouped || sequences.offsets.is_some() {
+            sequences.batch * sequences.tokens
+        } else {
+            0
+        };
+        let work = if grouped { tokens.saturating_mul(heads).saturating_mul(key_dim) } else { 0 };
+        let tasks = Tasks::new(cpu.executor, tokens.div_ceil(TOKENS_PER_TASK), work, 0);
+        Self { level: cpu.level, tasks, places: [q, k, sums] }
+    }
+
+    pub fn shares(&self, scratch: *mut u8) -> Result<Shares> {
+        let [q, k, sums] = self.places.each_ref().map(|place| {
+            place.as_ref().map(|(offset, spec)| spec.at(scratch.wrapping_add(*offset))).transpose()
+        });
+        Ok(Shares { query_and_key: [q?, k?], sums: sums? })
+    }
+
+    /// # Safety
+    /// The tensors of the `problem` that this was made for are alive, and the `shares` are complete.
+    pub unsafe fn run(&self, problem: &AttentionBackwardProblem, shares: &Shares) {
+        let sequences = &problem.inputs.forward.sequences;
+        let task = |task: usize, _: &mut [f32]| {
+            let first = task * TOKENS_PER_TASK;
+            let positions =
+                first..(first + TOKENS_PER_TASK).min(sequences.batch * sequences.tokens);
+            // SAFETY: the caller's contract, and each task has its own tokens.
+            dispatch!(self.level, simd => unsafe { finish_tokens(simd, problem, shares, positions) })
+        };
+        // SAFETY: the caller's contract, and the tasks need no scratch memory.
+        unsafe {
+            self.tasks.run(std::ptr::null_mut(), &task);
+            if let Some(sums) = &shares.sums {
+                dispatch!(self.level, simd => add_sequences(simd, problem, sums));
+            }
+        }
+    }
+}
+
+/// # Safety
+/// As for [`Gather::run`], and those `positions` of the `B * T` are the caller's to write.
+#[inline(always)]
+unsafe fn finish_tokens<S: Simd>(
+    simd: S,
+    problem: &AttentionBackwardProblem,
+    shares: &Shares,
+    positions: Range<usize>,
+) {
+    let (inputs, gradients) = (&problem.inputs.forward, &problem.gradients);
+    let (key_dim, group) = (inputs.key_dim, inputs.value_heads / inputs.key_heads);
+    // SAFETY: the caller's contract.
+    let padding = unsafe { inputs.sequences.padding() };
+    let (mut sum, mut buffer) = ([0.0; MAX_HEAD_DIM], [0.0; MAX_HEAD_DIM]);
+    let (sum, buffer) = (&mut sum[..key_dim], &mut buffer[..key_dim]);
+    for position in positions {
+        let (row, token) = (position / inputs.sequences.tokens, position % inputs.sequences.tokens);
+        if padding.contains(&token) {
+            let all = [gradients.q, gradients.k, gradients.v, gradients.log_decay, gradients.beta];
+            for tensor in all.iter().flatten().filter(|tensor| tensor.shape().len() > 1) {
+                let zeros = &[0.0; MAX_HEAD_DIM][..tensor.shape().get(3).map_or(1, |&len| len)];
+                for head in 0..tensor.shape()[2] {
+                    // SAFETY: the caller's contract, and the row is that long.
+                    unsafe {
+                        Row::new(tensor, &[row, token, head], tensor.shape().len() - 1)
+                            .store(simd, zeros)
+                    };
+                }
+            }
+            continue;
+        }
+        let pairs = [(&inputs.q, &gradients.q), (&inputs.k, &gradients.k)];
+        for ((input, gradient), share) in pairs.into_iter().zip(&shares.query_and_key) {
+            let (Some(gradient), Some(share)) = (gradient, share) else { continue };
+            for key_head in 0..inputs.key_heads {
+                let at = |tensor, head| Row::new(tensor, &[row, token, head], 3);
+                sum.fill(0.0);
+                // SAFETY: the caller's contract, and all these rows are K long.
+                unsafe {
+                    for head in key_head * group..(key_head + 1) * group {
+                        let part = at(share, head).read(simd, buffer);
+                        sum.iter_mut().zip(part).for_each(|(sum, part)| *sum += part);
+                    }
+                    if let Some(eps) = inputs.norm_eps {
+                        undo_norm(simd, at(input, key_head), eps, sum);
+                    }
+                    at(gradient, key_head).store(simd, sum);
+                }
+            }
+        }
+    }
+}
+
+/// # Safety
+/// As for [`Gather::run`].
+#[inline(always)]
+unsafe fn add_sequences<S: Simd>(simd: S, problem: &AttentionBackwardProblem, sums: &Strided) {
+    let (gradients, shape) = (&problem.gradients, sums.shape());
+    let fixed_decay = gradients.log_decay.filter(|gradient| gradient.shape().len() == 1);
+    for head in 0..shape[1] {
+        let mut totals = [0.0; 1 + MAX_HEAD_DIM];
+        for sequence in 0..shape[0] {
+            for (column, total) in totals[..shape[2]].iter_mut().enumerate() {
+                // SAFETY: the caller's contract, and the index is inside the shape.
+                *total += f64::from(unsafe { sums.read_float(&[sequence, head, column]) });
+            }
+        }
+        let (rounded, all_channels) =
+            (totals.map(|x| x as f32), [totals[1..].iter().sum::<f64>() as f32]);
+        let by_channel = gradients.dt_bias.is_some_and(|bias| bias.shape().len() == 2);
+        let bias = if by_channel { &rounded[1..shape[2]] } else { &all_channels };
+        for (tensor, values) in [
+            (gradients.a_log, &rounded[..1]),
+            (gradients.dt_bias, bias),
+            (fixed_decay, &all_channels),
+        ] {
+            let Some(tensor) = tensor else { continue };
+            // SAFETY: the caller's contract, and a head has that many values in the tensor.
+            unsafe { Row::new(&tensor, &[head], tensor.shape().len() - 1).store(simd, values) };
+        }
+    }
+}

@@ -1,0 +1,178 @@
+//! The backward pass of linear attention, in chunks.
+//!
+//! A task takes one value head of one sequence. It [`replay`]s the states, then takes the state's
+//! gradient back through the chunks ([`reverse`]), each of which gives its tokens' gradients
+//! ([`tokens`]). What several tasks contribute to is added afterwards, in a fixed order
+//! ([`gather`]), so no bit depends on the threads.
+
+mod gather;
+mod replay;
+mod results;
+mod reverse;
+mod tokens;
+
+use chunkwise_core::attention::{AttentionBackwardProblem, AttentionGradients};
+use chunkwise_core::{Backend, Plan, Report, Result, ScratchLayout, Strided};
+use fearless_simd::{Level, Simd, dispatch};
+
+use self::gather::{Gather, Shares};
+use self::replay::{History, Segments};
+use self::results::Results;
+use self::reverse::Reverse;
+use super::chunk::{CHUNK_LEN, Chunk};
+use super::fetch::FetchQueue;
+use super::head::Head;
+use super::panel::{Panels, Staging};
+use super::{carve, floats_of};
+use crate::Cpu;
+use crate::processor::flushing_subnormals;
+use crate::tasks::Tasks;
+
+struct BackwardPlan<'e> {
+    problem: AttentionBackwardProblem,
+    level: Level,
+    wanted: Wanted,
+    segments: Segments,
+    tasks: Tasks<'e>,
+    gather: Gather<'e>,
+    scratch_bytes: usize,
+}
+
+/// The parts of the work that the requested gradients need.
+#[derive(Clone, Copy)]
+struct Wanted {
+    /// The gradient of the decay or of its gate.
+    decay: bool,
+    /// That, or the gradient of q or k.
+    channels: bool,
+    /// Those, or the gradient of beta.
+    history: bool,
+}
+
+impl Wanted {
+    fn new(gradients: &AttentionGradients<Strided>) -> Self {
+        let decay = gradients.log_decay.or(gradients.a_log).or(gradients.dt_bias).is_some();
+        let channels = decay || gradients.q.or(gradients.k).is_some();
+        Self { decay, channels, history: channels || gradients.beta.is_some() }
+    }
+}
+
+impl Backend<AttentionBackwardProblem> for Cpu<'_> {
+    fn plan<'s>(self, problem: AttentionBackwardProblem) -> Result<Box<dyn Plan + 's>>
+    where
+        Self: 's,
+    {
+        let inputs = &problem.inputs.forward;
+        let (sequences, heads) = (&inputs.sequences, inputs.value_heads);
+        let (wanted, segments) = (Wanted::new(&problem.gradients), Segments::new(inputs));
+        let floats = floats_of::<Chunk>()
+            + floats_of::<Reverse>()
+            + floats_of::<Staging>()
+            + Panels::floats(inputs.key_dim, inputs.value_dim)
+            + if wanted.history { segments.floats() } else { 0 };
+        let tokens = sequences.batch * sequences.tokens;
+        let has_work = tokens > 0 || problem.gradients.state.is_some() || wanted.decay;
+        let count = if has_work { sequences.count.saturating_mul(heads) } else { 0 };
+        let state_len = inputs.key_dim * inputs.value_dim;
+        let work = tokens.max(sequences.count).saturating_mul(heads).saturating_mul(4 * state_len);
+        let tasks = Tasks::new(self.executor, count, work, floats);
+        let mut layout = ScratchLayout::default();
+        layout.reserve(tasks.scratch_bytes());
+        let gather = Gather::new(self, &problem, &mut layout);
+        let (level, scratch_bytes) = (self.level, layout.bytes());
+        Ok(Box::new(BackwardPlan {
+            problem,
+            level,
+            wanted,
+            segments,
+            tasks,
+            gather,
+            scratch_bytes,
+        }))
+    }
+}
+
+impl Plan for BackwardPlan<'_> {
+    fn report(&self) -> Report {
+        Report::new("attention_backward_chunked", true)
+    }
+
+    fn scratch_bytes(&self) -> usize {
+        self.scratch_bytes
+    }
+
+    unsafe fn run(&self, scratch: *mut u8) -> Result<()> {
+        let shares = self.gather.shares(scratch)?;
+        let task = |task, scratch: &mut [f32]| {
+            flushing_subnormals(&mut || {
+                // SAFETY: the caller keeps the tensors alive, and each task runs once.
+                dispatch!(self.level, simd => unsafe { self.task(simd, task, &shares, scratch) })
+            })
+        };
+        // SAFETY: the caller's contract. The tasks' memory comes first, and they fill the shares.
+        unsafe {
+            self.tasks.run(scratch, &task);
+            self.gather.run(&self.problem, &shares);
+        }
+        Ok(())
+    }
+}
+
+impl BackwardPlan<'_> {
+    /// # Safety
+    /// The problem's tensors and the shares are alive, and no other thread runs the same task.
+    #[inline(always)]
+    unsafe fn task<S: Simd>(&self, simd: S, task: usize, shares: &Shares, mut scratch: &mut [f32]) {
+        let (upstream, gradients) = (&self.problem.inputs, &self.problem.gradients);
+        let inputs = &upstream.forward;
+        let (sequence, index) = (task / inputs.value_heads, task % inputs.value_heads);
+        let (head, mut results);
+        // SAFETY: the caller's contract. Each task writes only its own head's rows of one sequence.
+        unsafe {
+            head = Head::new(
+                inputs,
+                &upstream.d_out,
+                sequence,
+                inputs.sequences.span(sequence),
+                index,
+            );
+            results = Results::new(&head, gradients, shares);
+        }
+        let (chunk, reverse) = (carve::<Chunk>(&mut scratch), carve::<Reverse>(&mut scratch));
+        let staging = carve::<Staging>(&mut scratch);
+        let mut d_state = Panels::new(&mut scratch, inputs.key_dim, 0..inputs.value_dim);
+        d_state.load(simd, upstream.d_final_state.as_ref().map(|x| head.state_in(x)), staging);
+        let mut history = self.wanted.history.then(|| History::new(self.segments, scratch));
+        if let Some(history) = &mut history {
+            history.mark_segments(simd, &head, chunk, staging);
+        }
+        for start in (0..head.len()).step_by(CHUNK_LEN).rev() {
+            let tokens = start..head.len().min(start + CHUNK_LEN);
+            let record = history.as_mut().map(|history| history.at(simd, &head, start, chunk));
+            let mut queue = FetchQueue::default();
+            results.foresee(tokens.clone(), &mut queue);
+            head.foresee(
+                start.saturating_sub(CHUNK_LEN)..start,
+                d_state.columns(),
+                false,
+                &mut queue,
+            );
+            chunk.prepare(simd, &head, tokens.clone(), false);
+            reverse.step(
+                simd,
+                &head,
+                tokens.clone(),
+                chunk,
+                record,
+                self.wanted,
+                &mut d_state,
+                &mut queue,
+            );
+            results.store(simd, tokens, reverse, self.wanted);
+        }
+        results.finish(simd);
+        if let Some(gradient) = &gradients.state {
+            d_state.store(simd, head.state_in(gradient), staging);
+        }
+    }
+}

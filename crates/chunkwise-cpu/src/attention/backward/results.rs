@@ -1,0 +1,220 @@
+//! From a chunk's gradients to the caller's tensors, back through the sigmoid, the gate and the norm.
+
+use std::ops::Range;
+
+use chunkwise_core::Strided;
+use chunkwise_core::attention::{AttentionGradients, MAX_HEAD_DIM};
+use fearless_simd::prelude::*;
+
+use super::Wanted;
+use super::gather::Shares;
+use super::reverse::Reverse;
+use crate::attention::chunk::CHUNK_LEN;
+use crate::attention::fetch::FetchQueue;
+use crate::attention::head::{DecayKind, Head};
+use crate::attention::product::dot;
+use crate::math::{sigmoid, softplus};
+use crate::rows::Row;
+
+/// Where one head's gradients go.
+pub(super) struct Results<'p> {
+    head: &'p Head<'p>,
+    gradients: &'p AttentionGradients<Strided>,
+    shares: &'p Shares,
+    /// The sums over tokens that make a row of [`Shares::sums`].
+    d_a_log: f64,
+    d_raw: [f64; MAX_HEAD_DIM],
+}
+
+impl<'p> Results<'p> {
+    /// # Safety
+    /// The tensors are those of the head's problem and are alive, and no other thread writes this
+    /// head's part of them.
+    pub unsafe fn new(
+        head: &'p Head<'p>,
+        gradients: &'p AttentionGradients<Strided>,
+        shares: &'p Shares,
+    ) -> Self {
+        Self { head, gradients, shares, d_a_log: 0.0, d_raw: [0.0; MAX_HEAD_DIM] }
+    }
+
+    /// The tensors that take the gradients of q and k, with a row for each value head.
+    fn query_and_key(&self) -> [Option<&'p Strided>; 2] {
+        let [q, k] = &self.shares.query_and_key;
+        [q.as_ref().or(self.gradients.q.as_ref()), k.as_ref().or(self.gradients.k.as_ref())]
+    }
+
+    fn per_token_decay(&self) -> Option<&'p Strided> {
+        self.gradients.log_decay.as_ref().filter(|gradient| gradient.shape().len() > 1)
+    }
+
+    /// Queues the fetching of what [`Results::store`] will write.
+    pub fn foresee(&self, tokens: Range<usize>, queue: &mut FetchQueue) {
+        let others = [self.gradients.v.as_ref(), self.per_token_decay()];
+        for tensor in self.query_and_key().into_iter().chain(others).flatten() {
+            self.head.foresee_rows(tensor, tokens.clone(), queue);
+        }
+    }
+
+    /// Writes the gradients of a chunk's `tokens`, and spoils them in `reverse`.
+    #[inline(never)]
+    pub fn store<S: Simd>(
+        &mut self,
+        simd: S,
+        tokens: Range<usize>,
+        reverse: &mut Reverse,
+        wanted: Wanted,
+    ) {
+        let (head, inputs) = (self.head, self.head.inputs);
+        let (key_dim, value_dim) = (inputs.key_dim, inputs.value_dim);
+        let grouped = inputs.value_heads > inputs.key_heads;
+        for (i, token) in tokens.clone().enumerate() {
+            let rows = [&mut reverse.tokens.queries[i], &mut reverse.tokens.keys[i]];
+            for ((tensor, row), input) in
+                self.query_and_key().into_iter().zip(rows).zip([&inputs.q, &inputs.k])
+            {
+                let Some(tensor) = tensor else { continue };
+                // SAFETY: `new`'s contract. All these rows are K long, and without groups the key
+                // head is the value head.
+                unsafe {
+                    if let Some(eps) = inputs.norm_eps.filter(|_| !grouped) {
+                        undo_norm(simd, head.row(input, token, 3), eps, &mut row[..key_dim]);
+                    }
+                    head.row(tensor, token, 3).store(simd, &row[..key_dim]);
+                }
+            }
+            if let Some(tensor) = &self.gradients.v {
+                // SAFETY: `new`'s contract, and the row is V long.
+                unsafe {
+                    head.row(tensor, token, 3).store(simd, &reverse.d_values[i][..value_dim])
+                };
+            }
+        }
+        simd.vectorize(
+            #[inline(always)]
+            || {
+                self.store_betas(simd, tokens.clone(), &mut reverse.d_betas);
+                if !wanted.decay {
+                    return;
+                }
+                let (rows, mut raw) = (&mut reverse.tokens.decays, [0.0; MAX_HEAD_DIM]);
+                let gated = head.gate().is_some();
+                if head.decay_kind() == DecayKind::PerChannel {
+                    for (token, row) in tokens.zip(rows) {
+                        if gated {
+                            head.load_raw_channel_decays(simd, token, &mut raw);
+                        }
+                        self.store_decays(simd, token, 3, &mut raw, row, key_dim);
+                    }
+                    return;
+                }
+                let mut sums = [0.0; CHUNK_LEN];
+                for (sum, row) in sums.iter_mut().zip(&rows[..tokens.len()]) {
+                    *sum = dot(simd, &row[..key_dim], &[1.0; MAX_HEAD_DIM]);
+                }
+                if gated {
+                    head.load_raw_head_decays(simd, tokens.clone(), &mut raw);
+                }
+                self.store_decays(simd, tokens.start, 1, &mut raw, &mut sums, tokens.len());
+            },
+        )
+    }
+
+    #[inline(always)]
+    fn store_betas<S: Simd>(&self, simd: S, tokens: Range<usize>, d_betas: &mut [f32; CHUNK_LEN]) {
+        let Some(tensor) = &self.gradients.beta else { return };
+        if let Some(most) = self.head.inputs.beta_sigmoid_scale {
+            let (lanes, mut logits) = (S::f32s::LEN, [0.0; CHUNK_LEN]);
+            self.head.load_raw_betas(simd, tokens.clone(), &mut logits);
+            for (d, x) in d_betas.chunks_exact_mut(lanes).zip(logits.chunks_exact(lanes)) {
+                let slope = sigmoid_slope(simd, S::f32s::from_slice(simd, x)) * most;
+                (S::f32s::from_slice(simd, d) * slope).store_slice(d);
+            }
+        }
+        // SAFETY: `new`'s contract, and these tokens are the head's.
+        unsafe { self.head.row(tensor, tokens.start, 1).store(simd, &d_betas[..tokens.len()]) };
+    }
+
+    /// Takes the gradients of `len` log-decays, which run along `axis` from `token`, through the gate
+    /// whose inputs were `raw`.
+    #[inline(never)]
+    fn store_decays<S: Simd>(
+        &mut self,
+        simd: S,
+        token: usize,
+        axis: usize,
+        raw: &mut [f32],
+        gradients: &mut [f32],
+        len: usize,
+    ) {
+        simd.vectorize(
+            #[inline(always)]
+            || {
+                if let Some((gate, rate)) = self.head.gate() {
+                    let lanes = S::f32s::LEN;
+                    let vectors = gradients[..len.next_multiple_of(lanes)].chunks_exact_mut(lanes);
+                    for (gradient, raw) in vectors.zip(raw.chunks_exact_mut(lanes)) {
+                        let x = S::f32s::from_slice(simd, raw);
+                        let (slope, by_a_log) = match gate.lower_bound {
+                            None => (sigmoid(simd, x) * -rate, softplus(simd, x) * -rate),
+                            Some(bound) => {
+                                let slope = sigmoid_slope(simd, x * rate) * (bound * rate);
+                                (slope, slope * x)
+                            }
+                        };
+                        let d_log = S::f32s::from_slice(simd, gradient);
+                        let d_raw = d_log * slope;
+                        d_raw.store_slice(gradient);
+                        // An infinite input has no gradient, and gives none to `a_log`.
+                        d_raw.simd_eq(0.0).select(d_raw, d_log * by_a_log).store_slice(raw);
+                    }
+                    self.d_a_log += f64::from(dot(simd, &raw[..len], &[1.0; MAX_HEAD_DIM]));
+                }
+                if self.shares.sums.is_some() {
+                    let sums = self.d_raw.iter_mut().zip(&gradients[..len]);
+                    sums.for_each(|(sum, &gradient)| *sum += f64::from(gradient));
+                }
+            },
+        );
+        if let Some(tensor) = self.per_token_decay() {
+            // SAFETY: `new`'s contract, and the run is K long or of tokens of this head.
+            unsafe { self.head.row(tensor, token, axis).store(simd, &gradients[..len]) };
+        }
+    }
+
+    /// Writes the sums over all of the head's tokens.
+    pub fn finish<S: Simd>(&self, simd: S) {
+        let Some(sums) = &self.shares.sums else { return };
+        let (mut row, len) = ([self.d_a_log as f32; 1 + MAX_HEAD_DIM], sums.shape()[2]);
+        row[1..].iter_mut().zip(&self.d_raw).for_each(|(x, &sum)| *x = sum as f32);
+        if len == 2 {
+            row[1] = self.d_raw.iter().sum::<f64>() as f32;
+        }
+        // SAFETY: `new`'s contract, and the row is that long.
+        unsafe { Row::new(sums, &self.head.position(), 2).store(simd, &row[..len]) };
+    }
+}
+
+#[inline(always)]
+fn sigmoid_slope<S: Simd>(simd: S, x: S::f32s) -> S::f32s {
+    sigmoid(simd, x) * sigmoid(simd, -x)
+}
+
+/// Turns the `gradient` of a normalised row into that of the row as it is in `input`.
+///
+/// # Safety
+/// As for [`Row::load`] of that many elements.
+#[inline(never)]
+pub(super) unsafe fn undo_norm<S: Simd>(simd: S, input: Row, eps: f32, gradient: &mut [f32]) {
+    let mut buffer = [0.0; MAX_HEAD_DIM];
+    // SAFETY: the caller's contract, and no call writes its inputs.
+    let x = unsafe { input.read(simd, &mut buffer[..gradient.len()]) };
+    simd.vectorize(
+        #[inline(always)]
+        || {
+            let factor = (dot(simd, x, x) + eps).sqrt().recip();
+            let along = dot(simd, x, gradient) * factor;
+            gradient.iter_mut().zip(x).for_each(|(d, x)| *d = (*d - x * factor * along) * factor);
+        },
+    )
+}
