@@ -87,6 +87,17 @@ impl Target {
         Self { kind: Kind::Emulated(emulator, Arc::new(u64::wrapping_add(name, offset).into())) }
     }
 
+    /// The same target, but with this many multiprocessors if it is an emulation.
+    pub fn with_multiprocessors(&self, count: u32) -> Self {
+        match &self.kind {
+            Kind::Emulated(emulator, _) if emulator.facts().uses_wgmma() => {
+                Self::emulating(Emulator::hopper(count))
+            }
+            Kind::Emulated(..) => Self::emulating(Emulator::ampere(count)),
+            _ => self.clone(),
+        }
+    }
+
     /// The same back end with its work ordered in other ways, which must give the same bits.
     pub fn rescheduled(&self) -> Vec<Self> {
         match self.kind {

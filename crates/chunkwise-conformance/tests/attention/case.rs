@@ -40,6 +40,7 @@ pub struct Case {
     /// `None` returns no state.
     pub final_state: Option<Form>,
     pub index_type: DType,
+    pub batch_invariant: bool,
     /// Offsets that the target gets in place of the reference's.
     pub raw_offsets: Option<Vec<i64>>,
 }
@@ -66,6 +67,7 @@ impl Case {
             out: narrow,
             final_state: Some(wide),
             index_type: DType::I32,
+            batch_invariant: false,
             raw_offsets: None,
         }
     }
@@ -148,6 +150,7 @@ impl Case {
         let mut options = AttentionOptions::default();
         options.log_decay = log_decay.as_ref().map(Tensor::view);
         options.beta = beta.as_ref().map(Tensor::view);
+        options.batch_invariant = self.batch_invariant;
         options.scale = call.scale.map(|scale| scale as f32);
         options.normalize_qk = call.norm_eps.is_some();
         options.qk_eps = call.norm_eps.map_or(options.qk_eps, |eps| eps as f32);

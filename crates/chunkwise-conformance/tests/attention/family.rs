@@ -56,9 +56,18 @@ pub fn more_groups_of_heads_than_fit(target: &Target) {
     }
 }
 
-pub fn a_long_sequence_with_few_heads(target: &Target) {
-    let tokens = if target.is_emulated() { 700 } else { 2100 };
-    Recipe { tokens, ..Recipe::default() }.draw().check(target);
+pub fn long_sequences_with_few_heads(target: &Target) {
+    let target = &target.with_multiprocessors(12);
+    let one_head = Recipe { heads: [1, 1], ..Recipe::default() };
+    let gla = Recipe { decay: Decay::PerChannel, delta: false, dims: [40, 24], ..one_head.clone() };
+    for recipe in [one_head.packed(&[3, 2900, 0], 5), gla.packed(&[800, 2900], 0)] {
+        let mut case = recipe.draw();
+        let split = case.check(target).out;
+        if !target.is_cpu() {
+            case.batch_invariant = true;
+            assert_ne!(case.run(target).out.values(), split.values(), "the call was not split");
+        }
+    }
 }
 
 pub fn fused_norm_gate_and_sigmoid(target: &Target) {

@@ -76,6 +76,24 @@ pub fn same_bits_under_any_schedule(target: &Target) {
     }
 }
 
+pub fn batch_invariant_bits_ignore_the_neighbours(target: &Target) {
+    for recipe in variants() {
+        let mut packed = Recipe { heads: [1, 1], ..recipe }.packed(&[37, 1, 100, 3], 0).draw();
+        packed.batch_invariant = true;
+        let together = packed.run(target);
+        for (sequence, tokens) in [(1, 37..38), (2, 38..138), (3, 138..141)] {
+            let mut case = packed.clone();
+            per_token(&mut case.call).for_each(|values| *values = values.slice(1, tokens.clone()));
+            case.call.state = case.call.state.map(|x| x.slice(0, sequence..sequence + 1));
+            case.call.cu_seqlens = None;
+            let alone = case.run(target);
+            assert_same_bits("output", &alone.out, &together.out.slice(1, tokens));
+            let state = together.state.as_ref().unwrap().slice(0, sequence..sequence + 1);
+            assert_same_bits("state", &alone.state.unwrap(), &state);
+        }
+    }
+}
+
 /// The CPU refuses such offsets, which the public crate's tests cover.
 pub fn offsets_out_of_range_are_clamped(target: &Target) {
     if target.is_cpu() {

@@ -57,6 +57,9 @@ pub struct AttentionOptions<'a> {
     pub state: Option<State<'a>>,
     /// Whether to return each sequence's final state.
     pub return_state: bool,
+    /// Whether a sequence's bits must not depend on its neighbours or its offset. A GPU then splits
+    /// no sequence over time, and runs short ones on the kernel of long ones.
+    pub batch_invariant: bool,
 }
 
 impl Default for AttentionOptions<'_> {
@@ -72,6 +75,7 @@ impl Default for AttentionOptions<'_> {
             cu_seqlens: None,
             state: None,
             return_state: false,
+            batch_invariant: false,
         }
     }
 }
@@ -136,6 +140,8 @@ pub struct AttentionInputs {
     pub norm_eps: Option<f32>,
     /// `[N or slots, HV, K, V]`.
     pub states: States,
+    /// Whether a sequence's bits must not depend on the rest of the batch.
+    pub batch_invariant: bool,
     return_state: bool,
 }
 
@@ -204,6 +210,7 @@ impl AttentionInputs {
             scale,
             norm_eps: options.normalize_qk.then_some(options.qk_eps),
             states,
+            batch_invariant: options.batch_invariant,
             return_state: options.return_state,
         };
         states.check_shape(STATE_AXES, inputs.state_shape())?;

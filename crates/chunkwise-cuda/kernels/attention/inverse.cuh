@@ -73,7 +73,7 @@ struct InverseScratch {
             }
         }
 
-        // Each half of the warp finds all 16 rows, one per lane, and stores one part of them.
+        // Each half of the warp finds all 16 rows, one per lane, and stores half of each.
         __device__ void invert() {
             const int row = lane_index() % kBlock;
             float x[kBlock];
@@ -82,55 +82,69 @@ struct InverseScratch {
             __syncwarp();
             substitute(x);
             __syncwarp();
-#pragma unroll
-            for (int half = 0; half < 2; ++half) {
-                const auto [high, low] = SplitOperand::of([&](int i) { return x[8 * half + i]; });
-                const bool is_high = lane_index() < kBlock;
-                Vector<u32, 4> part;
-#pragma unroll
-                for (int i = 0; i < 4; ++i) part.at[i] = is_high ? high.pairs[i] : low.pairs[i];
-                (is_high ? inverse.high : inverse.low)[row + kBlock * half] = part;
-            }
+            const bool is_left = lane_index() < kBlock;
+            const auto [high, low] = SplitOperand::of([&](int i) { return chosen(is_left, x[i], x[8 + i]); });
+            inverse.high[lane_index()] = {{high.pairs[0], high.pairs[1], high.pairs[2], high.pairs[3]}};
+            inverse.low[lane_index()] = {{low.pairs[0], low.pairs[1], low.pairs[2], low.pairs[3]}};
             __syncwarp();
         }
     };
+};
 
-    // The blocks of N below the diagonal.
-    struct Below {
-        StoredBlock blocks[kBlocks * (kBlocks - 1) / 2];
+// The blocks of N below the diagonal, in a 64 x 64 tile: high parts in their own places, and low parts in the
+// mirrored ones.
+template <class Tile>
+struct Below {
+    Tile& tile;
 
-        __device__ StoredBlock& at(int row, int column) { return blocks[row * (row - 1) / 2 + column]; }
-    };
+    // As a right operand.
+    __device__ SplitOperand load(int row, int column) const {
+        const auto part = [&](int top, int left) {
+            Operand block;
+            auto* address = tile.at(kBlock * top + addressed_row(), kBlock * left + addressed_column());
+            ptx::load_matrices<ptx::Orientation::kTransposed>(block.pairs, address);
+            return block;
+        };
+        return {part(row, column), part(column, row)};
+    }
 };
 
 // Adds `left right` to a block of sums.
-__device__ inline void add_split_product(BlockSum& sum, const SplitOperand& left, const StoredBlock& stored) {
-    const SplitOperand right = stored.load<ptx::Orientation::kTransposed>();
+__device__ inline void add_split_product(BlockSum& sum, const SplitOperand& left, const SplitOperand& right) {
     sum.add(left.high, right.high);
     sum.add(left.high, right.low);
     sum.add(left.low, right.high);
 }
 
-// One warp finds row kRow of the blocks of T - I, and calls `emit(column, block)` for each.
-template <int kRow, class Emit>
-__device__ inline void invert_row(const InverseScratch::Diagonal* diagonal, InverseScratch::Below& below, Emit emit) {
-    SplitOperand block = diagonal[kRow].inverse.load<ptx::Orientation::kAsStored>();
+// One warp finds a row of the blocks of T - I, and calls `emit(column, block)` for each. The loop stays rolled,
+// and all warps share it, to spare the instruction cache.
+template <class Tile, class Emit>
+__device__ inline void invert_row(int row, const InverseScratch::Diagonal* diagonal, Below<Tile> below, Emit emit) {
+    constexpr int kSums = InverseScratch::kBlocks - 1;
+    SplitOperand block = diagonal[row].inverse.load<ptx::Orientation::kAsStored>();
     // The diagonal is exactly 1, all of it in the high part.
-    SplitOperand without_identity = block;
-    const u32 keep = row_in_block(0) == column_in_block(0)   ? 0xffff0000u
-                     : row_in_block(1) == column_in_block(1) ? 0xffffu
-                                                             : ~0u;
-    without_identity.high.pairs[0] &= keep;
-    without_identity.high.pairs[3] &= keep;
-    emit(kRow, without_identity);
-    BlockSum sums[larger(kRow, 1)];
+    u32 keep = row_in_block(0) == column_in_block(0)   ? 0xffff0000u
+               : row_in_block(1) == column_in_block(1) ? 0xffffu
+                                                       : ~0u;
+    BlockSum sums[kSums - 1];  // for the columns left of k, the nearest first
+#pragma unroll 1
+    for (int k = row;; --k) {
+        SplitOperand without_identity = block;
+        without_identity.high.pairs[0] &= keep;
+        without_identity.high.pairs[3] &= keep;
+        emit(k, without_identity);
+        if (k == 0) return;
+        keep = ~0u;
+        BlockSum nearest = sums[0];
+        add_split_product(nearest, block, below.load(k, k - 1));
 #pragma unroll
-    for (int k = kRow; k > 0; --k) {
-#pragma unroll
-        for (int j = k - 1; j >= 0; --j) add_split_product(sums[j], block, below.at(k, j));
+        for (int j = 1; j < kSums; ++j) {
+            sums[j - 1] = j < kSums - 1 ? sums[j] : BlockSum{};
+            if (j < k) add_split_product(sums[j - 1], block, below.load(k, k - 1 - j));
+        }
         BlockSum next;
-        add_split_product(next, SplitOperand::of(sums[k - 1]), diagonal[k - 1].inverse);
+        const SplitOperand inverse = diagonal[k - 1].inverse.load<ptx::Orientation::kTransposed>();
+        add_split_product(next, SplitOperand::of(nearest), inverse);
         block = SplitOperand::of(next);
-        emit(k - 1, block);
     }
 }

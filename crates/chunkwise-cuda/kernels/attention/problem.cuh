@@ -44,12 +44,30 @@ struct Gates {
     __device__ float beta_of(float raw) const { return beta_is_logit ? sigmoid_scale * sigmoid(raw) : raw; }
 };
 
+// As the slot of a segment's start or end: the state that the caller has for the sequence.
+constexpr int kCallersState = -2;
+
+// A stretch of a sequence, and the slots of the states at its ends. `split/layout.cuh` explains them.
+struct Segment {
+    Span span;
+    i64 sequence;
+    int start_slot, end_slot;
+    int first_column;
+};
+
+struct Segments {
+    const Segment* list;  // null where each sequence is one segment
+    const i64* count;
+    Tensor<4> starts, ends;
+};
+
 struct Problem {
     Tensor<4> q, k, v;
     Tensor<4> out;  // absent where only the states are wanted
     Gates gates;
     Sequences sequences;
     States<4> states;
+    Segments segments;
     int value_heads;
     int group;  // value heads per key head
     int key_dim;
@@ -58,6 +76,13 @@ struct Problem {
     float scale;
     float norm_eps;
     bool normalize;
+
+    __device__ i64 segment_count() const { return segments.list ? *segments.count : sequences.count; }
+
+    __device__ Segment segment(i64 index) const {
+        return segments.list ? segments.list[index]
+                             : Segment{sequences.span(index), index, kCallersState, kCallersState, 0};
+    }
 
     // The factor that normalises a q or k with this sum of squares.
     __device__ float norm_factor(float squares) const {

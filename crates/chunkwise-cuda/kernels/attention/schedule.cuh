@@ -3,12 +3,15 @@
 //
 // A stream is a slice of one value head's columns. Streams that read the same q and k go to a team
 // of neighbouring blocks, which keep pace and so share those reads through L2. A unit is one
-// team's streams over one sequence.
+// team's streams over one segment, which is a whole sequence unless the call is split.
 //
 // With more units than teams, the chunks of all units are laid end to end and each team takes an
 // equal run, no shorter than the longest unit. So a unit is cut at most once, and its f32 state is
 // handed over at the cut, which changes no bit. A team takes its units last to first: the part that
 // it hands on is then done long before the next team, which takes the rest last, asks for it.
+//
+// Where a pool wants a state stored from inside a chunk, a shortened copy of that chunk runs first, as an
+// aside: it has no output, and the state is put back after it. So stores change no bit of the output.
 #pragma once
 #include "attention/problem.cuh"
 #include "config.cuh"
@@ -17,18 +20,20 @@
 struct Division {
     u32 slices;     // streams per value head
     u32 team_size;  // blocks
-    u32 units;      // per sequence
+    u32 units;      // per segment
     bool cuts;      // whether there are more units than teams
 };
 
-// Where a chunk's state comes from, or goes to.
-enum class Link : u8 { kRegisters, kSequence, kOtherBlock };
+// Where a chunk's state comes from, or goes to: `kRegisters` if it just stays there, or else a set of the others.
+struct Link {
+    static constexpr u8 kRegisters = 0, kSequence = 1, kOtherBlock = 2, kAside = 4;
+};
 
 // What the work on a chunk depends on, in one load.
 struct alignas(8) Extent {
-    u8 inputs;   // tokens that count
-    u8 outputs;  // tokens whose output is stored: more than `inputs` in a pool's padding
-    Link from, to;
+    u8 inputs;    // tokens that count
+    u8 outputs;   // tokens whose output is stored: more than `inputs` in a pool's padding
+    u8 from, to;  // each a `Link`
     bool exists;  // false after the block's last chunk
 };
 
@@ -36,7 +41,8 @@ struct alignas(16) Chunk {
     int row, token, head, key_head;
     Extent extent;
     int column;
-    i64 sequence;
+    int next_store;  // the tokens of the segment that come before the next store
+    i64 segment;
     GateConstants gate;
 };
 
@@ -51,8 +57,8 @@ public:
         unit_.extent.exists = run.begin < run.end;
         if (!unit_.extent.exists) return;
         i64 position = run.position;
-        for (i64 n = run.sequence;; ++n) {
-            enter_sequence(problem, n);
+        for (i64 n = run.segment;; ++n) {
+            enter_segment(problem, n);
             if (position + i64(chunks_) * division.units >= run.end) break;
             position += i64(chunks_) * division.units;
         }
@@ -68,6 +74,7 @@ public:
         }
         enter_unit(problem, division);
         index_ = first_;
+        find_tokens(problem);
     }
 
     __device__ void skip(const Problem& problem, const Division& division, int count) {
@@ -77,7 +84,7 @@ public:
             unit_.extent.exists = before_ > 0;
             if (!unit_.extent.exists) return;
             if (number_ == 0) {
-                enter_sequence(problem, unit_.sequence - 1);
+                enter_segment(problem, unit_.segment - 1);
                 number_ = division.units;
             }
             --number_;
@@ -86,41 +93,51 @@ public:
             index_ += first_ - stop_;
             stop_ = chunks_;
         }
+        if (unit_.extent.exists) find_tokens(problem);
     }
 
     __device__ Chunk chunk() const {
         if (!unit_.extent.exists) return {};
         Chunk chunk = unit_;
-        const int done = index_ * kChunkLen;
-        chunk.token += done;
-        chunk.extent.inputs = u8(clamped(inputs_ - done, 0, kChunkLen));
-        chunk.extent.outputs = u8(clamped(outputs_ - done, 0, kChunkLen));
-        chunk.extent.from = index_ == 0 ? Link::kSequence : index_ == first_ ? Link::kOtherBlock : Link::kRegisters;
-        chunk.extent.to = index_ + 1 == chunks_ ? Link::kSequence : index_ + 1 == stop_ ? Link::kOtherBlock : Link::kRegisters;
+        chunk.token += begin_;
+        chunk.extent.inputs = u8(clamped(inputs_, begin_, end_) - begin_);
+        chunk.extent.outputs = aside_ ? 0 : u8(clamped(outputs_, begin_, end_) - begin_);
+        chunk.extent.from = aside_ | (index_ == 0 ? Link::kSequence : index_ == first_ ? Link::kOtherBlock : 0);
+        const bool stores = end_ >= unit_.next_store, hands_on = index_ + 1 == stop_ && stop_ < chunks_;
+        chunk.extent.to = aside_ | (stores ? Link::kSequence : 0) | (hands_on ? Link::kOtherBlock : 0);
         return chunk;
     }
 
 private:
-    // A team's chunks, and a sequence at or before the one that holds the last of them.
+    // A team's chunks, and a segment at or before the one that holds the last of them.
     struct Run {
-        i64 sequence;
-        i64 position;  // of that sequence's first chunk
+        i64 segment;
+        i64 position;  // of that segment's first chunk
         i64 begin, end;
     };
 
-    // An empty sequence has one chunk too, which passes its state through.
-    __device__ static int chunks_of(const Span& span) { return larger(ceil_div<u32>(u32(span.len), kChunkLen), 1u); }
+    // An empty sequence has one chunk too, which passes its state through. Stores at one place each count, and
+    // leave empty chunks at the end.
+    __device__ static int chunks_of(const States<4>& states, const Segment& segment) {
+        const i64 len = segment.span.len;
+        int chunks = larger(ceil_div<u32>(u32(len), kChunkLen), 1u);
+#pragma unroll 1
+        for (i64 store = 0; states.after.present() && store < states.stores; ++store) {
+            const i64 after = states.store_after(segment.sequence, store, len);
+            chunks += after < len && (after == 0 || after % kChunkLen != 0);
+        }
+        return chunks;
+    }
 
     __device__ static Run find_run(const Problem& problem, const Division& division, u32 team) {
-        // Each lane counts the chunks of an equal share of the sequences.
-        const Sequences& sequences = problem.sequences;
+        // Each lane counts the chunks of an equal share of the segments.
         const int lane = threadIdx.x % kWarpSize;
-        const i64 per_lane = ceil_div<i64>(sequences.count, kWarpSize);
+        const i64 count = problem.segment_count(), per_lane = ceil_div<i64>(count, kWarpSize);
         i64 own = 0;
         int longest = 0;
 #pragma unroll 1
-        for (i64 n = lane * per_lane; n < smaller((lane + 1) * per_lane, sequences.count); ++n) {
-            const int chunks = chunks_of(sequences.span(n));
+        for (i64 n = lane * per_lane; n < smaller((lane + 1) * per_lane, count); ++n) {
+            const int chunks = chunks_of(problem.states, problem.segment(n));
             own += i64(chunks) * division.units;
             longest = larger(longest, chunks);
         }
@@ -138,14 +155,16 @@ private:
         return {owner * per_lane, __shfl_sync(kFullWarp, through - own, owner), begin, end};
     }
 
-    __device__ void enter_sequence(const Problem& problem, i64 sequence) {
-        const Span span = problem.sequences.span(sequence);
-        unit_.sequence = sequence;
-        unit_.row = int(span.row);
-        unit_.token = int(span.start);
-        outputs_ = problem.out.present() ? int(span.len) : 0;
-        inputs_ = problem.states.is_padding(sequence) ? 0 : int(span.len);
-        chunks_ = chunks_of(span);
+    __device__ void enter_segment(const Problem& problem, i64 index) {
+        const Segment segment = problem.segment(index);
+        unit_.segment = index;
+        unit_.row = int(segment.span.row);
+        unit_.token = int(segment.span.start);
+        first_column_ = segment.first_column;
+        len_ = int(segment.span.len);
+        outputs_ = problem.out.present() ? len_ : 0;
+        inputs_ = problem.states.is_padding(segment.sequence) ? 0 : len_;
+        chunks_ = chunks_of(problem.states, segment);
     }
 
     __device__ void enter_unit(const Problem& problem, const Division& division) {
@@ -153,16 +172,48 @@ private:
         const u32 head = stream / division.slices;
         unit_.head = head;
         unit_.key_head = head / u32(problem.group);
-        unit_.column = stream % division.slices * kSliceColumns;
+        unit_.column = first_column_ + stream % division.slices * kSliceColumns;
         unit_.gate = problem.gates.constants(head, 0);
         first_ = before_ < 0 ? int(-before_) : 0;
+        unit_.next_store = problem.states.after.present() ? -1 : len_;
+        walked_ = end_ = aside_ = 0;
     }
 
-    Chunk unit_;  // the unit's first chunk, but for its extent
+    __device__ void find_tokens(const Problem& problem) {
+        const States<4>& states = problem.states;
+        if (!states.after.present()) {
+            begin_ = index_ * kChunkLen;
+            end_ = begin_ + kChunkLen;
+            return;
+        }
+        // Such a call is never split, so a segment's number is its sequence's.
+#pragma unroll 1
+        for (; walked_ <= index_; ++walked_) {
+            if (const int last = unit_.next_store; end_ >= last) {
+                int next = len_;
+#pragma unroll 1
+                for (i64 store = 0; store < states.stores; ++store) {
+                    const int after = int(states.store_after(unit_.segment, store, len_));
+                    if (after > last) next = smaller(next, after);
+                }
+                unit_.next_store = next;
+            }
+            if (!aside_) begin_ = end_;
+            const int whole = smaller(begin_ + kChunkLen, len_);
+            end_ = smaller(whole, unit_.next_store);
+            aside_ = end_ < whole ? Link::kAside : 0;
+        }
+    }
+
+    Chunk unit_;            // the unit's first chunk, but for its extent
     int inputs_, outputs_;  // of the whole unit
-    i64 before_;        // chunks of the run that precede this unit; negative where the run starts inside it
-    u32 number_;        // of the unit within its sequence
-    int chunks_;        // of the unit
-    int first_, stop_;  // those of them that are in the run
+    i64 before_;            // chunks of the run that precede this unit; negative where the run starts inside it
+    u32 number_;            // of the unit within its segment
+    int chunks_;            // of the unit
+    int first_, stop_;      // those of them that are in the run
     int index_;
+    int len_, first_column_;  // of the segment
+    int begin_, end_;         // the chunk's place in the segment
+    int walked_;              // the chunks whose places have been found, where there may be asides
+    u8 aside_;                // `Link::kAside` or 0
 };

@@ -4,9 +4,10 @@
 #include "ptx/flag.cuh"
 #include "tile/block.cuh"
 
-// Scratch memory for the states that go from block to block. Its twin is in `src/attention/division.rs`.
+// Scratch memory for states, as the warps hold them. Its twin is in `src/attention/division.rs`.
 struct HandOvers {
-    Vector<float, 4>* values;  // for each block, its state as the warps hold it
+    Vector<float, 4>* values;  // for each block, the state that it hands on
+    Vector<float, 4>* kept;    // for each block, its state during an aside
     u32* ready;                // for each block, a flag per 16 columns, 0 at the start
 };
 
@@ -17,63 +18,87 @@ struct StatePart {
 
     __device__ void take(const Problem& problem, const Division& division, const HandOvers& hand_overs,
                          const Chunk& chunk, int part) {
-        if (chunk.extent.from == Link::kOtherBlock) {
-            const u32 place = place_of(blockIdx.x - division.team_size, part);
-            ptx::flag_acquire(hand_overs.ready + place, 1);
-            const Vector<float, 4>* quads = quads_at(hand_overs, place);
+        const u8 from = chunk.extent.from;
+        if (from & Link::kOtherBlock) {
+            const u32 index = index_of(blockIdx.x - division.team_size, part);
+            ptx::flag_acquire(hand_overs.ready + index, 1);
+            load(hand_overs.values, index);
+        } else if (from & Link::kSequence) {
 #pragma unroll
-            for (int quad = 0; quad < kQuads; ++quad) {
-                const Vector<float, 4> four = quads[quad * kWarpSize];
-#pragma unroll
-                for (int i = 0; i < 4; ++i) values[4 * quad + i] = four.at[i];
-            }
-            return;
+            for (float& value : values) value = 0.0f;
+            const Segment segment = problem.segment(chunk.segment);
+            const Place place =
+                segment.start_slot == kCallersState
+                    ? Place{problem.states.source, problem.states.start_slot(segment.sequence), problem.value_dim}
+                    : Place{problem.segments.starts, segment.start_slot, problem.state_columns};
+            for_each(problem, place, chunk, part, [](float& value, auto* element) { value = ptx::to_float(*element); });
         }
-#pragma unroll
-        for (float& value : values) value = 0.0f;
-        for_each(problem, problem.states.source, problem.states.start_slot(chunk.sequence), chunk, part,
-                 [](float& value, auto* element) { value = ptx::to_float(*element); });
+        if (from & Link::kAside) store(hand_overs.kept, index_of(blockIdx.x, part));
     }
 
     __device__ void give(const Problem& problem, const HandOvers& hand_overs, const Chunk& chunk, int part) {
-        if (chunk.extent.to == Link::kOtherBlock) {
-            const u32 place = place_of(blockIdx.x, part);
-            Vector<float, 4>* quads = quads_at(hand_overs, place);
-#pragma unroll
-            for (int quad = 0; quad < kQuads; ++quad) {
-                const float* four = values + 4 * quad;
-                quads[quad * kWarpSize] = {{four[0], four[1], four[2], four[3]}};
-            }
-            __syncwarp();
-            if (lane_index() == 0) ptx::flag_release(hand_overs.ready + place, 1);
-            return;
-        }
-        const States<4>& states = problem.states;
+        const u8 to = chunk.extent.to;
+        const u32 index = index_of(blockIdx.x, part);
+        if (to & Link::kSequence) {
+            const States<4>& states = problem.states;
+            const Segment segment = problem.segment(chunk.segment);
+            const bool is_callers = segment.end_slot == kCallersState;
 #pragma unroll 1
-        for (i64 store = 0; store < states.stores; ++store) {
-            for_each(problem, states.target, states.store_slot(chunk.sequence, store), chunk, part,
-                     [](float value, auto* element) { store_rounded(element, value); });
+            for (i64 store = 0; store < (is_callers ? states.stores : 1); ++store) {
+                if (states.store_after(segment.sequence, store, segment.span.len) != chunk.next_store) continue;
+                const Place place =
+                    is_callers ? Place{states.target, states.store_slot(segment.sequence, store), problem.value_dim}
+                               : Place{problem.segments.ends, segment.end_slot, problem.state_columns};
+                for_each(problem, place, chunk, part,
+                         [](float value, auto* element) { store_rounded(element, value); });
+            }
+        }
+        if (to & Link::kAside) load(hand_overs.kept, index);
+        if (to & Link::kOtherBlock) {
+            store(hand_overs.values, index);
+            __syncwarp();
+            if (lane_index() == 0) ptx::flag_release(hand_overs.ready + index, 1);
         }
     }
 
 private:
     static constexpr int kQuads = 2 * kKeyBlocks;
 
-    __device__ static u32 place_of(u32 block, int part) { return block * (kSliceColumns / kBlock) + part; }
+    struct Place {
+        const Tensor<4>& tensor;
+        i64 slot;
+        int columns;
+    };
 
-    // This lane's first four values.
-    __device__ static Vector<float, 4>* quads_at(const HandOvers& hand_overs, u32 place) {
-        return hand_overs.values + (place * kQuads * kWarpSize + lane_index());
+    __device__ static u32 index_of(u32 block, int part) { return block * (kSliceColumns / kBlock) + part; }
+
+    __device__ void load(const Vector<float, 4>* scratch, u32 index) {
+        const Vector<float, 4>* quads = scratch + (index * kQuads * kWarpSize + lane_index());
+#pragma unroll
+        for (int quad = 0; quad < kQuads; ++quad) {
+            const Vector<float, 4> four = quads[quad * kWarpSize];
+#pragma unroll
+            for (int i = 0; i < 4; ++i) values[4 * quad + i] = four.at[i];
+        }
     }
 
-    // Calls `use(value, element)` for each value that `tensor[slot]` has.
+    __device__ void store(Vector<float, 4>* scratch, u32 index) const {
+        Vector<float, 4>* quads = scratch + (index * kQuads * kWarpSize + lane_index());
+#pragma unroll
+        for (int quad = 0; quad < kQuads; ++quad) {
+            const float* four = values + 4 * quad;
+            quads[quad * kWarpSize] = {{four[0], four[1], four[2], four[3]}};
+        }
+    }
+
+    // Calls `use(value, element)` for each value that the place has.
     template <class Use>
-    __device__ void for_each(const Problem& problem, const Tensor<4>& tensor, i64 slot, const Chunk& chunk, int part,
-                             Use use) {
-        if (slot == kNoSlot) return;
+    __device__ void for_each(const Problem& problem, const Place& place, const Chunk& chunk, int part, Use use) {
+        if (place.slot == kNoSlot) return;
+        const Tensor<4>& tensor = place.tensor;
         const int column = chunk.column + kBlock * part;
-        Window window = {tensor.offset(slot, chunk.head, 0, column), tensor.stride[3], tensor.stride[2],
-                         problem.state_columns - column, problem.key_dim};
+        Window window = {tensor.offset(place.slot, chunk.head, 0, column), tensor.stride[3], tensor.stride[2],
+                         place.columns - column, problem.key_dim};
         if (tensor.dtype == DType::kF32 && window.rows >= kBlock && window.columns == kBlock * kKeyBlocks) {
             // The usual case has all its accesses in flight at once.
             float* top = tensor.at<float>(window.offset + tensor.offset(0, 0, column_in_block(0), row_in_block(0)));

@@ -38,6 +38,9 @@ struct Tensor {
         return static_cast<T*>(data) + offset;
     }
 
+    // Of an element of a floating type.
+    __device__ const void* address(i64 offset) const { return at<u16>(dtype == DType::kF32 ? 2 * offset : offset); }
+
     // Calls `use` with `data` as a pointer to its floating type, so that a loop branches only once.
     template <class Use>
     __device__ void visit(Use use) const {
@@ -59,9 +62,8 @@ struct Tensor {
     // The two halves of `load`, for callers with work to do while the memory answers. Loads of two sizes would
     // share a register, and the second, even if it is not made, would wait for the first.
     __device__ Fetched fetch(i64 offset) const {
-        const bool wide = dtype == DType::kF32;
-        const u16* halves = at<u16>(wide ? 2 * offset : offset);
-        return {halves[0], halves[wide]};
+        const u16* halves = static_cast<const u16*>(address(offset));
+        return {halves[0], halves[dtype == DType::kF32]};
     }
 
     __device__ float decode(Fetched bits) const {

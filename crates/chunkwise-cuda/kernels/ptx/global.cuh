@@ -32,4 +32,9 @@ __device__ inline Vector<u32, 4> load_once(const Vector<u32, 4>* source) {
     return words;
 }
 
+// Asks L2 for the line that holds an address.
+__device__ inline void prefetch(const void* address) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(address)));
+}
+
 }  // namespace ptx

@@ -27,6 +27,12 @@ __device__ inline void tma_load(void* target, const TensorMap& map, const int (&
 #undef CW_LOAD
 }
 
+// Asks L2 for a box.
+__device__ inline void tma_prefetch(const TensorMap& map, const int (&at)[4]) {
+    asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map), "r"(at[0]),
+                 "r"(at[1]), "r"(at[2]), "r"(at[3]));
+}
+
 // Copies a box from `source`. Elements outside the tensor are dropped, but for those that share 16
 // bytes with the end of a row: they are written.
 template <int kRank>

@@ -16,6 +16,12 @@ __device__ inline int lane_index() { return ptx::opaque(threadIdx.x) % kWarpSize
 // The shuffle tells the compiler that all lanes agree. The whole warp must call it.
 __device__ inline int warp_index() { return __shfl_sync(kFullWarp, threadIdx.x / kWarpSize, 0); }
 
+// `condition ? a : b`, but never turned into a run-time index, which would move an array out of registers.
+__device__ inline float chosen(bool condition, float a, float b) {
+    const float hidden = __uint_as_float(ptx::opaque(__float_as_uint(a)));
+    return condition ? hidden : b;
+}
+
 // Where value `i` of this lane's eight lies in its block.
 __device__ inline int row_in_block(int i) { return lane_index() / 4 + 8 * (i / 2 % 2); }
 __device__ inline int column_in_block(int i) { return lane_index() % 4 * 2 + i % 2 + 8 * (i / 4); }

@@ -2,6 +2,7 @@
 
 use chunkwise_core::{Result, ScratchLayout};
 
+use super::chunked::Block;
 use crate::Cuda;
 
 /// Larger teams would leave more multiprocessors over, for little more sharing.
@@ -52,27 +53,26 @@ impl Division {
 #[repr(C)]
 pub(super) struct HandOversParam {
     values: *mut u8,
+    kept: *mut u8,
     ready: *mut u8,
 }
 
-/// The place in scratch memory of the states that blocks hand on.
+/// The place in scratch memory of the states that blocks hand on, or keep during an aside.
 pub(super) struct HandOvers {
     values: usize,
+    kept: usize,
     flags: usize,
     flag_bytes: usize,
 }
 
 impl HandOvers {
-    /// Reserves a state of this padded size, and a flag per 16 columns, for each of `senders` blocks.
-    pub fn new(
-        senders: usize,
-        key_dim: usize,
-        columns: usize,
-        scratch: &mut ScratchLayout,
-    ) -> Self {
-        let values = scratch.reserve(senders * key_dim * columns * size_of::<f32>());
-        let flag_bytes = senders * columns / 16 * size_of::<u32>();
-        Self { values, flags: scratch.reserve(flag_bytes), flag_bytes }
+    /// Reserves a state and a flag per 16 columns for each of `senders` blocks, and a state for each
+    /// of `keepers`.
+    pub fn new(senders: usize, keepers: usize, block: Block, scratch: &mut ScratchLayout) -> Self {
+        let state_bytes = block.key_dim * block.columns * size_of::<f32>();
+        let [values, kept] = [senders, keepers].map(|count| scratch.reserve(count * state_bytes));
+        let flag_bytes = senders * block.columns / 16 * size_of::<u32>();
+        Self { values, kept, flags: scratch.reserve(flag_bytes), flag_bytes }
     }
 
     /// Queues the clearing of the flags.
@@ -80,12 +80,13 @@ impl HandOvers {
     /// # Safety
     /// `scratch` is the memory of the layout that `new` was given.
     pub unsafe fn reset(&self, cuda: &Cuda<'_>, scratch: *mut u8) -> Result<HandOversParam> {
-        let [values, ready] = [self.values, self.flags].map(|at| scratch.wrapping_add(at));
+        let [values, kept, ready] =
+            [self.values, self.kept, self.flags].map(|at| scratch.wrapping_add(at));
         if self.flag_bytes > 0 {
             // SAFETY: the caller's contract.
             unsafe { cuda.gpu.zero(cuda.stream, ready, self.flag_bytes)? };
         }
-        Ok(HandOversParam { values, ready })
+        Ok(HandOversParam { values, kept, ready })
     }
 }
 

@@ -1,15 +1,18 @@
 //! Linear attention on the GPU.
 
 mod backward;
+mod chunked;
 mod division;
 mod general;
 mod hopper;
 mod params;
 mod recurrent;
+mod split;
 
 use chunkwise_core::attention::AttentionProblem;
 use chunkwise_core::{Backend, Error, Plan, Result};
 
+use self::chunked::Chunked;
 use self::general::General;
 use self::hopper::Hopper;
 use self::recurrent::Recurrent;
@@ -30,11 +33,14 @@ impl Backend<AttentionProblem> for Cuda<'_> {
         }
         let sequences = &inputs.sequences;
         let is_decode = sequences.batch * sequences.tokens <= sequences.count;
-        if !is_decode && hopper::takes(inputs, self.gpu.facts()) {
-            return Ok(Box::new(Hopper::new(self, problem)));
-        }
-        if !is_decode && general::takes(inputs) {
-            return Ok(Box::new(General::new(self, problem)));
+        // The choice of a kernel changes bits, so a batch-invariant call ignores the lengths.
+        if (inputs.batch_invariant || !is_decode) && chunked::takes(inputs) {
+            let facts = self.gpu.facts();
+            return Ok(if hopper::takes(inputs, facts) {
+                Box::new(Chunked::new(self, Hopper, problem))
+            } else {
+                Box::new(Chunked::new(self, General::new(inputs, facts), problem))
+            });
         }
         Ok(Box::new(Recurrent { cuda: self, problem }))
     }
@@ -43,6 +49,7 @@ impl Backend<AttentionProblem> for Cuda<'_> {
 pub(crate) fn catalogue(arch: Arch) -> Vec<Kernel> {
     let mut kernels: Vec<Kernel> = recurrent::catalogue().collect();
     kernels.extend(general::catalogue(arch).chain([copy::kernel()]));
+    kernels.extend(split::catalogue());
     if arch == Arch::HOPPER {
         kernels.extend(hopper::catalogue());
     }

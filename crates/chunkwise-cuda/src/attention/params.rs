@@ -1,9 +1,11 @@
 //! The twins of `kernels/attention/problem.cuh`.
 
+use chunkwise_core::Strided;
 use chunkwise_core::attention::AttentionProblem;
 
 use crate::params::{SequencesParam, StatesParam, TensorParam};
 
+#[derive(Clone, Copy)]
 #[repr(C)]
 struct GatesParam {
     log_decay: TensorParam<4>,
@@ -16,6 +18,28 @@ struct GatesParam {
     beta_is_logit: bool,
 }
 
+/// `Segments`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(super) struct SegmentsParam {
+    list: *const u8,
+    count: *const u8,
+    starts: TensorParam<4>,
+    ends: TensorParam<4>,
+}
+
+impl SegmentsParam {
+    pub fn new(list: *const u8, count: *const u8, starts: &Strided, ends: &Strided) -> Self {
+        Self { list, count, starts: TensorParam::new(starts), ends: TensorParam::new(ends) }
+    }
+
+    fn whole_sequences() -> Self {
+        let (null, absent) = (std::ptr::null(), TensorParam::new(None));
+        Self { list: null, count: null, starts: absent, ends: absent }
+    }
+}
+
+#[derive(Clone, Copy)]
 #[repr(C)]
 pub(super) struct ProblemParam {
     q: TensorParam<4>,
@@ -25,6 +49,7 @@ pub(super) struct ProblemParam {
     gates: GatesParam,
     sequences: SequencesParam,
     states: StatesParam<4>,
+    segments: SegmentsParam,
     value_heads: i32,
     group: i32,
     key_dim: i32,
@@ -33,6 +58,19 @@ pub(super) struct ProblemParam {
     scale: f32,
     norm_eps: f32,
     normalize: bool,
+}
+
+impl ProblemParam {
+    /// The same problem, in segments.
+    pub fn over(self, segments: SegmentsParam) -> Self {
+        Self { segments, ..self }
+    }
+
+    /// The problem that finds the summaries of segments: no output, and K more columns.
+    pub fn summarising(self, segments: SegmentsParam) -> Self {
+        let state_columns = self.value_dim + self.key_dim;
+        Self { segments, out: TensorParam::new(None), state_columns, ..self }
+    }
 }
 
 impl From<&AttentionProblem> for ProblemParam {
@@ -58,6 +96,7 @@ impl From<&AttentionProblem> for ProblemParam {
             gates,
             sequences: (&inputs.sequences).into(),
             states: (&inputs.states).into(),
+            segments: SegmentsParam::whole_sequences(),
             value_heads: inputs.value_heads as i32,
             group: (inputs.value_heads / inputs.key_heads) as i32,
             key_dim: inputs.key_dim as i32,

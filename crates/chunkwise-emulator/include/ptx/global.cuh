@@ -13,4 +13,6 @@ inline void store_global(void* target, const u32 (&words)[kWords], bool wanted) 
 
 inline Vector<u32, 4> load_once(const Vector<u32, 4>* source) { return *source; }
 
+inline void prefetch(const void*) {}
+
 }  // namespace ptx

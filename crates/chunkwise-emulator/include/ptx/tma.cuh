@@ -18,6 +18,8 @@ CW_TWIN void tma_load(void* target, const TensorMap& map, const int (&at)[kRank]
     hook_tma_load(target, &map, at, kRank, &barrier, 0);
 }
 
+inline void tma_prefetch(const TensorMap&, const int (&)[4]) {}
+
 template <int kRank>
 CW_TWIN void tma_store(const TensorMap& map, const int (&at)[kRank], const void* source) {
     hook_tma_store(&map, at, kRank, source);

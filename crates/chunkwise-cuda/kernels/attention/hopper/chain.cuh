@@ -3,7 +3,7 @@
 // Everything here is transposed, with value columns down the rows. So each product takes its left
 // side from the registers of the last one, and its right side from shared memory.
 #pragma once
-#include "attention/hopper/state.cuh"
+#include "attention/hopper/layout.cuh"
 
 using TokenSums = float[8 * kChunkBlocks];
 
@@ -56,7 +56,7 @@ struct Chain {
 
     const Params& params;
     int warp;  // among the state warps
-    State state;
+    StatePart<kKeyBlocks> state;
 
     __device__ static void scale(TokenSums& sums, const TokenFactors& factors) {
 #pragma unroll
@@ -100,7 +100,7 @@ struct Chain {
         const Operands<kKeyBlocks> start([&](int block, int i) { return state.values[8 * block + i]; });
         ptx::wgmma_fence();
         if constexpr (kDeltaRule) start.start_product<Major::kInner>(written, station.k(), false);
-        start.start_product<Major::kInner>(out, station.q(), false);
+        if constexpr (kOutputs) start.start_product<Major::kInner>(out, station.q(), false);
         ptx::wgmma_commit();
         // The branch also keeps the compiler from putting this off until after the wait.
         if (const float decay = factors.chunk_decay; decay != 1.0f) {
@@ -108,7 +108,8 @@ struct Chain {
             for (float& value : state.values) value *= decay;
         }
         const bool overshoots = factors.overshoots;
-        finish_product(out);
+        ptx::wgmma_wait<0>();
+        if constexpr (kOutputs) ptx::pin(out);
         if constexpr (kDeltaRule) ptx::pin(written);
         add_values(station, extent.inputs, written);
         if constexpr (kDeltaRule) {
@@ -123,18 +124,17 @@ struct Chain {
                 finish_product(written);
             }
             residual.start_adding<Major::kInner>(written, station.tiles.t_high);
-            scale(out, factors.q_read);
-            finish_product(written);
-        } else {
-            scale(out, factors.q_read);
         }
-        const auto rounded = round(written);
-        rounded.start_adding<Major::kInner>(out, station.tiles.a);
+        if constexpr (kOutputs) scale(out, factors.q_read);
+        if constexpr (kDeltaRule) finish_product(written);
+        if constexpr (kOutputs) round(written).start_adding<Major::kInner>(out, station.tiles.a);
         const Operands<kChunkBlocks> carried(
             [&](int block, int i) { return written[8 * block + i] * factors.carry.of_block(block)(i); });
         carried.start_adding<Major::kOuter>(state.values, station.k());
-        finish_product<1>(out);
-        store_output(station, extent, out);
+        if constexpr (kOutputs) {
+            finish_product<1>(out);
+            store_output(station, extent, out);
+        }
         finish_product(state.values);
     }
 
@@ -167,9 +167,10 @@ struct Chain {
             const Chunk& chunk = station.chunk();
             const Extent extent = chunk.extent;
             if (!extent.exists) return;
-            if (extent.from != Link::kRegisters) state.take(params, chunk, warp);
+            if (extent.from != Link::kRegisters)
+                state.take(params.problem, params.division, params.hand_overs, chunk, warp);
             step(station, extent);
-            if (extent.to != Link::kRegisters) state.give(params, chunk, warp);
+            if (extent.to != Link::kRegisters) state.give(params.problem, params.hand_overs, chunk, warp);
             warp_arrive(station.notes.released);
         }
     }

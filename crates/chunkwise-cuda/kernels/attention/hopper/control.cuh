@@ -2,6 +2,7 @@
 // the two warps that have the least of the triangular work.
 #pragma once
 #include "attention/hopper/layout.cuh"
+#include "ptx/global.cuh"
 
 // One thread runs these, always the same.
 struct Errands {
@@ -15,9 +16,14 @@ struct Errands {
     __device__ void load_keys(Station station) const {
         const Chunk chunk = station.chunk();
         if (!chunk.extent.exists) return;
-        ptx::mbarrier_arrive_expecting(station.keys_loaded(), 2 * sizeof(KeyTile));
+        ptx::mbarrier_arrive_expecting(station.keys_loaded(), (kOutputs ? 2 : 1) * sizeof(KeyTile));
         load_tile(station.k(), params.k_map, chunk, chunk.key_head, 0, station.keys_loaded());
-        load_tile(station.q(), params.q_map, chunk, chunk.key_head, 0, station.keys_loaded());
+        if constexpr (kOutputs) load_tile(station.q(), params.q_map, chunk, chunk.key_head, 0, station.keys_loaded());
+        // v has no tile until the output before it has left, and then no time for a trip to memory.
+#pragma unroll
+        for (int panel = 0; panel < ValueTile::kPanels; ++panel) {
+            ptx::tma_prefetch(params.v_map, {chunk.column + panel * kPanelColumns, chunk.token, chunk.head, chunk.row});
+        }
     }
 
     __device__ void load_values(Station station) const {
@@ -28,25 +34,35 @@ struct Errands {
     }
 
     __device__ void store_last_output(Station station) const {
-        if (station.turn > 0) store_tile(params, station.shifted(-1).chunk(), station.tiles.values);
+        if (kOutputs && station.turn > 0) store_tile(params, station.shifted(-1).chunk(), station.tiles.values);
     }
 };
 
 // A warp's fetch of one gate value for each token of a chunk. Each lane has two neighbouring tokens.
 class GateReader {
 public:
-    __device__ GateReader(const Tensor<4>& tensor, const Chunk& chunk) : tensor_(tensor), inputs_(chunk.extent.inputs) {
-        if (!tensor.present() || inputs_ == 0) return;
-        const i64 first = tensor.offset(chunk.row, chunk.token, chunk.head);
+    // Also asks L2 for the tokens that the station is likely to take next.
+    __device__ void fetch(const Tensor<4>& tensor, const Chunk& chunk, const Sequences& sequences) {
+        const int inputs = chunk.extent.inputs;
+        if (!tensor.present() || inputs == 0) return;
+        const i64 head = tensor.offset(chunk.row, 0, chunk.head);
 #pragma unroll
-        for (int i = 0; i < 2; ++i) raw_[i] = tensor.fetch(first + smaller(token(i), inputs_ - 1) * tensor.stride[1]);
+        for (int i = 0; i < 2; ++i) {
+            const u32 own = chunk.token + smaller(token(i), inputs - 1);
+            raw_[i] = tensor.fetch(head + own * tensor.stride[1]);
+            const u32 ahead = smaller(own + kStations * kChunkLen, u32(sequences.tokens) - 1);
+            ptx::prefetch(tensor.address(head + ahead * tensor.stride[1]));
+        }
     }
 
     __device__ void finish_beta(const Gates& gates, Station station) const {
+        const int inputs = station.chunk().extent.inputs;
         bool overshoots = false;
 #pragma unroll
         for (int i = 0; i < 2; ++i) {
-            const float beta = token(i) >= inputs_ ? 0.0f : kDeltaRule ? gates.beta_of(tensor_.decode(raw_[i])) : 1.0f;
+            const float beta = token(i) >= inputs ? 0.0f
+                               : kDeltaRule       ? gates.beta_of(gates.beta.decode(raw_[i]))
+                                                  : 1.0f;
             station.weights().write[token(i)] = beta;
             overshoots |= beta > 1.0f;
         }
@@ -55,12 +71,12 @@ public:
     }
 
     __device__ void finish_decay(const Gates& gates, Station station) const {
-        const int lane = lane_index();
+        const int lane = lane_index(), inputs = station.chunk().extent.inputs;
         float values[2];
 #pragma unroll
         for (int i = 0; i < 2; ++i) {
-            const float log_decay = gates.log_decay_of(tensor_.decode(raw_[i]), station.chunk().gate);
-            values[i] = token(i) < inputs_ ? larger(kLog2E * log_decay, kLeastLog2Decay) : 0.0f;
+            const float log_decay = gates.log_decay_of(gates.log_decay.decode(raw_[i]), station.chunk().gate);
+            values[i] = token(i) < inputs ? larger(kLog2E * log_decay, kLeastLog2Decay) : 0.0f;
         }
         float through = values[0] + values[1];
 #pragma unroll
@@ -76,7 +92,5 @@ public:
 private:
     __device__ static int token(int i) { return 2 * lane_index() + i; }
 
-    const Tensor<4>& tensor_;
-    int inputs_;
     Fetched raw_[2] = {};  // 0 for an absent tensor
 };

@@ -15,7 +15,7 @@
 // with its own station in shared memory, whose copies its first warp issues (`control.cuh`).
 // `layout.cuh` says who signals each barrier.
 //
-// Options: Input (bf16 or f16), kDeltaRule.
+// Options: Input (bf16 or f16), kDeltaRule, kOutputs (off for the summaries of a split call, which need no q).
 #include "attention/hopper/chain.cuh"
 #include "attention/hopper/helper.cuh"
 #include "ptx/warp.cuh"

@@ -2,16 +2,13 @@
 //
 // Products take the raw q and k. Their norms, beta and the decay are factors on the rows and columns
 // of the 64 x 64 results, of which warp w holds the w-th row of blocks.
+//
+// All that the block's warps run in a turn must fit the H100's instruction cache, about 2000 instructions.
+// That is why loops stay rolled here, and why N and A go through the same code.
 #pragma once
 #include "attention/hopper/control.cuh"
 
 using PairSums = float[8 * kChunkBlocks];
-
-// `condition ? a : b`, but never turned into a run-time index, which would move an array out of registers.
-__device__ inline float chosen(bool condition, float a, float b) {
-    const float hidden = __uint_as_float(ptx::opaque(__float_as_uint(a)));
-    return condition ? hidden : b;
-}
 
 struct Helper {
     const Params& params;
@@ -81,7 +78,7 @@ struct Helper {
         if (!params.problem.normalize) return 0.0f;
         const int row = token(), first = lane_index() / kBlock * kPanelColumns;
         float sums[4] = {};
-#pragma unroll
+#pragma unroll 2
         for (int column = 0; column < kPanelColumns; column += 8) {
             const auto piece = *reinterpret_cast<const Vector<u32, 4>*>(tile.at(row, first + column));
 #pragma unroll
@@ -109,14 +106,12 @@ struct Helper {
         return element;
     }
 
-    // Fills in the weights and the factors. Returns q's norm times the scale, and minus k's norm.
-    // `k_squares` is called last, as it may wait for a product.
-    template <class Squares>
-    __device__ Vector<float, 2> find_factors(Squares k_squares) const {
+    // Fills in the weights and the factors from this lane's token's sums of squares.
+    __device__ void find_factors(float q_squares, float k_squares) const {
         Weights& weights = station.weights();
         Factors& factors = station.factors();
         const int i = token();
-        const float q_norm = params.problem.scale * norm_of(squares(station.q()));
+        const float q_norm = params.problem.scale * norm_of(q_squares), k_norm = norm_of(k_squares);
         const float own = weights.log2_decay[i], last = weights.log2_decay[kChunkLen - 1];
         const float from_start = ptx::exp2(own), to_end = ptx::exp2(last - own);
         const float to_block_end = ptx::exp2(weights.log2_decay[kBlock * warp + kBlock - 1] - own);
@@ -124,30 +119,31 @@ struct Helper {
             factors.chunk_decay = ptx::exp2(last);
             factors.overshoots = weights.overshoots;
         }
-        const float k_norm = norm_of(k_squares());
         if (lane_index() < kBlock) {
             const float write = weights.write[i] * k_norm;
             weights.write[i] = write;
             weights.block_carry[i] = write * to_block_end;
-            factors.q_read[i] = q_norm * from_start;
+            station.notes.row_norms[kOverlaps][i] = -k_norm;
             factors.k_read[i] = -k_norm * from_start;
             factors.carry[i] = write * to_end;
+            if constexpr (kOutputs) {
+                station.notes.row_norms[kScores][i] = q_norm;
+                factors.q_read[i] = q_norm * from_start;
+            }
         }
-        return {{q_norm, -k_norm}};
     }
 
-    // Multiplies each sum by its row's norm, its column's `write`, and the decay from column to row. Calls
-    // `below(block, value)` for each block left of the diagonal one, and then `diagonal(value)`, whose values above
-    // the diagonal are garbage. `token_norm` is that of this lane's token.
-    template <class Below, class Diagonal>
-    __device__ void weigh(const PairSums& sums, float token_norm, Below below, Diagonal diagonal) const {
+    // Multiplies each sum by its row's norm, its column's `write`, and the decay from column to row. Stores the
+    // blocks left of the diagonal, and returns the diagonal one, whose values above the diagonal are garbage.
+    __device__ BlockSum weigh(const PairSums& sums, Matrix matrix) const {
         Weights& weights = station.weights();
-        const int top = row_in_block(0);
-        const float norm[] = {__shfl_sync(kFullWarp, token_norm, top), __shfl_sync(kFullWarp, token_norm, top + 8)};
-        const float to[] = {weights.log2_decay[kBlock * warp + top], weights.log2_decay[kBlock * warp + top + 8]};
-        float values[8];
+        PairTile& tile = matrix == kScores ? station.tiles.a : station.below().tile;
+        const int top = kBlock * warp + row_in_block(0);
+        const float norm[] = {station.notes.row_norms[matrix][top], station.notes.row_norms[matrix][top + 8]};
+        const float to[] = {weights.log2_decay[top], weights.log2_decay[top + 8]};
+        BlockSum diagonal;
 #pragma unroll
-        for (int i = 0; i < 8; ++i) values[i] = sums[i];
+        for (int i = 0; i < 8; ++i) diagonal.values[i] = sums[i];
 #pragma unroll
         for (int block = 0; block < kChunkBlocks - 1; ++block) {
             if (block >= warp) break;
@@ -155,52 +151,34 @@ struct Helper {
             const float end = weights.log2_decay[kBlock * block + kBlock - 1];
             const float row[] = {norm[0] * ptx::exp2(to[0] - end), norm[1] * ptx::exp2(to[1] - end)};
             const auto column = weights.block_carry.of_block(block);
-            below(block, [&](int i) { return sums[8 * block + i] * column(i) * row[i / 2 % 2]; });
+            const auto value = [&](int i) { return sums[8 * block + i] * column(i) * row[i / 2 % 2]; };
+            const SplitOperand parts = SplitOperand::of(value);
+            parts.high.store(tile, kBlock * warp, kBlock * block);
+            if (matrix == kOverlaps) parts.low.store(tile, kBlock * block, kBlock * warp);
 #pragma unroll
-            for (int i = 0; i < 8; ++i) values[i] = sums[8 * block + 8 + i];
+            for (int i = 0; i < 8; ++i) diagonal.values[i] = sums[8 * block + 8 + i];
         }
         const auto from = weights.log2_decay.of_block(warp), write = weights.write.of_block(warp);
-        diagonal([&](int i) { return values[i] * write(i) * norm[i / 2 % 2] * ptx::exp2(to[i / 2 % 2] - from(i)); });
-    }
-
-    // Stores this warp's row of T, once the station is free and the other warps' parts of N are there.
-    template <int kRow>
-    __device__ void store_inverse_row() const {
-        wait_for_release();
-        const bool overshoots = station.weights().overshoots;
-        if (overshoots) clear_above_diagonal(station.tiles.t_low);
-        if constexpr (kRow == 0) {
-            ptx::named_barrier_arrive(1 + kStations + index, kWarpgroupSize);
-            run_errands();
-        } else {
-            ptx::named_barrier_sync(1 + kStations + index, kWarpgroupSize);
-        }
-        invert_row<kRow>(station.notes.diagonal, station.below(), [&](int column, const SplitOperand& block) {
-            block.high.store(station.tiles.t_high, kBlock * kRow, kBlock * column);
-            if (overshoots) block.low.store(station.tiles.t_low, kBlock * kRow, kBlock * column);
-        });
+#pragma unroll
+        for (int i = 0; i < 8; ++i)
+            diagonal.values[i] *= write(i) * norm[i / 2 % 2] * ptx::exp2(to[i / 2 % 2] - from(i));
+        return diagonal;
     }
 
     __device__ void clear_above_diagonal(PairTile& tile) const {
-#pragma unroll
-        for (int block = 1; block < kChunkBlocks; ++block) {
-            if (block > warp) Operand{}.store(tile, kBlock * warp, kBlock * block);
-        }
+#pragma unroll 1
+        for (int block = warp + 1; block < kChunkBlocks; ++block) Operand{}.store(tile, kBlock * warp, kBlock * block);
     }
 
-    // Finds the decay of `next`, and calls `meanwhile` while its values are on their way.
+    // Warp 0 finds the decay of `next`, and warp 1 its beta. All call `meanwhile` while the values are on their way.
     template <class Meanwhile>
-    __device__ void read_decay(Station next, Meanwhile meanwhile) const {
-        const GateReader reader(params.problem.gates.log_decay, next.chunk());
+    __device__ void read_gates(Station next, Meanwhile meanwhile) const {
+        const Gates& gates = params.problem.gates;
+        GateReader reader;
+        if (warp < 2) reader.fetch(warp == 0 ? gates.log_decay : gates.beta, next.chunk(), params.problem.sequences);
         meanwhile();
-        reader.finish_decay(params.problem.gates, next);
-    }
-
-    template <class Meanwhile>
-    __device__ void read_beta(Station next, Meanwhile meanwhile) const {
-        const GateReader reader(params.problem.gates.beta, next.chunk());
-        meanwhile();
-        reader.finish_beta(params.problem.gates, next);
+        if (warp == 0) reader.finish_decay(gates, next);
+        if (warp == 1) reader.finish_beta(gates, next);
     }
 
     // To be called by warp 0, once the last turn is released.
@@ -215,60 +193,62 @@ struct Helper {
         __syncwarp();
     }
 
-    // Finds the factors and T, and takes the station over on the way. Returns q's norm.
-    __device__ float prepare_delta_rule() const {
-        PairSums sums;
-        start_product(sums, station.k());
-        const auto norms = find_factors([&] {
-            finish_product(sums);
-            return diagonal_of(sums);
-        });
-        const bool overshoots = station.weights().overshoots;
-        if (overshoots || (station.turn > 0 && station.shifted(-1).factors().overshoots)) wait_for_release();
-        sync();
-
-        InverseScratch::Diagonal& diagonal = station.notes.diagonal[warp];
-        InverseScratch::Below& below = station.below();
-        weigh(
-            sums, norms.at[1], [&](int block, auto value) { below.at(warp, block).store(SplitOperand::of(value)); },
-            [&](auto value) { diagonal.set(value); });
-        diagonal.invert();
-        if (warp == 0) {
-            read_decay(station.shifted(1), [&] { store_inverse_row<0>(); });
-        } else if (warp == 1) {
-            read_beta(station.shifted(1), [&] { store_inverse_row<1>(); });
-        } else if (warp == 2) {
-            store_inverse_row<2>();
-        } else {
-            store_inverse_row<3>();
-        }
-        return norms.at[0];
-    }
-
-    // Finds the factors, and takes the station over. Returns q's norm.
-    __device__ float prepare_plain() const {
-        const auto norms = find_factors([&] { return squares(station.k()); });
-        sync();
-        if (warp == 1) read_decay(station.shifted(1), [] {});
-        if (warp == 2) read_beta(station.shifted(1), [] {});
-        wait_for_release();
-        if (warp == 0) run_errands();
-        return norms.at[0];
-    }
-
-    __device__ void store_scores(float q_norm) const {
-        PairSums sums;
-        start_product(sums, station.q());
-        sync();
-        clear_above_diagonal(station.tiles.a);
-        finish_product(sums);
-        weigh(
-            sums, q_norm,
-            [&](int block, auto value) { Operand::of(value).store(station.tiles.a, kBlock * warp, kBlock * block); },
-            [&](auto value) {
-                const auto masked = [&](int i) { return column_in_block(i) <= row_in_block(i) ? value(i) : 0.0f; };
-                Operand::of(masked).store(station.tiles.a, kBlock * warp, kBlock * warp);
+    // Takes the station over, and stores this warp's row of T.
+    __device__ void invert(const BlockSum& diagonal) const {
+        station.notes.diagonal[warp].set(diagonal);
+        station.notes.diagonal[warp].invert();
+        read_gates(station.shifted(1), [&] {
+            wait_for_release();
+            const bool overshoots = station.weights().overshoots;
+            if (overshoots) clear_above_diagonal(station.tiles.t_low);
+            // The first row needs no other warp's part of N.
+            if (warp == 0) {
+                ptx::named_barrier_arrive(1 + kStations + index, kWarpgroupSize);
+                run_errands();
+            } else {
+                ptx::named_barrier_sync(1 + kStations + index, kWarpgroupSize);
+            }
+            invert_row(warp, station.notes.diagonal, station.below(), [&](int column, const SplitOperand& block) {
+                block.high.store(station.tiles.t_high, kBlock * warp, kBlock * column);
+                if (overshoots) block.low.store(station.tiles.t_low, kBlock * warp, kBlock * column);
             });
+        });
+    }
+
+    __device__ void store_scores(const BlockSum& diagonal) const {
+        const auto masked = [&](int i) { return column_in_block(i) <= row_in_block(i) ? diagonal(i) : 0.0f; };
+        Operand::of(masked).store(station.tiles.a, kBlock * warp, kBlock * warp);
+        if (station.weights().overshoots) clear_above_diagonal(station.tiles.a);
+    }
+
+    // Finds the factors and takes the station over, where there is no T to make.
+    __device__ void prepare_plain() const {
+        find_factors(kOutputs ? squares(station.q()) : 0.0f, squares(station.k()));
+        sync();
+        read_gates(station.shifted(1), [&] {
+            wait_for_release();
+            if (warp == 0) run_errands();
+        });
+    }
+
+    // Makes N, and from it T, or else A. N comes first, and the factors are found on its way.
+    __device__ void make(Matrix matrix) const {
+        PairSums sums;
+        start_product(sums, matrix == kScores ? station.q() : station.k());
+        const float q_squares = matrix == kOverlaps && kOutputs ? squares(station.q()) : 0.0f;
+        finish_product(sums);
+        if (matrix == kOverlaps) {
+            find_factors(q_squares, diagonal_of(sums));
+            const bool borrowed = station.turn > 0 && station.shifted(-1).factors().overshoots;
+            if (station.weights().overshoots || borrowed) wait_for_release();
+        }
+        sync();
+        const BlockSum diagonal = weigh(sums, matrix);
+        if (matrix == kOverlaps) {
+            invert(diagonal);
+        } else {
+            store_scores(diagonal);
+        }
     }
 
     // This station takes every other chunk, from the `index`-th.
@@ -279,14 +259,15 @@ struct Helper {
             if (acts) {
                 const Errands errands = {params};
 #pragma unroll 1
-                for (int turn = 0; turn < 2; ++turn) errands.schedule(station.shifted(turn), turn == 0 ? index : kStations);
+                for (int turn = 0; turn < 2; ++turn)
+                    errands.schedule(station.shifted(turn), turn == 0 ? index : kStations);
                 errands.load_keys(station);
             }
         }
-        if constexpr (kDeltaRule) clear_above_diagonal(station.tiles.t_high);
+        clear_above_diagonal(station.tiles.t_high);
+        clear_above_diagonal(station.tiles.a);
         sync();
-        if (warp == 0) read_decay(station, [] {});
-        if (warp == 1) read_beta(station, [] {});
+        read_gates(station, [] {});
         sync();
     }
 
@@ -304,13 +285,17 @@ struct Helper {
         if (extent.exists) {
             ptx::mbarrier_wait(station.keys_loaded(), station.turn / 2 % 2);
             if (extent.inputs < kChunkLen || kSame<Input, f16>) {
-                clean(station.q(), extent.inputs);
+                if constexpr (kOutputs) clean(station.q(), extent.inputs);
                 clean(station.k(), extent.inputs);
                 ptx::async_proxy_fence();
                 sync();
             }
-            const float q_norm = kDeltaRule ? prepare_delta_rule() : prepare_plain();
-            at(params, station.turn).store_scores(q_norm);
+            if constexpr (!kDeltaRule) prepare_plain();
+#pragma unroll 1
+            for (int matrix = kDeltaRule ? kOverlaps : kScores; matrix <= (kOutputs ? kScores : kOverlaps); ++matrix) {
+                at(params, station.turn).make(Matrix(matrix));
+            }
+            if constexpr (!kOutputs) sync();
             ptx::async_proxy_fence();
         } else {
             stop();

@@ -3,6 +3,7 @@
 #include "attention/inverse.cuh"
 #include "attention/problem.cuh"
 #include "attention/schedule.cuh"
+#include "attention/state.cuh"
 #include "config.cuh"
 #include "ptx/tma.cuh"
 #include "tile/block.cuh"
@@ -14,19 +15,13 @@ constexpr int kKeyBlocks = kKeyDim / kBlock;
 constexpr int kStateWarps = kSliceColumns / kBlock;
 constexpr int kStations = 2;
 
-// A state in transit between two blocks, as its warps hold it.
-struct HandOver {
-    Vector<float, 4> values[kStateWarps][2 * kKeyBlocks][kWarpSize];
-};
-
 // Its twin is in `src/attention/hopper.rs`.
 struct Params {
     ptx::TensorMap q_map, k_map, v_map, out_map;  // boxes of one panel of one chunk
     Problem problem;
     Division division;
-    HandOver* hand_overs;  // one per block
-    u32* handed;           // kStateWarps flags per block, 0 at the start
-    bool out_is_mapped;    // whether `out` has the inputs' type and a layout that TMA can write
+    HandOvers hand_overs;
+    bool out_is_mapped;  // whether `out` has the inputs' type and a layout that TMA can write
 
     // Whether a chunk's output leaves through shared memory and TMA, or else from registers.
     __device__ bool stores_in_bulk(Extent extent) const { return out_is_mapped && extent.outputs == kChunkLen; }
@@ -62,7 +57,11 @@ struct StationTiles {
     PairTile t_high, t_low, a;
 };
 
+// N and A.
+enum Matrix { kOverlaps, kScores };
+
 struct StationNotes {
+    float row_norms[2][kChunkLen];  // of each `Matrix`: minus k's norm, and q's times the scale
     Weights weights[2];
     Factors factors[2];
     InverseScratch::Diagonal diagonal[kChunkBlocks];
@@ -95,10 +94,7 @@ struct Station {
     __device__ ptx::Mbarrier& keys_loaded() const { return notes.keys_loaded[turn % 2]; }
 
     // The inverse borrows a tile. The low part of T is seldom used, so that one is free before the release.
-    __device__ InverseScratch::Below& below() const {
-        static_assert(sizeof(InverseScratch::Below) <= sizeof(PairTile));
-        return reinterpret_cast<InverseScratch::Below&>(weights().overshoots ? tiles.a : tiles.t_low);
-    }
+    __device__ Below<PairTile> below() const { return {weights().overshoots ? tiles.a : tiles.t_low}; }
 };
 
 // Arrives once for the whole warp.

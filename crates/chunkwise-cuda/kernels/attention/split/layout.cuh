@@ -1,0 +1,42 @@
+// Splitting long sequences over time, where there are too few heads to fill the GPU.
+//
+// A segment maps the state that it starts from by S -> M S + N. N is what it makes of zeros, and M
+// what it makes of the identity with v = 0. So a chunked kernel finds both as one state with K more
+// columns, [N | M], for all segments at once. Four launches make a call:
+//
+//   1. `plan.cu` lists the segments. It runs on the device, so that a graph can be replayed with other offsets.
+//   2. The chunked kernel, with no output, summarises each segment that has a successor, a slice of
+//      the columns at a time. A sequence's first segment starts from the true state, and needs no M.
+//   3. `link.cu` goes through each sequence's summaries, and puts each segment's start in place of its N.
+//   4. The chunked kernel runs all segments from those starts.
+#pragma once
+#include "attention/problem.cuh"
+#include "config.cuh"
+
+// A sequence that was split. Its segments have consecutive slots among the summaries.
+struct SplitSequence {
+    i64 sequence;
+    int first_slot;
+    int segments;
+};
+
+struct Counts {
+    i64 summarised, all, split_sequences;
+};
+
+// Its twin is in `src/attention/split.rs`.
+struct Params {
+    Problem problem;
+    Counts* counts;
+    Segment* summarised;
+    Segment* all;
+    SplitSequence* split_sequences;
+    float* zeros_and_identity;  // [V + K, K]
+    float* summaries;           // [slots, HV, V + K, K]
+    i64 streams;                // per sequence
+    i64 multiprocessors;
+    float cost;  // the time of a split call, in units of one segment's
+    int slice_columns;
+};
+static_assert(sizeof(Params) == kParamBytes);
+static_assert(sizeof(Counts) == 24 && sizeof(Segment) == 48 && sizeof(SplitSequence) == 16, "the host reserves these");

@@ -1,0 +1,84 @@
+// Lists the segments of a call. `layout.cuh` explains them.
+//
+// Grid: any. The first warp makes the lists, each lane for an equal share of the sequences, and all
+// threads write the state that summaries start from. Lengths here count steps of kStep tokens.
+#include "attention/split/layout.cuh"
+
+// The sum of `own` over the lanes before this one.
+__device__ inline i64 sum_before(i64 own) {
+    i64 through = own;
+    for (int step = 1; step < kWarpSize; step *= 2) {
+        const i64 earlier = __shfl_up_sync(kFullWarp, through, step);
+        if (int(threadIdx.x) >= step) through += earlier;
+    }
+    return through - own;
+}
+
+__device__ inline void make_lists(const Params& params) {
+    const Problem& problem = params.problem;
+    const i64 per_lane = ceil_div<i64>(problem.sequences.count, kWarpSize);
+    const i64 first = threadIdx.x * per_lane, end = smaller(first + per_lane, problem.sequences.count);
+    const auto steps_of = [&](i64 n) { return ceil_div<i64>(problem.sequences.span(n).len, kStep); };
+
+    i64 total = 0, longest = 0;
+    for (i64 n = first; n < end; ++n) {
+        total += steps_of(n);
+        longest = larger(longest, steps_of(n));
+    }
+    for (int step = 1; step < kWarpSize; step *= 2) {
+        total += __shfl_xor_sync(kFullWarp, total, step);
+        longest = larger(longest, __shfl_xor_sync(kFullWarp, longest, step));
+    }
+    // The host sizes the summaries by this same rule.
+    const i64 ideal = larger<i64>(ceil_div(total * params.streams, params.multiprocessors), kShortest);
+    const bool pays = longest > params.cost * ideal + kOverhead;
+    const auto segments_of = [&](i64 n) {
+        return pays && !problem.states.is_padding(n) ? int(larger<i64>((steps_of(n) + ideal / 2) / ideal, 1)) : 1;
+    };
+
+    // A summary is listed once for each of its slices.
+    const int first_slices = ceil_div(problem.value_dim, params.slice_columns);
+    const int later_slices = ceil_div(problem.value_dim + problem.key_dim, params.slice_columns);
+    i64 own_split = 0, own_cuts = 0;
+    for (i64 n = first; pays && n < end; ++n) {
+        own_split += segments_of(n) > 1;
+        own_cuts += segments_of(n) - 1;
+    }
+    i64 split = sum_before(own_split), cuts = sum_before(own_cuts);
+    i64 listed = split * first_slices + (cuts - split) * later_slices;
+    for (i64 n = first; n < end; ++n) {
+        const Span whole = problem.sequences.span(n);
+        const int segments = segments_of(n), first_slot = int(cuts + split);
+        if (segments == 1) {
+            params.all[n + cuts] = {whole, n, kCallersState, kCallersState, 0};
+            continue;
+        }
+        params.split_sequences[split++] = {n, first_slot, segments};
+        // The first `longer` segments have one step more.
+        const int steps = int(steps_of(n)), each = steps / segments, longer = steps % segments;
+        for (int i = 0; i < segments; ++i) {
+            const i64 start = (i64(i) * each + smaller(i, longer)) * kStep;
+            const Span span = {whole.row, whole.start + start,
+                               smaller(i64(each + (i < longer)) * kStep, whole.len - start)};
+            const bool is_last = i == segments - 1;
+            // Even the first starts from a copy, since the last may write the slot of a pool that it would read.
+            params.all[n + cuts] = {span, n, first_slot + i, is_last ? kCallersState : int(kNoSlot), 0};
+            if (is_last) break;
+            ++cuts;
+            for (int slice = 0; slice < (i == 0 ? first_slices : later_slices); ++slice) {
+                params.summarised[listed++] = {span, n, i == 0 ? kCallersState : 0, first_slot + i,
+                                               slice * params.slice_columns};
+            }
+        }
+    }
+    if (threadIdx.x == kWarpSize - 1) *params.counts = {listed, problem.sequences.count + cuts, split};
+}
+
+extern "C" __global__ void attention_split_plan(const __grid_constant__ Params params) {
+    const int key_dim = params.problem.key_dim, value_dim = params.problem.value_dim;
+    for (int i = blockIdx.x * blockDim.x + threadIdx.x; i < (value_dim + key_dim) * key_dim;
+         i += gridDim.x * blockDim.x) {
+        params.zeros_and_identity[i] = i / key_dim == value_dim + i % key_dim ? 1.0f : 0.0f;
+    }
+    if (blockIdx.x == 0 && threadIdx.x < kWarpSize) make_lists(params);
+}
