@@ -2,8 +2,6 @@
 
 use chunkwise_conformance::{FLOATS, Layout, Random, Target};
 use chunkwise_core::DType::{BF16, F16, F32, I64};
-use chunkwise_cuda::Facts;
-use chunkwise_emulator::Emulator;
 
 use crate::recipe::{DECAYS, Decay, Recipe};
 
@@ -47,10 +45,8 @@ pub fn more_pairs_than_multiprocessors(target: &Target) {
 
 /// The usual emulated GPUs have no room for two teams of blocks that share a key head.
 pub fn more_groups_of_heads_than_fit(target: &Target) {
-    let facts = target.facts().filter(|_| target.is_emulated());
-    let larger = facts.map(|x| Target::emulating(Emulator::new(Facts { multiprocessors: 7, ..x })));
-    let target = larger.as_ref().unwrap_or(target);
-    for (heads, dims) in [([1, 3], [32, 32]), ([1, 1], [32, 136])] {
+    let target = &target.with_multiprocessors(7);
+    for (heads, dims) in [([1, 3], [104, 104]), ([1, 1], [104, 200])] {
         let recipe = Recipe { heads, dims, ..Recipe::default() };
         recipe.packed(&[130, 0, 70, 129], 0).draw().check(target);
     }

@@ -48,7 +48,7 @@ pub fn odd_views(target: &Target) {
 
 /// TMA would write the rest of the 16 bytes in which a row ends.
 pub fn gaps_after_the_output_rows_are_kept(target: &Target) {
-    let mut case = Recipe { tokens: 66, dims: [32, 28], ..Recipe::default() }.draw();
+    let mut case = Recipe { tokens: 66, dims: [104, 100], ..Recipe::default() }.draw();
     case.out.layout = Layout::dense().padded(2, 4);
     case.check(target);
 }

@@ -114,7 +114,7 @@ pub fn a_pool_in_place(target: &Target) {
 
 /// A GPU splits it, and then the last segment writes the slot that the first starts from.
 pub fn a_long_sequence_in_place(target: &Target) {
-    let recipe = Recipe { tokens: 2900, heads: [1, 1], dims: [40, 24], ..Recipe::default() };
+    let recipe = Recipe { tokens: 2900, heads: [1, 1], dims: [100, 100], ..Recipe::default() };
     Tables::default().check(&recipe.draw(), &target.with_multiprocessors(12));
 }
 

@@ -7,6 +7,7 @@
 //
 // Operands are split into two bf16 parts, which keeps 16 bits and all of f32's range. A run of one
 // key with beta near 2 needs the bits, and keys that are not normalised need the range.
+// Where neither can happen, one f16 part is enough, at a third of the products: the quick form.
 #pragma once
 #include "tile/block.cuh"
 
@@ -19,23 +20,31 @@ struct SplitOperand {
         const Operand high = Operand::of(value);
         return {high, Operand::of([&](int i) { return value(i) - high.at(i); })};
     }
+
+    // In the quick form `low` is the whole block in f16 instead.
+    template <class Value>
+    __device__ static SplitOperand of(Value value, bool quick) {
+        return quick ? SplitOperand{Operand::of(value), Operand::of<f16>(value)} : of(value);
+    }
 };
 
 // A split block in shared memory, in the order in which lanes address it.
 struct StoredBlock {
     Vector<u32, 4> high[kWarpSize], low[kWarpSize];
 
-    __device__ void store(const SplitOperand& block) {
-        ptx::store_matrices<ptx::Orientation::kAsStored>(&high[lane_index()], block.high.pairs);
-        ptx::store_matrices<ptx::Orientation::kAsStored>(&low[lane_index()], block.low.pairs);
+    // The quick form has no use for the high part.
+    __device__ void store(const SplitOperand& block, bool quick = false) {
+        const int lane = lane_index();
+        if (!quick) ptx::store_matrices<ptx::Orientation::kAsStored>(&high[lane], block.high.pairs);
+        ptx::store_matrices<ptx::Orientation::kAsStored>(&low[lane], block.low.pairs);
     }
 
     // kAsStored gives a left operand, and kTransposed a right one.
     template <ptx::Orientation kOrientation>
-    __device__ SplitOperand load() const {
-        SplitOperand block;
-        ptx::load_matrices<kOrientation>(block.high.pairs, &high[lane_index()]);
-        ptx::load_matrices<kOrientation>(block.low.pairs, &low[lane_index()]);
+    __device__ SplitOperand load(bool quick = false, int lane = lane_index()) const {
+        SplitOperand block = {};
+        if (!quick) ptx::load_matrices<kOrientation>(block.high.pairs, &high[lane]);
+        ptx::load_matrices<kOrientation>(block.low.pairs, &low[lane]);
         return block;
     }
 };
@@ -74,7 +83,7 @@ struct InverseScratch {
         }
 
         // Each half of the warp finds all 16 rows, one per lane, and stores half of each.
-        __device__ void invert() {
+        __device__ void invert(bool quick = false) {
             const int row = lane_index() % kBlock;
             float x[kBlock];
 #pragma unroll
@@ -83,34 +92,25 @@ struct InverseScratch {
             substitute(x);
             __syncwarp();
             const bool is_left = lane_index() < kBlock;
-            const auto [high, low] = SplitOperand::of([&](int i) { return chosen(is_left, x[i], x[8 + i]); });
+            const auto [high, low] = SplitOperand::of([&](int i) { return chosen(is_left, x[i], x[8 + i]); }, quick);
             inverse.high[lane_index()] = {{high.pairs[0], high.pairs[1], high.pairs[2], high.pairs[3]}};
             inverse.low[lane_index()] = {{low.pairs[0], low.pairs[1], low.pairs[2], low.pairs[3]}};
             __syncwarp();
         }
     };
-};
 
-// The blocks of N below the diagonal, in a 64 x 64 tile: high parts in their own places, and low parts in the
-// mirrored ones.
-template <class Tile>
-struct Below {
-    Tile& tile;
+    // The blocks of N below the diagonal.
+    struct Below {
+        StoredBlock blocks[kBlocks * (kBlocks - 1) / 2];
 
-    // As a right operand.
-    __device__ SplitOperand load(int row, int column) const {
-        const auto part = [&](int top, int left) {
-            Operand block;
-            auto* address = tile.at(kBlock * top + addressed_row(), kBlock * left + addressed_column());
-            ptx::load_matrices<ptx::Orientation::kTransposed>(block.pairs, address);
-            return block;
-        };
-        return {part(row, column), part(column, row)};
-    }
+        __device__ StoredBlock& at(u32 row, int column) { return (blocks + row * (row - 1) / 2)[column]; }
+    };
 };
 
 // Adds `left right` to a block of sums.
+template <bool kQuick = false>
 __device__ inline void add_split_product(BlockSum& sum, const SplitOperand& left, const SplitOperand& right) {
+    if constexpr (kQuick) return add_product<f16>(sum.values, left.low, right.low.pairs);
     sum.add(left.high, right.high);
     sum.add(left.high, right.low);
     sum.add(left.low, right.high);
@@ -118,8 +118,9 @@ __device__ inline void add_split_product(BlockSum& sum, const SplitOperand& left
 
 // One warp finds a row of the blocks of T - I, and calls `emit(column, block)` for each. The loop stays rolled,
 // and all warps share it, to spare the instruction cache.
-template <class Tile, class Emit>
-__device__ inline void invert_row(int row, const InverseScratch::Diagonal* diagonal, Below<Tile> below, Emit emit) {
+template <bool kQuick = false, class Emit>
+__device__ inline void invert_row(int row, const InverseScratch::Diagonal* diagonal, InverseScratch::Below& below,
+                                  Emit emit) {
     constexpr int kSums = InverseScratch::kBlocks - 1;
     SplitOperand block = diagonal[row].inverse.load<ptx::Orientation::kAsStored>();
     // The diagonal is exactly 1, all of it in the high part.
@@ -135,16 +136,21 @@ __device__ inline void invert_row(int row, const InverseScratch::Diagonal* diago
         emit(k, without_identity);
         if (k == 0) return;
         keep = ~0u;
+        const int lane = lane_index();
+        const auto right = [&](const StoredBlock& stored) {
+            return stored.load<ptx::Orientation::kTransposed>(kQuick, lane);
+        };
+        const StoredBlock* beside_diagonal = &below.at(k, k - 1);
+        const SplitOperand inverse = right(diagonal[k - 1].inverse);
         BlockSum nearest = sums[0];
-        add_split_product(nearest, block, below.load(k, k - 1));
+        add_split_product<kQuick>(nearest, block, right(*beside_diagonal));
 #pragma unroll
         for (int j = 1; j < kSums; ++j) {
             sums[j - 1] = j < kSums - 1 ? sums[j] : BlockSum{};
-            if (j < k) add_split_product(sums[j - 1], block, below.load(k, k - 1 - j));
+            if (j < k) add_split_product<kQuick>(sums[j - 1], block, right(beside_diagonal[-j]));
         }
         BlockSum next;
-        const SplitOperand inverse = diagonal[k - 1].inverse.load<ptx::Orientation::kTransposed>();
-        add_split_product(next, SplitOperand::of(nearest), inverse);
-        block = SplitOperand::of(next);
+        add_split_product<kQuick>(next, SplitOperand::of(nearest, kQuick), inverse);
+        block = SplitOperand::of(next, kQuick);
     }
 }

@@ -45,10 +45,13 @@ pub(super) fn catalogue() -> [Kernel; 4] {
     ]
 }
 
-/// Whether the kernel can solve a problem that chunked kernels take.
+/// Whether the kernel should solve a problem that chunked kernels take. Where it would pad a head by a
+/// quarter or more, the general kernel is the faster on an H100.
 pub(super) fn takes(inputs: &AttentionInputs, facts: Facts) -> bool {
     facts.uses_wgmma()
         && inputs.key_dim <= BLOCK.key_dim
+        && 4 * inputs.key_dim > 3 * BLOCK.key_dim
+        && 4 * inputs.value_dim > 3 * inputs.value_dim.next_multiple_of(BLOCK.columns)
         && inputs.decay.is_none_or(|decay| !decay.per_channel)
 }
 

@@ -16,8 +16,7 @@ const OVERHEAD: usize = 24;
 /// The share of a sequence that is summarised: the last segment is not, and the first has no M.
 const SUMMARISED_SHARE: f32 = 0.75;
 const PLAN_THREADS: usize = 1024;
-const LINK_THREADS: usize = 512;
-const LINK_COLUMNS: usize = 8;
+const LINK_COLUMNS: usize = 16;
 const PADDED_KEY_DIMS: [usize; 3] = [64, 128, 256];
 /// The sizes of `Counts`, `Segment` and `SplitSequence`.
 const RECORD_BYTES: [usize; 3] = [24, 48, 16];
@@ -41,14 +40,12 @@ fn plan_kernel() -> Kernel {
 }
 
 fn link_shared_bytes(key_dim: usize) -> usize {
-    (key_dim + LINK_THREADS) * LINK_COLUMNS * size_of::<f32>()
+    2 * key_dim * LINK_COLUMNS * size_of::<f32>()
 }
 
 fn link_kernel(key_dim: usize) -> Kernel {
     Kernel::new::<Params>("attention_split_link", "attention/split/link.cu")
         .int("kKeyDim", key_dim)
-        .int("kThreads", LINK_THREADS)
-        .int("kColumns", LINK_COLUMNS)
         .int("kSharedBytes", link_shared_bytes(key_dim))
 }
 
@@ -126,7 +123,7 @@ impl Split {
         };
         let slots = load.slots()?;
         let [counts, segment, split_sequence] = RECORD_BYTES;
-        let state = summary_columns(inputs) * inputs.key_dim * size_of::<f32>();
+        let state = summary_columns(inputs) * padded_key_dim(inputs) * size_of::<f32>();
         let sizes = [
             counts,
             slots * summary_columns(inputs).div_ceil(columns) * segment,
@@ -167,22 +164,18 @@ impl Split {
         let [counts, summarised, all, _, start, summaries] = params.scratch;
         let (heads, key_dim, columns) =
             (inputs.value_heads, inputs.key_dim, summary_columns(inputs));
-        let states = |data, per_head: usize| {
-            let (shape, device) = ([self.slots, heads, key_dim, columns], inputs.v.device());
-            Strided::new(
-                data,
-                DType::F32,
-                device,
-                &shape,
-                &[heads * per_head, per_head, 1, key_dim],
-            )
+        let padded = padded_key_dim(inputs);
+        let states = |data, per_head: usize, per_column| {
+            let shape = [self.slots, heads, key_dim, columns];
+            let strides = [heads * per_head, per_head, 1, per_column];
+            Strided::new(data, DType::F32, inputs.v.device(), &shape, &strides)
         };
-        let (start, summaries) = (states(start, 0)?, states(summaries, columns * key_dim)?);
+        let start = states(start, 0, key_dim)?;
+        let summaries = states(summaries, columns * padded, padded)?;
         let plan = Launch::new((columns * key_dim).div_ceil(PLAN_THREADS), PLAN_THREADS as u32, 0);
-        let padded = key_dim.next_power_of_two().max(PADDED_KEY_DIMS[0]);
         let sequences = inputs.sequences.count.min(self.slots / 2);
         let blocks = sequences * heads * inputs.value_dim.div_ceil(LINK_COLUMNS);
-        let link = Launch::new(blocks, LINK_THREADS as u32, link_shared_bytes(padded) as u32);
+        let link = Launch::new(blocks, 2 * padded as u32, link_shared_bytes(padded) as u32);
 
         // SAFETY: the caller's contract, and the kernel lists no more than `Load::slots` allows for.
         unsafe { cuda.launch(&plan_kernel(), &plan, &params)? };
@@ -193,6 +186,10 @@ impl Split {
         let count = counts.wrapping_add(size_of::<i64>());
         run(problem.over(SegmentsParam::new(all, count, &summaries, &summaries)), Purpose::Outputs)
     }
+}
+
+fn padded_key_dim(inputs: &AttentionInputs) -> usize {
+    inputs.key_dim.next_power_of_two().max(PADDED_KEY_DIMS[0])
 }
 
 fn summary_columns(inputs: &AttentionInputs) -> usize {

@@ -1,10 +1,8 @@
-// A helper's errands: walking the schedule, the gates, and all TMA copies of its station. They go to
-// the two warps that have the least of the triangular work.
+// A helper's errands: walking the schedule, the gates, and all TMA copies of its station.
 #pragma once
 #include "attention/hopper/layout.cuh"
 #include "ptx/global.cuh"
 
-// One thread runs these, always the same.
 struct Errands {
     const Params& params;
 

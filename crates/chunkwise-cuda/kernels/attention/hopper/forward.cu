@@ -12,7 +12,7 @@
 // Grid: persistent, at most one block per multiprocessor; `attention/schedule.cuh` deals the chunks.
 // Warpgroups 0 and 1 (`chain.cuh`) each keep 64 value columns of the state in registers.
 // Warpgroups 2 and 3 (`helper.cuh`) run ahead and make A and T. They take turns at the chunks, each
-// with its own station in shared memory, whose copies its first warp issues (`control.cuh`).
+// with its own station in shared memory, whose copies it issues (`control.cuh`).
 // `layout.cuh` says who signals each barrier.
 //
 // Options: Input (bf16 or f16), kDeltaRule, kOutputs (off for the summaries of a split call, which need no q).

@@ -66,6 +66,8 @@ struct Helper {
         ptx::pin(sums);
     }
 
+    __device__ bool inverts_quickly() const { return params.problem.normalize && !station.weights().overshoots; }
+
     // Lanes l and l + 16 look after the warp's l-th token.
     __device__ int token() const { return kBlock * warp + lane_index() % kBlock; }
 
@@ -74,20 +76,21 @@ struct Helper {
     }
 
     // The sum of squares of this lane's token's row. The tensor cores would make it wait behind the products.
+    // Sums of four are in bf16, whose errors average out well below the output's own rounding.
     __device__ float squares(KeyTile& tile) const {
         if (!params.problem.normalize) return 0.0f;
         const int row = token(), first = lane_index() / kBlock * kPanelColumns;
-        float sums[4] = {};
-#pragma unroll 2
+        float sums[2] = {};
+#pragma unroll 4
         for (int column = 0; column < kPanelColumns; column += 8) {
             const auto piece = *reinterpret_cast<const Vector<u32, 4>*>(tile.at(row, first + column));
+            u32 pair = 0;
 #pragma unroll
-            for (int i = 0; i < 4; ++i) {
-                const float a = ptx::first_of<bf16>(piece.at[i]), b = ptx::second_of<bf16>(piece.at[i]);
-                sums[i] = fmaf(a, a, fmaf(b, b, sums[i]));
-            }
+            for (int i = 0; i < 4; ++i) pair = ptx::fma_pairs<bf16>(piece.at[i], piece.at[i], pair);
+            sums[0] += ptx::first_of<bf16>(pair);
+            sums[1] += ptx::second_of<bf16>(pair);
         }
-        const float half = (sums[0] + sums[1]) + (sums[2] + sums[3]);
+        const float half = sums[0] + sums[1];
         return half + __shfl_xor_sync(kFullWarp, half, kBlock);
     }
 
@@ -137,10 +140,12 @@ struct Helper {
     // blocks left of the diagonal, and returns the diagonal one, whose values above the diagonal are garbage.
     __device__ BlockSum weigh(const PairSums& sums, Matrix matrix) const {
         Weights& weights = station.weights();
-        PairTile& tile = matrix == kScores ? station.tiles.a : station.below().tile;
+        const RowOfBlocks scores(station.tiles.a, warp);
+        StoredBlock* overlaps = &station.below().at(warp, 0);
         const int top = kBlock * warp + row_in_block(0);
         const float norm[] = {station.notes.row_norms[matrix][top], station.notes.row_norms[matrix][top + 8]};
         const float to[] = {weights.log2_decay[top], weights.log2_decay[top + 8]};
+        const bool quick = inverts_quickly();
         BlockSum diagonal;
 #pragma unroll
         for (int i = 0; i < 8; ++i) diagonal.values[i] = sums[i];
@@ -152,9 +157,13 @@ struct Helper {
             const float row[] = {norm[0] * ptx::exp2(to[0] - end), norm[1] * ptx::exp2(to[1] - end)};
             const auto column = weights.block_carry.of_block(block);
             const auto value = [&](int i) { return sums[8 * block + i] * column(i) * row[i / 2 % 2]; };
-            const SplitOperand parts = SplitOperand::of(value);
-            parts.high.store(tile, kBlock * warp, kBlock * block);
-            if (matrix == kOverlaps) parts.low.store(tile, kBlock * block, kBlock * warp);
+            if (matrix == kScores) {
+                scores.store(block, Operand::of(value));
+            } else if (quick) {
+                overlaps[block].store(SplitOperand::of(value, true), true);
+            } else {
+                overlaps[block].store(SplitOperand::of(value));
+            }
 #pragma unroll
             for (int i = 0; i < 8; ++i) diagonal.values[i] = sums[8 * block + 8 + i];
         }
@@ -170,46 +179,57 @@ struct Helper {
         for (int block = warp + 1; block < kChunkBlocks; ++block) Operand{}.store(tile, kBlock * warp, kBlock * block);
     }
 
-    // Warp 0 finds the decay of `next`, and warp 1 its beta. All call `meanwhile` while the values are on their way.
-    template <class Meanwhile>
-    __device__ void read_gates(Station next, Meanwhile meanwhile) const {
-        const Gates& gates = params.problem.gates;
+    // Warp 0 fetches the decay of a chunk, and warp 1 its beta.
+    __device__ GateReader fetch_gates(Station of) const {
+        const Problem& problem = params.problem;
         GateReader reader;
-        if (warp < 2) reader.fetch(warp == 0 ? gates.log_decay : gates.beta, next.chunk(), params.problem.sequences);
-        meanwhile();
-        if (warp == 0) reader.finish_decay(gates, next);
-        if (warp == 1) reader.finish_beta(gates, next);
+        if (warp < 2)
+            reader.fetch(warp == 0 ? problem.gates.log_decay : problem.gates.beta, of.chunk(), problem.sequences);
+        return reader;
     }
 
-    // To be called by warp 0, once the last turn is released.
-    __device__ void run_errands() const {
-        if (ptx::elect_one()) {
-            const Errands errands = {params};
-            errands.store_last_output(station);
-            errands.load_keys(station.shifted(1));
-            errands.schedule(station.shifted(2), kStations);
-            errands.load_values(station);
-        }
+    __device__ void finish_gates(const GateReader& reader, Station of) const {
+        if (warp == 0) reader.finish_decay(params.problem.gates, of);
+        if (warp == 1) reader.finish_beta(params.problem.gates, of);
+    }
+
+    // One thread of a warp, always the same, runs an errand.
+    template <class Errand>
+    __device__ void run_errand(int errand_warp, Errand errand) const {
+        if (warp != errand_warp) return;
+        if (ptx::elect_one()) errand(Errands{params});
         __syncwarp();
     }
 
-    // Takes the station over, and stores this warp's row of T.
+    // Waits for the station, calls `work`, and readies the next turn. The errands go to the warps with the shortest
+    // rows, and the wait for the last output to leave comes last.
+    template <class Work>
+    __device__ void take_over(Work work) const {
+        const GateReader reader = fetch_gates(station.shifted(1));
+        wait_for_release();
+        run_errand(0, [&](Errands errands) { errands.store_last_output(station); });
+        work();
+        run_errand(1, [&](Errands errands) { errands.load_keys(station.shifted(1)); });
+        finish_gates(reader, station.shifted(1));
+        run_errand(2, [&](Errands errands) { errands.schedule(station.shifted(2), kStations); });
+        run_errand(0, [&](Errands errands) { errands.load_values(station); });
+    }
+
+    // Stores this warp's row of T.
     __device__ void invert(const BlockSum& diagonal) const {
         station.notes.diagonal[warp].set(diagonal);
-        station.notes.diagonal[warp].invert();
-        read_gates(station.shifted(1), [&] {
-            wait_for_release();
+        station.notes.diagonal[warp].invert(inverts_quickly());
+        // The first row needs no other warp's part of N.
+        if (warp == 0) ptx::named_barrier_arrive(1 + kStations + index, kWarpgroupSize);
+        take_over([&] {
+            if (warp > 0) ptx::named_barrier_sync(1 + kStations + index, kWarpgroupSize);
+            const RowOfBlocks high(station.tiles.t_high, warp);
+            const auto store_high = [&](int column, const SplitOperand& block) { high.store(column, block.high); };
+            if (inverts_quickly()) return invert_row<true>(warp, station.notes.diagonal, station.below(), store_high);
             const bool overshoots = station.weights().overshoots;
             if (overshoots) clear_above_diagonal(station.tiles.t_low);
-            // The first row needs no other warp's part of N.
-            if (warp == 0) {
-                ptx::named_barrier_arrive(1 + kStations + index, kWarpgroupSize);
-                run_errands();
-            } else {
-                ptx::named_barrier_sync(1 + kStations + index, kWarpgroupSize);
-            }
             invert_row(warp, station.notes.diagonal, station.below(), [&](int column, const SplitOperand& block) {
-                block.high.store(station.tiles.t_high, kBlock * warp, kBlock * column);
+                store_high(column, block);
                 if (overshoots) block.low.store(station.tiles.t_low, kBlock * warp, kBlock * column);
             });
         });
@@ -225,10 +245,7 @@ struct Helper {
     __device__ void prepare_plain() const {
         find_factors(kOutputs ? squares(station.q()) : 0.0f, squares(station.k()));
         sync();
-        read_gates(station.shifted(1), [&] {
-            wait_for_release();
-            if (warp == 0) run_errands();
-        });
+        take_over([] {});
     }
 
     // Makes N, and from it T, or else A. N comes first, and the factors are found on its way.
@@ -267,7 +284,7 @@ struct Helper {
         clear_above_diagonal(station.tiles.t_high);
         clear_above_diagonal(station.tiles.a);
         sync();
-        read_gates(station, [] {});
+        finish_gates(fetch_gates(station), station);
         sync();
     }
 

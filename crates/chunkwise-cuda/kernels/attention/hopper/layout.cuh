@@ -57,6 +57,21 @@ struct StationTiles {
     PairTile t_high, t_low, a;
 };
 
+// Stores the blocks of one row of a `PairTile`, with one operation for each address.
+class RowOfBlocks {
+public:
+    __device__ RowOfBlocks(PairTile& tile, int row)
+        : tile_(tile), first_(u32(tile.at(kBlock * row + addressed_row(), addressed_column()) - tile.at(0, 0))) {}
+
+    __device__ void store(int column, const Operand& block) const {
+        ptx::store_matrices<ptx::Orientation::kAsStored>(tile_.at(0, 0) + (first_ ^ kBlock * column), block.pairs);
+    }
+
+private:
+    PairTile& tile_;
+    u32 first_;
+};
+
 // N and A.
 enum Matrix { kOverlaps, kScores };
 
@@ -94,7 +109,10 @@ struct Station {
     __device__ ptx::Mbarrier& keys_loaded() const { return notes.keys_loaded[turn % 2]; }
 
     // The inverse borrows a tile. The low part of T is seldom used, so that one is free before the release.
-    __device__ Below<PairTile> below() const { return {weights().overshoots ? tiles.a : tiles.t_low}; }
+    __device__ InverseScratch::Below& below() const {
+        static_assert(sizeof(InverseScratch::Below) <= sizeof(PairTile));
+        return reinterpret_cast<InverseScratch::Below&>(weights().overshoots ? tiles.a : tiles.t_low);
+    }
 };
 
 // Arrives once for the whole warp.

@@ -32,7 +32,7 @@ struct Params {
     Segment* all;
     SplitSequence* split_sequences;
     float* zeros_and_identity;  // [V + K, K]
-    float* summaries;           // [slots, HV, V + K, K]
+    float* summaries;           // [slots, HV, V + K, padded K]
     i64 streams;                // per sequence
     i64 multiprocessors;
     float cost;  // the time of a split call, in units of one segment's

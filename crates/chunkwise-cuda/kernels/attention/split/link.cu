@@ -1,94 +1,100 @@
-// Finds the state that each segment starts from, in f32. `layout.cuh` explains it.
+// Finds the state that each segment starts from. `layout.cuh` explains it.
 //
-// Grid: one block per (split sequence that there may be, value head, kColumns columns of the state).
-// A thread has one row of the state, and one part of the sum over the columns of M.
+// Grid: one block per (split sequence that there may be, value head, 16 columns of the state). Each
+// warp has 16 of the state's rows, transposed. Operands are split, so sums keep 16 bits.
 //
-// Options: kKeyDim, the K that rows are padded to.
+// Options: kKeyDim, the K that the rows of summaries are padded to.
+#include "attention/inverse.cuh"
 #include "attention/split/layout.cuh"
 #include "ptx/shared.cuh"
 
-constexpr int kParts = kThreads / kKeyDim;
-constexpr int kTerms = kKeyDim / kParts;     // per thread
-constexpr int kOwned = kColumns / kParts;    // columns whose sums a thread finishes
-constexpr int kBatch = smaller(kTerms, 32);  // loads in flight
+constexpr int kKeyBlocks = kKeyDim / kBlock;
+constexpr int kBatch = kKeyDim > 128 ? 4 : kKeyBlocks;  // the blocks of M that registers hold
 
 struct Shared {
-    Vector<float, 4> state[kKeyDim][kColumns / 4];
-    float parts[kParts][kColumns][kKeyDim];
+    StoredBlock state[2][kKeyBlocks];
 };
 static_assert(sizeof(Shared) == kSharedBytes);
 
-extern "C" __global__ void __launch_bounds__(kThreads) attention_split_link(const __grid_constant__ Params params) {
+// The row of the state that value `i` of a block stands for. This order gives each lane neighbours in memory.
+__device__ inline int key_in_block(int i) { return lane_index() % 4 * 4 + i % 2 * 2 + i / 4; }
+
+extern "C" __global__ void __launch_bounds__(kKeyBlocks* kWarpSize)
+    attention_split_link(const __grid_constant__ Params params) {
     Shared& shared = ptx::shared_memory<Shared>();
     const Problem& problem = params.problem;
-    const int key_dim = problem.key_dim, value_dim = problem.value_dim;
-    const u32 groups = ceil_div(value_dim, kColumns), pair = blockIdx.x / groups;
+    const int key_dim = problem.key_dim, value_dim = problem.value_dim, warp = threadIdx.x / kWarpSize;
+    const u32 groups = ceil_div(value_dim, kBlock), pair = blockIdx.x / groups;
     if (pair / problem.value_heads >= params.counts->split_sequences) return;
     const SplitSequence split = params.split_sequences[pair / problem.value_heads];
-    const int head = pair % problem.value_heads, row = threadIdx.x % kKeyDim, part = threadIdx.x / kKeyDim;
-    const int first = blockIdx.x % groups * kColumns + part * kOwned;
-    const auto exists = [&](int i) { return row < key_dim && first + i < value_dim; };
-
-    float owned[kOwned] = {};
-    if (const i64 slot = problem.states.start_slot(split.sequence); slot != kNoSlot) {
-        const Tensor<4>& source = problem.states.source;
-#pragma unroll
-        for (int i = 0; i < kOwned; ++i) {
-            if (exists(i)) owned[i] = source.load(source.offset(slot, head, row, first + i));
-        }
-    }
+    const int head = pair % problem.value_heads;
+    const int top = blockIdx.x % groups * kBlock + row_in_block(0), left = kBlock * warp + key_in_block(0);
+    const auto column = [&](int i) { return top + i / 2 % 2 * 8; };
+    const auto key = [&](int i) { return left + i % 2 * 2 + i / 4; };
+    const auto exists = [&](int i) { return key(i) < key_dim && column(i) < value_dim; };
     const auto summary_of = [&](int segment) {
         const i64 index = i64(split.first_slot + segment) * problem.value_heads + head;
-        return params.summaries + index * (value_dim + key_dim) * key_dim + row;
+        return params.summaries + index * (value_dim + key_dim) * kKeyDim;
     };
-    // Elements of M are loaded a batch ahead of their use.
-    float ahead[kBatch];
-    const auto load_ahead = [&](int segment, int base) {
-        const float* m = summary_of(segment) + (value_dim + base) * key_dim;
-        const int count = row < key_dim && segment < split.segments - 1 ? key_dim - base : 0;
+
+    // M is loaded a batch ahead of its use. What its padded rows hold reaches only padded rows of the state.
+    Vector<float, 2> ahead[kBatch][4];
+    const auto load_ahead = [&](int segment, int first_block) {
+        const int first = kBlock * first_block + key_in_block(0);
+        const float* m = summary_of(segment) + (value_dim + first) * kKeyDim + kBlock * warp + 2 * row_in_block(0);
+        const int terms = segment < split.segments - 1 ? key_dim - first : 0;
 #pragma unroll
-        for (int i = 0; i < kBatch; ++i) ahead[i] = i < count ? m[i * key_dim] : 0.0f;
+        for (int i = 0; i < 4 * kBatch; ++i) {
+            const int term = kBlock * (i / 4) + i % 4;
+            ahead[i / 4][i % 4] = {};
+            if (term < terms) ahead[i / 4][i % 4] = *reinterpret_cast<const Vector<float, 2>*>(m + term * kKeyDim);
+        }
     };
-    load_ahead(1, part * kTerms);
+    load_ahead(1, 0);
+
+    BlockSum state;
+    if (const i64 slot = problem.states.start_slot(split.sequence); slot != kNoSlot) {
+        const Tensor<4>& source = problem.states.source;
+        source.visit([&](auto* data) {
+#pragma unroll
+            for (int i = 0; i < 8; ++i) {
+                if (exists(i)) state.values[i] = ptx::to_float(data[source.offset(slot, head, key(i), column(i))]);
+            }
+        });
+    }
     for (int segment = 0;; ++segment) {
         float* summary = summary_of(segment);
         const bool is_last = segment == split.segments - 1;
+        float own[8] = {};
 #pragma unroll
-        for (int i = 0; i < kOwned; ++i) {
-            const int column = part * kOwned + i;
-            const float start = shared.state[row][column / 4].at[column % 4] = owned[i];
-            if (!exists(i)) continue;
-            if (!is_last) owned[i] = summary[(first + i) * key_dim];
-            summary[(first + i) * key_dim] = start;
+        for (int i = 0; i < 8; ++i) {
+            if (exists(i) && !is_last) own[i] = summary[column(i) * kKeyDim + key(i)];
         }
-        if (is_last) return;
-        if (segment == 0) continue;
-        __syncthreads();
-
-        float sums[kColumns] = {};
+        BlockSum carried;
+        if (segment > 0 && !is_last) {
+            shared.state[segment % 2][warp].store(SplitOperand::of(state));
+            __syncthreads();
 #pragma unroll 1
-        for (int done = 0; done < kTerms; done += kBatch) {
-            float m[kBatch];
+            for (int done = 0; done < kKeyBlocks; done += kBatch) {
+                SplitOperand m[kBatch];
 #pragma unroll
-            for (int i = 0; i < kBatch; ++i) m[i] = ahead[i];
-            load_ahead(segment + (done + kBatch) / kTerms, part * kTerms + (done + kBatch) % kTerms);
+                for (int block = 0; block < kBatch; ++block) {
+                    // In the order of a right operand's quarters.
+                    m[block] = SplitOperand::of([&](int i) { return ahead[block][i % 2 * 2 + i / 2 % 2].at[i / 4]; });
+                }
+                load_ahead(segment + (done + kBatch) / kKeyBlocks, (done + kBatch) % kKeyBlocks);
 #pragma unroll
-            for (int i = 0; i < kBatch; ++i) {
-#pragma unroll
-                for (int quad = 0; quad < kColumns / 4; ++quad) {
-                    const Vector<float, 4> four = shared.state[part * kTerms + done + i][quad];
-#pragma unroll
-                    for (int j = 0; j < 4; ++j) sums[4 * quad + j] = fmaf(m[i], four.at[j], sums[4 * quad + j]);
+                for (int block = 0; block < kBatch; ++block) {
+                    const StoredBlock& start = shared.state[segment % 2][done + block];
+                    add_split_product(carried, start.load<ptx::Orientation::kAsStored>(), m[block]);
                 }
             }
         }
 #pragma unroll
-        for (int column = 0; column < kColumns; ++column) shared.parts[part][column][row] = sums[column];
-        __syncthreads();
-#pragma unroll
-        for (int i = 0; i < kOwned; ++i) {
-#pragma unroll
-            for (int other = 0; other < kParts; ++other) owned[i] += shared.parts[other][part * kOwned + i][row];
+        for (int i = 0; i < 8; ++i) {
+            if (exists(i)) summary[column(i) * kKeyDim + key(i)] = state(i);
+            state.values[i] = exists(i) ? own[i] + carried(i) : 0.0f;
         }
+        if (is_last) return;
     }
 }
