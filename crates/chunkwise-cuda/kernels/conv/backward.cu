@@ -37,6 +37,7 @@ struct Shared {
 static_assert(sizeof(Shared) <= kSharedBytes);
 
 constexpr int kLag = kWidth - 1;
+static_assert(kLookahead == kLag);
 
 template <class Residual>
 __device__ inline void run_strip(const Params& params, const Strip& strip, WarpStorage& storage,
@@ -54,7 +55,7 @@ __device__ inline void run_strip(const Params& params, const Strip& strip, WarpS
     filter.load<T>(inputs, strip.lane_channel());
     GroupMasks masks(inputs, strip);
 
-    for (int group = 0, first = 0; first < strip.visited; ++group, first += kGroup) {
+    for (int group = 0, first = kFirstStep; first < strip.visited; ++group, first += kGroup) {
         const bool plain = masks.advance(inputs, strip, first, params.skip_heads);
         next_group(group, x, d_out);
         const auto run_step = [&](int step, u32 mask, bool owned) {
@@ -78,13 +79,14 @@ __device__ inline void run_strip(const Params& params, const Strip& strip, WarpS
             d_x.put(first - kLag, step, d_window[0]);
             if constexpr (kResidual) d_residual.put(first, step, upstream);
         };
-        if (plain && first + kGroup <= strip.owned) {
+        if (plain && first >= 0 && first + kGroup <= strip.owned) {
 #pragma unroll 8
             for (int step = 0; step < kGroup; ++step) run_step(step, kPlain, true);
         } else {
             const int steps = smaller(strip.visited - first, kGroup);
 #pragma unroll 1
-            for (int step = 0; step < steps; ++step) run_step(step, masks.of_step(step), first + step < strip.owned);
+            for (int step = larger(-first, 0); step < steps; ++step)
+                run_step(step, masks.of_step(step), first + step < strip.owned);
         }
         d_x.flush(first - kLag);
         if constexpr (kResidual) d_residual.flush(first);
@@ -99,7 +101,7 @@ extern "C" __global__ void __launch_bounds__(kWarps* kWarpSize, kBlocksPerSm)
         const i64 tile = task % tiles, partial = task / tiles;
         FilterGradient<kVector> gradient = {};
         for (i64 index = partial; index < params.strips.per_tile; index += params.partial_count) {
-            const Strip strip(params.inputs, params.strips, tile, index, kLag);
+            const Strip strip(params.inputs, params.strips, tile, index);
             run_strip<ResidualWriter>(params, strip, ptx::shared_memory<Shared>().warps[warp], gradient);
         }
         const i64 channel = tile * kStripChannels + Strip::lane() * kVector, channels = params.inputs.channels;

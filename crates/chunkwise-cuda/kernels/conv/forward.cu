@@ -38,7 +38,7 @@ __device__ inline void run_strip(const Params& params, const Strip& strip, WarpS
     filter.load<T>(inputs, strip.lane_channel());
     GroupMasks masks(inputs, strip);
 
-    for (int group = 0, first = 0; first < strip.owned; ++group, first += kGroup) {
+    for (int group = 0, first = 0; first < strip.visited; ++group, first += kGroup) {
         const bool plain = masks.advance(inputs, strip, first);
         next_group(group, x, residual);
         const auto run_step = [&](int step, u32 mask) {
@@ -70,7 +70,7 @@ extern "C" __global__ void __launch_bounds__(kWarps* kWarpSize, kBlocksPerSm)
     const int warp = __shfl_sync(kFullWarp, threadIdx.x / kWarpSize, 0);
     const u64 tiles = params.strips.tiles, tasks = tiles * params.strips.per_tile;
     for (u64 task = u64(blockIdx.x) * kWarps + warp; task < tasks; task += u64(gridDim.x) * kWarps) {
-        const Strip strip(params.inputs, params.strips, task % tiles, task / tiles, 0);
+        const Strip strip(params.inputs, params.strips, task % tiles, task / tiles);
         run_strip<ResidualReader>(params, strip, ptx::shared_memory<Shared>().warps[warp]);
     }
 }

@@ -100,13 +100,19 @@ struct Filter {
     // A dense weight holds T. `channel` is a multiple of N.
     template <class T>
     __device__ void load(const Inputs& inputs, i64 channel) {
+        load(inputs, channel, inputs.weight.at<const T>(channel * kWidth));
+    }
+
+    // If the weight is dense, it is read at `dense`, which may be a copy.
+    template <class T>
+    __device__ void load(const Inputs& inputs, i64 channel, const T* dense) {
         bool loaded = false;
         if constexpr (sizeof(T) * N >= 4) {
             loaded = inputs.dense_weight;
             if (loaded) {
 #pragma unroll
                 for (int run = 0; run < kWidth; ++run) {
-                    const auto values = Packed<T, N>::load(inputs.weight.at<T>(channel * kWidth + run * N));
+                    const auto values = Packed<T, N>::load(dense + run * N);
 #pragma unroll
                     for (int i = 0; i < N; ++i) weight[(run * N + i) % kWidth][(run * N + i) / kWidth] = values[i];
                 }

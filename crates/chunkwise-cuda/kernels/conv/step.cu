@@ -1,139 +1,205 @@
 // What `conv_edges` does, tuned for decoding: no dilation and no ids, tokens of T with dense channels, and states of
-// S that are kStateLen long. With kChannelRows a state is a dense [D, L]; else its channels are dense.
+// S that are kStateLen long.
 //
-// Grid: one warp per (sequence, tile of channels). A lane keeps the states of kVector channels in registers, so a
-// slot has been read before any is written.
+// Grid: one block per (group of sequences, tile of channels). Its warps share the weights, and take a sequence each.
+// States go through shared memory, so that a warp moves whole lines, and has read a slot before it writes any.
 #include "conv/edges.cuh"
-#include "ptx/shared.cuh"
+#include "conv/state_tile.cuh"
+#include "ptx/cp_async.cuh"
 
 static_assert(sizeof(EdgeParams) == kParamBytes);
 static_assert(kStateLen >= kWidth - 1);
 
 using Token = Packed<T, kVector>;
-using Run = Packed<S, kVector>;
-using State = float[kStateLen][kVector];
 
-// A lane's channel rows are kStateLen runs in a row. Lanes trade them here, to store whole sectors.
+struct WarpStorage {
+    StateTile start;
+    StateTile stored;
+    alignas(16) T first_token[kTile];
+};
+
 struct Shared {
-    Run runs[kWarps][kWarpSize * kStateLen];
+    WarpStorage warps[kWarps];
+    alignas(16) T weight[kTile * kWidth];  // if it is dense
 };
 static_assert(sizeof(Shared) <= kSharedBytes);
 
-// Element `i` of the lane's run number `run`.
-template <class Values>
-__device__ inline auto& element(Values& state, int run, int i) {
-    const int flat = run * kVector + i;
-    return kChannelRows ? state[flat % kStateLen][flat / kStateLen] : state[run][i];
-}
-
-__device__ inline void load_state(State& state, const Tensor<3>& source, i64 slot, i64 channel) {
-    const S* first = source.at<S>(source.offset(slot, channel));
+// Starts to copy `len` of kLen elements, with kThreads neighbouring threads.
+template <int kThreads, int kLen>
+__device__ inline void request(T (&target)[kLen], const T* source, int len) {
+    const int own = threadIdx.x % kThreads * kPieceLen<T>;
 #pragma unroll
-    for (int run = 0; run < kStateLen; ++run) {
-        Run values = {};
-        if (slot != kNoSlot) values = Run::load(first + run * (kChannelRows ? kVector : source.stride[2]));
-#pragma unroll
-        for (int i = 0; i < kVector; ++i) element(state, run, i) = values[i];
+    for (int first = 0; first < kLen; first += kThreads * kPieceLen<T>) {
+        if (first + own < len) ptx::cp_async(target + first + own, source + first + own);
     }
 }
 
-// The whole warp stores the states of `lanes * kVector` channels from `channel` on.
-__device__ inline void store_state(const State& state, const Tensor<3>& target, i64 slot, i64 channel, int lanes) {
-    const int lane = threadIdx.x % kWarpSize;
-    Run* runs = ptx::shared_memory<Shared>().runs[threadIdx.x / kWarpSize];
-    S* first = target.at<S>(target.offset(slot, channel)) + lane * kVector;
-#pragma unroll
-    for (int run = 0; run < kStateLen; ++run) {
-        float values[kVector];
-#pragma unroll
-        for (int i = 0; i < kVector; ++i) values[i] = element(state, run, i);
-        if constexpr (kChannelRows) {
-            runs[lane * kStateLen + run] = Run::rounded(values);
-        } else {
-            Run::rounded(values).store(first + run * target.stride[2], lane < lanes);
-        }
-    }
-    if constexpr (kChannelRows) {
-        __syncwarp();
-#pragma unroll
-        for (int i = 0; i < kWarpSize * kStateLen; i += kWarpSize) {
-            const Run values = runs[i + lane];
-            values.store(first + i * kVector, i + lane < lanes * kStateLen);
-        }
-        __syncwarp();
-    }
+__device__ inline void shift_in(State& state, const Token& token) {
+    slide(state);
+    token.widen(state[kStateLen - 1]);
 }
 
-__device__ inline void run_sequence(const EdgeParams& params, i64 sequence, i64 first_channel) {
-    const Inputs& inputs = params.inputs;
-    const States<3>& states = params.states;
-    const int lane = threadIdx.x % kWarpSize;
-    const int lanes = smaller((inputs.channels - first_channel) / kVector, i64(kWarpSize));
-    const i64 channel = first_channel + (lane < lanes ? lane : 0) * kVector;
-    const Span span = inputs.sequences.span(sequence);
-    const i64 slot = states.start_slot(sequence);
-    const auto token_of = [&](const Tensor<3>& tensor, i64 position) {
-        return tensor.at<T>(tensor.offset(span.row, span.start + position) + channel);
-    };
+// A warp's work.
+struct Decoder {
+    const EdgeParams& params;
+    const Shared& shared;
+    WarpStorage& storage;
+    i64 sequence;
+    i64 channel;  // the first
+    int channels;
+    Span span;
+    i64 slot;
 
-    Token next = {};
-    if (span.len > 0) next = Token::load(token_of(inputs.x, 0));
-    State start;
-    load_state(start, states.source, slot, channel);
-    Filter<kVector> filter;
-    filter.load<T>(inputs, channel);
-
-    float window[kWidth][kVector];
-#pragma unroll
-    for (int back = 1; back < kWidth; ++back) {
-#pragma unroll
-        for (int c = 0; c < kVector; ++c) window[kWidth - back][c] = start[kStateLen - back][c];
-    }
-    const bool is_padding = states.is_padding(sequence);
+    template <class Visit>
+    __device__ void for_each_member(Visit visit) const {
 #pragma unroll 1
-    for (i64 position = 0, count = params.outputs(span, slot, is_padding); position < count; ++position) {
-        slide(window);
-        next.widen(window[kWidth - 1]);
-        if (position + 1 < count) next = Token::load(token_of(inputs.x, position + 1));
+        for (int member = threadIdx.x % kWarpSize; member * kVector < channels; member += kWarpSize) visit(member);
+    }
+
+    __device__ T* token_in(const Tensor<3>& tensor, i64 position, int member) const {
+        return tensor.at<T>(tensor.offset(span.row, span.start + position) + channel) + member * kVector;
+    }
+
+    __device__ Token input(i64 position, int member) const {
+        return Token::load(token_in(params.inputs.x, position, member));
+    }
+
+    __device__ Token first_input(int member) const { return Token::load(storage.first_token + member * kVector); }
+
+    __device__ void load(int member, Filter<kVector>& filter, State& state) const {
+        filter.load(params.inputs, channel + member * kVector, shared.weight + member * kVector * kWidth);
+        storage.start.get(member, state);
+    }
+
+    // Writes a token's output, and moves the state past it.
+    __device__ void advance(const Filter<kVector>& filter, State& state, const Token& token, i64 position,
+                            int member) const {
         float y[kVector];
 #pragma unroll
-        for (int c = 0; c < kVector; ++c)
-            y[c] = activate(filter.sum(c, kPlain, [&](int tap) { return window[tap][c]; }));
-        if (inputs.residual.present()) {
-            const Token added = Token::load(token_of(inputs.residual, position));
+        for (int c = 0; c < kVector; ++c) {
+            y[c] = activate(filter.sum(c, kPlain, [&](int tap) {
+                return tap == kWidth - 1 ? token[c] : state[kStateLen - (kWidth - 1) + tap][c];
+            }));
+        }
+        if (params.inputs.residual.present()) {
+            const Token added = Token::load(token_in(params.inputs.residual, position, member));
 #pragma unroll
             for (int c = 0; c < kVector; ++c) y[c] = __fadd_rn(y[c], added[c]);
         }
-        (is_padding ? Token{} : Token::rounded(y)).store(token_of(params.out, position), lane < lanes);
+        Token::rounded(y).store(token_in(params.out, position, member));
+        shift_in(state, token);
     }
-    params.for_each_stray_token(
-        sequence, [&](i64 token) { Token{}.store(token_of(params.out, token - span.start), lane < lanes); });
 
-#pragma unroll 1
-    for (i64 store = 0; store < states.stores; ++store) {
-        const i64 target = states.store_slot(sequence, store);
-        if (target == kNoSlot) continue;
-        const i64 after = states.store_after(sequence, store, span.len);
+    __device__ void write_zeros(i64 position) const {
+        for_each_member([&](int member) { Token{}.store(token_in(params.out, position, member)); });
+    }
 
-        State state;
-#pragma unroll
-        for (int i = 0; i < kStateLen * kVector; ++i) state[i / kVector][i % kVector] = start[i / kVector][i % kVector];
+    __device__ void store(i64 target) const {
+        __syncwarp();
+        storage.stored.for_each_piece(
+            params.states.target, target, channel, channels,
+            [](const S* here, S* there, bool exists) { Packed<S, kPieceLen<S>>::load(here).store(there, exists); });
+        __syncwarp();
+    }
+
+    // The usual case, in a straight line: one token, and then one store.
+    __device__ void run_one_token(i64 target) const {
+        for_each_member([&](int member) {
+            Filter<kVector> filter;
+            State state;
+            load(member, filter, state);
+            advance(filter, state, first_input(member), 0, member);
+            storage.stored.put(member, state);
+        });
+        store(target);
+    }
+
+    __device__ void run_any() const {
+        const States<3>& states = params.states;
+        const bool is_padding = states.is_padding(sequence);
+        const i64 count = params.outputs(span, slot, is_padding);
+        if (is_padding) {
 #pragma unroll 1
-        for (i64 position = larger(after - kStateLen, i64(0)); position < after; ++position) {
-            slide(state);
-            Token::load(token_of(inputs.x, position)).widen(state[kStateLen - 1]);
+            for (i64 position = 0; position < count; ++position) write_zeros(position);
+        } else if (count > 0) {
+            for_each_member([&](int member) {
+                Filter<kVector> filter;
+                State state;
+                load(member, filter, state);
+                Token next = first_input(member);
+#pragma unroll 1
+                for (i64 position = 0; position < count; ++position) {
+                    const Token token = next;
+                    if (position + 1 < count) next = input(position + 1, member);
+                    advance(filter, state, token, position, member);
+                }
+            });
         }
-        __syncwarp();  // a lane without channels has read those of lane 0
-        store_state(state, states.target, target, first_channel, lanes);
+#pragma unroll 1
+        for (i64 index = 0; index < states.stores; ++index) {
+            const i64 target = states.store_slot(sequence, index),
+                      after = states.store_after(sequence, index, span.len);
+            if (target == kNoSlot) continue;
+            const int fresh = smaller(after, i64(kStateLen));
+            for_each_member([&](int member) {
+                State state;
+                storage.start.get(member, state);
+#pragma unroll 1
+                for (int i = 0; i < fresh; ++i) slide(state);
+#pragma unroll
+                for (int back = 1; back <= kStateLen; ++back) {
+                    if (back <= fresh) input(after - back, member).widen(state[kStateLen - back]);
+                }
+                storage.stored.put(member, state);
+            });
+            store(target);
+        }
     }
+};
+
+__device__ inline void run_block(const EdgeParams& params, i64 group, i64 channel) {
+    Shared& shared = ptx::shared_memory<Shared>();
+    const Inputs& inputs = params.inputs;
+    const States<3>& states = params.states;
+    const int warp = __shfl_sync(kFullWarp, threadIdx.x / kWarpSize, 0);
+    const int channels = smaller(inputs.channels - channel, i64(kTile));
+    // Spare warps go along with the last sequence as far as the barrier.
+    const i64 wanted = group * kWarps + warp, sequence = smaller(wanted, inputs.sequences.count - 1);
+    WarpStorage& storage = shared.warps[warp];
+    const Decoder decoder = {params,
+                             shared,
+                             storage,
+                             sequence,
+                             channel,
+                             channels,
+                             inputs.sequences.span(sequence),
+                             states.start_slot(sequence)};
+    storage.start.for_each_piece(
+        states.source, decoder.slot, channel, wanted == sequence && decoder.slot != kNoSlot ? channels : 0,
+        [](S* here, const S* there, bool exists) { ptx::cp_async(here, there, exists ? 16 : 0); });
+    request<kWarpSize>(storage.first_token, decoder.token_in(inputs.x, 0, 0), decoder.span.len > 0 ? channels : 0);
+    request<kWarps * kWarpSize>(shared.weight, inputs.weight.at<T>(channel * kWidth),
+                                inputs.dense_weight ? channels * kWidth : 0);
+    ptx::cp_async_commit();
+    const bool one_token = params.alone && decoder.span.len == 1 && states.stores == 1 && !states.after.present();
+    const i64 target = one_token ? states.store_slot(sequence, 0) : kNoSlot;
+    ptx::cp_async_wait<0>();
+    __syncthreads();
+    if (wanted != sequence) return;
+    if (target != kNoSlot) {
+        decoder.run_one_token(target);
+    } else {
+        decoder.run_any();
+    }
+    params.for_each_stray_token(sequence, [&](i64 token) { decoder.write_zeros(token - decoder.span.start); });
 }
 
 extern "C" __global__ void __launch_bounds__(kWarps* kWarpSize, kBlocksPerSm)
     conv_step(const __grid_constant__ EdgeParams params) {
-    constexpr i64 kTile = kWarpSize * kVector;
-    const int warp = __shfl_sync(kFullWarp, threadIdx.x / kWarpSize, 0);
-    const u64 tiles = ceil_div(params.inputs.channels, kTile), tasks = tiles * params.inputs.sequences.count;
-    for (u64 task = u64(blockIdx.x) * kWarps + warp; task < tasks; task += u64(gridDim.x) * kWarps) {
-        run_sequence(params, task / tiles, task % tiles * kTile);
+    const u64 tiles = ceil_div(u64(params.inputs.channels), u64(kTile));
+    const u64 tasks = tiles * ceil_div(u64(params.inputs.sequences.count), u64(kWarps));
+    for (u64 task = blockIdx.x; task < tasks; task += gridDim.x) {
+        if (task != blockIdx.x) __syncthreads();
+        run_block(params, task / tiles, task % tiles * kTile);
     }
 }

@@ -77,57 +77,73 @@ private:
     u32 steps_;
 };
 
-// Writes T with dense tokens and no dilation. Loops over steps must be unrolled by a multiple of kRun.
+// Writes T with dense tokens and no dilation, for kGroup = kWarpSize. Loops over steps must be unrolled by kRun.
+//
+// A store that covers only part of a sector makes L2 fetch the rest. So if channels start off a sector's edge
+// (kRagged), each lags behind the strip as far as puts its stores on one, and the strip looks that far ahead.
 template <int kRun = kPieceLen<T>>
 class TransposingWriter {
     using Piece = Packed<T, kRun>;
+    static constexpr int kSteps = kRagged ? 2 * kGroup : kGroup;
 
 public:
     struct Storage {
-        Piece channels[kVector][kWarpSize][kGroup / kRun + 1];  // the spare piece spreads lanes over banks
+        Piece channels[kVector][kWarpSize][kSteps / kRun + 1];  // the spare piece spreads lanes over banks
     };
 
     __device__ TransposingWriter(const Tensor<3>& tensor, const Strip& strip, Storage& storage)
         : strip_(strip), storage_(storage), origin_(tensor.at<T>(strip.origin(tensor))), pitch_(tensor.stride[2]) {}
 
-    __device__ void put(int, int step, const Lane& values) {
+    __device__ void put(int first, int step, const Lane& values) {
 #pragma unroll
         for (int c = 0; c < kVector; ++c) {
             run_[c][step % kRun] = values[c];
-            if (step % kRun == kRun - 1) storage_.channels[c][Strip::lane()][step / kRun] = Piece::rounded(run_[c]);
+            if (step % kRun == kRun - 1) {
+                storage_.channels[c][Strip::lane()][u32(first) % kSteps / kRun + step / kRun] = Piece::rounded(run_[c]);
+            }
         }
     }
 
     __device__ void flush(int first) const {
         __syncwarp();
-        const bool aligned = (reinterpret_cast<u64>(origin_) | pitch_ * sizeof(T)) % 16 == 0;
-        if (aligned && first + kGroup <= strip_.owned) {
-            copy_out<Piece>(first);
+        if constexpr (kRagged) {
+            flush_elements(first);
         } else {
-            copy_out<T>(first);
+            flush_pieces(first);
         }
     }
 
 private:
-    template <class Unit>
-    __device__ void copy_out(int first) const {
-        constexpr int kLen = sizeof(Unit) / sizeof(T), kLanes = smaller(kGroup / kLen, kWarpSize);
-        constexpr int kChannelsAtOnce = kWarpSize / kLanes;
+    __device__ const Piece* pieces_of(u32 channel) const {
+        return storage_.channels[channel % kVector][channel / kVector];
+    }
+
+    __device__ void flush_pieces(int first) const {
+        constexpr int kLanes = kGroup / kRun, kChannelsAtOnce = kWarpSize / kLanes;
+        const int piece = Strip::lane() % kLanes, channel = Strip::lane() / kLanes;
+        const int channels = first + piece * kRun < strip_.owned ? strip_.channels : 0;
+        T* target = origin_ + channel * pitch_ + first + piece * kRun;
 #pragma unroll
-        for (int unit = Strip::lane() % kLanes, pass = 0; pass < kGroup / kLen / kLanes; ++pass, unit += kLanes) {
-            const int count = first + unit * kLen < strip_.owned ? strip_.channels : 0;
-            int channel = Strip::lane() / kLanes;
-            T* target = origin_ + channel * pitch_ + first + unit * kLen;
-#pragma unroll 8
-            for (int i = 0; i < kStripChannels / kChannelsAtOnce; ++i) {
-                const Unit value =
-                    reinterpret_cast<const Unit*>(storage_.channels[channel % kVector][channel / kVector])[unit];
-                if constexpr (kLen > 1) {
-                    value.store(target, channel < count);
-                } else if (channel < count) {
-                    *target = value;
-                }
-                channel += kChannelsAtOnce, target += kChannelsAtOnce * pitch_;
+        for (int i = 0; i < kStripChannels; i += kChannelsAtOnce, target += kChannelsAtOnce * pitch_) {
+            const Piece values = pieces_of(channel + i)[piece];
+            values.store(target, channel + i < channels);
+        }
+    }
+
+    // The lag repeats every kLookahead channels, so all that depends on it is worked out once for those.
+    __device__ void flush_elements(int first) const {
+#pragma unroll 2
+        for (int channel = 0; channel < kLookahead; ++channel) {
+            T* start = origin_ + channel * pitch_;
+            const int lag = reinterpret_cast<u64>(start) / sizeof(T) % kLookahead, step = first + Strip::lane() - lag;
+            const int begin = strip_.token == 0 ? 0 : kLookahead - lag,
+                      end = smaller(strip_.visited - lag, strip_.readable);
+            const int channels = step >= begin && step < end ? strip_.channels - channel : 0;
+            const T* source = reinterpret_cast<const T*>(pieces_of(channel)) + u32(step) % kSteps;
+            constexpr int kSourcePitch = sizeof(storage_.channels[0][0]) / sizeof(T) / kVector;
+#pragma unroll
+            for (int i = 0; i < kStripChannels; i += kLookahead) {
+                if (i < channels) start[i * pitch_ + step] = source[i * kSourcePitch];
             }
         }
     }
@@ -151,7 +167,7 @@ public:
         : tensor_(tensor), strip_(strip), storage_(storage) {}
 
     __device__ void request(u32 group) const {
-        for_each(group * kGroup, strip_.readable,
+        for_each(kFirstStep + int(group) * kGroup, strip_.readable,
                  [](bool exists, float& cell, const auto* element) { cell = exists ? ptx::to_float(*element) : 0.0f; });
     }
 

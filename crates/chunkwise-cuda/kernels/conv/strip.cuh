@@ -7,13 +7,17 @@
 
 constexpr int kStripChannels = kWarpSize * kVector;
 
+// Where the first group starts. The general backward kernel ends it after its lookahead, by which d_x lags: then its
+// tiles of d_x start with the strip, and do not cut through sectors.
+constexpr int kFirstStep = kGeneral && kLookahead > 0 ? kLookahead - kGroup : 0;
+
 // How a problem is cut into strips. Its twin is in `src/conv/strips.rs`.
 struct Strips {
     i64 tiles;  // of channels
     i64 per_phase;
     i64 phases;
     i64 per_tile;  // batch * phases * per_phase
-    i32 len;       // in steps; a multiple of kGroup
+    i32 len;       // in steps
 };
 
 // Its steps count from the first one that it owns.
@@ -25,10 +29,10 @@ struct Strip {
     int channels;  // that exist
     int earlier;   // steps that exist in front of step 0, kWidth - 1 at most
     int owned;     // steps whose results are this strip's
-    int visited;   // those, and `lookahead` more
+    int visited;   // those, and kLookahead more
     int readable;  // the visited steps that exist
 
-    __device__ Strip(const Inputs& inputs, const Strips& strips, i64 tile, i64 index, int lookahead) {
+    __device__ Strip(const Inputs& inputs, const Strips& strips, i64 tile, i64 index) {
         const u64 line = u64(index) / u64(strips.per_phase);
         const i64 first = (index - line * strips.per_phase) * strips.len;
         i64 phase = 0, steps = inputs.sequences.tokens;
@@ -42,7 +46,7 @@ struct Strip {
         channels = smaller(inputs.channels - channel, i64(kStripChannels));
         earlier = smaller(first, i64(kWidth - 1));
         owned = smaller(steps - first, i64(strips.len));
-        visited = owned + lookahead;
+        visited = owned + kLookahead;
         readable = smaller(steps - first, i64(visited));
     }
 

@@ -27,50 +27,68 @@ pub(super) fn general_kernel(variant: Variant) -> Kernel {
     variant.kernel::<Params>("conv_edges", "conv/edges.cu").untuned()
 }
 
-/// The channels per lane of the tuned kernel, which holds three values per channel and token.
-fn step_vector(state_len: usize) -> usize {
-    if state_len <= 8 { 4 } else { 2 }
+/// The states that a variant of the tuned kernel takes.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) struct StepStates {
+    pub dtype: DType,
+    pub len: usize,
+    /// Whether each is a dense `[D, L]`. Else its channels are dense.
+    pub channel_rows: bool,
 }
 
-fn step_shared_bytes(state: DType, state_len: usize) -> usize {
-    WARPS * 32 * state_len * step_vector(state_len) * state.size()
-}
+impl StepStates {
+    /// Those of an `[N, D, L]` tensor, if they are whole, aligned pieces of 16 bytes.
+    fn of(states: &Strided) -> Option<Self> {
+        let (dtype, channels, len) = (states.dtype(), states.shape()[1], states.shape()[2]);
+        let channel_rows = states.is_dense_along(2)
+            && states.strides()[1] == len
+            && (states.data().addr() | (states.strides()[0] * dtype.size())).is_multiple_of(16);
+        let fits = (channel_rows || states.has_aligned_runs(1, 16))
+            && (channels * dtype.size()).is_multiple_of(16)
+            && (1..=MAX_WIDTH).contains(&len);
+        fits.then_some(Self { dtype, len, channel_rows })
+    }
 
-pub(super) fn step_kernel(variant: Variant, state: DType, len: usize, rows: bool) -> Kernel {
-    (variant.kernel::<Params>("conv_step", "conv/step.cu"))
-        .alias("T", variant.dtype)
-        .alias("S", state)
-        .int("kStateLen", len)
-        .flag("kChannelRows", rows)
-        .int("kVector", step_vector(len))
-        .int("kWarps", WARPS)
-        .int("kBlocksPerSm", if len <= 8 { 4 } else { 3 })
-        .int("kSharedBytes", step_shared_bytes(state, len))
-}
+    /// Those of a problem that the tuned kernel can serve.
+    fn of_problem(problem: &ConvProblem) -> Option<Self> {
+        let inputs = &problem.inputs;
+        let mut each = inputs.states.source.iter().chain(&inputs.states.target).map(Self::of);
+        let first = each.next().flatten()?;
+        let mut tokens = [&inputs.x, &problem.out].into_iter().chain(&inputs.residual);
+        let fits = inputs.dilation == 1
+            && inputs.ids.is_none()
+            && each.all(|other| other == Some(first))
+            && tokens.all(|tensor| has_vector_channels(tensor, inputs.x.dtype()));
+        fits.then_some(first)
+    }
 
-/// Whether each state of an `[N, D, L]` tensor is a dense, aligned `[D, L]`.
-fn has_channel_rows(states: &Strided) -> bool {
-    states.is_dense_along(2)
-        && states.strides()[1] == states.shape()[2]
-        && (states.data().addr() | (states.strides()[0] * states.dtype().size())).is_multiple_of(16)
-}
+    /// The channels that a lane takes at once. It holds two values per channel and position.
+    fn vector(&self) -> usize {
+        (32 / self.len.next_power_of_two()).min(4)
+    }
 
-/// The states' type and whether they have channel rows, if the tuned kernel can serve the problem.
-fn step_layout(problem: &ConvProblem) -> Option<(DType, bool)> {
-    let (inputs, states) = (&problem.inputs, &problem.inputs.states);
-    let layout = |states: &Strided| {
-        let rows = has_channel_rows(states);
-        (rows || states.has_aligned_runs(1, 16)).then_some((states.dtype(), rows))
-    };
-    let mut layouts = states.source.iter().chain(&states.target).map(layout);
-    let first = layouts.next().flatten()?;
-    let mut tokens = [&inputs.x, &problem.out].into_iter().chain(&inputs.residual);
-    let fits = inputs.dilation == 1
-        && inputs.ids.is_none()
-        && (1..=MAX_WIDTH).contains(&inputs.state_len)
-        && layouts.all(|other| other == Some(first))
-        && tokens.all(|tensor| has_vector_channels(tensor, inputs.x.dtype()));
-    fits.then_some(first)
+    /// The channels of a warp.
+    fn tile(&self) -> usize {
+        32 * self.vector() * 4 / self.dtype.size()
+    }
+
+    fn shared_bytes(&self, variant: Variant) -> usize {
+        let states = 2 * WARPS * self.len * self.dtype.size();
+        self.tile() * (states + (WARPS + variant.width) * variant.dtype.size())
+    }
+
+    pub fn kernel(&self, variant: Variant) -> Kernel {
+        (variant.kernel::<Params>("conv_step", "conv/step.cu"))
+            .alias("T", variant.dtype)
+            .alias("S", self.dtype)
+            .int("kStateLen", self.len)
+            .flag("kChannelRows", self.channel_rows)
+            .int("kVector", self.vector())
+            .int("kTile", self.tile())
+            .int("kWarps", WARPS)
+            .int("kBlocksPerSm", if self.len <= 8 { 4 } else { 3 })
+            .int("kSharedBytes", self.shared_bytes(variant))
+    }
 }
 
 /// A launch of one of these kernels.
@@ -85,25 +103,25 @@ impl Edges {
     /// `None` if the problem has no states.
     pub fn plan(problem: &ConvProblem) -> Option<Self> {
         let (inputs, variant) = (&problem.inputs, Variant::of(&problem.inputs));
-        let (sequences, len) = (&inputs.sequences, inputs.state_len);
+        let sequences = &inputs.sequences;
         if inputs.states.source.is_none() && inputs.states.target.is_none() || sequences.count == 0
         {
             return None;
         }
         let one_each = sequences.offsets.is_some() && sequences.tokens <= sequences.count;
         let threads = 32 * WARPS;
-        let (kernel, warps, shared_bytes) = match step_layout(problem) {
-            Some((state, rows)) => {
-                let tiles = inputs.channels.div_ceil(32 * step_vector(len));
-                let kernel = step_kernel(variant, state, len, rows);
-                (kernel, tiles * sequences.count, step_shared_bytes(state, len))
+        let (kernel, blocks, shared_bytes) = match StepStates::of_problem(problem) {
+            Some(states) => {
+                let tiles = inputs.channels.div_ceil(states.tile());
+                let blocks = tiles * sequences.count.div_ceil(WARPS);
+                (states.kernel(variant), blocks, states.shared_bytes(variant))
             }
             None => {
                 let tasks = inputs.channels.saturating_mul(sequences.count);
-                (general_kernel(variant), tasks.div_ceil(32), 0)
+                (general_kernel(variant), tasks.div_ceil(threads), 0)
             }
         };
-        let launch = Launch::new(warps.div_ceil(WARPS), threads as u32, shared_bytes as u32);
+        let launch = Launch::new(blocks, threads as u32, shared_bytes as u32);
         Some(Self { kernel, launch, alone: one_each || sequences.tokens <= FEW_TOKENS })
     }
 

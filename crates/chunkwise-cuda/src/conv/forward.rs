@@ -5,7 +5,7 @@ use chunkwise_core::{Backend, Plan, Report, Result};
 
 use super::edges::Edges;
 use super::params::InputsParam;
-use super::strips::{Access, StripKernel, Strips};
+use super::strips::{Access, SECTOR_BYTES, StripKernel, Strips};
 use super::{Variant, along_time, has_vector_channels};
 use crate::params::TensorParam;
 use crate::{Cuda, Kernel};
@@ -37,7 +37,9 @@ impl Main {
                 return Self::Strips(Access::Vectors);
             }
             if out.dtype() == dtype && out.is_dense_along(1) && inputs.dilation == 1 {
-                return Self::Strips(Access::Transposing);
+                let whole = out.has_aligned_runs(1, SECTOR_BYTES)
+                    && (inputs.sequences.tokens * dtype.size()).is_multiple_of(SECTOR_BYTES);
+                return Self::Strips(if whole { Access::Transposing } else { Access::Ragged });
             }
         }
         if along_time::fits(problem) { Self::AlongTime } else { Self::Strips(Access::Elements) }
@@ -67,9 +69,12 @@ impl Forward<'_> {
     unsafe fn launch_strips(&self, access: Access) -> Result<()> {
         let inputs = &self.problem.inputs;
         let shape = StripKernel::forward(Variant::of(inputs), access);
+        // Short strips keep the addresses that are in use at one time close together. On an H100, at
+        // 8 x 4096 x 8192 with 4 taps, 16 steps take 364 µs, 32 take 382 and 256 take 394.
         let lens = match access {
-            Access::Vectors => [8, 32],
-            Access::Transposing | Access::Elements => [32, 128],
+            Access::Vectors => [8, 4 * inputs.width.next_power_of_two().max(4)],
+            Access::Transposing => [32, 32],
+            Access::Ragged | Access::Elements => [64, 128],
         };
         let strips = shape.cut(inputs, lens, 32 * self.cuda.gpu.facts().multiprocessors as usize);
         let params = Params {
@@ -89,7 +94,9 @@ impl Plan for Forward<'_> {
             (Some(edges), _) if edges.alone => edges.report(),
             (_, Main::AlongTime) => Report::new("conv_along_time", true),
             (_, Main::Strips(Access::Vectors)) => Report::new("conv_channel_last", true),
-            (_, Main::Strips(Access::Transposing)) => Report::new("conv_transposing", true),
+            (_, Main::Strips(Access::Transposing | Access::Ragged)) => {
+                Report::new("conv_transposing", true)
+            }
             (_, Main::Strips(Access::Elements)) => Report::new("conv_general", false),
         }
     }

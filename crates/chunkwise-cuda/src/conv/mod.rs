@@ -15,6 +15,7 @@ mod strips;
 use chunkwise_core::conv::{ConvInputs, MAX_WIDTH};
 use chunkwise_core::{DType, Strided};
 
+use self::edges::StepStates;
 use self::strips::{Access, StripKernel};
 use crate::Kernel;
 
@@ -62,9 +63,10 @@ pub(crate) fn catalogue() -> Vec<Kernel> {
             kernels.push(backward::kernel(&StripKernel::backward(variant, Access::Vectors)));
         }
         kernels.push(along_time::kernel(variant));
-        kernels.extend([true, false].map(|rows| edges::step_kernel(variant, dtype, width, rows)));
+        kernels.push(StepStates { dtype, len: width, channel_rows: width != 4 }.kernel(variant));
         if width == 4 {
-            kernels.push(forward::kernel(&forward(Access::Elements)));
+            kernels
+                .extend([Access::Ragged, Access::Elements].map(|x| forward::kernel(&forward(x))));
             kernels.push(backward::kernel(&StripKernel::backward(variant, Access::Elements)));
             kernels.extend([edges::general_kernel(variant), backward::edges_kernel(variant)]);
         }

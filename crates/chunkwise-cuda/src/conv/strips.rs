@@ -9,13 +9,18 @@ use crate::{Kernel, Launch};
 
 const WARPS: usize = 4;
 
+/// The unit in which L2 is filled and written.
+pub(super) const SECTOR_BYTES: usize = 32;
+
 /// How a kernel reaches global memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Access {
     /// Every tensor has one type, and dense, aligned channels.
     Vectors,
-    /// The same, but the output has dense tokens.
+    /// The same, but the output has dense tokens, in whole sectors.
     Transposing,
+    /// The same, but the output's dense tokens start and end anywhere.
+    Ragged,
     /// Any types and strides.
     Elements,
 }
@@ -31,6 +36,8 @@ pub(super) struct StripKernel {
     group: usize,
     /// Groups in a reader's ring.
     stages: usize,
+    /// The steps that a strip visits beyond its own.
+    lookahead: usize,
     /// Bounds the registers.
     blocks_per_sm: usize,
     readers: usize,
@@ -53,13 +60,29 @@ impl StripKernel {
         // A lane holds two values per tap and channel.
         let most_channels = 32 / variant.width.next_power_of_two();
         let (vector, group, stages) = match access {
-            Access::Transposing => (4 / variant.dtype.size(), 32, 2),
+            Access::Transposing | Access::Ragged => (4 / variant.dtype.size(), 32, 1),
             _ => (most_channels.min(16 / variant.dtype.size()), 4, 4),
         };
         let readers = 1 + usize::from(variant.residual);
-        let blocks_per_sm = if variant.width <= 8 { 4 } else { 2 };
-        Self { variant, access, vector, group, stages, blocks_per_sm, readers, writers: 1 }
-            .or_general()
+        let blocks_per_sm = match access {
+            _ if variant.width > 8 => 2,
+            Access::Transposing => 6,
+            _ => 4,
+        };
+        let lookahead =
+            if access == Access::Ragged { SECTOR_BYTES / variant.dtype.size() } else { 0 };
+        Self {
+            variant,
+            access,
+            vector,
+            group,
+            stages,
+            lookahead,
+            blocks_per_sm,
+            readers,
+            writers: 1,
+        }
+        .or_general()
     }
 
     pub fn backward(variant: Variant, access: Access) -> Self {
@@ -67,8 +90,19 @@ impl StripKernel {
         let vector = (16 / variant.width.next_power_of_two()).clamp(4 / variant.dtype.size(), 4);
         let (group, stages) = if variant.dtype == DType::F32 { (4, 3) } else { (8, 3) };
         let writers = 1 + usize::from(variant.residual);
-        Self { variant, access, vector, group, stages, blocks_per_sm: 3, readers: 2, writers }
-            .or_general()
+        let lookahead = variant.width - 1;
+        Self {
+            variant,
+            access,
+            vector,
+            group,
+            stages,
+            lookahead,
+            blocks_per_sm: 3,
+            readers: 2,
+            writers,
+        }
+        .or_general()
     }
 
     fn or_general(self) -> Self {
@@ -93,6 +127,7 @@ impl StripKernel {
         let (reader, writer) = match self.access {
             Access::Vectors => (ring, 0),
             Access::Transposing => (ring, channels * (self.group * size + 16)),
+            Access::Ragged => (ring, channels * (2 * self.group * size + 16)),
             Access::Elements => (SQUARE_TILE, SQUARE_TILE),
         };
         WARPS * (self.readers * reader + self.writers * writer + SLACK)
@@ -103,7 +138,9 @@ impl StripKernel {
             .alias("T", self.dtype())
             .flag("kResidual", self.variant.residual)
             .flag("kGeneral", self.access == Access::Elements)
-            .flag("kTransposes", self.access == Access::Transposing)
+            .flag("kTransposes", matches!(self.access, Access::Transposing | Access::Ragged))
+            .flag("kRagged", self.access == Access::Ragged)
+            .int("kLookahead", self.lookahead)
             .int("kVector", self.vector)
             .int("kGroup", self.group)
             .int("kStages", self.stages)
@@ -129,7 +166,8 @@ impl StripKernel {
         let (batch, tokens) = (inputs.sequences.batch, inputs.sequences.tokens);
         let tiles = inputs.channels.div_ceil(32 * self.vector);
         let len = (batch * tokens * tiles / enough).min(longest).max(shortest);
-        let len = len.next_multiple_of(self.group);
+        let unused = if self.access == Access::Ragged { self.lookahead } else { 0 };
+        let len = len.next_multiple_of(self.group) - unused;
         let (phases, per_phase) =
             (inputs.dilation.min(tokens), tokens.div_ceil(inputs.dilation).div_ceil(len));
         Strips { tiles, per_phase, phases, per_tile: batch * phases * per_phase, len: len as u32 }
