@@ -172,7 +172,7 @@ fn any_layout_is_read_in_place(target: &Target) {
         [dense(), dense().padded(0, 1), dense().padded(1, 3)],
         [dense().transposed(1, 2), dense().transposed(0, 1), dense().transposed(1, 2)],
     ] {
-        for (dtype, tokens) in [(BF16, [2, 3]), (F16, [3, 14]), (F32, [2, 2]), (F32, [3, 14])] {
+        for (dtype, tokens) in [(BF16, [2, 3]), (F16, [3, 14]), (F32, [2, 2]), (F32, [3, 22])] {
             let layouts = layouts.clone();
             Case { tokens: tokens.into(), layouts, ..Case::new(dtype, 0, 48, 2, 16) }.check(target);
         }
@@ -189,21 +189,21 @@ fn each_tensor_has_its_own_type(target: &Target) {
         (BF16, F16, None, F32),
         (F16, F32, Some(BF16), F16),
     ] {
-        for tokens in [2, 50] {
+        for tokens in [2, 70] {
             Case { types, ..Case::new(F32, tokens, 96, 2, 24) }.check(target);
         }
     }
 }
 
 fn long_sums_keep_their_precision(target: &Target) {
-    for tokens in [2, 34] {
-        Case::new(F32, tokens, if target.is_emulated() { 1500 } else { 30_000 }, 1, 8)
+    for tokens in [2, 65] {
+        Case::new(F32, tokens, if target.is_emulated() { 1100 } else { 30_000 }, 1, 8)
             .check(target);
     }
 }
 
 fn a_nan_stays_in_its_row_and_column(target: &Target) {
-    for (dtype, tokens) in [(BF16, 5), (F16, 37), (F32, 5), (F32, 37)] {
+    for (dtype, tokens) in [(BF16, 5), (F16, 37), (F32, 5), (F32, 67)] {
         let case = Case::new(dtype, tokens, 40, 2, 8);
         let mut inputs = case.inputs();
         let Interleaving { offset, period, .. } = case.interleaving();
@@ -227,7 +227,7 @@ fn the_same_call_gives_the_same_bits(target: &Target) {
 
 fn empty_sizes_are_legal(target: &Target) {
     for dtype in [BF16, F32] {
-        for (tokens, inner, heads) in [(0, 64, 2), (3, 64, 0), (3, 0, 2), (40, 0, 2)] {
+        for (tokens, inner, heads) in [(0, 64, 2), (3, 64, 0), (3, 0, 2), (70, 0, 2)] {
             Case::new(dtype, tokens, inner, heads, 8).check(target);
         }
     }

@@ -41,13 +41,13 @@ impl<'t> Blocks<'t> {
     }
 
     /// Fills in each block's maximum and returns the row's, or `None` if the row has a NaN. After
-    /// each block it calls `seen(block, the block's maximum, the row's so far)`.
+    /// each block it calls `seen(block)`.
     #[inline(always)]
     pub fn find_maxima<S: Simd>(
         &mut self,
         simd: S,
         maxima: &mut [f32],
-        mut seen: impl FnMut(usize, f32, f32),
+        mut seen: impl FnMut(usize),
     ) -> Option<f32> {
         const CHAINS: usize = 4;
         let lowest = S::f32s::splat(simd, f32::NEG_INFINITY);
@@ -63,7 +63,7 @@ impl<'t> Blocks<'t> {
             }
             *maximum = most[0].max(most[1]).max(most[2].max(most[3])).reduce_max();
             overall = overall.max(*maximum);
-            seen(block, *maximum, overall);
+            seen(block);
         }
         nan.all_false().then_some(overall)
     }

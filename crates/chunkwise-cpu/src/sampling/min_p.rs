@@ -76,21 +76,23 @@ unsafe fn renormalize<S: Simd>(simd: S, problem: &MinPProblem, row: usize, scrat
     let maxima = &mut scratch[..inputs.vocab.div_ceil(BLOCK_LEN)];
     // SAFETY: the caller's contract.
     let (mut probs, min_p) = unsafe { (Blocks::new(&inputs.probs, row), inputs.min_p.at(row)) };
+    let len = |block: usize| BLOCK_LEN.min(inputs.vocab - block * BLOCK_LEN);
     let store = |block: usize, values: &Block| {
-        let start = block * BLOCK_LEN;
         // SAFETY: the caller's contract, and the slice ends where the row does.
-        unsafe {
-            Row::new(out, &[row, start], 1)
-                .store(simd, &values[..BLOCK_LEN.min(inputs.vocab - start)])
-        }
+        unsafe { Row::new(out, &[row, block * BLOCK_LEN], 1).store(simd, &values[..len(block)]) }
     };
-    // The cut only rises, so most blocks are known to be zeros at once, and writing overlaps reading.
-    let zero_early = |block, most: f32, so_far: f32| {
-        if most < min_p * so_far {
+    // Most of the result is zeros, and writing them during the first pass overlaps the reading.
+    let (dense, size) = (out.is_dense_along(1), out.dtype().size());
+    let out_row = out.address(&[row]);
+    let zero = |block| {
+        if dense {
+            // SAFETY: as for `store`.
+            unsafe { out_row.add(block * BLOCK_LEN * size).write_bytes(0, len(block) * size) }
+        } else {
             store(block, &[0.0; BLOCK_LEN]);
         }
     };
-    let maximum = probs.find_maxima(simd, maxima, zero_early).unwrap_or(f32::NAN);
+    let maximum = probs.find_maxima(simd, maxima, zero).unwrap_or(f32::NAN);
     let cut = min_p * maximum;
     let mut results = [0.0; BLOCK_LEN];
 
@@ -114,12 +116,7 @@ unsafe fn renormalize<S: Simd>(simd: S, problem: &MinPProblem, row: usize, scrat
     }
     let divisor = sum.max(LEAST_DIVISOR);
 
-    let mut so_far = f32::NEG_INFINITY;
-    for (block, &most) in maxima.iter().enumerate() {
-        so_far = so_far.max(most);
-        if most < min_p * so_far {
-            continue;
-        }
+    for block in (0..maxima.len()).filter(|&block| maxima[block] >= cut) {
         map_kept(
             simd,
             probs.read(simd, block),

@@ -130,8 +130,7 @@ unsafe fn draw<S: Simd>(
         let SampleInputs { logits, temperature, min_p, seed, offset, .. } = inputs;
         (Blocks::new(logits, row), temperature.at(row), min_p.at(row), seed.at(row), offset.at(row))
     };
-    let maximum =
-        logits.find_maxima(simd, maxima, |_, _, _| ()).filter(|maximum| maximum.is_finite())?;
+    let maximum = logits.find_maxima(simd, maxima, |_| ()).filter(|maximum| maximum.is_finite())?;
     let weigher = Weigher::new(maximum, temperature, min_p, inputs.vocab);
     let sums: &mut [u64] = bytemuck::cast_slice_mut(sums);
     let mut weights = [0.0; BLOCK_LEN];

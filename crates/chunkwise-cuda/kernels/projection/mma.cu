@@ -95,8 +95,10 @@ extern "C" __global__ void __launch_bounds__(kThreads) projection_mma(const __gr
     for (i64 tile = blockIdx.x; tile < down * across; tile += gridDim.x) {
         const TilePlace place = place_tile(tile, down, across, kBandTiles);
         const i64 token = place.down * kTileLen, column = place.across * kTileLen;
-        shared.x_rows[threadIdx.x] = params.x.last.at<Element>(params.x_offset(token + threadIdx.x));
-        shared.weight_rows[threadIdx.x] = params.weight.at<Element>(params.weight_offset(column + threadIdx.x));
+        // Rows past the end wrap around: many reads of one last row would queue in L2.
+        shared.x_rows[threadIdx.x] = params.x.last.at<Element>(params.x_offset((token + threadIdx.x) % params.tokens));
+        shared.weight_rows[threadIdx.x] =
+            params.weight.at<Element>(params.weight_offset((column + threadIdx.x) % params.columns));
         __syncthreads();
 #pragma unroll 1
         for (int stage = 0; stage < kStages - 1; ++stage) {

@@ -17,6 +17,8 @@ struct Params {
 };
 static_assert(sizeof(Params) == kParamBytes);
 
+constexpr int kWeighUnroll = 1;
+
 struct Weigher {
     float scale;  // from a difference of logits to the binary logarithm of a ratio of probabilities
     float min_p;
@@ -51,7 +53,7 @@ struct Weigher {
     // This lane's share of the weight of `run`.
     __device__ u64 weight(const Part& part, Run run) const {
         u64 sum = 0;
-        part.for_each(run, [&](u32, const Piece& piece) {
+        part.for_each<kWeighUnroll>(run, [&](u32, const Piece& piece) {
             if (!may_weigh(Part::maximum(piece))) return;
 #pragma unroll
             for (int i = 0; i < kPieceLen; ++i) sum += weight(ptx::to_float(piece.at[i]));
@@ -62,9 +64,10 @@ struct Weigher {
 
 // The first lane where the running sum of `weight` exceeds `target`, which loses all before that lane.
 __device__ u32 locate(u64 weight, u64& target) {
-    const u32 lane = threadIdx.x % kWarpSize;
+    const u32 lane = threadIdx.x % kWarpSize, candidates = __ballot_sync(kFullWarp, weight != 0);
+    if ((candidates & (candidates - 1)) == 0) return __ffs(candidates) - 1;
     u64 running = weight;
-#pragma unroll
+#pragma unroll 1
     for (u32 distance = 1; distance < kWarpSize; distance *= 2) {
         const u64 earlier = __shfl_up_sync(kFullWarp, running, distance);
         if (lane >= distance) running += earlier;
@@ -100,21 +103,32 @@ extern "C" __global__ void __launch_bounds__(kMaxThreads, kArch == 90 ? 3 : 2)
         if (part.rank == 0 && threadIdx.x == 0) store_id(params.out, part.row, -1);
         return;
     }
-    u64 of_warps = team.across_warps(warp_sum(weigher.may_weigh(own_maximum) ? weigher.weight(part, part.own) : 0));
-    const u64 sum = warp_sum(of_warps);
-    if (!team.send_sum(sum)) return;
-    const u64 of_parts = team.receive_sums(sum);
-    if (sum == 0) return;
-    u64 target = __umul64hi(random, warp_sum(of_parts));
-    if (locate(of_parts, target) != part.rank) return;
 
-    Run run = part.all.of_warp(locate(of_warps, target));
-    while (run.end - run.begin > kWarpSize) {
-        of_warps = team.across_warps(warp_sum(weigher.weight(part, run.of_warp(threadIdx.x / kWarpSize))));
-        run = run.of_warp(locate(of_warps, target));
+    // One loop serves every level, because a lone row's time goes mostly to fetching instructions.
+    Run run = part.all;
+    u64 target = 0;
+    u32 piece;
+#pragma unroll 1
+    for (bool whole_part = true;; whole_part = false) {
+        const bool by_warps = whole_part || run.end - run.begin > kWarpSize;
+        if (!by_warps && threadIdx.x >= kWarpSize) return;
+        u64 weights = 0;
+        if (!whole_part || weigher.may_weigh(own_maximum))
+            weights = weigher.weight(part, run.of_warp(threadIdx.x / kWarpSize));
+        if (by_warps) weights = team.across_warps(warp_sum(weights));
+        if (whole_part) {
+            const u64 sum = warp_sum(weights);
+            if (!team.send_sum(sum)) return;
+            const u64 of_parts = team.receive_sums(sum);
+            if (sum == 0) return;
+            target = __umul64hi(random, warp_sum(of_parts));
+            if (locate(of_parts, target) != part.rank) return;
+        }
+        const u32 found = locate(weights, target);
+        piece = run.begin + found;
+        if (!by_warps) break;
+        run = run.of_warp(found);
     }
-    if (threadIdx.x >= kWarpSize) return;
-    const u32 piece = run.begin + locate(weigher.weight(part, run), target);
     const bool candidate = threadIdx.x < kPieceLen && part.in_row(part.token(piece, threadIdx.x));
     const u32 position = locate(candidate ? weigher.weight(part.at(piece, threadIdx.x)) : 0, target);
     if (threadIdx.x == 0) store_id(params.out, part.row, part.token(piece, position));

@@ -15,8 +15,10 @@ use crate::{Arch, Cuda, Facts, Kernel, Launch};
 const HALVES: [DType; 2] = [DType::BF16, DType::F16];
 const MMA_SHARED_BYTES: usize = 99 * 1024;
 const SCALAR_SHARED_BYTES: usize = 16 * (132 + 68) * size_of::<f32>();
-/// The most tokens for which dot products beat a tile that is mostly empty.
-const SCALAR_STREAM_TOKENS: usize = 32;
+/// Above this, tiles that occupy half of an H100 beat streaming (5120 x 5120 weights).
+const STREAM_TOKENS: usize = 16;
+/// The most tokens for which f32 dot products beat a tile that is partly empty, on the same weights.
+const SCALAR_STREAM_TOKENS: usize = 64;
 
 /// Whether the projection has its best kernels for tensors of this type, all with aligned rows.
 pub fn projection_is_tuned(dtype: DType, width: usize) -> bool {
@@ -38,11 +40,17 @@ impl Method {
         let dtype = inputs.x.dtype();
         let halves = HALVES.contains(&dtype) && inputs.weight.dtype() == dtype;
         let aligned = halves && in_pieces(&inputs.x) && in_pieces(&inputs.weight);
-        if aligned && let Some(streaming) = Streaming::new(inputs.tokens) {
+        let tiling = aligned.then(|| Tiling::new(inputs, facts)).flatten();
+        let tiles_win = inputs.tokens > STREAM_TOKENS
+            && tiling.is_some_and(|tiling| 2 * tiling.blocks() > facts.multiprocessors as usize);
+        if aligned
+            && !tiles_win
+            && let Some(streaming) = Streaming::new(inputs.tokens)
+        {
             (Self::Stream(streaming), true)
-        } else if aligned && let Some(tiling) = Tiling::new(inputs, facts) {
+        } else if let Some(tiling) = tiling {
             (Self::Wgmma(tiling), true)
-        } else if inputs.tokens <= SCALAR_STREAM_TOKENS {
+        } else if inputs.tokens <= if halves { STREAM_TOKENS } else { SCALAR_STREAM_TOKENS } {
             (Self::ScalarStream, false)
         } else if halves {
             (Self::Mma { aligned }, aligned && !facts.uses_wgmma())

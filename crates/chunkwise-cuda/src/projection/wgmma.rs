@@ -91,8 +91,13 @@ impl Tiling {
             let clusters = (down * across).min((multiprocessors / cluster).max(1));
             Self { tile, cluster, down, across, clusters }
         };
-        let all = [1, 2].into_iter().flat_map(|cluster| TILES.map(|tile| with(cluster, tile)));
+        let sizes = 1..=tokens.div_ceil(TILE_TOKENS).clamp(1, 2);
+        let all = sizes.flat_map(|cluster| TILES.map(|tile| with(cluster, tile)));
         all.min_by_key(Self::cost).expect("there are tiles")
+    }
+
+    pub fn blocks(&self) -> usize {
+        self.clusters * self.cluster
     }
 
     /// Waves times the cost of a step: its products, and the rows that it draws from L2.
@@ -142,8 +147,7 @@ impl Tiling {
             tiles_down: self.down as u32,
             tiles_across: self.across as u32,
         };
-        let launch =
-            Launch::new(self.clusters * self.cluster, THREADS, self.tile.shared_bytes() as u32);
+        let launch = Launch::new(self.blocks(), THREADS, self.tile.shared_bytes() as u32);
         // SAFETY: the caller's contract; the maps describe the problem's own tensors.
         unsafe { cuda.launch(kernel, &Launch { cluster: self.cluster as u32, ..launch }, &params) }
     }
