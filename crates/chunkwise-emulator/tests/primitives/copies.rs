@@ -1,4 +1,4 @@
-//! Wide stores, `cp.async` and TMA.
+//! Wide accesses, `cp.async` and TMA.
 
 use chunkwise_cuda::{Launch, Swizzle};
 
@@ -14,6 +14,13 @@ pub fn wide_stores_are_made_only_where_wanted(rig: &Rig) {
     let is_stored = |i: u32| (i / 8) & [1, 1, 1, 1, 2, 2, 4, 0][i as usize % 8] != 0;
     let expected: Vec<u32> = (0..64).map(|i| if is_stored(i) { i % 8 } else { u32::MAX }).collect();
     assert_same("words", &out.read(), &expected);
+}
+
+pub fn wide_loads_keep_their_words_in_order(rig: &Rig) {
+    let (input, out) = (rig.buffer(&Vec::from_iter(0..12u32)), rig.output::<u32>(12));
+    let params = Params::new(&[input.data, out.data], &[]);
+    rig.launch(&kernel!("copies", "wide_loads"), Launch::new(1, 3, 0), params);
+    assert_same("words", &out.read(), &[8, 9, 10, 11, 4, 5, 6, 7, 0, 1, 2, 3]);
 }
 
 pub fn cp_async_copies_and_fills_with_zeros(rig: &Rig) {

@@ -25,6 +25,7 @@ macro_rules! cases {
             threads::a_cluster_sends_arrives_and_multicasts,
             threads::a_dependent_launch_sees_the_earlier_kernel,
             copies::wide_stores_are_made_only_where_wanted,
+            copies::wide_loads_keep_their_words_in_order,
             copies::cp_async_copies_and_fills_with_zeros,
             copies::tma_loads_swizzle_and_fill_with_zeros,
             copies::tma_stores_undo_the_swizzle_and_clip,

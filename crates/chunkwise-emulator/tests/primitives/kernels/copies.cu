@@ -10,6 +10,12 @@ extern "C" __global__ void wide_stores(const __grid_constant__ Params params) {
     ptx::store_global<1>(words + 6, {6}, thread & 4);
 }
 
+// Reverses the 16-byte pieces of buffer 0 into buffer 1.
+extern "C" __global__ void wide_loads(const __grid_constant__ Params params) {
+    using Piece = Vector<u32, 4>;
+    params.buffer<Piece>(1)[threadIdx.x] = ptx::load_once(params.buffer<Piece>(0) + (blockDim.x - 1 - threadIdx.x));
+}
+
 // Thread t copies 32 bytes as 16 (of which it reads t % 17), 8 and 4 and 4, in two groups.
 extern "C" __global__ void thread_copies(const __grid_constant__ Params params) {
     uint4* shared = ptx::shared_memory<uint4[128]>();
