@@ -11,6 +11,7 @@ from chunkwise._norm import gated_rms_norm
 from chunkwise._patch import Patch, patch_transformers
 from chunkwise._projection import interleaved_linear
 from chunkwise._sampling import min_p_renorm, sample
+from chunkwise._step import decode_step
 from chunkwise._trace import Call, trace
 
 __all__ = [
@@ -19,6 +20,7 @@ __all__ = [
     "Patch",
     "Pool",
     "causal_conv",
+    "decode_step",
     "gated_rms_norm",
     "interleaved_linear",
     "linear_attention",

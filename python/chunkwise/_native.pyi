@@ -65,6 +65,27 @@ def causal_conv(
 def causal_conv_backward(
     arguments: _ConvArguments, d_out: Tensor, d_final_state: Tensor | None, wanted: Sequence[bool]
 ) -> list[Tensor | None] | None: ...
+def decode_step(
+    x: Tensor,
+    conv_weight: Tensor,
+    output_gate: Tensor,
+    conv_state: Pool,
+    state: Pool,
+    conv_bias: Tensor | None,
+    conv_activation: str | None,
+    log_decay: Tensor | None,
+    beta: Tensor | None,
+    scale: float | None,
+    normalize_qk: bool,
+    qk_eps: float,
+    gate: Gate | None,
+    beta_sigmoid_scale: float | None,
+    cu_seqlens: Tensor | None,
+    norm_weight: Tensor | None,
+    norm_activation: str,
+    norm_eps: float,
+    out: Tensor | None,
+) -> Tensor: ...
 def gated_rms_norm(
     x: Tensor, gate: Tensor, weight: Tensor | None, activation: str, eps: float, out: Tensor | None
 ) -> Tensor | None: ...

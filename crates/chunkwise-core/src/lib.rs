@@ -15,6 +15,7 @@ pub mod sampling;
 mod sequences;
 mod spec;
 mod state;
+pub mod step;
 mod strided;
 mod view;
 

@@ -194,7 +194,7 @@ impl NormInputs {
         Ok(inputs)
     }
 
-    fn read(&self) -> [Named<'_>; 3] {
+    pub(crate) fn read(&self) -> [Named<'_>; 3] {
         [("x", Some(&self.x)), ("gate", Some(&self.gate)), ("weight", self.weight.as_ref())]
     }
 

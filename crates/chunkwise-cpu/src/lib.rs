@@ -11,6 +11,7 @@ mod processor;
 mod projection;
 mod rows;
 mod sampling;
+mod step;
 mod tasks;
 mod threads;
 mod transpose;

@@ -11,12 +11,14 @@ mod copy;
 mod gpu;
 mod kernel;
 mod norm;
+mod operand;
 mod params;
 mod partials;
 mod projection;
 pub mod runtime;
 mod sampling;
 mod sources;
+mod step;
 mod tensor_map;
 
 pub use catalogue::catalogue;

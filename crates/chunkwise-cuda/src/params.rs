@@ -3,6 +3,18 @@
 
 use chunkwise_core::{DType, Sequences, States, Strided};
 
+/// A type as the kernels' `DType`.
+pub(crate) fn dtype_code(dtype: DType) -> i32 {
+    match dtype {
+        DType::F32 => 1,
+        DType::BF16 => 2,
+        DType::F16 => 3,
+        DType::I32 => 4,
+        DType::I64 => 5,
+        other => unreachable!("validation lets no {other} tensor reach a kernel"),
+    }
+}
+
 /// `Tensor<RANK>`: a tensor whose type and strides are known at run time only.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
@@ -18,14 +30,7 @@ impl<const RANK: usize> TensorParam<RANK> {
         let Some(tensor) = tensor.into() else {
             return Self { data: std::ptr::null_mut(), strides: [0; RANK], dtype: 0 };
         };
-        let dtype = match tensor.dtype() {
-            DType::F32 => 1,
-            DType::BF16 => 2,
-            DType::F16 => 3,
-            DType::I32 => 4,
-            DType::I64 => 5,
-            other => unreachable!("validation lets no {other} tensor reach a kernel"),
-        };
+        let dtype = dtype_code(tensor.dtype());
         let strides = std::array::from_fn(|axis| tensor.strides()[axis] as i64);
         Self { data: tensor.data(), strides, dtype }
     }

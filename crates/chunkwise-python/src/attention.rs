@@ -11,14 +11,14 @@ use crate::state::StateArgument;
 use crate::torch::Object;
 
 /// The fields of a Python `Gate`.
-struct GateArgument<'py> {
+pub struct GateArgument<'py> {
     a_log: Object<'py>,
     dt_bias: Object<'py>,
     lower_bound: Option<f32>,
 }
 
 impl<'py> GateArgument<'py> {
-    fn new(call: &Call<'py>, gate: &Object<'py>) -> Result<Self> {
+    pub fn new(call: &Call<'py>, gate: &Object<'py>) -> Result<Self> {
         let py = gate.py();
         if !gate.is_instance(call.torch.gate_class.bind(py))? {
             return Err(wrong_class("gate", "a chunkwise.Gate", gate));
@@ -31,7 +31,7 @@ impl<'py> GateArgument<'py> {
         })
     }
 
-    fn borrow(&self, call: &Call<'py>) -> Result<Gate<'_>> {
+    pub fn borrow(&self, call: &Call<'py>) -> Result<Gate<'_>> {
         let mut gate = Gate::new(call.input("a_log", &self.a_log)?);
         gate.dt_bias = call.optional("dt_bias", &self.dt_bias)?;
         gate.lower_bound = self.lower_bound;

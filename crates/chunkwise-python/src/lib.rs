@@ -13,6 +13,7 @@ mod norm;
 mod projection;
 mod sampling;
 mod state;
+mod step;
 mod tensor;
 mod threads;
 mod torch;
@@ -35,6 +36,8 @@ mod native {
     use crate::projection::{interleaved_linear, projection_is_tuned};
     #[pymodule_export]
     use crate::sampling::{min_p_renorm, sample};
+    #[pymodule_export]
+    use crate::step::decode_step;
     #[pymodule_export]
     use crate::threads::note_fork;
     #[pymodule_export]

@@ -42,15 +42,23 @@ impl<'py> StateArgument<'py> {
     pub fn borrow(&self, call: &Call<'py>) -> Result<Option<State<'_>>> {
         match self {
             Self::Start(start) => Ok(call.optional("state", start)?.map(State::Start)),
+            Self::Pool { .. } => Ok(Some(State::Pool(self.pool(call, "state")?))),
+        }
+    }
+
+    /// Borrows the argument `name`, which must be a pool.
+    pub fn pool(&self, call: &Call<'py>, name: &'static str) -> Result<Pool<'_>> {
+        match self {
+            Self::Start(other) => Err(wrong_class(name, "a chunkwise.Pool", other)),
             Self::Pool { states, tables: [read, write, after], null_slot } => {
-                let view = call.in_place("state", states)?;
+                let view = call.in_place(name, states)?;
                 let mut pool =
-                    Pool::new(view.ok_or_else(|| wrong_class("state", "a torch.Tensor", states))?);
+                    Pool::new(view.ok_or_else(|| wrong_class(name, "a torch.Tensor", states))?);
                 pool.read = call.optional("read", read)?;
                 pool.write = call.optional("write", write)?;
                 pool.after = call.optional("after", after)?;
                 pool.null_slot = *null_slot;
-                Ok(Some(State::Pool(pool)))
+                Ok(pool)
             }
         }
     }

@@ -14,6 +14,7 @@ pub mod norm;
 pub mod projection;
 pub mod sampling;
 pub mod scalar;
+pub mod step;
 
 pub use array::Array;
 pub use deviation::Deviation;

@@ -13,6 +13,7 @@ mod norm;
 mod plan;
 mod projection;
 mod sampling;
+mod step;
 mod tensor;
 
 pub use attention::{
@@ -23,6 +24,7 @@ pub use chunkwise_core::conv::{ConvActivation, ConvGradients, ConvOptions, Leadi
 pub use chunkwise_core::norm::{NormActivation, NormGradients, NormOptions};
 pub use chunkwise_core::projection::{Interleaving, ProjectionOptions};
 pub use chunkwise_core::sampling::{MinPOptions, PerRow, SampleOptions};
+pub use chunkwise_core::step::StepOptions;
 pub use chunkwise_core::{
     DType, Device, Element, Error, Executor, Pool, Report, Result, State, TensorSpec, View, ViewMut,
 };
@@ -33,4 +35,5 @@ pub use norm::{GatedRmsNorm, GatedRmsNormBackward, gated_rms_norm, gated_rms_nor
 pub use plan::{Context, Plan};
 pub use projection::{InterleavedLinear, interleaved_linear};
 pub use sampling::{MinPRenorm, Sample, min_p_renorm, sample};
+pub use step::{DecodeStep, decode_step};
 pub use tensor::Tensor;

@@ -100,19 +100,6 @@ pub fn any_head_size(target: &Target) {
     }
 }
 
-pub fn decode_steps(target: &Target) {
-    for (decay, tokens) in DECAYS.into_iter().zip([2, 4, 1, 1]) {
-        for (dtype, delta) in [(BF16, true), (F32, false)] {
-            let recipe = Recipe { batch: 2, tokens, decay, dtype, delta, ..Recipe::default() };
-            let mut case = Recipe { fused: true, ..recipe }.draw();
-            case.check(target);
-            case.state.layout = Layout::dense().transposed(2, 3);
-            case.final_state = Some(case.state.clone());
-            case.check(target);
-        }
-    }
-}
-
 pub fn empty_calls(target: &Target) {
     Recipe { batch: 0, ..Recipe::default() }.draw().check(target);
     for (lengths, padding) in [(&[][..], 0), (&[], 70), (&[0, 0], 0), (&[0], 70)] {

@@ -2,6 +2,7 @@
 
 mod backward;
 mod case;
+mod decode;
 mod family;
 mod gradients;
 mod isolation;
@@ -10,6 +11,7 @@ mod numerics;
 mod pools;
 mod recipe;
 
+use decode::*;
 use family::*;
 use isolation::*;
 use layouts::*;
@@ -28,6 +30,9 @@ chunkwise_conformance::on_every_target!(
     every_member_of_the_family,
     any_head_size,
     decode_steps,
+    decoding_changes_a_state_s_type_and_orientation,
+    packed_decoding_keeps_sequences_apart,
+    decoding_clamps_offsets_out_of_range,
     empty_calls,
     more_rows_than_a_grid_axis,
     drawn_mixtures_of_options,

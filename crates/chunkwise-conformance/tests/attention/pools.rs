@@ -88,8 +88,8 @@ impl Tables {
     }
 }
 
-/// Three sequences: prefill beside decode, decode alone, a few draft tokens, and a small variant.
-fn three_sequences() -> [Case; 4] {
+/// Three sequences: prefill beside decode, decode alone, a few draft tokens, and small variants.
+fn three_sequences() -> [Case; 5] {
     let recipe = Recipe { heads: [1, 1], ..Recipe::default() };
     let small =
         Recipe { dtype: F32, dims: [20, 36], decay: Decay::PerChannel, ..Recipe::default() };
@@ -97,7 +97,8 @@ fn three_sequences() -> [Case; 4] {
         recipe.clone().packed(&[130, 1, 70], 2).draw(),
         Recipe { batch: 3, tokens: 1, ..Recipe::default() }.draw(),
         Recipe { batch: 3, tokens: 4, fused: true, ..recipe }.draw(),
-        small.packed(&[70, 0, 3], 0).draw(),
+        small.clone().packed(&[70, 0, 3], 0).draw(),
+        small.packed(&[2, 0, 5], 1).draw(),
     ]
 }
 

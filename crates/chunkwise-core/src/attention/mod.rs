@@ -234,7 +234,7 @@ impl AttentionInputs {
         ]
     }
 
-    fn read(&self) -> Vec<Named<'_>> {
+    pub(crate) fn read(&self) -> Vec<Named<'_>> {
         let offsets = [("cu_seqlens", self.sequences.offsets.as_ref())];
         [&self.floats()[..], &self.states.read(), &offsets].concat()
     }

@@ -220,7 +220,7 @@ impl ConvInputs {
     }
 
     /// Every tensor that is only read.
-    fn read(&self) -> [Named<'_>; 10] {
+    pub(crate) fn read(&self) -> [Named<'_>; 10] {
         let ([x, weight, bias, residual], [state, read, write, after]) =
             (self.floats(), self.states.read());
         let offsets = ("cu_seqlens", self.sequences.offsets.as_ref());

@@ -17,8 +17,6 @@ struct Params {
 };
 static_assert(sizeof(Params) == kParamBytes);
 
-constexpr int kWeighUnroll = 1;
-
 struct Weigher {
     float scale;  // from a difference of logits to the binary logarithm of a ratio of probabilities
     float min_p;
@@ -53,7 +51,7 @@ struct Weigher {
     // This lane's share of the weight of `run`.
     __device__ u64 weight(const Part& part, Run run) const {
         u64 sum = 0;
-        part.for_each<kWeighUnroll>(run, [&](u32, const Piece& piece) {
+        part.for_each<1>(run, [&](u32, const Piece& piece) {
             if (!may_weigh(Part::maximum(piece))) return;
 #pragma unroll
             for (int i = 0; i < kPieceLen; ++i) sum += weight(ptx::to_float(piece.at[i]));

@@ -2,6 +2,7 @@
 
 mod backward;
 mod chunked;
+pub(crate) mod decode;
 mod division;
 mod general;
 mod hopper;
@@ -13,6 +14,7 @@ use chunkwise_core::attention::AttentionProblem;
 use chunkwise_core::{Backend, Error, Plan, Result};
 
 use self::chunked::Chunked;
+use self::decode::Decode;
 use self::general::General;
 use self::hopper::Hopper;
 use self::recurrent::Recurrent;
@@ -31,6 +33,9 @@ impl Backend<AttentionProblem> for Cuda<'_> {
             let expected = format!("[B, T, HV, V] with HV up to {MAX_HEADS} on a GPU");
             return Err(Error::shape("v", expected, inputs.v.shape()));
         }
+        if let Some(decode) = Decode::new(self, &problem) {
+            return Ok(Box::new(decode));
+        }
         let sequences = &inputs.sequences;
         let is_decode = sequences.batch * sequences.tokens <= sequences.count;
         // The choice of a kernel changes bits, so a batch-invariant call ignores the lengths.
@@ -47,7 +52,7 @@ impl Backend<AttentionProblem> for Cuda<'_> {
 }
 
 pub(crate) fn catalogue(arch: Arch) -> Vec<Kernel> {
-    let mut kernels: Vec<Kernel> = recurrent::catalogue().collect();
+    let mut kernels: Vec<Kernel> = recurrent::catalogue().chain(decode::catalogue()).collect();
     kernels.extend(general::catalogue(arch).chain([copy::kernel()]));
     kernels.extend(split::catalogue());
     if arch == Arch::HOPPER {

@@ -9,4 +9,8 @@ CW_TWIN void wait_for_earlier_kernels() { hook_wait_for_earlier_kernels(); }
 
 inline void allow_next_kernel() {}
 
+CW_UNCHECKED __attribute__((noinline)) inline i32 peek(const i32* source) { return *source; }
+
+inline void prefetch(const void*) {}
+
 }  // namespace ptx

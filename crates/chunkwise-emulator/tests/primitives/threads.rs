@@ -84,10 +84,14 @@ pub fn a_cluster_sends_arrives_and_multicasts(rig: &Rig) {
 }
 
 pub fn a_dependent_launch_sees_the_earlier_kernel(rig: &Rig) {
-    let values = rig.buffer(&[0u32; 32]);
-    for bit in [1, 0, 1, 1] {
+    let (values, bits) = (rig.buffer(&[0u32; 32]), rig.buffer(&[1u32, 0, 1, 1]));
+    for step in 0..4 {
         let launch = Launch { programmatic: true, ..Launch::new(1, 32, 0) };
-        rig.launch(&kernel!("threads", "dependent"), launch, Params::new(&[values.data], &[bit]));
+        rig.launch(
+            &kernel!("threads", "dependent"),
+            launch,
+            Params::new(&[values.data, bits.data], &[step]),
+        );
     }
     assert_eq!(values.read(), [0b1011; 32]);
 }

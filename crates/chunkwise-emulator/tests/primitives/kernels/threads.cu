@@ -135,8 +135,10 @@ extern "C" __global__ void clustered(const __grid_constant__ Params params) {
 }
 
 extern "C" __global__ void dependent(const __grid_constant__ Params params) {
+    u32& value = params.buffer<u32>(0)[threadIdx.x];
+    const i32 bit = ptx::peek(params.buffer<i32>(1) + params.numbers[0]);
+    ptx::prefetch(&value);
     ptx::allow_next_kernel();
     ptx::wait_for_earlier_kernels();
-    u32& value = params.buffer<u32>(0)[threadIdx.x];
-    value = 2 * value + params.numbers[0];
+    value = 2 * value + bit;
 }

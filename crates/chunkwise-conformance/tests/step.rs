@@ -1,0 +1,313 @@
+//! A layer's decoding step, on every back end.
+
+use chunkwise_conformance::{
+    Array, Layout, Random, Target, Tensor, Tolerance, assert_close, assert_same_bits,
+    on_every_target, rounded,
+};
+use chunkwise_core::DType::{BF16, F16, F32, I32, I64};
+use chunkwise_core::attention::Gate;
+use chunkwise_core::conv::ConvActivation;
+use chunkwise_core::norm::NormActivation;
+use chunkwise_core::step::{StepInputs, StepOptions};
+use chunkwise_core::{DType, Pool, Report};
+use chunkwise_cuda::Arch;
+use chunkwise_reference::attention::{self, Attention};
+use chunkwise_reference::conv::Conv;
+use chunkwise_reference::norm::Norm;
+use chunkwise_reference::step::Step;
+
+const SLOTS: usize = 7;
+
+/// How one pool is held, and its tables. `write` and `after` are `[N, stores]`.
+#[derive(Clone, Debug)]
+struct Tables {
+    dtype: DType,
+    layout: Layout,
+    index_type: DType,
+    read: Vec<i64>,
+    write: Vec<i64>,
+    after: Option<Vec<i64>>,
+}
+
+fn slot(index: i64) -> Option<usize> {
+    usize::try_from(index).ok().filter(|&slot| slot < SLOTS)
+}
+
+impl Tables {
+    /// Each sequence's starting state, and a pool in which the slots that none reads hold NaN.
+    fn draw(&self, random: &mut Random, state: &[usize]) -> (Array, Array) {
+        let with_count = |count| [&[count], state].concat();
+        let mut starts = rounded(&random.normal(&with_count(self.read.len())), self.dtype);
+        let mut pool = Array::full(&with_count(SLOTS), f64::NAN);
+        for (sequence, &index) in self.read.iter().enumerate() {
+            match slot(index) {
+                Some(slot) => pool.at_mut(&[slot]).copy_from_slice(starts.at(&[sequence])),
+                None => starts.at_mut(&[sequence]).fill(0.0),
+            }
+        }
+        (starts, pool)
+    }
+
+    /// The sequence, the slot and the tokens before it, of each store.
+    fn stores(&self) -> impl Iterator<Item = (usize, usize, usize)> {
+        self.write.iter().enumerate().filter_map(|(entry, &index)| {
+            let after = self.after.as_ref().map_or(usize::MAX, |x| x[entry].max(0) as usize);
+            Some((entry * self.read.len() / self.write.len(), slot(index)?, after))
+        })
+    }
+
+    fn is_padding(&self, sequence: usize) -> bool {
+        slot(self.read[sequence]).is_none() && self.stores().all(|store| store.0 != sequence)
+    }
+
+    fn put<'t>(&self, target: &'t Target, pool: &Array) -> (Tensor<'t>, [Option<Tensor<'t>>; 3]) {
+        let shape = [self.read.len(), self.write.len() / self.read.len()];
+        let tables = [(Some(&self.read), 1), (Some(&self.write), 2), (self.after.as_ref(), 2)]
+            .map(|(table, axes)| table.map(|x| target.indices(x, &shape[..axes], self.index_type)));
+        (target.input(pool, self.dtype, &self.layout), tables)
+    }
+}
+
+fn borrow<'a>((states, tables): &'a mut (Tensor<'_>, [Option<Tensor<'_>>; 3])) -> Pool<'a> {
+    let mut pool = Pool::new(states.view_mut());
+    [pool.read, pool.write, pool.after] = tables.each_ref().map(|x| x.as_ref().map(Tensor::view));
+    pool
+}
+
+#[derive(Clone, Debug)]
+struct Case {
+    tokens: usize,
+    cu_seqlens: Option<Vec<usize>>,
+    /// H and HV.
+    heads: [usize; 2],
+    /// K and V.
+    dims: [usize; 2],
+    /// W and L.
+    taps: [usize; 2],
+    dtype: DType,
+    /// Gated DeltaNet as Qwen has it, or else every option the other way.
+    usual: bool,
+    conv_pool: Tables,
+    pool: Tables,
+}
+
+impl Case {
+    /// Small heads, whose last slice of columns is partly empty.
+    fn new(tokens: usize, read: &[i64], write: &[i64], after: Option<&[i64]>) -> Self {
+        let tables = |dtype, layout| Tables {
+            dtype,
+            layout,
+            index_type: I32,
+            read: read.into(),
+            write: write.into(),
+            after: after.map(Vec::from),
+        };
+        Self {
+            tokens,
+            cu_seqlens: None,
+            heads: [2, 4],
+            dims: [24, 40],
+            taps: [4, 3],
+            dtype: BF16,
+            usual: true,
+            conv_pool: tables(BF16, Layout::dense().transposed(1, 2)),
+            pool: tables(F32, Layout::dense().transposed(2, 3).padded(0, 16)),
+        }
+    }
+
+    /// The call, and the two pools before it.
+    fn draw(&self) -> (Step, [Array; 2]) {
+        let Self { tokens, heads: [key_heads, heads], dims: [key_dim, value_dim], usual, .. } =
+            *self;
+        let batch = if self.cu_seqlens.is_some() { 1 } else { self.pool.read.len() };
+        let (keys, values) =
+            ([batch, tokens, key_heads, key_dim], [batch, tokens, heads, value_dim]);
+        let channels = 2 * key_heads * key_dim + heads * value_dim;
+        let random = &mut Random::new(3);
+        let (conv_starts, conv_pool) = self.conv_pool.draw(random, &[channels, self.taps[1]]);
+        let (starts, pool) = self.pool.draw(random, &[heads, key_dim, value_dim]);
+        let mut normal = |shape: &[usize]| rounded(&random.normal(shape), self.dtype);
+
+        let mut conv =
+            Conv::new(normal(&[batch, tokens, channels]), normal(&[channels, self.taps[0]]));
+        (conv.silu, conv.bias) = (usual, (!usual).then(|| normal(&[channels])));
+        (conv.cu_seqlens, conv.state) = (self.cu_seqlens.clone(), Some(conv_starts));
+        let [q, k, v] = [keys, keys, values].map(|shape| Array::zeros(&shape));
+        let mut attention = Attention::new(q, k, v);
+        (attention.cu_seqlens, attention.state) = (self.cu_seqlens.clone(), Some(starts));
+        if usual {
+            let (a_log, dt_bias) = (normal(&[heads]).map(|x| -x.abs()), Some(normal(&[heads])));
+            attention.gate = Some(attention::Gate { a_log, dt_bias, lower_bound: None });
+            attention.log_decay = Some(normal(&values[..3]));
+            attention.beta = Some(normal(&values[..3]));
+            (attention.norm_eps, attention.beta_sigmoid_scale) = (Some(1e-6), Some(1.0));
+        } else {
+            attention.log_decay = Some(normal(&[batch, tokens, heads, key_dim]).map(|x| -x.abs()));
+        }
+        let (gate, weight) = (normal(&values), usual.then(|| normal(&[value_dim])));
+        let norm = Norm { x: Array::zeros(&values), gate, weight, silu: usual, eps: 1e-3 };
+        (Step { conv, attention, norm }, [conv_pool, pool])
+    }
+
+    /// The output, and the two pools after the call.
+    fn run(&self, target: &Target, step: &Step, pools: &[Array; 2]) -> ([Array; 3], Report) {
+        println!("{self:?}");
+        let Step { conv, attention, norm } = step;
+        let put = |values: &Array| target.input(values, self.dtype, &Layout::dense().padded(0, 8));
+        let [x, weight, output_gate] = [&conv.x, &conv.weight, &norm.gate].map(put);
+        let gate = attention.gate.as_ref();
+        let given = [
+            conv.bias.as_ref(),
+            attention.log_decay.as_ref(),
+            attention.beta.as_ref(),
+            gate.map(|gate| &gate.a_log),
+            gate.and_then(|gate| gate.dt_bias.as_ref()),
+            norm.weight.as_ref(),
+        ]
+        .map(|values| values.map(put));
+        let [bias, log_decay, beta, a_log, dt_bias, norm_weight] =
+            given.each_ref().map(|x| x.as_ref().map(Tensor::view));
+        let offsets = self.cu_seqlens.as_ref().map(|offsets| {
+            target.indices(
+                &Vec::from_iter(offsets.iter().map(|&x| x as i64)),
+                &[offsets.len()],
+                I32,
+            )
+        });
+
+        let mut options = StepOptions::default();
+        (options.conv_bias, options.norm.weight) = (bias, norm_weight);
+        (options.attention.log_decay, options.attention.beta) = (log_decay, beta);
+        options.attention.gate = a_log.map(Gate::new);
+        options.attention.gate.iter_mut().for_each(|gate| gate.dt_bias = dt_bias);
+        options.attention.normalize_qk = self.usual;
+        options.attention.beta_sigmoid_scale = self.usual.then_some(1.0);
+        options.attention.cu_seqlens = offsets.as_ref().map(Tensor::view);
+        options.norm.eps = norm.eps as f32;
+        if !self.usual {
+            options.conv_activation = ConvActivation::Identity;
+            options.norm.activation = NormActivation::Sigmoid;
+        }
+        let mut conv_pool = self.conv_pool.put(target, &pools[0]);
+        let mut pool = self.pool.put(target, &pools[1]);
+        let mut out = target.output(norm.gate.shape(), self.dtype, &Layout::dense().padded(2, 8));
+        let (conv_state, state) = (borrow(&mut conv_pool), borrow(&mut pool));
+        let inputs = StepInputs::new(
+            x.view(),
+            weight.view(),
+            output_gate.view(),
+            conv_state,
+            state,
+            options,
+        );
+        let problem = inputs.unwrap().with_output(out.view_mut()).unwrap();
+        // SAFETY: it was just validated, from tensors of this target that outlive the call.
+        let report = unsafe { target.run(problem) };
+        ([out.read(), conv_pool.0.read(), pool.0.read()], report)
+    }
+
+    /// Requires the reference's output and stores, and that other slots keep their bits.
+    fn check(&self, target: &Target) -> Report {
+        let (mut step, [mut conv_pool, pool]) = self.draw();
+        let spans = step.conv.spans();
+        let tokens_of = |n: usize| spans[n].1.clone().map(move |token| (n, token));
+        let mut mixed = rounded(&step.conv.forward().0, self.dtype);
+        let skipped = (0..spans.len()).filter(|&n| self.conv_pool.is_padding(n));
+        for (sequence, token) in skipped.flat_map(tokens_of) {
+            mixed.at_mut(&[spans[sequence].0, token]).fill(0.0);
+            step.conv.x.at_mut(&[spans[sequence].0, token]).fill(f64::NAN);
+        }
+        let attention = step.attention_on(&mixed);
+        let limit = |n| if self.pool.is_padding(n) { 0 } else { usize::MAX };
+        let expected = step.output_of(rounded(&attention.forward_for(limit).0, self.dtype));
+
+        let ([out, conv_left, mut left], report) =
+            self.run(target, &step, &[conv_pool.clone(), pool.clone()]);
+        let tolerance = Tolerance::attention(self.dtype);
+        assert_close("output", &out, &expected, tolerance);
+        for (sequence, slot, after) in self.conv_pool.stores() {
+            let state = step.conv.state_after(sequence, after.min(spans[sequence].1.len()));
+            conv_pool.at_mut(&[slot]).copy_from_slice(&state);
+        }
+        assert_same_bits("the first pool", &conv_left, &rounded(&conv_pool, self.conv_pool.dtype));
+        for (sequence, slot, after) in self.pool.stores() {
+            let expected = attention.forward_for(|_| after).1.slice(0, sequence..sequence + 1);
+            let tolerance = tolerance.or(Tolerance::attention(self.pool.dtype));
+            assert_close("a store", &left.slice(0, slot..slot + 1), &expected, tolerance);
+            left.at_mut(&[slot]).copy_from_slice(pool.at(&[slot]));
+        }
+        assert_same_bits("the slots that are not written", &left, &pool);
+        report
+    }
+
+    #[track_caller]
+    fn check_fused(&self, target: &Target) {
+        let has_clusters = target.facts().is_some_and(|facts| facts.arch >= Arch::HOPPER);
+        assert_eq!(self.check(target).kernel == "step_fused", has_clusters);
+    }
+}
+
+fn a_layer_of_real_size_in_place(target: &Target) {
+    Case { dims: [128, 128], ..Case::new(1, &[5, 0], &[5, 0], None) }.check_fused(target);
+}
+
+fn resumed_fresh_padding_and_read_only_rows(target: &Target) {
+    for tokens in [1, 3] {
+        let mut case = Case::new(tokens, &[6, -1, -1, 2, 0], &[6, -1, 4, 5, -1], None);
+        case.check_fused(target);
+        // Each pool has tables of its own.
+        case.conv_pool.read.rotate_left(2);
+        case.conv_pool.write.rotate_left(2);
+        case.check_fused(target);
+    }
+}
+
+fn a_slot_for_each_draft_token(target: &Target) {
+    let after = [0, 2, 8, 5, 99, 1];
+    Case::new(8, &[0, 5], &[3, 0, 1, 5, 6, -1], Some(&after)).check_fused(target);
+}
+
+fn every_option_the_other_way(target: &Target) {
+    let mut case = Case::new(5, &[1, 2], &[1, 3], Some(&[4, 5]));
+    (case.heads, case.dims, case.taps) = ([1, 3], [132, 36], [3, 5]);
+    (case.dtype, case.usual, case.pool.index_type) = (F32, false, I64);
+    (case.conv_pool.dtype, case.conv_pool.layout) = (F16, Layout::dense().offset(1));
+    (case.pool.dtype, case.pool.layout) = (BF16, Layout::dense());
+    case.check_fused(target);
+}
+
+fn the_largest_clusters(target: &Target) {
+    if target.facts().is_none_or(|facts| facts.arch == Arch::HOPPER) && !target.is_emulated() {
+        for heads in [[2, 6], [2, 8]] {
+            Case { heads, dims: [128; 2], ..Case::new(2, &[1, 2], &[1, 2], None) }
+                .check_fused(target);
+        }
+    }
+}
+
+fn what_one_launch_cannot_take_runs_in_stages(target: &Target) {
+    let tables = |tokens| Case::new(tokens, &[6, -1, 1], &[6, 2, 1], None);
+    for case in [tables(0), tables(9), Case { cu_seqlens: Some(vec![0, 2, 2, 5]), ..tables(7) }] {
+        assert_eq!(case.check(target).kernel, "step_in_stages");
+    }
+}
+
+/// The CPU refuses such slots.
+fn slots_out_of_range_are_null(target: &Target) {
+    if !target.is_cpu() {
+        let write = [1, i64::MAX, (1 << 32) + 3];
+        let mut case = Case::new(2, &[7, 1 << 32, 2], &write, Some(&[-4, 1, 1 << 40]));
+        (case.conv_pool.index_type, case.pool.index_type) = (I64, I64);
+        case.check_fused(target);
+    }
+}
+
+on_every_target!(
+    a_layer_of_real_size_in_place,
+    resumed_fresh_padding_and_read_only_rows,
+    a_slot_for_each_draft_token,
+    every_option_the_other_way,
+    the_largest_clusters,
+    what_one_launch_cannot_take_runs_in_stages,
+    slots_out_of_range_are_null,
+);

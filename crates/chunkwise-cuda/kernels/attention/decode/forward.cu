@@ -1,0 +1,108 @@
+// Linear attention of every kind for a few tokens a sequence, in f32. The state is read and written once.
+//
+// Grid: one block per (sequence, value head, slice of 32 value columns).
+#include "attention/decode/slice.cuh"
+#include "ptx/shared.cuh"
+
+struct Params {
+    Recurrence recurrence;
+    Operand<4> q, k, v, out;
+    Operand<1> offsets;  // absent for one sequence per row
+    Divisor slices;      // per value head
+    Divisor value_heads;
+    Divisor group;  // value heads per key head
+    u32 sequences;
+    u32 tokens;
+    bool prefetches;  // whether to ask L2 for the states while the kernel before this one still runs
+};
+static_assert(sizeof(SliceStorage) <= kSharedBytes && sizeof(Params) == kParamBytes);
+
+struct Task {
+    const Params& p;
+    u32 sequence, head, first_column;
+    u32 row, start, len;
+
+    __device__ explicit Task(const Params& p) : p(p), sequence(blockIdx.x) {
+        first_column = p.slices.split_off(sequence) * kColumns;
+        head = p.value_heads.split_off(sequence);
+        row = sequence, start = 0, len = p.tokens;
+    }
+
+    // The tokens between two offsets, which the host could not check.
+    __device__ void find_span(u32 from, u32 to) {
+        const FetchedIndex first = p.offsets.fetch_index(0, from), last = p.offsets.fetch_index(0, to);
+        row = 0, start = first.clamped_to(p.tokens);
+        len = larger(last.clamped_to(p.tokens), start) - start;
+    }
+
+    __device__ void write(u32 token, u32 column, float value) const {
+        column += first_column;
+        if (column < p.recurrence.value_dim) p.out.store(value, row, token, head, column);
+    }
+
+    // Zeroes this sequence's share of the tokens that are in no sequence.
+    __device__ void zero_padding() {
+        find_span(0, p.sequences);
+#pragma unroll 1
+        for (u32 token = sequence; token < p.tokens; token += p.sequences) {
+            if (token - start >= len) write(token, threadIdx.x, 0.0f);
+        }
+    }
+};
+
+// This thread's elements of q, k and v.
+struct VectorReader {
+    const Task& task;
+    Fetched q = {}, k = {}, v = {};
+
+    __device__ void request(u32 token) {
+        const Params& p = task.p;
+        const u32 c = threadIdx.x, key_head = p.group.quotient(task.head), column = task.first_column + c;
+        if (c < p.recurrence.key_dim)
+            q = p.q.fetch(task.row, token, key_head, c), k = p.k.fetch(task.row, token, key_head, c);
+        if (c < kColumns && column < p.recurrence.value_dim) v = p.v.fetch(task.row, token, task.head, column);
+    }
+
+    __device__ void stage(StagedToken& token) const {
+        token.put_vectors(task.p.q.decode(q), task.p.k.decode(k), task.p.v.decode(v));
+    }
+};
+
+extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
+    attention_decode(const __grid_constant__ Params p) {
+    const SlotTables& tables = p.recurrence.tables;
+    Task task(p);
+    Slice slice(p.recurrence, ptx::shared_memory<SliceStorage>(), task.head, task.first_column);
+    if constexpr (kArch >= 90) {
+        if (p.prefetches) slice.prefetch(tables.likely_start(task.sequence));
+        ptx::wait_for_earlier_kernels();
+        ptx::allow_next_kernel();
+    }
+
+    const FetchedSlots fetched = tables.fetch(task.sequence);
+    if (p.offsets.present()) task.find_span(task.sequence, task.sequence + 1);
+    GateReader gates(p.recurrence, task.row, task.head);
+    VectorReader vectors = {task};
+    const auto request = [&](u32 t) {
+        if (t >= task.len) return;
+        vectors.request(task.start + t);
+        gates.request(task.start + t);
+    };
+    request(0);
+    const Slots slots = tables.decode(fetched, task.len);
+    slice.load(slots.start);
+    if (tables.pooled && slots.all_null()) {
+#pragma unroll 1
+        for (u32 t = threadIdx.x / kWarpSize; t < task.len; t += kWarps)
+            task.write(task.start + t, threadIdx.x % kWarpSize, 0.0f);
+    } else {
+        const auto stage = [&](u32 t, StagedToken& token) {
+            vectors.stage(token);
+            gates.stage(token);
+            request(t + 1);
+        };
+        slice.run(slots, task.len, stage,
+                  [&](u32 t, u32 column, float value) { task.write(task.start + t, column, value); });
+    }
+    if (p.offsets.present() && threadIdx.x < kColumns) task.zero_padding();
+}

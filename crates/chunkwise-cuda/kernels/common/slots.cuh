@@ -1,0 +1,68 @@
+// A pool's tables, for kernels whose time is latency: all of a sequence's entries are requested at once, and a warp
+// then holds one store in each lane. So a sequence has 32 stores at most. The twin is in `src/operand.rs`.
+//
+// The host cannot check slots that live on the GPU, so one that is out of range counts as null here.
+#pragma once
+#include "common/operand.cuh"
+#include "ptx/dependent.cuh"
+
+constexpr u32 kNullSlot = ~0u;
+
+// One sequence's. Every member function is for whole warps.
+struct Slots {
+    u32 start;
+    u32 target;  // of this lane's store
+    u32 after;   // likewise
+
+    // Whether there is nothing to read and nothing to write.
+    __device__ bool all_null() const { return __all_sync(kFullWarp, start == kNullSlot && target == kNullSlot); }
+
+    // Calls `store(slot, lane)` for each store whose lane wants it made.
+    template <class Store>
+    __device__ void for_each_store(bool wanted, Store store) const {
+#pragma unroll 1
+        for (u32 due = __ballot_sync(kFullWarp, wanted && target != kNullSlot); due != 0; due &= due - 1) {
+            const int lane = __ffs(due) - 1;
+            store(__shfl_sync(kFullWarp, target, lane), lane);
+        }
+    }
+};
+
+struct FetchedSlots {
+    FetchedIndex read, write, after;
+};
+
+// An absent table holds each sequence's own number, or for `after` its length.
+struct SlotTables {
+    Operand<1> read;
+    Operand<2> write;  // [N, stores]
+    Operand<2> after;
+    u32 readable;  // the slots of the source, or 0 without one
+    u32 writable;
+    u32 null_slot;
+    u32 stores;
+    bool pooled;
+
+    __device__ FetchedSlots fetch(u32 sequence) const {
+        const u32 store = lane() < stores ? lane() : 0;
+        return {read.fetch_index(sequence, sequence), write.fetch_index(sequence, sequence, store),
+                after.fetch_index(~0u >> 1, sequence, store)};
+    }
+
+    // For a sequence of `len` tokens.
+    __device__ Slots decode(const FetchedSlots& bits, u32 len) const {
+        return {checked(bits.read.or_null(), readable), checked(bits.write.or_null(), lane() < stores ? writable : 0),
+                bits.after.clamped_to(len)};
+    }
+
+    // A slot that is in range or null. It is the one that the sequence starts from, unless a kernel that is still
+    // running changes that.
+    __device__ u32 likely_start(u32 sequence) const {
+        return checked(read.present() ? ptx::peek(reinterpret_cast<const i32*>(read.address(sequence))) : sequence,
+                       readable);
+    }
+
+    __device__ u32 checked(u32 slot, u32 count) const { return slot < count && slot != null_slot ? slot : kNullSlot; }
+
+    __device__ static u32 lane() { return threadIdx.x % kWarpSize; }
+};

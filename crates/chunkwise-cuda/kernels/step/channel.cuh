@@ -1,0 +1,83 @@
+// One thread's channel of the convolution, through a step of a few tokens.
+//
+// Options: kWidth, kStateLen and kSilu; and the types T of x, Weight, and ConvState.
+#pragma once
+#include "common/sigmoid.cuh"
+#include "common/slots.cuh"
+#include "config.cuh"
+
+// The twin is in `src/step.rs`.
+struct Convolution {
+    Operand<3> x;
+    Operand<2> weight;
+    Operand<1> bias;
+    Operand<3> states;  // [slots, D, L]
+    SlotTables tables;
+};
+
+// A channel's starting state and then its tokens. Only its own thread uses it. The odd length spreads the banks.
+using History = float[(kStateLen + kMostTokens) | 1];
+
+class Channel {
+public:
+    __device__ Channel(const Convolution& p, History& history, u32 sequence, u32 index)
+        : p(p), history(history), sequence(sequence), index(index) {}
+
+    // Asks L2 for what `request_filter` and `request_state` would read.
+    __device__ void prefetch(u32 slot) const {
+        ptx::prefetch(p.weight.address(index));
+        if (p.bias.present()) ptx::prefetch(p.bias.address(index));
+        if (slot == kNullSlot) return;
+#pragma unroll
+        for (int i = 0; i < kStateLen; ++i) ptx::prefetch(p.states.address(slot, index, i));
+    }
+
+    __device__ void request_filter() {
+#pragma unroll
+        for (int tap = 0; tap < kWidth; ++tap) weight[tap] = p.weight.element<Weight>(index, tap);
+        if (p.bias.present()) bias = p.bias.fetch(index);
+    }
+
+    __device__ void request_token(u32 t) { next = p.x.element<T>(sequence, t, index); }
+
+    __device__ void request_state(u32 slot) {
+        if (slot == kNullSlot) return;
+#pragma unroll
+        for (int i = 0; i < kStateLen; ++i) start[i] = p.states.element<ConvState>(slot, index, i);
+    }
+
+    // The output for the token that was requested last, with the bits that the convolution's own kernels give.
+    __device__ float mix(u32 t) const {
+        if (t == 0) {
+#pragma unroll
+            for (int i = 0; i < kStateLen; ++i) history[i] = ptx::to_float(start[i]);
+        }
+        history[kStateLen + t] = ptx::to_float(next);
+        const float* taps = history + kStateLen + t - (kWidth - 1);
+        float sum = 0;
+#pragma unroll
+        for (int tap = 0; tap < kWidth; ++tap) sum = __fmaf_rn(taps[tap], ptx::to_float(weight[tap]), sum);
+        sum = __fadd_rn(sum, p.bias.decode(bias));
+        return ptx::to_float(ptx::round_to<T>(kSilu ? silu(sum) : sum));
+    }
+
+    // Makes every store, once all tokens are mixed. For whole warps.
+    __device__ void store(const Slots& slots, bool exists) const {
+        slots.for_each_store(true, [&](u32 slot, int lane) {
+            const u32 after = __shfl_sync(kFullWarp, slots.after, lane);
+            if (!exists) return;
+#pragma unroll
+            for (int i = 0; i < kStateLen; ++i)
+                store_rounded(&p.states.element<ConvState>(slot, index, i), history[after + i]);
+        });
+    }
+
+private:
+    const Convolution& p;
+    History& history;
+    u32 sequence, index;
+    Weight weight[kWidth] = {};
+    Fetched bias = {};
+    ConvState start[kStateLen] = {};
+    T next = {};
+};

@@ -1,0 +1,170 @@
+// A layer's decoding step in one launch: convolution, gates, recurrence and gated norm.
+//
+// Grid: one cluster per (sequence, key head), with a block for each slice of 32 columns of each of its value heads.
+// Every block convolves the key head's q and k for itself, thread c taking channel c of both. Its first warp also
+// convolves the slice's v, and its last one prepares the slice's output gate.
+//
+// The blocks meet once: each sends all others its sums of squared outputs, counted on their `received`. That completes
+// the norm, and tells that the convolution's state has been read by all, and may be overwritten.
+//
+// Options: kSlices per value head, kGroup value heads per key head, and those of the headers.
+#include "attention/decode/slice.cuh"
+#include "ptx/cluster.cuh"
+#include "step/channel.cuh"
+
+constexpr int kBlocks = kGroup * kSlices;
+
+struct Params {
+    Recurrence recurrence;
+    Convolution conv;
+    Operand<4> gate, out;
+    Operand<1> norm_weight;
+    Divisor key_heads;
+    u32 tokens;
+    float inverse_width;
+    float norm_eps;
+    bool gate_is_silu;
+    bool prefetches;  // whether to ask L2 for the states while the kernel before this one still runs
+};
+
+struct Shared {
+    SliceStorage slice;
+    ptx::Mbarrier received;
+    u64 squares[kMostTokens][kBlocks];
+    float outputs[kMostTokens][kColumns];  // of the attention
+    float factors[kMostTokens][kColumns];  // the norm's weight times the activated gate
+    History q[kThreads], k[kThreads], v[kColumns];
+};
+static_assert(sizeof(Shared) <= kSharedBytes && sizeof(Params) == kParamBytes);
+
+// A thread's place. Spare threads repeat the last channel or column, and their results are dropped.
+struct Place {
+    u32 rank, sequence, key_head, head, first_column;
+    u32 warp, lane, channel, column;
+    bool has_channel, has_column;
+
+    __device__ explicit Place(const Params& p)
+        : rank(blockIdx.x % kBlocks),
+          sequence(blockIdx.x / kBlocks),
+          warp(threadIdx.x / kWarpSize),
+          lane(threadIdx.x % kWarpSize) {
+        key_head = p.key_heads.split_off(sequence);
+        head = key_head * kGroup + rank / kSlices, first_column = rank % kSlices * kColumns;
+        channel = smaller(threadIdx.x, p.recurrence.key_dim - 1), has_channel = channel == threadIdx.x;
+        column = smaller(first_column + lane, p.recurrence.value_dim - 1), has_column = column == first_column + lane;
+    }
+};
+
+// One column of the output gate.
+struct OutputGate {
+    const Params& p;
+    const Place& at;
+    Fetched weight = {}, gate = {};
+
+    __device__ void request(u32 t) {
+        if (t == 0 && p.norm_weight.present()) weight = p.norm_weight.fetch(at.column);
+        gate = p.gate.fetch(at.sequence, t, at.head, at.column);
+    }
+
+    __device__ float factor() const {
+        const float x = p.gate.decode(gate), activated = p.gate_is_silu ? silu(x) : sigmoid(x);
+        return p.norm_weight.present() ? p.norm_weight.decode(weight) * activated : activated;
+    }
+};
+
+__device__ inline void open_exchange(const Params& p, Shared& shared) {
+    if (threadIdx.x == 0) {
+        ptx::mbarrier_init(shared.received, 1);
+        ptx::mbarrier_arrive_expecting(shared.received, p.tokens * sizeof(shared.squares[0]));
+        ptx::mbarrier_init_fence();
+    }
+    __syncwarp();
+    ptx::cluster_arrive();
+}
+
+__device__ inline void send_squares(const Params& p, const Place& at, Shared& shared) {
+    __syncthreads();
+    ptx::cluster_wait();
+#pragma unroll 1
+    for (u32 t = at.warp; t < p.tokens; t += kWarps) {
+        const float output = at.has_column ? shared.outputs[t][at.lane] : 0.0f;
+        float sum = output * output;
+#pragma unroll
+        for (int step = 1; step < kWarpSize; step *= 2) sum += __shfl_xor_sync(kFullWarp, sum, step);
+        if (at.lane < kBlocks)
+            ptx::cluster_send(shared.squares[t][at.rank], __float_as_uint(sum), shared.received, at.lane);
+    }
+}
+
+__device__ inline void write_outputs(const Params& p, const Place& at, const Shared& shared) {
+#pragma unroll 1
+    for (u32 t = at.warp; t < p.tokens; t += kWarps) {
+        float sum = 0;
+#pragma unroll
+        for (int slice = 0; slice < kSlices; ++slice)
+            sum += __uint_as_float(shared.squares[t][at.rank / kSlices * kSlices + slice]);
+        const float normalised = shared.outputs[t][at.lane] * ptx::reciprocal_sqrt(sum * p.inverse_width + p.norm_eps);
+        if (at.has_column) p.out.store(normalised * shared.factors[t][at.lane], at.sequence, t, at.head, at.column);
+    }
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm) step_fused(const __grid_constant__ Params p) {
+    Shared& shared = ptx::shared_memory<Shared>();
+    const Recurrence& recurrence = p.recurrence;
+    const Place at(p);
+    const bool mixes_values = at.warp == 0, gates_outputs = at.warp == kWarps - 1;
+    const u32 key_channels = p.key_heads.value * recurrence.key_dim,
+              own = at.key_head * recurrence.key_dim + at.channel;
+    Channel q(p.conv, shared.q[threadIdx.x], at.sequence, own);
+    Channel k(p.conv, shared.k[threadIdx.x], at.sequence, key_channels + own);
+    Channel v(p.conv, shared.v[at.lane], at.sequence, 2 * key_channels + at.head * recurrence.value_dim + at.column);
+    const auto for_each_channel = [&](auto use) {
+        use(q), use(k);
+        if (mixes_values) use(v);
+    };
+    Slice slice(recurrence, shared.slice, at.head, at.first_column);
+    open_exchange(p, shared);
+    if (p.prefetches) {
+        const u32 slot = recurrence.tables.likely_start(at.sequence),
+                  conv_slot = p.conv.tables.likely_start(at.sequence);
+        slice.prefetch(slot);
+        for_each_channel([&](Channel& channel) { channel.prefetch(conv_slot); });
+    }
+    ptx::wait_for_earlier_kernels();
+    ptx::allow_next_kernel();
+
+    const FetchedSlots fetched = recurrence.tables.fetch(at.sequence), conv_fetched = p.conv.tables.fetch(at.sequence);
+    GateReader gates(recurrence, at.sequence, at.head);
+    OutputGate output_gate = {p, at};
+    const auto request = [&](u32 t) {
+        for_each_channel([&](Channel& channel) { channel.request_token(t); });
+        gates.request(t);
+        if (gates_outputs) output_gate.request(t);
+    };
+    for_each_channel([&](Channel& channel) { channel.request_filter(); });
+    request(0);
+    const Slots conv_slots = p.conv.tables.decode(conv_fetched, p.tokens);
+    for_each_channel([&](Channel& channel) { channel.request_state(conv_slots.start); });
+    const Slots slots = recurrence.tables.decode(fetched, p.tokens);
+    slice.load(slots.start);
+
+    const bool mixes = !conv_slots.all_null(), attends = !slots.all_null();
+    const auto stage = [&](u32 t, StagedToken& token) {
+        const float query = q.mix(t), key = k.mix(t), value = mixes_values ? v.mix(t) : 0.0f;
+        const bool counts = mixes && at.has_channel;
+        token.put_vectors(counts ? query : 0.0f, counts ? key : 0.0f, mixes ? value : 0.0f);
+        gates.stage(token);
+        if (gates_outputs) shared.factors[t][at.lane] = output_gate.factor();
+        if (t + 1 < p.tokens) request(t + 1);
+    };
+    slice.run(slots, p.tokens, stage, [&](u32 t, u32 column, float output) {
+        shared.outputs[t][column] = attends ? ptx::to_float(ptx::round_to<T>(output)) : 0.0f;
+    });
+
+    send_squares(p, at, shared);
+    if (mixes_values) v.store(conv_slots, at.has_column);
+    ptx::mbarrier_wait(shared.received, 0);
+    write_outputs(p, at, shared);
+    if (at.rank == 0) q.store(conv_slots, at.has_channel);
+    if (at.rank == kBlocks - 1) k.store(conv_slots, at.has_channel);
+}

@@ -1,0 +1,221 @@
+//! The kernel for a few tokens a sequence, whose time is the state's way from memory and back.
+
+use chunkwise_core::attention::{AttentionInputs, AttentionProblem};
+use chunkwise_core::{DType, Plan, Report, Result, Strided};
+
+use crate::operand::{Divisor, Operand, SlotTables, narrow};
+use crate::{Arch, Cuda, Facts, Kernel, Launch};
+
+const NAME: &str = "attention_decode";
+/// The value columns of one block's state.
+pub(crate) const COLUMNS: usize = 32;
+/// The most tokens a sequence, on average where they are packed.
+pub(crate) const MOST_TOKENS: usize = 8;
+pub(crate) const MOST_BLOCKS: usize = 1 << 30;
+
+/// Whether a programmatic launch should ask L2 for its states while the kernel before it still runs.
+/// That pays if the whole grid is resident: on an H100, with 32 heads of 128 x 128, one sequence takes
+/// 3.0 µs in place of 3.8, but 16 take 26.0 in place of 25.6.
+pub(crate) fn prefetches(blocks: usize, blocks_per_multiprocessor: usize, facts: Facts) -> bool {
+    blocks <= blocks_per_multiprocessor * facts.multiprocessors as usize
+}
+
+/// A tensor of states that is aligned runs of four elements.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct StateForm {
+    pub dtype: DType,
+    /// Whether the runs go along K. Else they go along V.
+    pub keys_dense: bool,
+}
+
+impl StateForm {
+    fn of(states: &Strided) -> Option<Self> {
+        let dtype = states.dtype();
+        let axis = (2..4).find(|&axis| states.has_aligned_runs(axis, 4 * dtype.size()))?;
+        Some(Self { dtype, keys_dense: axis == 2 })
+    }
+}
+
+/// How a block holds its slice of a state: the options of `decode/slice.cuh`.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Slicing {
+    /// K, padded.
+    pub key_dim: usize,
+    pub source: StateForm,
+    pub target: StateForm,
+}
+
+impl Slicing {
+    pub fn of(inputs: &AttentionInputs) -> Option<Self> {
+        let (source, target) = (inputs.states.source.as_ref(), inputs.states.target.as_ref());
+        let plain = StateForm { dtype: DType::F32, keys_dense: false };
+        (inputs.key_dim | inputs.value_dim).is_multiple_of(4).then_some(Self {
+            key_dim: inputs.key_dim.next_power_of_two().max(64),
+            source: source.or(target).map_or(Some(plain), StateForm::of)?,
+            target: target.or(source).map_or(Some(plain), StateForm::of)?,
+        })
+    }
+
+    /// That of a pool.
+    pub fn in_place(key_dim: usize, dtype: DType, keys_dense: bool) -> Self {
+        let form = StateForm { dtype, keys_dense };
+        Self { key_dim, source: form, target: form }
+    }
+
+    pub fn threads(self) -> usize {
+        self.key_dim.max(128)
+    }
+
+    /// The size of `SliceStorage`.
+    pub fn shared_bytes(self) -> usize {
+        let token = (3 * self.key_dim + COLUMNS + self.key_dim / 16 + 1).next_multiple_of(4);
+        2 * (token + self.threads()) * size_of::<f32>()
+    }
+
+    pub fn configure(self, kernel: Kernel) -> Kernel {
+        kernel
+            .int("kKeyDim", self.key_dim)
+            .alias("Source", self.source.dtype)
+            .alias("Target", self.target.dtype)
+            .flag("kKeysDense", self.source.keys_dense)
+            .flag("kTargetKeysDense", self.target.keys_dense)
+            .int("kThreads", self.threads())
+            .int("kColumns", COLUMNS)
+    }
+
+    fn blocks_per_multiprocessor(self) -> usize {
+        512 / self.threads()
+    }
+
+    fn kernel(self) -> Kernel {
+        self.configure(Kernel::new::<Params>(NAME, "attention/decode/forward.cu"))
+            .int("kBlocksPerSm", self.blocks_per_multiprocessor())
+            .int("kSharedBytes", self.shared_bytes())
+    }
+}
+
+/// `Recurrence`.
+#[repr(C)]
+pub(crate) struct Recurrence {
+    source: Operand<4>,
+    target: Operand<4>,
+    tables: SlotTables,
+    log_decay: Operand<4>,
+    a_log: Operand<1>,
+    dt_bias: Operand<2>,
+    beta: Operand<3>,
+    key_dim: u32,
+    value_dim: u32,
+    scale: f32,
+    norm_eps: f32,
+    lower_bound: f32,
+    sigmoid_scale: f32,
+    normalize: bool,
+    bounded: bool,
+    beta_is_logit: bool,
+}
+
+impl Recurrence {
+    pub fn new(inputs: &AttentionInputs) -> Option<Self> {
+        let gate = inputs.decay.as_ref().and_then(|decay| decay.gate.as_ref());
+        let lower_bound = gate.and_then(|gate| gate.lower_bound);
+        Some(Self {
+            source: Operand::new(&inputs.states.source)?,
+            target: Operand::new(&inputs.states.target)?,
+            tables: SlotTables::new(&inputs.states)?,
+            log_decay: Operand::new(inputs.decay.as_ref().map(|decay| &decay.values))?,
+            a_log: Operand::new(gate.map(|gate| &gate.a_log))?,
+            dt_bias: Operand::new(gate.and_then(|gate| gate.dt_bias.as_ref()))?,
+            beta: Operand::new(&inputs.beta)?,
+            key_dim: inputs.key_dim as u32,
+            value_dim: inputs.value_dim as u32,
+            scale: inputs.scale,
+            norm_eps: inputs.norm_eps.unwrap_or_default(),
+            lower_bound: lower_bound.unwrap_or_default(),
+            sigmoid_scale: inputs.beta_sigmoid_scale.unwrap_or_default(),
+            normalize: inputs.norm_eps.is_some(),
+            bounded: lower_bound.is_some(),
+            beta_is_logit: inputs.beta_sigmoid_scale.is_some(),
+        })
+    }
+}
+
+#[repr(C)]
+struct Params {
+    recurrence: Recurrence,
+    q: Operand<4>,
+    k: Operand<4>,
+    v: Operand<4>,
+    out: Operand<4>,
+    offsets: Operand<1>,
+    slices: Divisor,
+    value_heads: Divisor,
+    group: Divisor,
+    sequences: u32,
+    tokens: u32,
+    prefetches: bool,
+}
+
+pub(super) fn catalogue() -> impl Iterator<Item = Kernel> {
+    let (wide, narrow) = (DType::F32, DType::BF16);
+    [(64, narrow, false), (128, wide, false), (128, wide, true), (256, narrow, true)]
+        .into_iter()
+        .map(|(key_dim, dtype, keys_dense)| Slicing::in_place(key_dim, dtype, keys_dense).kernel())
+}
+
+pub(super) struct Decode<'g> {
+    cuda: Cuda<'g>,
+    kernel: Kernel,
+    launch: Launch,
+    params: Params,
+}
+
+impl<'g> Decode<'g> {
+    /// `None` unless this kernel can solve the problem, and is the one for it.
+    pub fn new(cuda: Cuda<'g>, problem: &AttentionProblem) -> Option<Self> {
+        let (inputs, facts) = (&problem.inputs, cuda.gpu.facts());
+        let (sequences, slices) = (&inputs.sequences, inputs.value_dim.div_ceil(COLUMNS));
+        let blocks = sequences.count.checked_mul(inputs.value_heads * slices)?;
+        if !(1..=MOST_BLOCKS).contains(&blocks)
+            || sequences.batch * sequences.tokens > sequences.count * MOST_TOKENS
+        {
+            return None;
+        }
+        let slicing = Slicing::of(inputs)?;
+        let params = Params {
+            recurrence: Recurrence::new(inputs)?,
+            q: Operand::new(&inputs.q)?,
+            k: Operand::new(&inputs.k)?,
+            v: Operand::new(&inputs.v)?,
+            out: Operand::new(&problem.out)?,
+            offsets: Operand::new(&sequences.offsets)?,
+            slices: Divisor::new(slices)?,
+            value_heads: Divisor::new(inputs.value_heads)?,
+            group: Divisor::new(inputs.value_heads / inputs.key_heads)?,
+            sequences: narrow(sequences.count)?,
+            tokens: narrow(sequences.tokens)?,
+            prefetches: prefetches(blocks, slicing.blocks_per_multiprocessor(), facts),
+        };
+        let launch = Launch {
+            programmatic: facts.arch >= Arch::HOPPER,
+            ..Launch::new(blocks, slicing.threads() as u32, slicing.shared_bytes() as u32)
+        };
+        Some(Self { cuda, kernel: slicing.kernel(), launch, params })
+    }
+}
+
+impl Plan for Decode<'_> {
+    fn report(&self) -> Report {
+        Report::new(NAME, true)
+    }
+
+    fn scratch_bytes(&self) -> usize {
+        0
+    }
+
+    unsafe fn run(&self, _: *mut u8) -> Result<()> {
+        // SAFETY: validation proved the shapes and that nothing written overlaps, `Slicing::of` the
+        // states' layout, and the kernel bounds the offsets and slots.
+        unsafe { self.cuda.launch(&self.kernel, &self.launch, &self.params) }
+    }
+}

@@ -1,0 +1,201 @@
+//! A layer's decoding step: one launch where a cluster can hold a key head, and else three stages.
+
+use chunkwise_core::step::{Stages, StepProblem};
+use chunkwise_core::{Backend, DType, Plan, Report, Result};
+
+use crate::attention::decode::{
+    COLUMNS, MOST_BLOCKS, MOST_TOKENS, Recurrence, Slicing, prefetches,
+};
+use crate::operand::{Divisor, Operand, SlotTables, narrow};
+use crate::{Arch, Cuda, Kernel, Launch};
+
+const NAME: &str = "step_fused";
+/// A thread keeps the taps and the starting state of three channels in registers.
+const MOST_TAPS: usize = 4;
+const MOST_STATE_LEN: usize = 8;
+
+/// `Convolution`.
+#[repr(C)]
+struct Convolution {
+    x: Operand<3>,
+    weight: Operand<2>,
+    bias: Operand<1>,
+    states: Operand<3>,
+    tables: SlotTables,
+}
+
+#[repr(C)]
+struct Params {
+    recurrence: Recurrence,
+    conv: Convolution,
+    gate: Operand<4>,
+    out: Operand<4>,
+    norm_weight: Operand<1>,
+    key_heads: Divisor,
+    tokens: u32,
+    inverse_width: f32,
+    norm_eps: f32,
+    gate_is_silu: bool,
+    prefetches: bool,
+}
+
+/// The kernel's compile-time options.
+#[derive(Clone, Copy)]
+struct Variant {
+    slicing: Slicing,
+    /// Of x, the convolution's weight and its state.
+    dtypes: [DType; 3],
+    width: usize,
+    state_len: usize,
+    silu: bool,
+    slices: usize,
+    group: usize,
+}
+
+impl Variant {
+    fn cluster(self) -> usize {
+        self.group * self.slices
+    }
+
+    fn blocks_per_multiprocessor(self) -> usize {
+        384 / self.slicing.threads()
+    }
+
+    fn shared_bytes(self) -> usize {
+        let histories =
+            (2 * self.slicing.threads() + COLUMNS) * ((self.state_len + MOST_TOKENS) | 1);
+        let floats = histories + 2 * MOST_TOKENS * COLUMNS;
+        let words = 1 + MOST_TOKENS * self.cluster();
+        (self.slicing.shared_bytes() + 8 * words + 4 * floats).next_multiple_of(16)
+    }
+
+    fn kernel(self) -> Kernel {
+        (self.slicing.configure(Kernel::new::<Params>(NAME, "step/fused.cu")))
+            .alias("T", self.dtypes[0])
+            .alias("Weight", self.dtypes[1])
+            .alias("ConvState", self.dtypes[2])
+            .int("kWidth", self.width)
+            .int("kStateLen", self.state_len)
+            .flag("kSilu", self.silu)
+            .int("kSlices", self.slices)
+            .int("kGroup", self.group)
+            .int("kMostTokens", MOST_TOKENS)
+            .int("kBlocksPerSm", self.blocks_per_multiprocessor())
+            .int("kSharedBytes", self.shared_bytes())
+    }
+}
+
+/// The most blocks in a cluster.
+fn largest_cluster(arch: Arch) -> usize {
+    match arch.cmp(&Arch::HOPPER) {
+        std::cmp::Ordering::Less => 0,
+        std::cmp::Ordering::Equal => 16,
+        std::cmp::Ordering::Greater => 8,
+    }
+}
+
+pub(crate) fn catalogue(arch: Arch) -> Vec<Kernel> {
+    let usual = Variant {
+        slicing: Slicing::in_place(128, DType::F32, true),
+        dtypes: [DType::BF16; 3],
+        width: 4,
+        state_len: 3,
+        silu: true,
+        slices: 4,
+        group: 2,
+    };
+    let slicing = Slicing::in_place(256, DType::BF16, false);
+    let extreme = Variant { slicing, dtypes: [DType::F32; 3], state_len: MOST_STATE_LEN, ..usual };
+    let fitting = [usual, extreme].into_iter().filter(|x| x.cluster() <= largest_cluster(arch));
+    fitting.map(Variant::kernel).collect()
+}
+
+struct Fused<'g> {
+    cuda: Cuda<'g>,
+    kernel: Kernel,
+    launch: Launch,
+    params: Params,
+}
+
+impl<'g> Fused<'g> {
+    /// `None` unless the kernel can solve the problem.
+    fn new(cuda: Cuda<'g>, problem: &StepProblem) -> Option<Self> {
+        let (conv, attention, norm) =
+            (&problem.inputs.conv, &problem.inputs.attention, &problem.inputs.norm);
+        let (facts, sequences, conv_states) =
+            (cuda.gpu.facts(), &conv.sequences, conv.states.source?);
+        let variant = Variant {
+            slicing: Slicing::of(attention)?,
+            dtypes: [conv.x.dtype(), conv.weight.dtype(), conv_states.dtype()],
+            width: conv.width,
+            state_len: conv.state_len,
+            silu: conv.silu,
+            slices: attention.value_dim.div_ceil(COLUMNS),
+            group: attention.value_heads / attention.key_heads,
+        };
+        let blocks = sequences.count.checked_mul(attention.value_heads * variant.slices)?;
+        let fits = variant.cluster() <= largest_cluster(facts.arch)
+            && sequences.offsets.is_none()
+            && (1..=MOST_TOKENS).contains(&sequences.tokens)
+            && (1..=MOST_BLOCKS).contains(&blocks)
+            && narrow(conv.channels).is_some()
+            && conv.width <= MOST_TAPS
+            && (1..=MOST_STATE_LEN).contains(&conv.state_len);
+        if !fits {
+            return None;
+        }
+        let params = Params {
+            recurrence: Recurrence::new(attention)?,
+            conv: Convolution {
+                x: Operand::new(&conv.x)?,
+                weight: Operand::new(&conv.weight)?,
+                bias: Operand::new(&conv.bias)?,
+                states: Operand::new(&conv_states)?,
+                tables: SlotTables::new(&conv.states)?,
+            },
+            gate: Operand::new(&norm.gate)?,
+            out: Operand::new(&problem.out)?,
+            norm_weight: Operand::new(&norm.weight)?,
+            key_heads: Divisor::new(attention.key_heads)?,
+            tokens: sequences.tokens as u32,
+            inverse_width: 1.0 / norm.width as f32,
+            norm_eps: norm.eps,
+            gate_is_silu: norm.silu,
+            prefetches: prefetches(blocks, variant.blocks_per_multiprocessor(), facts),
+        };
+        let launch = Launch {
+            cluster: variant.cluster() as u32,
+            programmatic: true,
+            ..Launch::new(blocks, variant.slicing.threads() as u32, variant.shared_bytes() as u32)
+        };
+        Some(Self { cuda, kernel: variant.kernel(), launch, params })
+    }
+}
+
+impl Plan for Fused<'_> {
+    fn report(&self) -> Report {
+        Report::new(NAME, true)
+    }
+
+    fn scratch_bytes(&self) -> usize {
+        0
+    }
+
+    unsafe fn run(&self, _: *mut u8) -> Result<()> {
+        // SAFETY: validation proved the shapes and that nothing written overlaps, `Slicing::of` the
+        // states' layout, and the kernel bounds the slots.
+        unsafe { self.cuda.launch(&self.kernel, &self.launch, &self.params) }
+    }
+}
+
+impl Backend<StepProblem> for Cuda<'_> {
+    fn plan<'s>(self, problem: StepProblem) -> Result<Box<dyn Plan + 's>>
+    where
+        Self: 's,
+    {
+        Ok(match Fused::new(self, &problem) {
+            Some(fused) => Box::new(fused),
+            None => Box::new(Stages::new(self, problem)?),
+        })
+    }
+}

@@ -1,0 +1,70 @@
+//! A layer's decoding step.
+
+use chunkwise::{ConvActivation, DecodeStep, NormActivation, StepOptions};
+use pyo3::prelude::*;
+
+use crate::arguments::{choice, number, optional};
+use crate::attention::GateArgument;
+use crate::call::Call;
+use crate::error::Result;
+use crate::state::StateArgument;
+use crate::torch::Object;
+
+/// It writes pools, so it refuses what needs a gradient, and never asks for autograd.
+#[pyfunction]
+#[expect(clippy::too_many_arguments, reason = "they are the Python function's")]
+pub fn decode_step<'py>(
+    x: &Object<'py>,
+    conv_weight: &Object<'py>,
+    output_gate: &Object<'py>,
+    conv_state: &Object<'py>,
+    state: &Object<'py>,
+    conv_bias: &Object<'py>,
+    conv_activation: &Object<'py>,
+    log_decay: &Object<'py>,
+    beta: &Object<'py>,
+    scale: &Object<'py>,
+    normalize_qk: &Object<'py>,
+    qk_eps: &Object<'py>,
+    gate: &Object<'py>,
+    beta_sigmoid_scale: &Object<'py>,
+    cu_seqlens: &Object<'py>,
+    norm_weight: &Object<'py>,
+    norm_activation: &Object<'py>,
+    norm_eps: &Object<'py>,
+    out: &Object<'py>,
+) -> Result<Object<'py>> {
+    let call = Call::new(x.py(), "decode_step")?;
+    let gate = optional("gate", gate, |_, gate| GateArgument::new(&call, gate))?;
+    let (conv_state, state) =
+        (StateArgument::new(&call, conv_state)?, StateArgument::new(&call, state)?);
+    let (packed, conv_weight) = (call.input("x", x)?, call.input("conv_weight", conv_weight)?);
+    let output_gate = call.input("output_gate", output_gate)?;
+    let (conv_pool, pool) = (conv_state.pool(&call, "conv_state")?, state.pool(&call, "state")?);
+
+    let mut options = StepOptions::default();
+    options.conv_bias = call.optional("conv_bias", conv_bias)?;
+    let silu = |name, value| choice(name, value, &[("silu", ConvActivation::Silu)]);
+    options.conv_activation =
+        optional("conv_activation", conv_activation, silu)?.unwrap_or_default();
+    let attention = &mut options.attention;
+    attention.log_decay = call.optional("log_decay", log_decay)?;
+    attention.beta = call.optional("beta", beta)?;
+    attention.scale = optional("scale", scale, number)?;
+    attention.normalize_qk = normalize_qk.is_truthy()?;
+    attention.qk_eps = number("qk_eps", qk_eps)?;
+    attention.gate = gate.as_ref().map(|gate| gate.borrow(&call)).transpose()?;
+    attention.beta_sigmoid_scale = optional("beta_sigmoid_scale", beta_sigmoid_scale, number)?;
+    attention.cu_seqlens = call.optional("cu_seqlens", cu_seqlens)?;
+    let activations = [("silu", NormActivation::Silu), ("sigmoid", NormActivation::Sigmoid)];
+    options.norm.weight = call.optional("norm_weight", norm_weight)?;
+    options.norm.activation = choice("norm_activation", norm_activation, &activations)?;
+    options.norm.eps = number("norm_eps", norm_eps)?;
+    call.in_place("out", out)?;
+    call.needs_autograd()?;
+
+    let step = DecodeStep::new(packed, conv_weight, output_gate, conv_pool, pool, options)?;
+    let y = call.out_or_new(out, || step.output_spec(), x)?;
+    call.run(step.plan(call.result(&y)?, &call.context(packed.device())?)?, x)?;
+    Ok(y)
+}

@@ -1,0 +1,124 @@
+"""The decoding step, against the three calls that it stands for."""
+
+import pytest
+import torch
+
+import chunkwise
+from chunkwise import Gate, Pool
+from reference import assert_near
+
+pytestmark = pytest.mark.usefixtures("device")
+
+KEY_HEADS, HEADS, KEY_DIM, VALUE_DIM = 2, 4, 32, 48
+PARTS = [KEY_HEADS * KEY_DIM, KEY_HEADS * KEY_DIM, HEADS * VALUE_DIM]
+CHANNELS = sum(PARTS)
+
+
+def layer(batch, tokens, dtype=torch.float32):
+    """The arguments of a Gated DeltaNet step. Those per token are slices of one projection."""
+    projection = torch.randn(batch, tokens, CHANNELS + HEADS * (VALUE_DIM + 2), dtype=dtype)
+    x, z, a, b = projection.split([CHANNELS, HEADS * VALUE_DIM, HEADS, HEADS], -1)
+    slots = torch.tensor([3, 0])
+    return dict(
+        x=x,
+        conv_weight=torch.randn(CHANNELS, 4, dtype=dtype),
+        output_gate=z.unflatten(-1, (HEADS, VALUE_DIM)),
+        conv_state=Pool(torch.randn(4, 3, CHANNELS, dtype=dtype).mT, slots),
+        state=Pool(torch.randn(4, HEADS, VALUE_DIM, KEY_DIM).mT, slots),
+        log_decay=a,
+        beta=b,
+        normalize_qk=True,
+        gate=Gate(-torch.rand(HEADS), torch.randn(HEADS)),
+        beta_sigmoid_scale=1.0,
+    )
+
+
+def three_calls(
+    x, conv_weight, output_gate, conv_state, conv_bias=None, conv_activation="silu",
+    norm_weight=None, norm_activation="silu", norm_eps=1e-6, **attention,
+):  # fmt: skip
+    packing = dict(cu_seqlens=attention.get("cu_seqlens"))
+    mixed, _ = chunkwise.causal_conv(
+        x, conv_weight, conv_bias, activation=conv_activation, state=conv_state, **packing
+    )
+    q, k, v = mixed.split(PARTS, -1)
+    q, k = (part.unflatten(-1, (KEY_HEADS, KEY_DIM)) for part in (q, k))
+    o, _ = chunkwise.linear_attention(q, k, v.unflatten(-1, (HEADS, VALUE_DIM)), **attention)
+    return chunkwise.gated_rms_norm(
+        o, output_gate, norm_weight, activation=norm_activation, eps=norm_eps
+    )
+
+
+def assert_matches_three_calls(arguments):
+    twins = {
+        name: Pool(pool.states.clone(), pool.read, pool.write, pool.after)
+        for name, pool in arguments.items()
+        if isinstance(pool, Pool)
+    }
+    assert_near(chunkwise.decode_step(**arguments), three_calls(**arguments | twins))
+    for name, twin in twins.items():
+        assert torch.equal(arguments[name].states, twin.states)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("tokens", [1, 4, 40])
+def test_the_pools_get_the_bits_of_three_calls(dtype, tokens):
+    assert_matches_three_calls(layer(2, tokens, dtype))
+
+
+def test_every_keyword_reaches_its_stage():
+    changes = dict(
+        conv_bias=torch.randn(CHANNELS),
+        conv_activation=None,
+        scale=0.3,
+        qk_eps=9.0,
+        beta_sigmoid_scale=2.0,
+        norm_weight=torch.randn(VALUE_DIM),
+        norm_activation="sigmoid",
+        norm_eps=0.25,
+    )
+    assert_matches_three_calls(layer(2, 1) | changes)
+    assert_matches_three_calls(layer(1, 7) | changes | dict(cu_seqlens=torch.tensor([0, 1, 6])))
+
+
+def test_it_is_one_traced_call_and_takes_out():
+    out = torch.empty(2, 1, HEADS, VALUE_DIM, dtype=torch.float16)
+    with chunkwise.trace() as calls:
+        assert chunkwise.decode_step(**layer(2, 1), out=out) is out
+    assert [call.op for call in calls] == ["decode_step"] and out.isfinite().all()
+
+
+@pytest.mark.parametrize(
+    ("name", "error", "change"),
+    [
+        ("x", ValueError, lambda x: x[..., None]),
+        ("conv_weight", ValueError, lambda weight: weight[1:]),
+        ("conv_weight", ValueError, lambda weight: weight.requires_grad_()),
+        ("output_gate", ValueError, lambda gate: gate.flatten(2)),
+        ("output_gate", TypeError, lambda gate: gate.int()),
+        ("conv_state", ValueError, lambda pool: Pool(pool.states[..., :2])),
+        ("conv_state.read", ValueError, lambda pool: Pool(pool.states, pool.read[:1])),
+        ("conv_state", TypeError, lambda pool: pool.states),
+        ("state", ValueError, lambda pool: Pool(pool.states[0])),
+        ("state", ValueError, lambda pool: Pool(pool.states[:, :3])),
+        ("state", ValueError, lambda pool: Pool(pool.states[:1].expand(2, -1, -1, -1))),
+        ("state", TypeError, lambda pool: None),
+        ("beta", ValueError, lambda beta: beta[..., :1]),
+        ("norm_weight", ValueError, lambda _: torch.ones(HEADS * VALUE_DIM)),
+        ("norm_eps", ValueError, lambda _: -1.0),
+        ("conv_activation", ValueError, lambda _: "relu"),
+    ],
+)
+def test_bad_input_is_named_before_either_pool_changes(name, error, change):
+    arguments, key = layer(2, 1), name.split(".")[0]
+    pools = [arguments[pool].states for pool in ("conv_state", "state")]
+    before = [pool.clone() for pool in pools]
+    with pytest.raises(error, match=f"`{name}`"):
+        chunkwise.decode_step(**arguments | {key: change(arguments.get(key))})
+    assert all(map(torch.equal, pools, before))
+
+
+def test_out_must_not_overlap_the_gate():
+    arguments = layer(2, 1)
+    with pytest.raises(ValueError, match="`out` .* overlap `output_gate`"):
+        chunkwise.decode_step(**arguments, out=arguments["output_gate"])
