@@ -120,5 +120,5 @@ def test_bad_input_is_named_before_either_pool_changes(name, error, change):
 
 def test_out_must_not_overlap_the_gate():
     arguments = layer(2, 1)
-    with pytest.raises(ValueError, match="`out` .* overlap `output_gate`"):
+    with pytest.raises(ValueError, match=r"`out` .* overlap `output_gate`"):
         chunkwise.decode_step(**arguments, out=arguments["output_gate"])

@@ -135,6 +135,7 @@ impl<'g> Fused<'g> {
         };
         let blocks = sequences.count.checked_mul(attention.value_heads * variant.slices)?;
         let fits = variant.cluster() <= largest_cluster(facts.arch)
+            && !attention.batch_invariant
             && sequences.offsets.is_none()
             && (1..=MOST_TOKENS).contains(&sequences.tokens)
             && (1..=MOST_BLOCKS).contains(&blocks)

@@ -33,12 +33,14 @@ impl Backend<AttentionProblem> for Cuda<'_> {
             let expected = format!("[B, T, HV, V] with HV up to {MAX_HEADS} on a GPU");
             return Err(Error::shape("v", expected, inputs.v.shape()));
         }
-        if let Some(decode) = Decode::new(self, &problem) {
+        // The choice of a kernel changes bits, so a batch-invariant call ignores the lengths.
+        if !inputs.batch_invariant
+            && let Some(decode) = Decode::new(self, &problem)
+        {
             return Ok(Box::new(decode));
         }
         let sequences = &inputs.sequences;
         let is_decode = sequences.batch * sequences.tokens <= sequences.count;
-        // The choice of a kernel changes bits, so a batch-invariant call ignores the lengths.
         if (inputs.batch_invariant || !is_decode) && chunked::takes(inputs) {
             let facts = self.gpu.facts();
             return Ok(if hopper::takes(inputs, facts) {
