@@ -5,6 +5,7 @@
 #include "common/sigmoid.cuh"
 #include "common/slots.cuh"
 #include "config.cuh"
+#include "ptx/global.cuh"
 
 // The twin is in `src/step.rs`.
 struct Convolution {

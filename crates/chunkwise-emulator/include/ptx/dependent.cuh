@@ -11,6 +11,4 @@ inline void allow_next_kernel() {}
 
 CW_UNCHECKED __attribute__((noinline)) inline i32 peek(const i32* source) { return *source; }
 
-inline void prefetch(const void*) {}
-
 }  // namespace ptx

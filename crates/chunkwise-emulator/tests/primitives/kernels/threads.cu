@@ -1,6 +1,7 @@
 #include "ptx/cluster.cuh"
 #include "ptx/dependent.cuh"
 #include "ptx/flag.cuh"
+#include "ptx/global.cuh"
 #include "ptx/warp.cuh"
 
 extern "C" __global__ void lanes(const __grid_constant__ Params params) {
