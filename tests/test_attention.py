@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import chunkwise
 import reference
-from reference import FLOATS, TOLERANCE, assert_near
+from reference import FLOATS, TOLERANCE, assert_near, assert_same_gradients, leaves
 
 pytestmark = pytest.mark.usefixtures("device")
 
@@ -117,15 +117,73 @@ def test_the_norm_adds_its_epsilon_under_the_root():
     assert final[0, 0, 0, 0].item() == pytest.approx(math.sqrt(0.5), rel=1e-5)
 
 
-@pytest.mark.parametrize("name", ["q", "k", "v", "log_decay", "beta", "state", "a_log", "dt_bias"])
-def test_it_runs_with_gradients_on_but_has_none_to_give(name):
-    tensors = layer(3) | {"a_log": torch.zeros(2), "dt_bias": torch.zeros(2)}
-    tensors[name].requires_grad_()
-    gate = chunkwise.Gate(tensors.pop("a_log"), tensors.pop("dt_bias"))
-    results = chunkwise.linear_attention(**tensors, gate=gate, return_state=True)
-    with torch.no_grad():
-        wanted = chunkwise.linear_attention(**tensors, gate=gate, return_state=True)
-    for result, want in zip(results, wanted, strict=True):
-        assert torch.equal(result, want)
-        with pytest.raises(NotImplementedError, match="linear_attention has no backward"):
-            result.sum().backward()
+def test_the_returned_state_has_the_given_ones_orientation():
+    arguments = layer(3)
+    arguments["state"] = arguments["state"].mT
+    check(arguments)
+    assert chunkwise.linear_attention(**arguments, return_state=True)[1].mT.is_contiguous()
+
+
+def as_leaves(arguments):
+    floats = [x for x in arguments.values() if torch.is_tensor(x) and x.is_floating_point()]
+    return [x.requires_grad_() for x in floats]
+
+
+@pytest.mark.parametrize("delta", [False, True])
+@pytest.mark.parametrize("decay_shape", [None, (2,), (1, 70, 2), (1, 70, 2, 32)])
+def test_each_member_of_the_family_has_the_recurrences_gradients(delta, decay_shape):
+    arguments = layer(states=3) | {"log_decay": decay_shape and -torch.rand(decay_shape) / 4}
+    arguments |= {"cu_seqlens": torch.tensor([0, 2, 2, 68])} | ({} if delta else {"beta": None})
+    inputs = as_leaves(arguments)
+    got = chunkwise.linear_attention(**arguments, return_state=True)
+    assert_same_gradients(got, reference.attention(**arguments), inputs)
+
+
+def test_gradients_pass_through_the_fused_norm_gate_and_sigmoid():
+    raw, (a_log, dt_bias) = layer(20), leaves((2,), (2,))
+    inputs = [*as_leaves(raw), a_log, dt_bias]
+    plain = raw | {x: F.normalize(raw[x].double(), dim=-1) for x in "qk"}
+    plain["beta"] = 2 * raw["beta"].sigmoid()
+    plain["log_decay"] = -a_log.exp() * F.softplus(raw["log_decay"] + dt_bias)
+    fused = dict(normalize_qk=True, gate=chunkwise.Gate(a_log, dt_bias), beta_sigmoid_scale=2)
+    got = chunkwise.linear_attention(**raw, **fused, return_state=True)
+    assert_same_gradients(got, reference.attention(**plain), inputs)
+
+
+@pytest.mark.parametrize("name", ["q", "k", "v", "log_decay", "beta", "state"])
+def test_one_gradient_alone_under_an_expanded_upstream(name):
+    arguments = layer(9)
+    leaf = arguments[name].requires_grad_()
+    results = chunkwise.linear_attention(**arguments), reference.attention(**arguments)
+    assert_near(*(torch.autograd.grad(o.sum(), leaf)[0] for o, _ in results))
+
+
+def test_strong_decay_has_finite_gradients():
+    e = unit_vectors(65, torch.bfloat16)
+    arguments = {name: e.clone() for name in "qkv"} | {"beta": torch.full((1, 65, 1), 0.5)}
+    arguments |= {"log_decay": torch.full((1, 65, 1), -20.0), "state": torch.zeros(1, 1, 128, 128)}
+    inputs = as_leaves(arguments)
+    o, _ = chunkwise.linear_attention(**arguments, scale=1)
+    gradients = torch.autograd.grad(o.sum(), inputs)
+    assert torch.equal(o, e / 2)
+    assert all(x.isfinite().all() for x in gradients)
+    assert_near(gradients[2], torch.full_like(e, 0.5))
+
+
+def test_no_decay_and_a_decay_of_zeros_give_the_same_gradients_of_the_final_state():
+    arguments = layer() | {"log_decay": None}
+    inputs = as_leaves(arguments)[1:]
+    want = torch.autograd.grad(reference.attention(**arguments)[1].sum(), inputs)
+    for decay in (None, torch.zeros(1, 70, 2)):
+        _, final = chunkwise.linear_attention(**arguments | {"log_decay": decay}, return_state=True)
+        for got, wanted in zip(torch.autograd.grad(final.sum(), inputs), want, strict=True):
+            assert_near(got, wanted)
+
+
+def test_a_second_derivative_raises_rather_than_being_zero():
+    arguments = layer(3)
+    k = arguments["k"].requires_grad_()
+    o, _ = chunkwise.linear_attention(**arguments)
+    (d_k,) = torch.autograd.grad(o.sum(), k, create_graph=True)
+    with pytest.raises(NotImplementedError, match="linear_attention has no second derivative"):
+        (d_k.sum() + k.sum()).backward()

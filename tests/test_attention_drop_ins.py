@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import reference
 from chunkwise.compat import fla, helion
-from reference import assert_near
+from reference import assert_near, assert_same_gradients
 
 pytestmark = pytest.mark.usefixtures("device")
 FORMS = pytest.mark.parametrize("form", ["chunk", "fused_recurrent"])
@@ -17,11 +17,6 @@ def tokens(count=9, batch=1, key_dim=8, value_dim=8):
     q, k, g = torch.randn(3, batch, count, 2, key_dim)
     v, beta = torch.randn(batch, count, 2, value_dim), torch.rand(batch, count, 2)
     return [x.requires_grad_() for x in (q, F.normalize(k, dim=-1), v, -g.abs() / 4, beta)]
-
-
-def assert_matches(got, want, inputs):
-    for a, b in zip(got, want, strict=True):
-        assert_near(a, b)
 
 
 @FORMS
@@ -41,7 +36,7 @@ def test_fla_takes_its_own_names_and_packs(form, name):
         cu_seqlens=offsets,
     )
     want = reference.attention(q, k, v, decay, beta, 0.3, offsets, state)
-    assert_matches(got, want, [k, v, state])
+    assert_same_gradients(got, want, [k, v, state])
 
 
 @FORMS
@@ -55,7 +50,7 @@ def test_fla_honours_v_first_states_of_square_heads(form, name, keyword):
         q, k, v, g=g, beta=beta, initial_state=state, output_final_state=True, **{keyword: True}
     )
     assert final.is_contiguous()
-    assert_matches([o, final.mT], reference.attention(q, k, v, g, beta, state=state.mT), [k])
+    assert_same_gradients([o, final.mT], reference.attention(q, k, v, g, beta, state=state.mT), [k])
 
 
 @FORMS
@@ -82,14 +77,16 @@ def test_fla_fuses_the_norm_gate_and_sigmoid(form, name, bound):
         output_final_state=True,
     )
     want = reference.attention(F.normalize(q, dim=-1), k, v, decay, 2 * beta.sigmoid())
-    assert_matches(got, want, [q, g, beta, a_log, dt_bias])
+    assert_same_gradients(got, want, [q, g, beta, a_log, dt_bias])
 
 
 @FORMS
 def test_fla_retention_halves_the_loss_from_head_to_head(form):
     q, k, v, _, _ = tokens(40)
     got = getattr(fla, f"{form}_retention")(q, k, v, output_final_state=True)
-    assert_matches(got, reference.attention(q, k, v, torch.tensor([31 / 32, 63 / 64]).log()), [k])
+    assert_same_gradients(
+        got, reference.attention(q, k, v, torch.tensor([31 / 32, 63 / 64]).log()), [k]
+    )
 
 
 def test_fla_normalizes_only_its_chunk_form_by_default_and_resumes():
@@ -101,7 +98,9 @@ def test_fla_normalizes_only_its_chunk_form_by_default_and_resumes():
     for piece in zip(*(x.split([4, 5], 1) for x in (q.exp(), k.exp(), v)), strict=True):
         o, state = fla.chunk_linear_attn(*piece, initial_state=state, output_final_state=True)
         pieces.append(o)
-    assert_matches([torch.cat(pieces, 1), state[1]], [want, k.exp().sum(1, True).double()], [k, v])
+    assert_same_gradients(
+        [torch.cat(pieces, 1), state[1]], [want, k.exp().sum(1, True).double()], [k, v]
+    )
 
 
 def test_fla_reverses_each_packed_sequence():
@@ -111,7 +110,7 @@ def test_fla_reverses_each_packed_sequence():
         q, k, v, g, output_final_state=True, reverse=True, cu_seqlens=offsets
     )
     o, final = reference.attention(*(x[:, order] for x in (q, k, v, g)), cu_seqlens=offsets)
-    assert_matches(got, [o[:, order], final], [k, g])
+    assert_same_gradients(got, [o[:, order], final], [k, g])
 
 
 def test_fla_delta_product_makes_several_updates_for_each_token():
@@ -123,7 +122,7 @@ def test_fla_delta_product_makes_several_updates_for_each_token():
     queries, decay = torch.zeros(1, 12, 2, 8), torch.zeros(1, 12, 2)
     queries[:, 2::3], decay[:, ::3] = q, g[..., 0]
     o, final = reference.attention(queries, k, v, decay, beta, cu_seqlens=3 * offsets)
-    assert_matches(got, [o[:, 2::3], final], [q, k, g])
+    assert_same_gradients(got, [o[:, 2::3], final], [q, k, g])
 
 
 @pytest.mark.parametrize(
@@ -155,7 +154,7 @@ def test_helion_chunked_uses_a_only_with_beta(delta):
     got = helion.chunked_linear_attn_reference(*given, initial_state=state)
     key, beta = (a, beta) if delta else (k, None)
     want, _ = reference.attention(q, key, v, g, beta, 1, state=state)
-    assert_matches(heads_first(got), [want], [q, k, g])
+    assert_same_gradients(heads_first(got), [want], [q, k, g])
 
 
 def test_helion_recurrent_computes_in_float32_with_every_option():
@@ -169,7 +168,7 @@ def test_helion_recurrent_computes_in_float32_with_every_option():
     decay = -5 * (a_log.exp()[:, None] * (g + dt_bias.view(2, 8))).sigmoid()
     q, k = (F.normalize(x.double(), dim=-1) for x in (q, k))
     want, _ = reference.attention(q, k, v, decay, beta.double().sigmoid(), 0.3, offsets)
-    assert_matches(heads_first(got), [want], [a_log, dt_bias])
+    assert_same_gradients(heads_first(got), [want], [a_log, dt_bias])
 
 
 def test_helion_step_decays_once_and_updates_several_times():
@@ -180,7 +179,7 @@ def test_helion_step_decays_once_and_updates_several_times():
     got = helion.recurrent_step_reference(
         *step[:3], state, step[3], step[4][:, :, None], step[5][:, :, None]
     )
-    assert_matches(got, [*heads_first(o[:, 2:]), final], [a, v, g, beta])
+    assert_same_gradients(got, [*heads_first(o[:, 2:]), final], [a, v, g, beta])
 
 
 def test_helion_step_takes_a_number_as_its_decay():

@@ -134,7 +134,10 @@ def test_a_slot_may_lie_beyond_32_bit_offsets():
 def test_checkpointing_under_autocast_gives_the_same_gradients(device, reentrant):
     def block(x, projection, taps, scale):
         y, _ = chunkwise.causal_conv(x @ projection, taps, activation="silu")
-        return chunkwise.gated_rms_norm(y, x, scale)
+        heads = y[:, :, None]
+        fused = dict(beta=y[..., :1], beta_sigmoid_scale=1, normalize_qk=True)
+        o, _ = chunkwise.linear_attention(heads, heads, heads, log_decay=-x[..., :1].abs(), **fused)
+        return chunkwise.gated_rms_norm(o[:, :, 0], x, scale)
 
     def gradients(run):
         copies = [x.detach().requires_grad_() for x in inputs]

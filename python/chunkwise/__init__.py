@@ -5,7 +5,7 @@ import sys
 
 from chunkwise import _native
 from chunkwise._arguments import Gate, Pool
-from chunkwise._attention import linear_attention
+from chunkwise._attention import linear_attention, set_batch_invariant
 from chunkwise._conv import causal_conv
 from chunkwise._norm import gated_rms_norm
 from chunkwise._patch import Patch, patch_transformers
@@ -27,6 +27,7 @@ __all__ = [
     "min_p_renorm",
     "patch_transformers",
     "sample",
+    "set_batch_invariant",
     "trace",
 ]
 __version__ = _native.VERSION

@@ -48,6 +48,17 @@ class Pool:
     null_slot: int = -1
 
 
-def refuse_group(op: str) -> NotImplementedError:
-    """The error for a `group` other than `None`."""
-    return NotImplementedError(f"`group` must be None: {op} cannot split time over devices yet")
+def gate_fields(gate: Gate | None) -> tuple[Tensor | None, Tensor | None, float | None]:
+    """`a_log`, `dt_bias` and `lower_bound`. Only without a gate is the first one `None`."""
+    if gate is None:
+        return None, None, None
+    if not isinstance(gate, Gate):
+        raise TypeError(f"`gate` must be a chunkwise.Gate, got {type(gate).__name__}")
+    if gate.a_log is None:
+        raise TypeError("`a_log` must be a torch.Tensor, got None")
+    return gate.a_log, gate.dt_bias, gate.lower_bound
+
+
+def count_sequences(tokens: Tensor, cu_seqlens: Tensor | None) -> int:
+    """N, for a `[B, T, ...]` tensor."""
+    return tokens.shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1

@@ -1,12 +1,12 @@
 """Linear attention."""
 
-from functools import partial
-
+import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from chunkwise import _native
-from chunkwise._arguments import Gate, Pool, refuse_group
-from chunkwise._autograd import without_backward
+from chunkwise._arguments import Gate, Pool, count_sequences, gate_fields
+from chunkwise._operator import Arguments, Operator
 
 
 def linear_attention(
@@ -25,7 +25,7 @@ def linear_attention(
     state: Tensor | Pool | None = None,
     return_state: bool = False,
     out: Tensor | None = None,
-    group: object = None,
+    group: "torch.distributed.ProcessGroup | None" = None,
 ) -> tuple[Tensor, Tensor | None]:
     """Runs linear attention of any kind, for prefill or decode. For each token::
 
@@ -34,7 +34,7 @@ def linear_attention(
         S <- S + beta k (v - S^T k)^T     with beta
         o  = scale S^T q
 
-    It has no backward pass yet: it runs with gradients on, but asking for one raises.
+    It is differentiable in every floating input, the state and the gate's parameters included.
 
     Args:
         q: `[B, T, H, K]`, with K up to 256.
@@ -52,10 +52,12 @@ def linear_attention(
         state: The starting state `[N, HV, K, V]`, or a `Pool` of them. By default zeros.
         return_state: Whether to return each sequence's final state.
         out: Takes the output, in place of a new tensor of v's type.
-        group: Reserved for splitting time over a process group. It must be `None`.
+        group: A process group over which time is split, in rank order. Each rank passes its own
+            tokens and the global `cu_seqlens`, but no `state` or `return_state`.
 
     Returns:
-        The output `[B, T, HV, V]`, and the final state in float32 or else `None`.
+        The output `[B, T, HV, V]`, and the final state or else `None`. That is float32, and a
+        transposed view if the given one is.
 
     Raises:
         ValueError: A shape, a value or a device is wrong, or `out` or a `Pool` comes where a
@@ -63,19 +65,57 @@ def linear_attention(
         TypeError: An argument has the wrong type.
         RuntimeError: The tensors are on a GPU, and the driver or NVRTC is missing.
     """
+    a_log, dt_bias, lower_bound = gate_fields(gate)
+    tensors = q, k, v, log_decay, beta, state, a_log, dt_bias, cu_seqlens
+    options = scale, normalize_qk, qk_eps, lower_bound, beta_sigmoid_scale, return_state
     if group is not None:
-        raise refuse_group("linear_attention")
-    arguments = (
-        q, k, v, log_decay, beta, scale, normalize_qk, qk_eps, gate, beta_sigmoid_scale,
-        cu_seqlens, state, return_state, out,
-    )  # fmt: skip
-    results = _native.linear_attention(*arguments)
-    if results is not None:
-        return results
-    parameters = () if gate is None else (gate.a_log, gate.dt_bias)
-    o, final = without_backward(
-        "chunkwise.linear_attention has no backward pass yet",
-        partial(_native.linear_attention, *arguments),
-        *(q, k, v, log_decay, beta, state, *parameters),
+        from chunkwise._distributed.attention import split_attention
+
+        return split_attention(tensors, options, out, group), None
+    results = None if is_compiling() else _native.linear_attention(tensors, options, out)
+    return results or OPERATOR(tensors, options, out)
+
+
+def set_batch_invariant(enabled: bool) -> bool:
+    """Makes a sequence's bits independent of its neighbours and its offset, at a cost in speed.
+
+    It holds for every later `linear_attention` and `decode_step`, on any thread, compiled or not.
+    A CUDA graph keeps the setting that it was captured with.
+
+    Returns:
+        The setting before the call. It is off at first.
+    """
+    if not isinstance(enabled, bool):
+        raise TypeError(f"`enabled` must be a bool, got {type(enabled).__name__}")
+    return _native.set_batch_invariant(enabled)
+
+
+class _LinearAttention(Operator[tuple[Tensor, Tensor | None]]):
+    name = "linear_attention"
+    tensors = ("q", "k", "v", "log_decay", "beta", "state", "a_log", "dt_bias", "cu_seqlens")
+    options = (
+        "float? scale, bool normalize_qk, float qk_eps, float? lower_bound, "
+        "float? beta_sigmoid_scale, bool return_state"
     )
-    return o, final
+    pools = ("state",)
+    differentiable = 8
+    run = staticmethod(_native.linear_attention)
+    run_backward = staticmethod(_native.linear_attention_backward)
+
+    def allocate(self, tensors: Arguments, options: Arguments) -> tuple[Tensor, Tensor | None]:
+        _, k, v, _, _, state, _, _, cu_seqlens = tensors
+        if not options[-1]:
+            return v.new_empty(v.shape), None
+        heads, key_dim, value_dim = (
+            (count_sequences(v, cu_seqlens), v.size(2)),
+            k.size(3),
+            v.size(3),
+        )
+        if state is not None and state.stride(2) == 1 and state.stride(3) > 1:
+            final = v.new_empty(*heads, value_dim, key_dim, dtype=torch.float32).mT
+        else:
+            final = v.new_empty(*heads, key_dim, value_dim, dtype=torch.float32)
+        return v.new_empty(v.shape), final
+
+
+OPERATOR = _LinearAttention()

@@ -25,13 +25,6 @@ def without_backward(message: str, run: Callable[[], Results | None], *inputs: o
     return _NoBackward.apply(message, run, *inputs)
 
 
-def inference_only(op: str, run: Callable[..., Tensor | None], *arguments: object) -> Tensor:
-    """`without_backward` for an operation that has one result and will never have a gradient."""
-    message = f"chunkwise.{op} is for inference, and has no backward pass"
-    result: Tensor = without_backward(message, lambda: (run(*arguments),), *arguments)[0]
-    return result
-
-
 def first_derivative(op: str, run: Callable[[], Results | None], *inputs: object) -> Results:
     """Runs a backward pass. Under `create_graph=True`, differentiating its results raises.
 
@@ -39,6 +32,11 @@ def first_derivative(op: str, run: Callable[[], Results | None], *inputs: object
     second derivative come out as 0.
     """
     return run() or without_backward(f"chunkwise.{op} has no second derivative", run, *inputs)
+
+
+def first_derivative_in_python(op: str, run: Callable[[], Results], *inputs: object) -> Results:
+    """`first_derivative` for a pass in Python, which unlike the extension would be recorded."""
+    return first_derivative(op, lambda: None if torch.is_grad_enabled() else run(), *inputs)
 
 
 def in_memory(gradient: Tensor) -> Tensor:

@@ -1,16 +1,40 @@
 """The causal depthwise convolution."""
 
 from functools import partial
-from typing import Any
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from chunkwise import _native
-from chunkwise._arguments import Pool, refuse_group
-from chunkwise._autograd import Results, first_derivative, in_memory, without_backward
+from chunkwise._arguments import Pool, count_sequences
+from chunkwise._autograd import without_backward
+from chunkwise._operator import Arguments, Backward, Gradients, Operator
 
-NATIVE = _native.ConvStyle()
+
+class ConvStyle(NamedTuple):
+    """The conventions of a drop-in.
+
+    Attributes:
+        channel_first: Makes x, the residual and y `[B, D, T]`.
+        fastest: The axis along which y is dense, whatever that of x.
+        short_ids: Lets `seq_idx` cover only the last tokens.
+        leading_id: The id of the other tokens. By default the first one.
+        negative_ids_pad: Makes a token with a negative id padding.
+        shifts_state: Updates the state in place. The extension then leaves a call that needs a
+            gradient to the caller, instead of refusing it.
+    """
+
+    channel_first: bool = False
+    fastest: Literal["time", "channel"] | None = None
+    short_ids: bool = False
+    leading_id: int | None = None
+    negative_ids_pad: bool = False
+    shifts_state: bool = False
+
+
+NATIVE = ConvStyle()
 
 
 def causal_conv(
@@ -26,7 +50,7 @@ def causal_conv(
     state: Tensor | Pool | None = None,
     return_state: bool = False,
     out: Tensor | None = None,
-    group: object = None,
+    group: "torch.distributed.ProcessGroup | None" = None,
 ) -> tuple[Tensor, Tensor | None]:
     """Convolves each channel with its own taps: `y = activation(taps + bias) + residual`.
 
@@ -48,7 +72,8 @@ def causal_conv(
             `Pool` of them. By default zeros.
         return_state: Whether to return each sequence's last L inputs.
         out: Takes y, in place of a new tensor of x's type and memory order.
-        group: Reserved for splitting time over a process group. It must be `None`.
+        group: A process group over which time is split, in rank order. Each rank passes its own
+            tokens and ids and the global `cu_seqlens`, but no `state` or `return_state`.
 
     Returns:
         y `[B, T, D]`, and the final state or else `None`. That has the given state's L and type, or
@@ -60,14 +85,18 @@ def causal_conv(
         TypeError: An argument has the wrong type.
         RuntimeError: The tensors are on a GPU, and the driver or NVRTC is missing.
     """
+    tensors = x, weight, bias, residual, state, cu_seqlens, seq_idx
+    options = (activation, dilation, return_state, *NATIVE)
     if group is not None:
-        raise refuse_group("causal_conv")
-    arguments = NATIVE, x, weight, bias, residual, state, cu_seqlens, seq_idx, activation, dilation
-    return _native.causal_conv(arguments, return_state, out) or _record(arguments, return_state)
+        from chunkwise._distributed.conv import split_conv
+
+        return split_conv(tensors, options, out, group), None
+    results = None if is_compiling() else _native.causal_conv(tensors, options, out)
+    return results or OPERATOR(tensors, options, out)
 
 
 def styled_conv(
-    style: _native.ConvStyle,
+    style: ConvStyle,
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
@@ -83,12 +112,14 @@ def styled_conv(
     """`causal_conv` in a drop-in's conventions, among them `"swish"` as a name for SiLU."""
     if activation == "swish":
         activation = "silu"
-    arguments = style, x, weight, bias, residual, state, cu_seqlens, seq_idx, activation, dilation
-    return _native.causal_conv(arguments, return_state, None) or _record(arguments, return_state)
+    tensors = x, weight, bias, residual, state, cu_seqlens, seq_idx
+    options = (activation, dilation, return_state, *style)
+    results = None if is_compiling() else _native.causal_conv(tensors, options, None)
+    return results or OPERATOR(tensors, options, None)
 
 
 def shift_conv(
-    style: _native.ConvStyle,
+    style: ConvStyle,
     x: Tensor,
     state: Tensor | Pool,
     weight: Tensor,
@@ -102,45 +133,78 @@ def shift_conv(
     """
     if activation == "swish":
         activation = "silu"
-    arguments = style, x, weight, bias, residual, state, None, None, activation, 1
-    y, _ = _native.causal_conv(arguments, False, None) or without_backward(
+    options = (activation, 1, False, *style)
+    if is_compiling():
+        pool = state if isinstance(state, Pool) else Pool(state)
+        return OPERATOR((x, weight, bias, residual, pool, None, None), options, None)[0]
+    tensors = x, weight, bias, residual, state, None, None
+    y, _ = _native.causal_conv(tensors, options, None) or without_backward(
         "a convolution that updates its state in place has no backward pass",
-        partial(_native.causal_conv, arguments, False, None),
+        partial(_native.causal_conv, tensors, options, None),
         *(x, weight, bias, residual, state.states if isinstance(state, Pool) else state),
     )
     return y
 
 
-def _record(arguments: tuple[object, ...], return_state: bool) -> tuple[Tensor, Tensor | None]:
-    y, final = _CausalConv.apply(*arguments, return_state)
-    return y, final
+class _CausalConv(Operator[tuple[Tensor, Tensor | None]]):
+    name = "causal_conv"
+    tensors = ("x", "weight", "bias", "residual", "state", "cu_seqlens", "seq_idx")
+    options = (
+        "str? activation, int dilation, bool return_state, bool channel_first, str? fastest, "
+        "bool short_ids, int? leading_id, bool negative_ids_pad, bool shifts_state"
+    )
+    pools = ("state",)
+    unsaved = ("residual",)
+    differentiable = 5
+    run = staticmethod(_native.causal_conv)
+    run_backward = staticmethod(_native.causal_conv_backward)
 
+    def allocate(self, tensors: Arguments, options: Arguments) -> tuple[Tensor, Tensor | None]:
+        x, weight, _, _, state, cu_seqlens, _ = tensors
+        _, dilation, return_state, channel_first, fastest = options[:5]
+        y = _dense_like(x, channel_first, fastest)
+        if not return_state:
+            return y, None
+        if state is not None:
+            return y, state.new_empty(state.shape)
+        channels, width = weight.shape
+        return y, x.new_empty(count_sequences(x, cu_seqlens), channels, (width - 1) * dilation)
 
-class _CausalConv(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> Results | None:
-        style, x, weight, bias, _, state, cu_seqlens, seq_idx, activation, dilation = inputs[:-1]
-        ctx.save_for_backward(x, weight, bias, state, cu_seqlens, seq_idx)
-        ctx.options = style, activation, dilation
-        ctx.set_materialize_grads(False)
-        return _native.causal_conv(inputs[:-1], inputs[-1], None)
+    def allocate_gradient(self, name: str, tensor: Tensor, options: Arguments) -> Tensor:
+        if name in ("x", "residual"):
+            return _dense_like(tensor, ConvStyle(*options[3:]).channel_first, None)
+        return super().allocate_gradient(name, tensor, options)
 
-    @staticmethod
-    def backward(ctx: Any, d_out: Tensor | None, d_final: Tensor | None) -> Results:
-        x, weight, bias, state, cu_seqlens, seq_idx = ctx.saved_tensors
-        style, activation, dilation = ctx.options
-        d_out = x.new_zeros(()).expand(x.shape) if d_out is None else in_memory(d_out)
-        d_final = None if d_final is None else in_memory(d_final)
+    def gradients(
+        self,
+        run: Backward,
+        tensors: Arguments,
+        options: Arguments,
+        d_out: Tensor,
+        d_final: Tensor | None,
+        wanted: list[bool],
+    ) -> Gradients:
         # Without padding, the residual's gradient is d_out itself. With it, d_out stands in for
         # the residual, whose values are not read and so were not saved.
-        wanted = ctx.needs_input_grad[1:6]
-        padded = cu_seqlens is not None or (seq_idx is not None and style.negative_ids_pad)
-        residual = d_out if padded and wanted[3] else None
-        arguments = (
-            style, x, weight, bias, residual, state, cu_seqlens, seq_idx, activation, dilation,
-        )  # fmt: skip
-        run = partial(_native.causal_conv_backward, arguments, d_out, d_final, wanted)
-        gradients = [*first_derivative("causal_conv", run, x, weight, bias, state, d_out, d_final)]
-        if wanted[3] and not padded:
+        x, weight, bias, _, state, cu_seqlens, seq_idx = tensors
+        ids_pad = seq_idx is not None and ConvStyle(*options[3:]).negative_ids_pad
+        is_d_out = wanted[3] and cu_seqlens is None and not ids_pad
+        wanted = [*wanted[:3], wanted[3] and not is_d_out, wanted[4]]
+        tensors = x, weight, bias, d_out if wanted[3] else None, state, cu_seqlens, seq_idx
+        gradients = [*run(tensors, options, d_out, d_final, wanted)]
+        if is_d_out:
             gradients[3] = d_out
-        return None, *gradients, None, None, None, None, None
+        return gradients
+
+
+def _dense_like(x: Tensor, channel_first: bool, fastest: str | None) -> Tensor:
+    """An empty tensor that is dense along the `fastest` axis, by default along that of x."""
+    time, channel = (2, 1) if channel_first else (1, 2)
+    if fastest is None:
+        fastest = "time" if 1 <= x.stride(time) < x.stride(channel) else "channel"
+    if (fastest == "time") == channel_first:
+        return x.new_empty(x.shape)
+    return x.new_empty(x.mT.shape).mT
+
+
+OPERATOR = _CausalConv()

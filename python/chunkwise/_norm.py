@@ -1,13 +1,10 @@
 """The gated RMS norm."""
 
-from functools import partial
-from typing import Any, cast
-
-import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from chunkwise import _native
-from chunkwise._autograd import Results, first_derivative, in_memory
+from chunkwise._operator import Arguments, Gradients, Operator
 
 
 def gated_rms_norm(
@@ -37,26 +34,33 @@ def gated_rms_norm(
         TypeError: An argument has the wrong type.
         RuntimeError: The tensors are on a GPU, and the driver or NVRTC is missing.
     """
-    y = _native.gated_rms_norm(x, gate, weight, activation, eps, out)
-    if y is None:
-        return cast(Tensor, _GatedRmsNorm.apply(x, gate, weight, activation, eps))
-    return y
+    y = None if is_compiling() else _native.gated_rms_norm(x, gate, weight, activation, eps, out)
+    return OPERATOR((x, gate, weight), (activation, eps), out)[0] if y is None else y
 
 
-class _GatedRmsNorm(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, gate: Tensor, weight: Tensor | None, activation: str, eps: float
-    ) -> Tensor | None:
-        ctx.save_for_backward(x, gate, weight)
-        ctx.options = activation, eps
-        return _native.gated_rms_norm(x, gate, weight, activation, eps, None)
+class _GatedRmsNorm(Operator[tuple[Tensor]]):
+    name = "gated_rms_norm"
+    tensors = ("x", "gate", "weight")
+    options = "str activation, float eps"
+    differentiable = 3
 
-    @staticmethod
-    def backward(ctx: Any, d_out: Tensor) -> Results:
-        (x, gate, weight), (activation, eps) = ctx.saved_tensors, ctx.options
-        d_out, wanted = in_memory(d_out), ctx.needs_input_grad[:3]
-        run = partial(
-            _native.gated_rms_norm_backward, x, gate, weight, activation, eps, d_out, wanted
-        )
-        return *first_derivative("gated_rms_norm", run, x, gate, weight, d_out), None, None
+    def run(self, tensors: Arguments, options: Arguments, out: Tensor | None) -> Arguments:
+        (x, gate, weight), (activation, eps) = tensors, options
+        return (_native.gated_rms_norm(x, gate, weight, activation, eps, out),)
+
+    def run_backward(
+        self,
+        tensors: Arguments,
+        options: Arguments,
+        d_out: Tensor,
+        d_final: Tensor | None,
+        wanted: list[bool],
+    ) -> Gradients | None:
+        (x, gate, weight), (activation, eps) = tensors, options
+        return _native.gated_rms_norm_backward(x, gate, weight, activation, eps, d_out, wanted)
+
+    def allocate(self, tensors: Arguments, options: Arguments) -> tuple[Tensor]:
+        return (tensors[0].new_empty(tensors[0].shape),)
+
+
+OPERATOR = _GatedRmsNorm()

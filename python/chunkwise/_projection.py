@@ -1,9 +1,10 @@
 """The interleaved projection."""
 
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from chunkwise import _native
-from chunkwise._autograd import inference_only
+from chunkwise._operator import Arguments, Operator
 
 
 def interleaved_linear(
@@ -38,8 +39,28 @@ def interleaved_linear(
         TypeError: An argument has the wrong type.
         RuntimeError: The tensors are on a GPU, and the driver or NVRTC is missing.
     """
-    arguments = x, weight, bias, offset, width, period, heads, out
-    y = _native.interleaved_linear(*arguments)
-    if y is None:
-        return inference_only("interleaved_linear", _native.interleaved_linear, *arguments)
-    return y
+    if not is_compiling():
+        y = _native.interleaved_linear(x, weight, bias, offset, width, period, heads, out)
+        if y is not None:
+            return y
+    bounds = None if heads is None else [heads.start, heads.stop, heads.step]
+    return OPERATOR((x, weight, bias), (offset, width, period, bounds), out)[0]
+
+
+class _InterleavedLinear(Operator[tuple[Tensor]]):
+    name = "interleaved_linear"
+    tensors = ("x", "weight", "bias")
+    options = "SymInt offset, SymInt width, SymInt period, SymInt[]? heads"
+
+    def run(self, tensors: Arguments, options: Arguments, out: Tensor | None) -> Arguments:
+        (x, weight, bias), (offset, width, period, bounds) = tensors, options
+        heads = None if bounds is None else range(*bounds)
+        return (_native.interleaved_linear(x, weight, bias, offset, width, period, heads, out),)
+
+    def allocate(self, tensors: Arguments, options: Arguments) -> tuple[Tensor]:
+        (x, weight, _), (_, width, period, bounds) = tensors, options
+        heads = weight.shape[0] // period if bounds is None else bounds[1] - bounds[0]
+        return (x.new_empty(*x.shape[:-1], heads * width),)
+
+
+OPERATOR = _InterleavedLinear()

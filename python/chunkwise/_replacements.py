@@ -9,15 +9,16 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from chunkwise import _native
 from chunkwise._attention import linear_attention
-from chunkwise._conv import styled_conv
+from chunkwise._conv import ConvStyle, styled_conv
 from chunkwise._norm import gated_rms_norm
 
 # Every model transposes the result next, and attention reads channel-dense input in place.
-_PREFILL = _native.ConvStyle(channel_first=True, fastest="channel", short_ids=True)
-_DECODE = _native.ConvStyle(channel_first=True, fastest="channel", shifts_state=True)
+_PREFILL = ConvStyle(channel_first=True, fastest="channel", short_ids=True)
+_DECODE = ConvStyle(channel_first=True, fastest="channel", shifts_state=True)
 _FUSED = {None: None, "silu": "silu", "swish": "silu"}
 _GATES = {"silu": "silu", "swish": "silu", "sigmoid": "sigmoid"}
 
@@ -57,8 +58,9 @@ def causal_conv1d_update(
     **keywords: Any,
 ) -> Tensor:
     fused, dilation = _FUSED.get(activation), keywords.get("dilation", 1)
-    arguments = _DECODE, hidden_states, weight, bias, None, conv_state, None, None, fused, dilation
-    results = _native.causal_conv(arguments, False, None)
+    tensors = hidden_states, weight, bias, None, conv_state, None, None
+    options = (fused, dilation, False, *_DECODE)
+    results = None if is_compiling() else _native.causal_conv(tensors, options, None)
     if results is None:
         # Autograd needs the old state unchanged, and must see the new one being written.
         results = styled_conv(

@@ -1,9 +1,13 @@
 """Min-p and sampling."""
 
+from typing import Any
+
+import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from chunkwise import _native
-from chunkwise._autograd import inference_only
+from chunkwise._operator import Arguments, Operator
 
 
 def min_p_renorm(
@@ -24,10 +28,11 @@ def min_p_renorm(
         TypeError: An argument has the wrong type.
         RuntimeError: The tensors are on a GPU, and the driver or NVRTC is missing.
     """
-    kept = _native.min_p_renorm(probs, min_p, pdl, out)
-    if kept is None:
-        return inference_only("min_p_renorm", _native.min_p_renorm, probs, min_p, pdl, out)
-    return kept
+    kept = None if is_compiling() else _native.min_p_renorm(probs, min_p, pdl, out)
+    if kept is not None:
+        return kept
+    tensors, numbers = _separate(min_p)
+    return MIN_P((probs, *tensors), (*numbers, pdl), out)[0]
 
 
 def sample(
@@ -64,4 +69,56 @@ def sample(
         TypeError: An argument has the wrong type.
         RuntimeError: The tensors are on a GPU, and the driver or NVRTC is missing.
     """
-    return _native.sample(logits, temperature, min_p, seed, offset, pdl, out)
+    if not is_compiling():
+        return _native.sample(logits, temperature, min_p, seed, offset, pdl, out)
+    tensors, numbers = _separate(temperature, min_p, _signed(seed), _signed(offset))
+    return SAMPLE((logits.detach(), *tensors), (*numbers, pdl), out)[0]
+
+
+def _separate(*parameters: float | Tensor) -> tuple[list[Tensor | None], list[float]]:
+    """A schema has no unions, so each parameter is a tensor, or else `None` and a number."""
+    tensors = [x if isinstance(x, Tensor) else None for x in parameters]
+    return tensors, [0 if isinstance(x, Tensor) else x for x in parameters]
+
+
+def _join(tensors: Arguments, numbers: Arguments) -> list[Any]:
+    return [number if x is None else x for x, number in zip(tensors, numbers, strict=True)]
+
+
+def _signed(value: int | Tensor) -> int | Tensor:
+    """The 64-bit integer that is equal modulo 2 ** 64."""
+    if isinstance(value, Tensor) or -(1 << 63) <= value < 1 << 63:
+        return value
+    return (value + (1 << 63)) % (1 << 64) - (1 << 63)
+
+
+class _MinPRenorm(Operator[tuple[Tensor]]):
+    name = "min_p_renorm"
+    tensors = ("probs", "min_p")
+    options = "float min_p_number, bool pdl"
+
+    def run(self, tensors: Arguments, options: Arguments, out: Tensor | None) -> Arguments:
+        [min_p] = _join(tensors[1:], options[:-1])
+        return (_native.min_p_renorm(tensors[0], min_p, options[-1], out),)
+
+    def allocate(self, tensors: Arguments, options: Arguments) -> tuple[Tensor]:
+        return (tensors[0].new_empty(tensors[0].shape),)
+
+
+class _Sample(Operator[tuple[Tensor]]):
+    name = "sample"
+    tensors = ("logits", "temperature", "min_p", "seed", "offset")
+    options = (
+        "float temperature_number, float min_p_number, SymInt seed_number, SymInt offset_number, "
+        "bool pdl"
+    )
+
+    def run(self, tensors: Arguments, options: Arguments, out: Tensor | None) -> Arguments:
+        temperature, min_p, seed, offset = _join(tensors[1:], options[:-1])
+        return (_native.sample(tensors[0], temperature, min_p, seed, offset, options[-1], out),)
+
+    def allocate(self, tensors: Arguments, options: Arguments) -> tuple[Tensor]:
+        return (tensors[0].new_empty(tensors[0].shape[:1], dtype=torch.int64),)
+
+
+MIN_P, SAMPLE = _MinPRenorm(), _Sample()

@@ -1,9 +1,11 @@
 """A layer's decoding step."""
 
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from chunkwise import _native
-from chunkwise._arguments import Gate, Pool
+from chunkwise._arguments import Gate, Pool, gate_fields
+from chunkwise._operator import Arguments, Operator
 
 
 def decode_step(
@@ -57,8 +59,34 @@ def decode_step(
         TypeError: An argument has the wrong type.
         RuntimeError: The tensors are on a GPU, and the driver or NVRTC is missing.
     """
-    return _native.decode_step(
-        x, conv_weight, output_gate, conv_state, state, conv_bias, conv_activation, log_decay, beta,
-        scale, normalize_qk, qk_eps, gate, beta_sigmoid_scale, cu_seqlens, norm_weight,
-        norm_activation, norm_eps, out,
+    a_log, dt_bias, lower_bound = gate_fields(gate)
+    tensors = (
+        x, conv_weight, output_gate, conv_state, state, conv_bias, log_decay, beta, a_log, dt_bias,
+        cu_seqlens, norm_weight,
     )  # fmt: skip
+    options = (
+        conv_activation, scale, normalize_qk, qk_eps, lower_bound, beta_sigmoid_scale,
+        norm_activation, norm_eps,
+    )  # fmt: skip
+    return (OPERATOR if is_compiling() else _native.decode_step)(tensors, options, out)[0]
+
+
+class _DecodeStep(Operator[tuple[Tensor]]):
+    name = "decode_step"
+    tensors = (
+        "x", "conv_weight", "output_gate", "conv_state", "state", "conv_bias", "log_decay", "beta",
+        "a_log", "dt_bias", "cu_seqlens", "norm_weight",
+    )  # fmt: skip
+    options = (
+        "str? conv_activation, float? scale, bool normalize_qk, float qk_eps, float? lower_bound, "
+        "float? beta_sigmoid_scale, str norm_activation, float norm_eps"
+    )
+    pools = ("conv_state", "state")
+    run = staticmethod(_native.decode_step)
+
+    def allocate(self, tensors: Arguments, options: Arguments) -> tuple[Tensor]:
+        x, _, output_gate, *_ = tensors
+        return (x.new_empty(output_gate.shape),)
+
+
+OPERATOR = _DecodeStep()

@@ -98,6 +98,11 @@ macro_rules! shared_methods {
                 self.0.shape()
             }
 
+            /// The step along each axis, in elements.
+            pub fn strides(&self) -> &[usize] {
+                self.0.strides()
+            }
+
             /// The elements' type.
             pub fn dtype(&self) -> DType {
                 self.0.dtype()

@@ -1,86 +1,165 @@
 //! Linear attention.
 
-use chunkwise::{AttentionOptions, Gate, LinearAttention};
-use pyo3::intern;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use chunkwise::{
+    AttentionGradients, AttentionOptions, Gate, LinearAttention, LinearAttentionBackward, State,
+    TensorSpec, View,
+};
 use pyo3::prelude::*;
 
 use crate::arguments::{number, optional};
 use crate::call::Call;
-use crate::error::{Result, wrong_class};
+use crate::error::Result;
 use crate::state::StateArgument;
 use crate::torch::Object;
 
-/// The fields of a Python `Gate`.
-pub struct GateArgument<'py> {
-    a_log: Object<'py>,
-    dt_bias: Object<'py>,
-    lower_bound: Option<f32>,
-}
+static BATCH_INVARIANT: AtomicBool = AtomicBool::new(false);
 
-impl<'py> GateArgument<'py> {
-    pub fn new(call: &Call<'py>, gate: &Object<'py>) -> Result<Self> {
-        let py = gate.py();
-        if !gate.is_instance(call.torch.gate_class.bind(py))? {
-            return Err(wrong_class("gate", "a chunkwise.Gate", gate));
-        }
-        let lower_bound = gate.getattr(intern!(py, "lower_bound"))?;
-        Ok(Self {
-            a_log: gate.getattr(intern!(py, "a_log"))?,
-            dt_bias: gate.getattr(intern!(py, "dt_bias"))?,
-            lower_bound: optional("lower_bound", &lower_bound, number)?,
-        })
-    }
-
-    pub fn borrow(&self, call: &Call<'py>) -> Result<Gate<'_>> {
-        let mut gate = Gate::new(call.input("a_log", &self.a_log)?);
-        gate.dt_bias = call.optional("dt_bias", &self.dt_bias)?;
-        gate.lower_bound = self.lower_bound;
-        Ok(gate)
-    }
-}
-
-/// The forward pass: `(o, state)`.
+/// Sets the option `batch_invariant` of every later call, and returns what it was.
 #[pyfunction]
-#[expect(clippy::too_many_arguments, reason = "they are the Python function's")]
-pub fn linear_attention<'py>(
-    q: &Object<'py>,
-    k: &Object<'py>,
-    v: &Object<'py>,
-    log_decay: &Object<'py>,
-    beta: &Object<'py>,
-    scale: &Object<'py>,
-    normalize_qk: &Object<'py>,
-    qk_eps: &Object<'py>,
-    gate: &Object<'py>,
-    beta_sigmoid_scale: &Object<'py>,
-    cu_seqlens: &Object<'py>,
-    state: &Object<'py>,
-    return_state: &Object<'py>,
-    out: &Object<'py>,
-) -> Result<Option<(Object<'py>, Option<Object<'py>>)>> {
-    let call = Call::new(q.py(), "linear_attention")?;
-    let gate = optional("gate", gate, |_, gate| GateArgument::new(&call, gate))?;
-    let state = StateArgument::new(&call, state)?;
-    let (queries, keys, values) = (call.input("q", q)?, call.input("k", k)?, call.input("v", v)?);
+pub fn set_batch_invariant(enabled: bool) -> bool {
+    BATCH_INVARIANT.swap(enabled, Ordering::Relaxed)
+}
+
+pub fn is_batch_invariant() -> bool {
+    BATCH_INVARIANT.load(Ordering::Relaxed)
+}
+
+/// The tensors that both passes share. Those with a gradient come first.
+#[derive(FromPyObject)]
+pub struct Tensors<'py>(
+    Object<'py>, // q
+    Object<'py>, // k
+    Object<'py>, // v
+    Object<'py>, // log_decay
+    Object<'py>, // beta
+    Object<'py>, // state
+    Object<'py>, // a_log
+    Object<'py>, // dt_bias
+    Object<'py>, // cu_seqlens
+);
+
+/// The other arguments that both passes share.
+#[derive(FromPyObject)]
+pub struct Options<'py>(
+    Object<'py>, // scale
+    Object<'py>, // normalize_qk
+    Object<'py>, // qk_eps
+    Object<'py>, // lower_bound
+    Object<'py>, // beta_sigmoid_scale
+    Object<'py>, // return_state
+);
+
+/// Borrows the fields of a Python `Gate`. There is no gate where `a_log` is `None`.
+pub fn borrow_gate<'a, 'py>(
+    call: &Call<'py>,
+    a_log: &'a Object<'py>,
+    dt_bias: &'a Object<'py>,
+    lower_bound: &Object<'py>,
+) -> Result<Option<Gate<'a>>> {
+    optional("a_log", a_log, |name, a_log| {
+        let mut gate = Gate::new(call.input(name, a_log)?);
+        gate.dt_bias = call.optional("dt_bias", dt_bias)?;
+        gate.lower_bound = optional("lower_bound", lower_bound, number)?;
+        Ok(gate)
+    })
+}
+
+fn borrow<'a, 'py>(
+    call: &Call<'py>,
+    Tensors(q, k, v, log_decay, beta, _, a_log, dt_bias, cu_seqlens): &'a Tensors<'py>,
+    Options(scale, normalize_qk, qk_eps, lower_bound, sigmoid_scale, return_state): &Options<'py>,
+    state: &'a StateArgument<'py>,
+) -> Result<([View<'a>; 3], AttentionOptions<'a>)> {
+    let views = [call.input("q", q)?, call.input("k", k)?, call.input("v", v)?];
     let mut options = AttentionOptions::default();
     options.log_decay = call.optional("log_decay", log_decay)?;
     options.beta = call.optional("beta", beta)?;
     options.scale = optional("scale", scale, number)?;
     options.normalize_qk = normalize_qk.is_truthy()?;
     options.qk_eps = number("qk_eps", qk_eps)?;
-    options.gate = gate.as_ref().map(|gate| gate.borrow(&call)).transpose()?;
-    options.beta_sigmoid_scale = optional("beta_sigmoid_scale", beta_sigmoid_scale, number)?;
+    options.gate = borrow_gate(call, a_log, dt_bias, lower_bound)?;
+    options.beta_sigmoid_scale = optional("beta_sigmoid_scale", sigmoid_scale, number)?;
     options.cu_seqlens = call.optional("cu_seqlens", cu_seqlens)?;
-    options.state = state.borrow(&call)?;
+    options.state = state.borrow(call)?;
     options.return_state = return_state.is_truthy()?;
+    options.batch_invariant = is_batch_invariant();
+    Ok((views, options))
+}
+
+/// Whether the starting state is a transposed view of `[N, HV, V, K]`.
+fn is_transposed(state: Option<&State<'_>>) -> bool {
+    let Some(State::Start(start)) = state else { return false };
+    matches!(start.strides(), &[_, _, 1, across] if across > 1)
+}
+
+fn transposed(mut state: TensorSpec) -> TensorSpec {
+    (state.strides[2], state.strides[3]) = (1, state.shape[2]);
+    state
+}
+
+/// The forward pass: `(o, state)`. The returned state has the given one's orientation.
+#[pyfunction]
+pub fn linear_attention<'py>(
+    tensors: Tensors<'py>,
+    options: Options<'py>,
+    out: &Object<'py>,
+) -> Result<Option<(Object<'py>, Option<Object<'py>>)>> {
+    let Tensors(_, _, like, _, _, state, ..) = &tensors;
+    let call = Call::new(like.py(), "linear_attention")?;
+    let state = StateArgument::new(&call, state)?;
+    let ([q, k, v], options) = borrow(&call, &tensors, &options, &state)?;
     call.in_place("out", out)?;
     if call.needs_autograd()? {
         return Ok(None);
     }
-    let attention = LinearAttention::new(queries, keys, values, options)?;
-    let o = call.out_or_new(out, || attention.output_spec(), v)?;
-    let last = call.allocate_optional(attention.state_spec(), v)?;
-    let context = call.context(values.device())?;
-    call.run(attention.plan(call.result(&o)?, call.optional_result(&last)?, &context)?, v)?;
+    let orient = if is_transposed(options.state.as_ref()) { transposed } else { |state| state };
+    let attention = LinearAttention::new(q, k, v, options)?;
+    let o = call.out_or_new(out, || attention.output_spec(), like)?;
+    let last = call.allocate_optional(attention.state_spec().map(orient), like)?;
+    let context = call.context(v.device())?;
+    call.run(attention.plan(call.result(&o)?, call.optional_result(&last)?, &context)?, like)?;
     Ok(Some((o, last)))
+}
+
+/// Validates a forward pass that returns no state, and runs nothing.
+#[pyfunction]
+pub fn check_linear_attention<'py>(
+    tensors: Tensors<'py>,
+    options: Options<'py>,
+    out: &Object<'py>,
+) -> Result<()> {
+    let call = Call::new(tensors.0.py(), "linear_attention")?;
+    let state = StateArgument::new(&call, &tensors.5)?;
+    let ([q, k, v], options) = borrow(&call, &tensors, &options, &state)?;
+    let (attention, out) = (LinearAttention::new(q, k, v, options)?, call.in_place("out", out)?);
+    call.needs_autograd()?;
+    let context = call.context(v.device())?;
+    Ok(out.map_or(Ok(()), |out| attention.plan(out, None, &context).map(drop))?)
+}
+
+/// The `wanted` ones among the gradients of the first eight tensors.
+#[pyfunction]
+pub fn linear_attention_backward<'py>(
+    tensors: Tensors<'py>,
+    options: Options<'py>,
+    d_out: &Object<'py>,
+    d_final_state: &Object<'py>,
+    wanted: [Object<'py>; 8],
+) -> Result<Option<[Option<Object<'py>>; 8]>> {
+    let Tensors(_, _, like, _, _, state, ..) = &tensors;
+    let call = Call::new(like.py(), "linear_attention_backward")?;
+    let state = StateArgument::new(&call, state)?;
+    let ([q, k, v], options) = borrow(&call, &tensors, &options, &state)?;
+    let d_out = call.input("d_out", d_out)?;
+    let d_final_state = call.optional("d_final_state", d_final_state)?;
+    if call.needs_autograd()? {
+        return Ok(None);
+    }
+    let backward = LinearAttentionBackward::new(q, k, v, options, d_out, d_final_state)?;
+    let gradients = call.allocate_wanted(backward.gradient_specs().into_array(), wanted, like)?;
+    let views = AttentionGradients::from_array(call.results(&gradients)?);
+    call.run(backward.plan(views, &call.context(v.device())?)?, like)?;
+    Ok(Some(gradients))
 }

@@ -6,6 +6,7 @@ use chunkwise::{Context, DType, Device, Error, Plan, TensorSpec, View, ViewMut};
 use pyo3::exceptions::PyNotImplementedError;
 use pyo3::intern;
 use pyo3::prelude::*;
+use pyo3::types::PyBool;
 
 use crate::arguments::optional;
 use crate::error::Result;
@@ -122,16 +123,20 @@ impl<'py> Call<'py> {
         spec.map(|spec| self.allocate(&spec, like)).transpose()
     }
 
-    /// Allocates the gradients that exist and are wanted.
+    /// Allocates the gradients that exist and are wanted. Each wish is a `bool`, or the tensor
+    /// that takes the gradient.
     pub fn allocate_wanted<const N: usize>(
         &self,
         specs: [Option<TensorSpec>; N],
-        wanted: [bool; N],
+        wanted: [Object<'py>; N],
         like: &Object<'py>,
     ) -> Result<[Option<Object<'py>>; N]> {
         let mut tensors = [const { None }; N];
         for ((tensor, spec), wanted) in tensors.iter_mut().zip(specs).zip(wanted) {
-            *tensor = self.allocate_optional(spec.filter(|_| wanted), like)?;
+            *tensor = match wanted.cast::<PyBool>().map(|wish| wish.is_true()) {
+                Ok(wanted) => self.allocate_optional(spec.filter(|_| wanted), like)?,
+                Err(_) => Some(wanted.clone()),
+            };
         }
         Ok(tensors)
     }

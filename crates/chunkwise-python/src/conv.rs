@@ -12,13 +12,37 @@ use crate::error::Result;
 use crate::state::StateArgument;
 use crate::torch::Object;
 
+/// The tensors that both passes share. Those with a gradient come first.
+#[derive(FromPyObject)]
+pub struct Tensors<'py>(
+    Object<'py>, // x
+    Object<'py>, // weight
+    Object<'py>, // bias
+    Object<'py>, // residual
+    Object<'py>, // state
+    Object<'py>, // cu_seqlens
+    Object<'py>, // seq_idx
+);
+
+/// The other arguments that both passes share. After the first three comes a Python `ConvStyle`.
+#[derive(FromPyObject)]
+pub struct Options<'py>(
+    Object<'py>, // activation
+    Object<'py>, // dilation
+    Object<'py>, // return_state
+    bool,        // channel_first
+    Object<'py>, // fastest
+    bool,        // short_ids
+    Option<i64>, // leading_id
+    bool,        // negative_ids_pad
+    bool,        // shifts_state
+);
+
 /// The conventions of a drop-in. Applying them here saves it the views that torch would make.
-#[pyclass(frozen, module = "chunkwise._native")]
-pub struct ConvStyle {
+struct Style {
     channel_first: bool,
     order: Option<Order>,
     leading_id: Option<LeadingId>,
-    #[pyo3(get)]
     negative_ids_pad: bool,
     shifts_state: bool,
 }
@@ -30,35 +54,16 @@ enum Order {
     Channel,
 }
 
-#[pymethods]
-impl ConvStyle {
-    /// - `channel_first` makes x, the residual and y `[B, D, T]`.
-    /// - `fastest` is y's dense axis, `"time"` or `"channel"`, whatever that of x.
-    /// - With `short_ids`, `seq_idx` may cover only the last tokens. The others have `leading_id`,
-    ///   or else the first id.
-    /// - `shifts_state` updates the state in place, and leaves a call that needs a gradient to the
-    ///   caller instead of refusing it.
-    #[new]
-    #[pyo3(signature = (
-        *, channel_first=false, fastest=None, short_ids=false, leading_id=None,
-        negative_ids_pad=false, shifts_state=false
-    ))]
-    fn new(
-        channel_first: bool,
-        fastest: Option<Object<'_>>,
-        short_ids: bool,
-        leading_id: Option<i64>,
-        negative_ids_pad: bool,
-        shifts_state: bool,
-    ) -> Result<Self> {
+impl Style {
+    fn new(options: &Options<'_>) -> Result<Self> {
+        let Options(.., channel_first, ref fastest, short_ids, id, negative_ids_pad, shifts_state) =
+            *options;
         let orders = [("time", Order::Time), ("channel", Order::Channel)];
-        let order = fastest.map(|axis| choice("fastest", &axis, &orders)).transpose()?;
-        let leading_id = short_ids.then(|| leading_id.map_or(LeadingId::First, LeadingId::Fixed));
+        let order = optional("fastest", fastest, |name, axis| choice(name, axis, &orders))?;
+        let leading_id = short_ids.then(|| id.map_or(LeadingId::First, LeadingId::Fixed));
         Ok(Self { channel_first, order, leading_id, negative_ids_pad, shifts_state })
     }
-}
 
-impl ConvStyle {
     /// The caller's tensor as `[B, T, D]`.
     fn read<'a>(&self, name: &'static str, tokens: View<'a>) -> Result<View<'a>> {
         match (self.channel_first, tokens.shape()) {
@@ -103,68 +108,50 @@ fn check_one_state_per_row(x: &View<'_>, state: Option<&State<'_>>) -> Result<()
     Ok(())
 }
 
-/// The arguments that both passes share.
-#[derive(FromPyObject)]
-pub struct Arguments<'py>(
-    Bound<'py, ConvStyle>,
-    Object<'py>, // x
-    Object<'py>, // weight
-    Object<'py>, // bias
-    Object<'py>, // residual
-    Object<'py>, // state
-    Object<'py>, // cu_seqlens
-    Object<'py>, // seq_idx
-    Object<'py>, // activation
-    Object<'py>, // dilation
-);
-
-impl<'py> Arguments<'py> {
-    fn borrow<'a>(
-        &'a self,
-        call: &Call<'py>,
-        state: &'a StateArgument<'py>,
-    ) -> Result<(View<'a>, View<'a>, ConvOptions<'a>)> {
-        let Self(style, x, weight, bias, residual, _, cu_seqlens, seq_idx, activation, dilation) =
-            self;
-        let style = style.get();
-        let tokens = |name, value| style.read(name, call.input(name, value)?);
-        let (x, weight) = (tokens("x", x)?, call.input("weight", weight)?);
-        let mut options = ConvOptions::default();
-        options.bias = call.optional("bias", bias)?;
-        options.residual = optional("residual", residual, tokens)?;
-        options.state = state.borrow(call)?;
-        options.cu_seqlens = call.optional("cu_seqlens", cu_seqlens)?;
-        options.seq_idx = call.optional("seq_idx", seq_idx)?;
-        let silu = |name, value| choice(name, value, &[("silu", ConvActivation::Silu)]);
-        options.activation = optional("activation", activation, silu)?.unwrap_or_default();
-        options.dilation = count("dilation", dilation)?;
-        options.leading_id = style.leading_id;
-        options.negative_ids_pad = style.negative_ids_pad;
-        Ok((x, weight, options))
-    }
+fn borrow<'a, 'py>(
+    call: &Call<'py>,
+    Tensors(x, weight, bias, residual, _, cu_seqlens, seq_idx): &'a Tensors<'py>,
+    Options(activation, dilation, return_state, ..): &Options<'py>,
+    style: &Style,
+    state: &'a StateArgument<'py>,
+) -> Result<(View<'a>, View<'a>, ConvOptions<'a>)> {
+    let tokens = |name, value| style.read(name, call.input(name, value)?);
+    let (x, weight) = (tokens("x", x)?, call.input("weight", weight)?);
+    let mut options = ConvOptions::default();
+    options.bias = call.optional("bias", bias)?;
+    options.residual = optional("residual", residual, tokens)?;
+    options.state = state.borrow(call)?;
+    options.cu_seqlens = call.optional("cu_seqlens", cu_seqlens)?;
+    options.seq_idx = call.optional("seq_idx", seq_idx)?;
+    let silu = |name, value| choice(name, value, &[("silu", ConvActivation::Silu)]);
+    options.activation = optional("activation", activation, silu)?.unwrap_or_default();
+    options.dilation = count("dilation", dilation)?;
+    options.leading_id = style.leading_id;
+    options.negative_ids_pad = style.negative_ids_pad;
+    options.return_state = return_state.is_truthy()?;
+    Ok((x, weight, options))
 }
 
 /// The forward pass: `(y, state)`.
 #[pyfunction]
 pub fn causal_conv<'py>(
-    arguments: Arguments<'py>,
-    return_state: &Object<'py>,
+    tensors: Tensors<'py>,
+    options: Options<'py>,
     out: &Object<'py>,
 ) -> Result<Option<(Object<'py>, Option<Object<'py>>)>> {
-    let Arguments(style, like, _, _, _, state, ..) = &arguments;
-    let (call, style) = (Call::new(like.py(), "causal_conv")?, style.get());
+    let Tensors(like, _, _, _, state, ..) = &tensors;
+    let (call, style) = (Call::new(like.py(), "causal_conv")?, Style::new(&options)?);
     let mut state = StateArgument::new(&call, state)?;
     if style.shifts_state {
         state = state.into_pool();
     }
-    let (x, weight, mut options) = arguments.borrow(&call, &state)?;
+    let (x, weight, options) = borrow(&call, &tensors, &options, &style, &state)?;
     if style.shifts_state {
         check_one_state_per_row(&x, options.state.as_ref())?;
         if call.needs_gradient() {
             return Ok(None);
         }
     }
-    options.return_state = return_state.is_truthy()?;
     call.in_place("out", out)?;
     if call.needs_autograd()? {
         return Ok(None);
@@ -177,18 +164,35 @@ pub fn causal_conv<'py>(
     Ok(Some((y, last)))
 }
 
+/// Validates a forward pass that returns no state, and runs nothing.
+#[pyfunction]
+pub fn check_causal_conv<'py>(
+    tensors: Tensors<'py>,
+    options: Options<'py>,
+    out: &Object<'py>,
+) -> Result<()> {
+    let (call, style) = (Call::new(tensors.0.py(), "causal_conv")?, Style::new(&options)?);
+    let state = StateArgument::new(&call, &tensors.4)?;
+    let (x, weight, options) = borrow(&call, &tensors, &options, &style, &state)?;
+    let (conv, out) = (CausalConv::new(x, weight, options)?, call.in_place("out", out)?);
+    call.needs_autograd()?;
+    let context = call.context(x.device())?;
+    Ok(out.map_or(Ok(()), |out| conv.plan(out, None, &context).map(drop))?)
+}
+
 /// The `wanted` ones among the gradients of x, the weight, the bias, the residual and the state.
 #[pyfunction]
 pub fn causal_conv_backward<'py>(
-    arguments: Arguments<'py>,
+    tensors: Tensors<'py>,
+    options: Options<'py>,
     d_out: &Object<'py>,
     d_final_state: &Object<'py>,
-    wanted: [bool; 5],
+    wanted: [Object<'py>; 5],
 ) -> Result<Option<[Option<Object<'py>>; 5]>> {
-    let Arguments(style, like, _, _, _, state, ..) = &arguments;
-    let (call, style) = (Call::new(like.py(), "causal_conv_backward")?, style.get());
+    let Tensors(like, _, _, _, state, ..) = &tensors;
+    let (call, style) = (Call::new(like.py(), "causal_conv_backward")?, Style::new(&options)?);
     let state = StateArgument::new(&call, state)?;
-    let (x, weight, options) = arguments.borrow(&call, &state)?;
+    let (x, weight, options) = borrow(&call, &tensors, &options, &style, &state)?;
     let d_out = style.read("d_out", call.input("d_out", d_out)?)?;
     let d_final_state = call.optional("d_final_state", d_final_state)?;
     if call.needs_autograd()? {

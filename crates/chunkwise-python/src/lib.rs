@@ -27,9 +27,11 @@ mod native {
     use pyo3::prelude::*;
 
     #[pymodule_export]
-    use crate::attention::linear_attention;
+    use crate::attention::{
+        check_linear_attention, linear_attention, linear_attention_backward, set_batch_invariant,
+    };
     #[pymodule_export]
-    use crate::conv::{ConvStyle, causal_conv, causal_conv_backward};
+    use crate::conv::{causal_conv, causal_conv_backward, check_causal_conv};
     #[pymodule_export]
     use crate::norm::{gated_rms_norm, gated_rms_norm_backward};
     #[pymodule_export]

@@ -54,7 +54,7 @@ pub fn gated_rms_norm_backward<'py>(
     activation: &Object<'py>,
     eps: &Object<'py>,
     d_out: &Object<'py>,
-    wanted: [bool; 3],
+    wanted: [Object<'py>; 3],
 ) -> Result<Option<[Option<Object<'py>>; 3]>> {
     let call = Call::new(x.py(), "gated_rms_norm_backward")?;
     let (values, gate) = (call.input("x", x)?, call.input("gate", gate)?);

@@ -4,38 +4,54 @@ use chunkwise::{ConvActivation, DecodeStep, NormActivation, StepOptions};
 use pyo3::prelude::*;
 
 use crate::arguments::{choice, number, optional};
-use crate::attention::GateArgument;
+use crate::attention::{borrow_gate, is_batch_invariant};
 use crate::call::Call;
 use crate::error::Result;
 use crate::state::StateArgument;
 use crate::torch::Object;
 
+/// The step's tensors and pools.
+#[derive(FromPyObject)]
+pub struct Tensors<'py>(
+    Object<'py>, // x
+    Object<'py>, // conv_weight
+    Object<'py>, // output_gate
+    Object<'py>, // conv_state
+    Object<'py>, // state
+    Object<'py>, // conv_bias
+    Object<'py>, // log_decay
+    Object<'py>, // beta
+    Object<'py>, // a_log
+    Object<'py>, // dt_bias
+    Object<'py>, // cu_seqlens
+    Object<'py>, // norm_weight
+);
+
+/// Its other arguments.
+#[derive(FromPyObject)]
+pub struct Options<'py>(
+    Object<'py>, // conv_activation
+    Object<'py>, // scale
+    Object<'py>, // normalize_qk
+    Object<'py>, // qk_eps
+    Object<'py>, // lower_bound
+    Object<'py>, // beta_sigmoid_scale
+    Object<'py>, // norm_activation
+    Object<'py>, // norm_eps
+);
+
 /// It writes pools, so it refuses what needs a gradient, and never asks for autograd.
 #[pyfunction]
-#[expect(clippy::too_many_arguments, reason = "they are the Python function's")]
 pub fn decode_step<'py>(
-    x: &Object<'py>,
-    conv_weight: &Object<'py>,
-    output_gate: &Object<'py>,
-    conv_state: &Object<'py>,
-    state: &Object<'py>,
-    conv_bias: &Object<'py>,
-    conv_activation: &Object<'py>,
-    log_decay: &Object<'py>,
-    beta: &Object<'py>,
-    scale: &Object<'py>,
-    normalize_qk: &Object<'py>,
-    qk_eps: &Object<'py>,
-    gate: &Object<'py>,
-    beta_sigmoid_scale: &Object<'py>,
-    cu_seqlens: &Object<'py>,
-    norm_weight: &Object<'py>,
-    norm_activation: &Object<'py>,
-    norm_eps: &Object<'py>,
+    tensors: Tensors<'py>,
+    options: Options<'py>,
     out: &Object<'py>,
-) -> Result<Object<'py>> {
+) -> Result<(Object<'py>,)> {
+    let Tensors(x, conv_weight, output_gate, conv_state, state, conv_bias, ..) = &tensors;
+    let Tensors(.., log_decay, beta, a_log, dt_bias, cu_seqlens, norm_weight) = &tensors;
+    let Options(conv_activation, scale, normalize_qk, qk_eps, lower_bound, ..) = &options;
+    let Options(.., beta_sigmoid_scale, norm_activation, norm_eps) = &options;
     let call = Call::new(x.py(), "decode_step")?;
-    let gate = optional("gate", gate, |_, gate| GateArgument::new(&call, gate))?;
     let (conv_state, state) =
         (StateArgument::new(&call, conv_state)?, StateArgument::new(&call, state)?);
     let (packed, conv_weight) = (call.input("x", x)?, call.input("conv_weight", conv_weight)?);
@@ -53,9 +69,10 @@ pub fn decode_step<'py>(
     attention.scale = optional("scale", scale, number)?;
     attention.normalize_qk = normalize_qk.is_truthy()?;
     attention.qk_eps = number("qk_eps", qk_eps)?;
-    attention.gate = gate.as_ref().map(|gate| gate.borrow(&call)).transpose()?;
+    attention.gate = borrow_gate(&call, a_log, dt_bias, lower_bound)?;
     attention.beta_sigmoid_scale = optional("beta_sigmoid_scale", beta_sigmoid_scale, number)?;
     attention.cu_seqlens = call.optional("cu_seqlens", cu_seqlens)?;
+    attention.batch_invariant = is_batch_invariant();
     let activations = [("silu", NormActivation::Silu), ("sigmoid", NormActivation::Sigmoid)];
     options.norm.weight = call.optional("norm_weight", norm_weight)?;
     options.norm.activation = choice("norm_activation", norm_activation, &activations)?;
@@ -66,5 +83,5 @@ pub fn decode_step<'py>(
     let step = DecodeStep::new(packed, conv_weight, output_gate, conv_pool, pool, options)?;
     let y = call.out_or_new(out, || step.output_spec(), x)?;
     call.run(step.plan(call.result(&y)?, &call.context(packed.device())?)?, x)?;
-    Ok(y)
+    Ok((y,))
 }

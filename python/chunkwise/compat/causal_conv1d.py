@@ -3,15 +3,14 @@
 import torch
 from torch import Tensor
 
-from chunkwise import _native
 from chunkwise._arguments import Pool
-from chunkwise._conv import shift_conv, styled_conv
+from chunkwise._conv import ConvStyle, shift_conv, styled_conv
 from chunkwise.compat._shared import require_tensor, shape, wrong_shape
 
 __all__ = ["causal_conv1d_fn", "causal_conv1d_update"]
 
-_PREFILL = _native.ConvStyle(channel_first=True, negative_ids_pad=True)
-_DECODE = _native.ConvStyle(channel_first=True, shifts_state=True)
+_PREFILL = ConvStyle(channel_first=True, negative_ids_pad=True)
+_DECODE = ConvStyle(channel_first=True, shifts_state=True)
 
 
 def causal_conv1d_fn(

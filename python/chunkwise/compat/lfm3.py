@@ -3,14 +3,13 @@
 import torch
 from torch import Tensor
 
-from chunkwise import _native
-from chunkwise._conv import shift_conv, styled_conv
+from chunkwise._conv import ConvStyle, shift_conv, styled_conv
 from chunkwise.compat._shared import FLOATS, shape, wrong_shape
 
 __all__ = ["can_use_lfm3_conv", "lfm3_causal_conv1d", "lfm3_causal_conv1d_update"]
 
-_PREFILL = _native.ConvStyle(channel_first=True, fastest="time", short_ids=True, leading_id=-1)
-_DECODE = _native.ConvStyle(channel_first=True, fastest="time", shifts_state=True)
+_PREFILL = ConvStyle(channel_first=True, fastest="time", short_ids=True, leading_id=-1)
+_DECODE = ConvStyle(channel_first=True, fastest="time", shifts_state=True)
 
 
 def can_use_lfm3_conv(hidden_states: Tensor, weight: Tensor) -> bool:

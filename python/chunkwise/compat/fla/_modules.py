@@ -4,13 +4,12 @@ from typing import Any
 
 from torch import Tensor
 
-from chunkwise import _native
-from chunkwise._conv import shift_conv
+from chunkwise._conv import ConvStyle, shift_conv
 from chunkwise._norm import gated_rms_norm
 from chunkwise.compat._shared import conv_with_full_state, shape, wrong_shape
 from chunkwise.compat.fla._call import refuse_context
 
-_DECODE = _native.ConvStyle(fastest="channel", shifts_state=True)
+_DECODE = ConvStyle(fastest="channel", shifts_state=True)
 
 
 def causal_conv1d(

@@ -1,0 +1,124 @@
+"""The causal convolution with time split over ranks: each gets the inputs that its taps reach."""
+
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from chunkwise import _native
+from chunkwise._autograd import first_derivative_in_python
+from chunkwise._conv import OPERATOR, causal_conv
+from chunkwise._distributed.shards import (
+    Shards,
+    Terms,
+    Transfer,
+    agree,
+    describe,
+    eager,
+    refuse_states,
+)
+from chunkwise._operator import Arguments
+
+
+@eager
+def split_conv(tensors: Arguments, options: Arguments, out: Tensor | None, group: object) -> Tensor:
+    """This rank's output. The arguments are those of the operation's `Operator`."""
+    x, weight, bias, residual, state, cu_seqlens, seq_idx = tensors
+    activation, dilation, return_state = options[:3]
+
+    def check(no_offsets: Tensor | None) -> Terms:
+        refuse_states(state, return_state)
+        local = x, weight, bias, residual, None, no_offsets, seq_idx
+        _native.check_causal_conv(local, options, out)
+        return {
+            "operation": OPERATOR.name,
+            "x": describe(x, per_token=True),
+            "weight": describe(weight, per_token=False),
+            "bias": describe(bias, per_token=False),
+            "seq_idx": describe(seq_idx, per_token=True),
+            **OPERATOR.name_options(options),
+            "requires_grad": torch.is_grad_enabled() and x.requires_grad,
+        }
+
+    shards, reach = agree(group, x, cu_seqlens, check), (weight.shape[1] - 1) * dilation
+    halo = _Halo(shards, reach)
+    x, earlier = _WithHalo.apply(halo, x)
+    convolve = partial(causal_conv, activation=activation, dilation=dilation)
+    count = earlier.shape[1]
+    if seq_idx is None:
+        offsets = shards.local_offsets(shards.tokens, x.device)
+        if count > 0:
+            others = 0 if offsets is None else len(offsets) - 2
+            state = F.pad(earlier.mT, (reach - count, 0, 0, 0, 0, others))
+        y, _ = convolve(
+            x, weight, bias, residual=residual, cu_seqlens=offsets, state=state, out=out
+        )
+        return y
+    # A state has only one id, so here the earlier tokens join the input.
+    ids = torch.cat([halo.fetch(seq_idx), seq_idx], 1)
+    residual = None if residual is None else F.pad(residual, (0, 0, count, 0))
+    y, _ = convolve(torch.cat([earlier, x], 1), weight, bias, residual=residual, seq_idx=ids)
+    return y[:, count:] if out is None else out.copy_(y[:, count:])
+
+
+class _Halo:
+    """The tokens that ranks need of earlier ones. A short shard makes that several ranks."""
+
+    def __init__(self, shards: Shards, reach: int) -> None:
+        self.shards, self.reach = shards, reach
+        self.tokens = self._needed_by(shards.rank)
+
+    def fetch(self, x: Tensor) -> Tensor:
+        """The part of the global `[B, T, ...]` tensor that this rank needs, given its own."""
+        earlier = x.new_empty(len(x), len(self.tokens), *x.shape[2:])
+        self.shards.exchange(self._lent(x), self._borrowed(earlier))
+        return earlier
+
+    def return_gradient(self, d_x: Tensor, d_earlier: Tensor) -> list[Tensor]:
+        """The reverse of `fetch`. It adds later ranks' shares to `d_x`, in rank order."""
+        lent = self._lent(d_x)
+        shares = [(rank, torch.empty_like(part)) for rank, part in lent]
+        self.shards.exchange(self._borrowed(d_earlier), shares)
+        for (_, part), (_, share) in zip(lent, shares, strict=True):
+            part += share
+        return [d_x]
+
+    def _needed_by(self, rank: int) -> range:
+        own = self.shards.tokens_of(rank)
+        sequence = self.shards.sequence_across(own.start) if own else None
+        first = own.start if sequence is None else max(sequence.start, own.start - self.reach)
+        return range(first, own.start)
+
+    def _lent(self, x: Tensor) -> list[Transfer]:
+        later = range(self.shards.rank + 1, len(self.shards.bounds) - 1)
+        return _parts(x, self.shards.tokens, {rank: self._needed_by(rank) for rank in later})
+
+    def _borrowed(self, earlier: Tensor) -> list[Transfer]:
+        owners = {rank: self.shards.tokens_of(rank) for rank in range(self.shards.rank)}
+        return _parts(earlier, self.tokens, owners)
+
+
+def _parts(x: Tensor, held: range, spans: dict[int, range]) -> list[Transfer]:
+    """The views of x, which holds the tokens `held`, that lie in each rank's span."""
+    parts = []
+    for rank, span in spans.items():
+        start, stop = max(span.start, held.start), min(span.stop, held.stop)
+        if start < stop:
+            parts.append((rank, x[:, start - held.start : stop - held.start]))
+    return parts
+
+
+class _WithHalo(torch.autograd.Function):
+    """Returns x too, so that its gradient passes through here, and is completed without a copy."""
+
+    @staticmethod
+    def forward(ctx: Any, halo: _Halo, x: Tensor) -> tuple[Tensor, Tensor]:
+        ctx.halo = halo
+        return x.view_as(x), halo.fetch(x)
+
+    @staticmethod
+    def backward(ctx: Any, d_x: Tensor, d_earlier: Tensor) -> Arguments:
+        run = partial(ctx.halo.return_gradient, d_x, d_earlier)
+        return None, *first_derivative_in_python(OPERATOR.name, run, d_x, d_earlier)

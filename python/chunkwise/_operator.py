@@ -1,0 +1,245 @@
+"""How an operation meets autograd and `torch.compile`.
+
+A public function calls the extension directly, which is what keeps its host time short. It turns
+to its `Operator` only under a compiler, or where the extension says that a gradient is needed.
+Each `Operator` registers three functions in `torch.ops.chunkwise`:
+
+    NAME            returns new tensors, and is differentiable
+    NAME_into       writes `out` and pools, and declares that it does
+    NAME_backward   returns the wanted gradients
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any, ClassVar, Generic, TypeVar, cast
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from chunkwise._arguments import Pool
+from chunkwise._autograd import first_derivative, in_memory
+
+Arguments = tuple[Any, ...]
+Gradients = Sequence[Tensor | None]
+# Takes the tensors, the options, the gradients of the output and the final state, and `wanted`.
+Backward = Callable[[Arguments, Arguments, Tensor, Tensor | None, list[bool]], Gradients]
+Results = TypeVar("Results", bound=Arguments)
+
+_LIBRARY = torch.library.Library("chunkwise", "DEF")
+_TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
+_NO_POOL = (None, None, None, None, -1)
+
+
+class Operator(Generic[Results]):
+    """An operation on a tuple of tensors and a tuple of options.
+
+    Its results are a tuple too: the output and, if it has one, the final state or `None`.
+
+    Attributes:
+        name: The public function's name.
+        tensors: The names of its tensors. Any of them may be `None`.
+        options: The schema of its other arguments.
+        pools: The tensors that may be a `Pool`.
+        unsaved: The tensors that the backward pass gets as `None`.
+        differentiable: How many of the leading tensors have a gradient.
+        run: The extension's forward pass, on the tensors, the options and `out`.
+    """
+
+    name: ClassVar[str]
+    tensors: ClassVar[tuple[str, ...]]
+    options: ClassVar[str]
+    pools: ClassVar[tuple[str, ...]] = ()
+    unsaved: ClassVar[tuple[str, ...]] = ()
+    differentiable: ClassVar[int] = 0
+    run: Any
+
+    def allocate(self, tensors: Arguments, options: Arguments) -> Results:
+        """Empty results with the shapes, types and strides of `run`'s. A pool is `None` here."""
+        raise NotImplementedError
+
+    def allocate_gradient(self, name: str, tensor: Tensor, options: Arguments) -> Tensor:
+        """An empty gradient with the strides of `run_backward`'s."""
+        return tensor.new_empty(tensor.shape)
+
+    def run_backward(self, *arguments: Any, **keywords: Any) -> Gradients | None:
+        """The extension's backward pass, with the arguments of a `Backward`."""
+        raise NotImplementedError(
+            f"chunkwise.{self.name} is for inference: it has no backward pass"
+        )
+
+    def gradients(
+        self,
+        run: Backward,
+        tensors: Arguments,
+        options: Arguments,
+        d_out: Tensor,
+        d_final: Tensor | None,
+        wanted: list[bool],
+    ) -> Gradients:
+        """Runs the backward pass. An operation with `unsaved` tensors makes up for them here."""
+        return run(tensors, options, d_out, d_final, wanted)
+
+    def __init__(self) -> None:
+        self._count = len(self.tensors)
+        self._end = self._count + len(self.options.split(","))
+        self._is_saved = [name not in self.unsaved for name in self.tensors]
+        self._pool_indices = [self.tensors.index(name) for name in self.pools]
+        methods: dict[str, Any] = {
+            "forward": self._forward,
+            "backward": partial(self._backward, self._eager),
+        }
+        members = {key: staticmethod(method) for key, method in methods.items()}
+        self._function: Any = type(self.name, (torch.autograd.Function,), members)
+        self._register()
+
+    def __call__(self, tensors: Arguments, options: Arguments, out: Tensor | None) -> Results:
+        """Records the call for autograd, or for the compiler that is tracing it."""
+        if not is_compiling():
+            return cast(Results, self._function.apply(*tensors, *options))
+        if out is None and not any(isinstance(x, Pool) for x in tensors):
+            results = self._new(*tensors, *options)
+            return cast(Results, (results[0], results[1] if len(results) > 1 else None))
+        return self._trace_in_place(tensors, options, out)
+
+    def name_options(self, options: Arguments) -> dict[str, object]:
+        """The options by their names."""
+        names = [declaration.split()[-1] for declaration in self.options.split(",")]
+        return dict(zip(names, options, strict=True))
+
+    # Autograd. The eager function and the registered one share `_save` and `_backward`.
+
+    def _forward(self, ctx: Any, *inputs: Any) -> Any:
+        results = self.run(inputs[: self._count], inputs[self._count :], None)
+        self._save(ctx, inputs, results)
+        return results
+
+    def _save(self, ctx: Any, inputs: Arguments, output: Arguments) -> None:
+        saved = zip(inputs, self._is_saved, strict=False)
+        ctx.save_for_backward(*[x if is_saved else None for x, is_saved in saved])
+        ctx.options, ctx.output_shape = inputs[self._count :], output[0].shape
+        ctx.set_materialize_grads(False)
+
+    def _backward(
+        self, run: Backward, ctx: Any, d_out: Tensor | None, d_final: Tensor | None = None
+    ) -> Arguments:
+        tensors = ctx.saved_tensors
+        if d_out is None:
+            d_out = tensors[0].new_zeros(()).expand(ctx.output_shape)
+        wanted = list(ctx.needs_input_grad[: self.differentiable or self._count])
+        gradients = self.gradients(run, tensors, ctx.options, d_out, d_final, wanted)
+        return *gradients, *[None] * (self._end - len(gradients))
+
+    def _eager(
+        self,
+        tensors: Arguments,
+        options: Arguments,
+        d_out: Tensor,
+        d_final: Tensor | None,
+        wanted: list[bool],
+    ) -> Gradients:
+        d_out, d_final = in_memory(d_out), None if d_final is None else in_memory(d_final)
+        run = partial(self.run_backward, tensors, options, d_out, d_final, wanted)
+        return first_derivative(self.name, run, *tensors, d_out, d_final)
+
+    def _traced(
+        self,
+        tensors: Arguments,
+        options: Arguments,
+        d_out: Tensor,
+        d_final: Tensor | None,
+        wanted: list[bool],
+    ) -> Gradients:
+        gradients = iter(self._new_gradients(*tensors, *options, d_out, d_final, wanted))
+        return [next(gradients) if wish else None for wish in wanted]
+
+    # The registered functions.
+
+    def _register(self) -> None:
+        shared = "".join(f"Tensor? {name}, " for name in self.tensors) + self.options
+        written = "Tensor(a!) out, Tensor(b!)? final_state" + "".join(
+            f", Tensor({alias}!)? {name}_pool, Tensor? {name}_read, Tensor? {name}_write, "
+            f"Tensor? {name}_after, SymInt {name}_null_slot"
+            for alias, name in zip("cdef", self.pools, strict=False)
+        )
+        upstream = "Tensor d_out, Tensor? d_final_state, bool[] wanted"
+        self._new = _define(self.name, f"({shared}) -> Tensor[]", self._run_new, self._fake_new)
+        self._into = _define(
+            f"{self.name}_into", f"({shared}, {written}) -> ()", self._run_into, lambda *_: None
+        )
+        self._new_gradients = _define(
+            f"{self.name}_backward",
+            f"({shared}, {upstream}) -> Tensor[]",
+            self._run_gradients,
+            self._fake_gradients,
+        )
+        torch.library.register_autograd(
+            self._new,
+            lambda ctx, upstream: self._backward(self._traced, ctx, *upstream),
+            setup_context=self._save,
+            lib=_LIBRARY,
+        )
+        torch.library.register_autograd(self._new_gradients, self._refuse, lib=_LIBRARY)
+
+    def _refuse(self, *_: object) -> None:
+        raise NotImplementedError(f"chunkwise.{self.name} has no second derivative")
+
+    def _split(self, inputs: Arguments) -> tuple[Arguments, Arguments]:
+        return inputs[: self._count], inputs[self._count : self._end]
+
+    def _run_new(self, *inputs: Any) -> list[Tensor]:
+        return _present(self.run(*self._split(inputs), None))
+
+    def _fake_new(self, *inputs: Any) -> list[Tensor]:
+        return _present(self.allocate(*self._split(inputs)))
+
+    def _run_gradients(self, *inputs: Any) -> list[Tensor]:
+        return _present(self.run_backward(*self._split(inputs), *inputs[self._end :]) or ())
+
+    def _fake_gradients(self, *inputs: Any) -> list[Tensor]:
+        tensors, options = self._split(inputs)
+        named = zip(self.tensors, tensors, inputs[-1], strict=False)
+        return [self.allocate_gradient(name, x, options) for name, x, wish in named if wish]
+
+    def _run_into(self, *inputs: Any) -> None:
+        tensors, (out, final_state, *pools) = list(inputs[: self._count]), inputs[self._end :]
+        for index, start in zip(self._pool_indices, range(0, len(pools), 5), strict=True):
+            if pools[start] is not None:
+                tensors[index] = Pool(*pools[start : start + 5])
+        results = self.run(tuple(tensors), inputs[self._count : self._end], out)
+        if final_state is not None:
+            final_state.copy_(results[1])
+
+    def _trace_in_place(
+        self, tensors: Arguments, options: Arguments, out: Tensor | None
+    ) -> Results:
+        inputs = [x.states if isinstance(x, Pool) else x for x in tensors]
+        for name, x in zip((*self.tensors, "out"), (*inputs, out), strict=True):
+            if torch.is_grad_enabled() and x is not None and x.requires_grad:
+                raise ValueError(
+                    f"`out` and a `Pool` must come only where no gradient is needed (see "
+                    f"`torch.no_grad`), got `{name}` that requires one"
+                )
+        pools: list[object] = []
+        for index in self._pool_indices:
+            pool = tensors[index]
+            if isinstance(pool, Pool):
+                inputs[index] = None
+                pools += pool.states, pool.read, pool.write, pool.after, pool.null_slot
+            else:
+                pools += _NO_POOL
+        results = self.allocate(tuple(inputs), options)
+        written = results[0] if out is None else out, results[1] if len(results) > 1 else None
+        self._into(*inputs, *options, *written, *pools)
+        return cast(Results, written)
+
+
+def _define(name: str, schema: str, run: Callable[..., object], fake: Callable[..., object]) -> Any:
+    _LIBRARY.define(name + schema, tags=_TAGS)
+    _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"chunkwise::{name}", fake, lib=_LIBRARY)
+    return getattr(torch.ops.chunkwise, name).default
+
+
+def _present(tensors: Iterable[Tensor | None]) -> list[Tensor]:
+    return [x for x in tensors if x is not None]

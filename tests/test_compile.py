@@ -1,0 +1,151 @@
+"""`torch.compile` and the registered operators."""
+
+import pytest
+import torch
+from torch._inductor.utils import run_and_get_code
+
+import chunkwise
+from chunkwise.compat import fla, lfm3
+from reference import assert_near, leaves
+
+pytestmark = pytest.mark.usefixtures("device")
+
+
+def compiled(function):
+    torch.compiler.reset()
+    return torch.compile(function, fullgraph=True, dynamic=True, backend="aot_eager")
+
+
+def layer(x, taps, a_log, conv_state, state, offsets):
+    options = dict(cu_seqlens=offsets, return_state=torch.is_tensor(state))
+    y, conv_final = chunkwise.causal_conv(x, taps, activation="silu", state=conv_state, **options)
+    q, k, v = y.view(*y.shape[:2], 3, 2, 8).unbind(2)
+    fused = dict(normalize_qk=True, gate=chunkwise.Gate(a_log), beta_sigmoid_scale=1.0)
+    o, final = chunkwise.linear_attention(
+        q, k, v, log_decay=x[..., :2], beta=x[..., 2:4], state=state, **fused, **options
+    )
+    return chunkwise.gated_rms_norm(o, v), conv_final, final
+
+
+def test_one_graph_serves_every_length_forward_and_backward():
+    function = compiled(layer)
+    for stance, cuts in [
+        ("default", [0, 3, 4, 4, 7, 11]),
+        ("fail_on_recompile", [0, *range(9, 19)]),
+    ]:
+        count = len(cuts) - 1
+        inputs = leaves((1, cuts[-1], 48), (48, 4), (2,), (count, 48, 3), (count, 2, 8, 8))
+        with torch.compiler.set_stance(stance):
+            results = [run(*inputs, torch.tensor(cuts)) for run in (function, layer)]
+        got, want = ([*y, *torch.autograd.grad(sum(x.sum() for x in y), inputs)] for y in results)
+        for a, b in zip(got, want, strict=True):
+            assert_near(a, b)
+
+
+@torch.no_grad()
+def test_inductor_updates_pools_where_they_lie():
+    def step(x, taps, a_log, conv_slots, slots, indices):
+        pools = chunkwise.Pool(conv_slots, indices), chunkwise.Pool(slots[:, 1].mT, indices)
+        return layer(x, taps, a_log, *pools, None)[0]
+
+    inputs, indices = leaves((2, 1, 48), (48, 4), (2,)), torch.tensor([4, 1])
+    pools = torch.randn(999, 3, 48).mT, torch.randn(999, 2, 2, 8, 8)
+    twins = [x.clone() for x in pools]
+    got, [code] = run_and_get_code(torch.compile(step, fullgraph=True), *inputs, *pools, indices)
+    assert torch.equal(got, step(*inputs, *twins, indices))
+    assert all(map(torch.equal, pools, twins))
+    allocations = [line for line in code.splitlines() if "= empty_strided" in line and "(" in line]
+    assert allocations
+    assert not any("999" in line for line in allocations)
+
+
+@torch.no_grad()
+def test_sampling_and_the_projection_compile_once_for_every_step():
+    def step(x, weight, cuts, number):
+        logits = chunkwise.interleaved_linear(
+            x, weight, offset=2, width=3, period=5, heads=range(1, 4)
+        )
+        kept = chunkwise.min_p_renorm(logits.softmax(1), cuts, out=torch.empty_like(logits))
+        return kept, chunkwise.sample(logits, min_p=cuts, seed=(1 << 64) - 5, offset=number)
+
+    function, weight = compiled(step), torch.randn(20, 6)
+    for stance, rows in [("default", 7), ("fail_on_recompile", 30)]:
+        inputs = torch.randn(rows, 6), weight, torch.rand(rows), 100 + rows
+        with torch.compiler.set_stance(stance):
+            assert all(map(torch.equal, function(*inputs), step(*inputs)))
+
+
+@torch.no_grad()
+def test_drop_ins_compile():
+    def step(x, taps, cache, state):
+        y = lfm3.lfm3_causal_conv1d_update(x, cache, taps).view(2, 1, 2, 4)
+        options = dict(initial_state=state, output_final_state=True, state_v_first=True)
+        return *fla.fused_recurrent_kda(y, y, y, -y.abs(), y[..., 0].sigmoid(), **options), cache
+
+    x, taps, cache, state = leaves((2, 8, 1), (8, 7), (2, 8, 7), (2, 2, 4, 4))
+    got, want = (run(x, taps, cache.clone(), state) for run in (compiled(step), step))
+    assert all(map(torch.equal, got, want))
+
+
+def test_a_compiled_inference_operation_raises_only_when_asked_for_a_gradient():
+    probs = torch.tensor([[0.1, 0.3, 0.3]], requires_grad=True)
+    kept = compiled(chunkwise.min_p_renorm)(probs, 0.5)
+    assert kept.tolist() == [[0, 0.5, 0.5]]
+    with pytest.raises(NotImplementedError, match="min_p_renorm is for inference"):
+        kept.sum().backward()
+
+
+def test_a_compiled_call_refuses_a_pool_where_a_gradient_is_needed():
+    x, taps, slots = *leaves((1, 2, 3), (3, 4)), torch.ones(1, 3, 3)
+    with pytest.raises(Exception, match="no gradient is needed"):
+        compiled(lambda: chunkwise.causal_conv(x, taps, state=chunkwise.Pool(slots)))()
+    assert (slots == 1).all()
+
+
+def operator_calls():
+    """Arguments for each operator, in layouts that change those of its results."""
+    q, k, v, g, beta, state, a_log, dt_bias = leaves(
+        *[(1, 5, 1, 4)] * 2, (1, 5, 2, 3), (1, 5, 2, 4), (1, 5, 2), (2, 2, 3, 4), (2,), (2, 4)
+    )
+    x, taps, bias, history = leaves((2, 6, 5), (6, 4), (6,), (2, 6, 3))
+    x, state = (tensor.detach().mT.requires_grad_() for tensor in (x, state))
+    offsets, rows = torch.tensor([0, 2, 5]), torch.rand(3, 6)
+    gates = a_log, dt_bias, offsets, None, True, 1e-6, -5.0, 1.0
+    native_style = False, None, False, None, False, False
+    return {
+        "linear_attention": (q, k, v, g, beta, state, *gates, True),
+        "causal_conv": (x, taps, bias, None, history, None, None, "silu", 1, True, *native_style),
+        "gated_rms_norm": (x, x.detach().cos(), bias, "sigmoid", 1e-5),
+        "min_p_renorm": (rows, None, 0.3, False),
+        "sample": (rows, None, rows[:, 0].clone(), None, None, 0.7, 0.0, 3, 4, False),
+        "interleaved_linear": (rows, taps.detach().T, None, 1, 1, 2, None),
+    }
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "linear_attention",
+        "causal_conv",
+        "gated_rms_norm",
+        "min_p_renorm",
+        "sample",
+        "interleaved_linear",
+    ],
+)
+def test_operators_pass_opcheck(name):
+    operators, arguments = torch.ops.chunkwise, operator_calls()[name]
+    torch.library.opcheck(getattr(operators, name), arguments)
+    wanted = [torch.is_tensor(x) and x.requires_grad for x in arguments]
+    arguments = [x.detach() if torch.is_tensor(x) else x for x in arguments]
+    out, final = (*getattr(operators, name)(*arguments), None)[:2]
+    differentiable = {"linear_attention": 8, "causal_conv": 5, "gated_rms_norm": 3}
+    if name in differentiable:
+        upstream = out, final, wanted[: differentiable[name]]
+        torch.library.opcheck(getattr(operators, f"{name}_backward"), (*arguments, *upstream))
+    pool = ()
+    if final is not None:
+        state, return_state = (5, 14) if name == "linear_attention" else (4, 9)
+        arguments[state], arguments[return_state] = None, False
+        pool = final, torch.tensor([1, 0]), None, None, -1
+    torch.library.opcheck(getattr(operators, f"{name}_into"), (*arguments, out, None, *pool))
