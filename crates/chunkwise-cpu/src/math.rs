@@ -1,7 +1,10 @@
 //! Elementwise functions of a SIMD vector. Each lane's result depends on that lane alone, and a NaN
-//! gives a NaN. The bounds are on the relative error, at every SIMD level.
+//! gives a NaN unless said otherwise. The bounds are on the relative error, at every SIMD level.
 
 use fearless_simd::prelude::*;
+
+/// In two parts. The first has so few bits that its product with an exponent is exact.
+const LN_2: [f32; 2] = [355.0 / 512.0, (std::f64::consts::LN_2 - 355.0 / 512.0) as f32];
 
 /// `e^x`, within 1.5e-7. It is exactly 1 at 0, and never subnormal: below -87 it is 0.
 ///
@@ -11,8 +14,6 @@ use fearless_simd::prelude::*;
 pub(crate) fn exp<S: Simd>(simd: S, x: S::f32s) -> S::f32s {
     // Adding it rounds to an integer, and leaves that integer plus 126 in the low bits.
     const ROUNDER: f32 = (3 << 22) as f32 + 126.0;
-    // The first part has so few bits that its product with `n` is exact.
-    const LN_2: [f32; 2] = [355.0 / 512.0, (std::f64::consts::LN_2 - 355.0 / 512.0) as f32];
     // A minimax fit, highest power first.
     const POLYNOMIAL: [f32; 7] =
         [0.0027628867, 0.016737593, 0.08333679, 0.3333304, 0.9999999, 2.0, 2.0];
@@ -30,10 +31,46 @@ pub(crate) fn sigmoid<S: Simd>(simd: S, x: S::f32s) -> S::f32s {
     S::f32s::splat(simd, 1.0) / (exp(simd, -x) + 1.0)
 }
 
-/// `x / (1 + e^-x)`, within 3e-7 from -87 up.
+/// `1 + e^-x`, by which SiLU divides `x`; the quotient is within 3e-7. From -88.8 down it is infinite.
+///
+/// It takes less work than [`exp`], since it has no use for small powers, and need not keep a NaN,
+/// which `x` carries.
+/// The vectors take each step together, since one alone would wait for its own results.
 #[inline(always)]
-pub(crate) fn silu<S: Simd>(simd: S, x: S::f32s) -> S::f32s {
-    x / (exp(simd, -x) + 1.0)
+pub(crate) fn silu_divisors<S: Simd, const N: usize>(simd: S, x: [S::f32s; N]) -> [S::f32s; N] {
+    // Adding it rounds to an integer, and leaves that integer plus 127 in the low bits.
+    const ROUNDER: f32 = (3 << 22) as f32 + 127.0;
+    // A minimax fit of `e^-r` for `|r| <= ln 2 / 2`, highest power first.
+    const POLYNOMIAL: [f32; 6] =
+        [-0.008290315, 0.04189793, -0.16667636, 0.4999915, -0.99999976, 1.0];
+    let (mut rounded, mut rests) = (x, x);
+    for n in 0..N {
+        rests[n] = x[n].max(-88.8).min(40.0);
+    }
+    for n in 0..N {
+        rounded[n] = rests[n].mul_add(-std::f32::consts::LOG2_E, ROUNDER);
+    }
+    for n in 0..N {
+        let whole = rounded[n] - ROUNDER;
+        rests[n] = whole.mul_add(LN_2[1], whole.mul_add(LN_2[0], rests[n]));
+    }
+    let mut sums = [S::f32s::splat(simd, POLYNOMIAL[0]); N];
+    for &coefficient in &POLYNOMIAL[1..] {
+        for n in 0..N {
+            sums[n] = sums[n].mul_add(rests[n], coefficient);
+        }
+    }
+    for n in 0..N {
+        sums[n] = sums[n].mul_add(S::f32s::from_bits(rounded[n].to_bits() << 23), 1.0);
+    }
+    sums
+}
+
+/// SiLU and its derivative, given the [`silu_divisors`] of `x`.
+#[inline(always)]
+pub(crate) fn silu_and_slope<S: Simd>(simd: S, x: S::f32s, divisor: S::f32s) -> (S::f32s, S::f32s) {
+    let share = S::f32s::splat(simd, 1.0) / divisor;
+    (x * share, (x * share).mul_add(S::f32s::splat(simd, 1.0) - share, share))
 }
 
 /// `ln(1 + e^x)`, within 4e-7 from -86 up.
@@ -67,7 +104,7 @@ mod tests {
     fn all(level: Level, x: f32) -> [f32; 4] {
         dispatch!(level, simd => {
             let x = SimdBase::splat(simd, x);
-            [exp(simd, x)[0], sigmoid(simd, x)[0], silu(simd, x)[0], softplus(simd, x)[0]]
+            [exp(simd, x)[0], sigmoid(simd, x)[0], (x / silu_divisors(simd, [x])[0])[0], softplus(simd, x)[0]]
         })
     }
 

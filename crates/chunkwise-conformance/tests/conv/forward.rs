@@ -129,6 +129,20 @@ pub fn a_tap_counts_only_within_its_id(target: &Target) {
     }
 }
 
+/// The CPU reads f32 in place, and other types in pieces.
+pub fn long_rows_along_time_agree_to_the_bit(target: &Target) {
+    if !target.is_cpu() {
+        return;
+    }
+    for (width, dtype, dilation) in [(4, DType::F32, 1), (7, DType::F32, 3), (4, DType::BF16, 2)] {
+        let case = Case::new([1, 3400, 3], width, dtype).residual().packed(&[70, 3200, 100]);
+        let case = case.with(|case| case.conv.dilation = dilation).stateful(0);
+        let along_time = case.clone().layouts(swapped(), swapped());
+        along_time.check(target);
+        assert_same_bits("y", &along_time.run(target).0, &case.run(target).0);
+    }
+}
+
 pub fn every_order_and_decoding_agree_to_the_bit(target: &Target) {
     let case = Case::usual([2, 36, 16]).with(|case| case.weight.dtype = DType::F32).stateful(1);
     let (expected, last, _) = case.run(target);

@@ -62,6 +62,7 @@ on_every_target!(
     dilation,
     nothing_crosses_an_offset,
     a_tap_counts_only_within_its_id,
+    long_rows_along_time_agree_to_the_bit,
     every_order_and_decoding_agree_to_the_bit,
     offsets_on_a_gpu_are_clamped,
     resumed_fresh_and_padding_sequences,

@@ -11,19 +11,22 @@
 use std::sync::atomic::{AtomicPtr, Ordering};
 
 use chunkwise_core::conv::{ConvBackwardProblem, MAX_WIDTH};
-use chunkwise_core::{Backend, Plan, Report, Result, ScratchLayout};
+use chunkwise_core::{Backend, Plan, Report, Result, ScratchLayout, Strided};
 use fearless_simd::prelude::*;
 use fearless_simd::{Level, dispatch};
 
-use super::grid::{CHUNK_LEN, Grid};
+use super::grid::{Grid, MOST_STEPS};
 use super::segment::Segment;
-use super::taps::{Filter, load, store};
-use super::tile::{Lines, Tile};
+use super::taps::{Filter, add, add_products, batches, in_pairs, load, store};
+use super::tile::{Ahead, Lines, Tile};
 use crate::Cpu;
-use crate::math::sigmoid;
+use crate::math::{silu_and_slope, silu_divisors};
 use crate::partials::Partials;
 use crate::rows::Row;
 use crate::tasks::Tasks;
+
+/// With four taps, this keeps the partial sums near 2% of 16-bit x and d_out.
+const TOKENS_PER_PARTIAL: usize = 256;
 
 struct Backward<'e> {
     problem: ConvBackwardProblem,
@@ -50,7 +53,7 @@ impl Backend<ConvBackwardProblem> for Cpu<'_> {
         let tensors = [&inputs.x, &problem.inputs.d_out].into_iter().chain(&gradients.x);
         let grid = Grid::new(inputs, tensors, [512, 32]);
         let floats = tile_lines(inputs.width, &grid).map(|lines| Tile::floats(grid.pitch, lines));
-        let most = (inputs.sequences.batch * inputs.sequences.tokens).div_ceil(CHUNK_LEN);
+        let most = (inputs.sequences.batch * inputs.sequences.tokens).div_ceil(TOKENS_PER_PARTIAL);
         let len = grid.blocks * (inputs.width + 1) * grid.pitch;
         let count = Partials::count(grid.chunks, most) * grid.blocks;
         let tasks =
@@ -127,7 +130,7 @@ impl Backward<'_> {
         let (forward, lag) = (&inputs.forward, inputs.forward.width - 1);
         let [mut filter_tile, mut x_tile, mut d_out_tile, mut g_tile, mut result, mut spare] =
             tile_lines(forward.width, grid).map(|lines| Tile::new(&mut scratch, grid.pitch, lines));
-        let mut masks = [0; CHUNK_LEN + MAX_WIDTH];
+        let mut masks = [0; MOST_STEPS + MAX_WIDTH];
         sums.fill(0.0);
         // SAFETY: the caller's contract. Runs fit the tiles, and masks hide what is outside a sequence.
         unsafe {
@@ -154,7 +157,10 @@ impl Backward<'_> {
                     let g = if forward.silu { g_tile.lines() } else { d_out };
                     let run = Run { segment: &segment, filter, first, steps, masks, x, d_out, g };
                     if forward.silu {
-                        run.through_silu(simd);
+                        run.through_silu(
+                            simd,
+                            [&forward.x, &inputs.d_out, gradients.x.as_ref().unwrap_or(&forward.x)],
+                        );
                     }
                     if gradients.weight.is_some() || gradients.bias.is_some() {
                         run.add_to_filter_gradient(simd, sums, grid.pitch);
@@ -229,17 +235,24 @@ impl Backward<'_> {
             #[inline(always)]
             // SAFETY: the caller's contract.
             || unsafe {
+                let filter = *run.filter;
+                let mask = |step: usize| {
+                    (0..=lag).fold(0, |mask, tap| mask | run.masks[step + lag - tap] & 1 << tap)
+                };
+                for (step, mask, paired) in in_pairs(run.steps, mask) {
+                    let g = [run.g.back_from(step + lag), run.g.back_from(step + 1 + lag)];
+                    for at in batches::<S>(filter.len) {
+                        if paired {
+                            let [first, second] = filter.sums(simd, g, mask, at);
+                            store::<S>(target.at(step), at, first);
+                            store::<S>(target.at(step + 1), at, second);
+                        } else {
+                            store::<S>(target.at(step), at, filter.sums(simd, [g[0]], mask, at)[0]);
+                        }
+                    }
+                }
                 for step in 0..run.steps {
-                    let mask = (0..=lag)
-                        .fold(0, |mask, tap| mask | run.masks[step + lag - tap] & 1 << tap);
-                    let (line, g) = (target.at(step), run.g.back_from(step + lag));
-                    run.filter.for_each_sum(
-                        simd,
-                        g,
-                        mask,
-                        #[inline(always)]
-                        |at, sum| store::<S>(line, at, sum),
-                    );
+                    let line = target.at(step);
                     let kept = segment.advance(run.first, step as isize) - first_kept;
                     if let (Some(upstream), Some(sequence), 0..) =
                         (&inputs.d_final_state, segment.sequence, kept)
@@ -259,53 +272,85 @@ impl Run<'_> {
     ///
     /// # Safety
     /// The lines of every step that has a mask can be used, and those of g are a tile's.
-    #[inline(always)]
-    unsafe fn through_silu<S: Simd>(&self, simd: S) {
-        for (step, &mask) in self.masks.iter().enumerate().filter(|(_, mask)| **mask != 0) {
-            let (d_out, g) = (self.d_out.at(step), self.g.at(step));
+    unsafe fn through_silu<S: Simd>(&self, simd: S, fetched: [&Strided; 3]) {
+        let patch = self.segment.patch(self.first.max(0), self.steps);
+        let ahead = fetched.map(|tensor| Ahead::new(tensor, &patch));
+        for (step, mask, paired) in in_pairs(self.masks.len(), |step| self.masks[step]) {
             // SAFETY: the caller's contract.
             unsafe {
-                self.filter.for_each_sum(
-                    simd,
-                    self.x.from(step),
-                    mask,
-                    #[inline(always)]
-                    |at, sum| {
-                        let sum = sum + load(simd, self.filter.bias, at);
-                        let share = sigmoid(simd, sum);
-                        let slope = (sum * share).mul_add(-share + 1.0, share);
-                        store::<S>(g, at, slope * load(simd, d_out, at));
-                    },
-                )
-            };
+                match (mask, paired) {
+                    (0, _) => {}
+                    (_, true) => self.steps_through_silu::<S, 2>(simd, step, ahead),
+                    (_, false) => self.steps_through_silu::<S, 1>(simd, step, ahead),
+                }
+            }
         }
     }
 
     /// # Safety
-    /// The lines of every step that has a mask can be read.
+    /// As for [`Run::through_silu`], and the `N` steps from `first` on have one mask, which is not 0.
+    #[inline(never)]
+    unsafe fn steps_through_silu<S: Simd, const N: usize>(
+        &self,
+        simd: S,
+        first: usize,
+        ahead: [Ahead; 3],
+    ) {
+        simd.vectorize(
+            #[inline(always)]
+            // SAFETY: the caller's contract.
+            || unsafe {
+                let (Self { filter: &filter, x, d_out, g, .. }, first, ahead) =
+                    (*self, first, ahead);
+                let (x, mask): ([_; N], _) =
+                    (std::array::from_fn(|n| x.from(first + n)), self.masks[first]);
+                for at in batches::<S>(filter.len) {
+                    let sums = filter.sums(simd, x, mask, at);
+                    for (n, &sum) in sums.iter().enumerate() {
+                        let (step, sum) = (first + n, filter.add_bias(simd, sum, at));
+                        ahead.iter().for_each(|ahead| ahead.fetch::<S>(step, at));
+                        let mut gradients = load(simd, d_out.at(step), at);
+                        for (i, &divisor) in silu_divisors(simd, sum).iter().enumerate() {
+                            gradients[i] *= silu_and_slope(simd, sum[i], divisor).1;
+                        }
+                        store::<S>(g.at(step), at, gradients);
+                    }
+                }
+            },
+        )
+    }
+
+    /// # Safety
+    /// The lines of every step that has a mask can be read, and `sums` has W + 1 lines of `pitch`.
     #[inline(always)]
     unsafe fn add_to_filter_gradient<S: Simd>(&self, simd: S, sums: &mut [f32], pitch: usize) {
-        let (width, lanes) = (self.filter.width, S::f32s::LEN);
-        for (step, &mask) in
-            self.masks[..self.steps].iter().enumerate().filter(|(_, mask)| **mask != 0)
-        {
-            for (tap, sums) in sums.chunks_mut(pitch).enumerate() {
-                if tap < width && mask >> tap & 1 == 0 {
-                    continue;
-                }
-                let (g, x) = (self.g.at(step), self.x.at(step + tap));
-                for (i, sum) in sums[..self.filter.len].chunks_exact_mut(lanes).enumerate() {
-                    let before = S::f32s::from_slice(simd, sum);
-                    // SAFETY: the caller's contract.
-                    let after = unsafe {
-                        let g = load(simd, g, i * lanes);
-                        if tap < width {
-                            g.mul_add(load(simd, x, i * lanes), before)
-                        } else {
-                            g + before
+        // A tensor's lines may all fall in one set of the cache, which holds only so many.
+        const STEPS_AT_ONCE: usize = 4;
+        let Self { filter: &Filter { width, len, .. }, x, g, .. } = *self;
+        for (block, masks) in self.masks[..self.steps].chunks(STEPS_AT_ONCE).enumerate() {
+            let (x, g) = (x.from(block * STEPS_AT_ONCE), g.from(block * STEPS_AT_ONCE));
+            for at in batches::<S>(len) {
+                // SAFETY: the caller's contract.
+                unsafe {
+                    for tap in 0..width {
+                        let line = sums.as_mut_ptr().add(tap * pitch);
+                        let mut sum = load(simd, line, at);
+                        for (step, mask) in masks.iter().enumerate() {
+                            if mask >> tap & 1 != 0 {
+                                let input = load(simd, x.at(step + tap), at);
+                                sum = add_products::<S>(sum, load(simd, g.at(step), at), input);
+                            }
                         }
-                    };
-                    after.store_slice(sum);
+                        store::<S>(line, at, sum);
+                    }
+                    let line = sums.as_mut_ptr().add(width * pitch);
+                    let mut sum = load(simd, line, at);
+                    for (step, &mask) in masks.iter().enumerate() {
+                        if mask != 0 {
+                            sum = add::<S>(sum, load(simd, g.at(step), at));
+                        }
+                    }
+                    store::<S>(line, at, sum);
                 }
             }
         }

@@ -4,12 +4,12 @@ use chunkwise_core::conv::ConvProblem;
 use chunkwise_core::{Backend, Plan, Report, Result};
 use fearless_simd::{Level, Simd, dispatch};
 
+use super::along_time;
 use super::grid::Grid;
 use super::segment::Segment;
-use super::taps::{Filter, load, store};
-use super::tile::{Lines, Tile};
+use super::taps::{Filter, activate, batches, in_pairs, store};
+use super::tile::{Ahead, Lines, Tile};
 use crate::Cpu;
-use crate::math::silu;
 use crate::tasks::Tasks;
 
 struct Forward<'e> {
@@ -44,7 +44,12 @@ impl Backend<ConvProblem> for Cpu<'_> {
         });
         let work = inputs.x.len().saturating_add(state_work);
         let count = if work == 0 { 0 } else { grid.chunks * grid.blocks };
-        let outputs = Tasks::new(self.executor, count, work, floats.iter().sum());
+        let outputs = Tasks::new(
+            self.executor,
+            count,
+            work,
+            floats.iter().sum::<usize>() + along_time::SCRATCH_FLOATS,
+        );
         let stores_apart = grid.chunks_per_row > 1 && state_work > 0;
         let count = if stores_apart { inputs.sequences.count * grid.blocks } else { 0 };
         let stores = Tasks::new(self.executor, count, state_work, grid.pitch);
@@ -97,31 +102,28 @@ impl Forward<'_> {
         // SAFETY: the caller's contract. Every run is inside its sequence, and fits the tiles.
         unsafe {
             let filter = Filter::load(simd, inputs, grid.channels(inputs, block), &mut filter_tile);
-            for (segment, positions) in grid.segments(inputs, chunk, block) {
+            for (segment, mut positions) in grid.segments(inputs, chunk, block) {
+                if along_time::takes(&self.problem) {
+                    positions =
+                        along_time::write(simd, &self.problem, &segment, positions, scratch);
+                }
                 for run @ (first, steps) in grid.runs(positions, inputs.dilation) {
                     let oldest = segment.advance(first, -(lag as isize));
                     let x = segment.history(simd, (oldest, steps + lag), &mut x_tile);
                     let residual =
                         inputs.residual.map(|x| segment.read(simd, &x, run, &mut residual_tile));
-                    out_tile.write(
-                        simd,
-                        out,
-                        &segment.patch(first, steps),
-                        #[inline(always)]
-                        |y| {
-                            for step in 0..steps {
-                                let mask = segment.mask(segment.advance(first, step as isize));
-                                let added = residual.map(|lines| lines.at(step).cast_const());
-                                self.write_token(
-                                    simd,
-                                    &filter,
-                                    (x.from(step), mask),
-                                    added,
-                                    y.at(step),
-                                );
+                    let patch = segment.patch(first, steps);
+                    let ahead = [&inputs.x, out].map(|tensor| Ahead::new(tensor, &patch));
+                    out_tile.write(simd, out, &patch, |y| {
+                        let run = Run { filter, silu: inputs.silu, x, residual, y, ahead };
+                        let mask = |step| segment.mask(segment.advance(first, step as isize));
+                        for (step, mask, paired) in in_pairs(steps, mask) {
+                            match paired {
+                                true => run.write::<S, 2>(simd, step, mask),
+                                false => run.write::<S, 1>(simd, step, mask),
                             }
-                        },
-                    );
+                        }
+                    });
                 }
                 if grid.chunks_per_row == 1 {
                     segment.store_states(simd, out_tile.line(0));
@@ -129,38 +131,48 @@ impl Forward<'_> {
             }
         }
     }
+}
 
+/// The lines of some steps.
+#[derive(Clone, Copy)]
+struct Run {
+    filter: Filter,
+    silu: bool,
+    /// From the first step's oldest tap on.
+    x: Lines,
+    residual: Option<Lines>,
+    y: Lines,
+    ahead: [Ahead; 2],
+}
+
+impl Run {
+    /// Writes `N` steps from `first` on.
+    ///
     /// # Safety
-    /// The lines are as long as the filter's, x has one per tap, and nothing else uses `y`.
-    #[inline(always)]
-    unsafe fn write_token<S: Simd>(
-        &self,
-        simd: S,
-        filter: &Filter,
-        (x, mask): (Lines, u32),
-        residual: Option<*const f32>,
-        y: *mut f32,
-    ) {
-        let activates = self.problem.inputs.silu;
-        // SAFETY: the caller's contract.
-        unsafe {
-            if mask == 0 {
-                return y.write_bytes(0, filter.len);
-            }
-            filter.for_each_sum(
-                simd,
-                x,
-                mask,
-                #[inline(always)]
-                |at, sum| {
-                    let sum = sum + load(simd, filter.bias, at);
-                    let mut result = if activates { silu(simd, sum) } else { sum };
-                    if let Some(residual) = residual {
-                        result += load(simd, residual, at);
+    /// Their lines are as long as the filter's, and nothing else uses those of `y`.
+    #[inline(never)]
+    unsafe fn write<S: Simd, const N: usize>(&self, simd: S, first: usize, mask: u32) {
+        simd.vectorize(
+            #[inline(always)]
+            // SAFETY: the caller's contract.
+            || unsafe {
+                let (Self { filter, silu, x, residual, y, ahead }, first, mask) =
+                    (*self, first, mask);
+                if mask == 0 {
+                    return (first..first + N)
+                        .for_each(|step| y.at(step).write_bytes(0, filter.len));
+                }
+                let x: [_; N] = std::array::from_fn(|n| x.from(first + n));
+                for at in batches::<S>(filter.len) {
+                    let sums = filter.sums(simd, x, mask, at);
+                    for (n, &sum) in sums.iter().enumerate() {
+                        let (step, sum) = (first + n, filter.add_bias(simd, sum, at));
+                        ahead.iter().for_each(|ahead| ahead.fetch::<S>(step, at));
+                        let residual = residual.map(|lines| lines.at(step));
+                        store::<S>(y.at(step), at, activate(simd, sum, silu, residual, at));
                     }
-                    store::<S>(y, at, result);
-                },
-            );
-        }
+                }
+            },
+        )
     }
 }

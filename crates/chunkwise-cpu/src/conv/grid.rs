@@ -8,8 +8,11 @@ use chunkwise_core::conv::{ConvInputs, is_time_fastest};
 use super::segment::Segment;
 use super::taps::STRIDE;
 
-/// The tokens in a chunk, and so the most steps in a tile, the reach of the taps aside.
-pub(super) const CHUNK_LEN: usize = 256;
+/// The most steps that a kernel takes at once.
+pub(super) const MOST_STEPS: usize = 256;
+
+/// Within a chunk, each run fetches the next one's memory.
+const RUNS_PER_CHUNK: usize = 8;
 
 /// The cuts. They depend on shapes and strides alone.
 #[derive(Clone, Copy, Debug)]
@@ -35,12 +38,12 @@ impl Grid {
         let [channels, steps] = match (orders.clone().any(|x| x), orders.all(|x| x)) {
             (false, _) => wide,
             (true, false) => [128, 128],
-            (true, true) => [STRIDE, CHUNK_LEN],
+            (true, true) => [STRIDE, MOST_STEPS],
         };
         let (batch, tokens) = (inputs.sequences.batch, inputs.sequences.tokens);
         let blocks = inputs.channels.div_ceil(channels);
         let pitch = inputs.channels.div_ceil(blocks.max(1)).max(1).next_multiple_of(STRIDE);
-        let chunks_per_row = tokens.div_ceil(CHUNK_LEN).max(1);
+        let chunks_per_row = tokens.div_ceil(RUNS_PER_CHUNK * steps).max(1);
         Self {
             pitch,
             steps: steps.min(tokens.max(1)),
@@ -67,8 +70,9 @@ impl Grid {
     ) -> impl Iterator<Item = (Segment<'p>, Range<isize>)> {
         let (sequences, channels) = (&inputs.sequences, self.channels(inputs, block));
         let (row, index) = (chunk / self.chunks_per_row, chunk % self.chunks_per_row);
-        let start = index * CHUNK_LEN;
-        let end = if index + 1 == self.chunks_per_row { usize::MAX } else { start + CHUNK_LEN };
+        let len = RUNS_PER_CHUNK * self.steps;
+        let start = index * len;
+        let end = if index + 1 == self.chunks_per_row { usize::MAX } else { start + len };
         // SAFETY: the caller's contract. Numbers go up to the count, and only if there are offsets.
         let segment = move |number| unsafe { Segment::new(inputs, number, channels.clone()) };
         let mut numbers = row..row + 1;

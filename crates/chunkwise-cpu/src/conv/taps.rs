@@ -1,37 +1,78 @@
 //! The sums of taps, which every result of both passes goes through.
 
+use std::hint::assert_unchecked;
 use std::ops::Range;
+use std::slice::{from_raw_parts, from_raw_parts_mut};
 
 use chunkwise_core::conv::ConvInputs;
 use fearless_simd::prelude::*;
 
 use super::tile::{Lines, Tile};
+use crate::math::silu_divisors;
 use crate::rows::Row;
+use crate::transpose::MOST_LANES;
 
-/// The channels that kernels take at once: two of the widest vectors, or eight of the narrowest.
-pub(super) const STRIDE: usize = 32;
+/// The vectors that kernels take at once.
+const VECTORS: usize = 4;
+
+/// Lines are a multiple of this long.
+pub(super) const STRIDE: usize = VECTORS * MOST_LANES;
+
+pub(super) type Batch<S> = [<S as Simd>::f32s; VECTORS];
 
 /// # Safety
-/// A whole vector can be read there.
+/// A whole batch can be read there.
 #[inline(always)]
-pub(super) unsafe fn load<S: Simd>(simd: S, line: *const f32, at: usize) -> S::f32s {
-    // SAFETY: the caller's contract.
-    S::f32s::from_slice(simd, unsafe { std::slice::from_raw_parts(line.add(at), S::f32s::LEN) })
+pub(super) unsafe fn load<S: Simd>(simd: S, line: *const f32, at: usize) -> Batch<S> {
+    let (lanes, mut batch) = (S::f32s::LEN, [S::f32s::splat(simd, 0.0); VECTORS]);
+    // SAFETY: the caller's contract, so the address is not null. Unsaid, that is tested each time.
+    let values = unsafe {
+        assert_unchecked(!line.add(at).is_null());
+        from_raw_parts(line.add(at), VECTORS * lanes)
+    };
+    for (vector, values) in batch.iter_mut().zip(values.chunks_exact(lanes)) {
+        *vector = S::f32s::from_slice(simd, values);
+    }
+    batch
 }
 
 /// # Safety
-/// A whole vector can be written there, and nothing else uses it.
+/// A whole batch can be written there, and nothing else uses it.
 #[inline(always)]
-pub(super) unsafe fn store<S: Simd>(line: *mut f32, at: usize, values: S::f32s) {
-    // SAFETY: the caller's contract.
-    values.store_slice(unsafe { std::slice::from_raw_parts_mut(line.add(at), S::f32s::LEN) });
+pub(super) unsafe fn store<S: Simd>(line: *mut f32, at: usize, batch: Batch<S>) {
+    // SAFETY: as in `load`.
+    let values = unsafe {
+        assert_unchecked(!line.add(at).is_null());
+        from_raw_parts_mut(line.add(at), VECTORS * S::f32s::LEN)
+    };
+    for (vector, values) in batch.iter().zip(values.chunks_exact_mut(S::f32s::LEN)) {
+        vector.store_slice(values);
+    }
+}
+
+#[inline(always)]
+pub(super) fn add<S: Simd>(mut a: Batch<S>, b: Batch<S>) -> Batch<S> {
+    for (a, b) in a.iter_mut().zip(b) {
+        *a += b;
+    }
+    a
+}
+
+/// `sums + a * b`.
+#[inline(always)]
+pub(super) fn add_products<S: Simd>(mut sums: Batch<S>, a: Batch<S>, b: Batch<S>) -> Batch<S> {
+    for i in 0..VECTORS {
+        sums[i] = a[i].mul_add(b[i], sums[i]);
+    }
+    sums
 }
 
 /// The weights and biases of a block of channels.
+#[derive(Clone, Copy)]
 pub(super) struct Filter {
     /// A line per tap.
     weights: Lines,
-    pub bias: *const f32,
+    bias: *const f32,
     pub width: usize,
     /// The channels, rounded up to a multiple of [`STRIDE`].
     pub len: usize,
@@ -66,36 +107,87 @@ impl Filter {
         Self { weights, bias: weights.at(width), width, len }
     }
 
-    /// Calls `finish(at, sum)` for each vector of channels. Where bit k of `mask` is set, the sum
-    /// has weight k times line k of `inputs`, in that order.
+    /// For each of the `inputs`, the sum of weight k times its line k, over the set bits k of `mask`
+    /// in rising order.
     ///
     /// # Safety
-    /// Those lines can be read, and are as long as the filter's.
+    /// Those lines can be read, and are as long as the filter's. `at` is one of its [`batches`].
     #[inline(always)]
-    pub unsafe fn for_each_sum<S: Simd>(
+    pub unsafe fn sums<S: Simd, const N: usize>(
         &self,
         simd: S,
-        inputs: Lines,
+        inputs: [Lines; N],
         mask: u32,
-        mut finish: impl FnMut(usize, S::f32s),
-    ) {
-        let lanes = S::f32s::LEN;
-        for at in (0..self.len / STRIDE).map(|i| i * STRIDE) {
-            let mut sums = [S::f32s::splat(simd, 0.0); STRIDE / 4];
-            for tap in 0..self.width {
-                if mask >> tap & 1 == 0 {
-                    continue;
-                }
-                let (input, weight) = (inputs.at(tap), self.weights.at(tap));
-                for (i, sum) in sums[..STRIDE / lanes].iter_mut().enumerate() {
-                    let at = at + i * lanes;
-                    // SAFETY: the caller's contract.
-                    *sum = unsafe { load(simd, input, at).mul_add(load(simd, weight, at), *sum) };
-                }
+        at: usize,
+    ) -> [Batch<S>; N] {
+        let mut sums = [[S::f32s::splat(simd, 0.0); VECTORS]; N];
+        for tap in 0..self.width {
+            if mask >> tap & 1 == 0 {
+                continue;
             }
-            for (i, &sum) in sums[..STRIDE / lanes].iter().enumerate() {
-                finish(at + i * lanes, sum);
+            // SAFETY: the caller's contract.
+            unsafe {
+                let weight = load(simd, self.weights.at(tap), at);
+                for (sum, inputs) in sums.iter_mut().zip(&inputs) {
+                    *sum = add_products::<S>(*sum, load(simd, inputs.at(tap), at), weight);
+                }
             }
         }
+        sums
     }
+
+    /// # Safety
+    /// `at` is one of the filter's [`batches`].
+    #[inline(always)]
+    pub unsafe fn add_bias<S: Simd>(&self, simd: S, sum: Batch<S>, at: usize) -> Batch<S> {
+        // SAFETY: the caller's contract.
+        add::<S>(sum, unsafe { load(simd, self.bias, at) })
+    }
+}
+
+/// Where each batch starts, in a line whose `len` is a multiple of [`STRIDE`].
+#[inline(always)]
+pub(super) fn batches<S: Simd>(len: usize) -> impl Iterator<Item = usize> {
+    (0..len / (VECTORS * S::f32s::LEN)).map(|i| i * VECTORS * S::f32s::LEN)
+}
+
+/// The outputs, given their biased `sums`.
+///
+/// # Safety
+/// The residual has a whole batch there.
+#[inline(always)]
+pub(super) unsafe fn activate<S: Simd>(
+    simd: S,
+    mut sums: Batch<S>,
+    silu: bool,
+    residual: Option<*mut f32>,
+    at: usize,
+) -> Batch<S> {
+    if silu {
+        let divisors = silu_divisors(simd, sums);
+        for (sum, &divisor) in sums.iter_mut().zip(&divisors) {
+            *sum /= divisor;
+        }
+    }
+    match residual {
+        // SAFETY: the caller's contract.
+        Some(residual) => add::<S>(sums, unsafe { load(simd, residual, at) }),
+        None => sums,
+    }
+}
+
+/// Goes through that many `steps`, and gives each with its mask and whether the next comes with it.
+/// Two steps with one mask share their loads of weights, and most of their inputs' cache lines.
+pub(super) fn in_pairs(
+    steps: usize,
+    mask: impl Fn(usize) -> u32,
+) -> impl Iterator<Item = (usize, u32, bool)> {
+    let mut next = 0;
+    std::iter::from_fn(move || {
+        let step = Some(next).filter(|&step| step < steps)?;
+        let own = mask(step);
+        let paired = step + 1 < steps && mask(step + 1) == own;
+        next += 1 + usize::from(paired);
+        Some((step, own, paired))
+    })
 }

@@ -6,7 +6,8 @@ use chunkwise_core::Strided;
 use chunkwise_core::conv::is_time_fastest;
 use fearless_simd::Simd;
 
-use super::taps::STRIDE;
+use super::taps::{Batch, STRIDE};
+use crate::processor::{LINE_BYTES, prefetch};
 use crate::rows::Row;
 use crate::transpose::{MOST_LANES, transpose};
 
@@ -65,6 +66,40 @@ impl Patch {
         let first = self.along_channels(tensor, 0).as_f32()?;
         let pitch = tensor.strides()[1].wrapping_mul(self.dilation) as isize;
         self.channels.len().is_multiple_of(STRIDE).then_some(Lines { first, pitch })
+    }
+}
+
+/// The memory that some later steps will use. A kernel fetches it as it goes, so that waiting for
+/// memory overlaps with arithmetic.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Ahead {
+    address: *const u8,
+    step_bytes: usize,
+    element_bytes: usize,
+}
+
+impl Ahead {
+    /// A patch that is copied needs all its steps at once, and one that is used in place a pair at a time.
+    pub fn new(tensor: &Strided, patch: &Patch) -> Self {
+        let element_bytes = tensor.dtype().size();
+        let step_bytes = tensor.strides()[1].wrapping_mul(patch.dilation * element_bytes);
+        let steps = if patch.in_place(tensor).is_some() { 2 } else { patch.steps };
+        let first = tensor.address(&[patch.row, patch.token, patch.channels.start]);
+        Self {
+            address: first.wrapping_add(steps.wrapping_mul(step_bytes)),
+            step_bytes,
+            element_bytes,
+        }
+    }
+
+    /// Fetches what corresponds to one step's batch of channels that starts at `at`.
+    #[inline(always)]
+    pub fn fetch<S: Simd>(self, step: usize, at: usize) {
+        let line_start = self.address.wrapping_add(step.wrapping_mul(self.step_bytes));
+        for line in 0..size_of::<Batch<S>>() / LINE_BYTES {
+            let channel = at + line * LINE_BYTES / size_of::<f32>();
+            prefetch(line_start.wrapping_add(channel * self.element_bytes));
+        }
     }
 }
 

@@ -10,7 +10,7 @@ mod forward;
 use chunkwise_core::Strided;
 use fearless_simd::prelude::*;
 
-use crate::math::sigmoid;
+use crate::math::{sigmoid, silu_and_slope, silu_divisors};
 use crate::rows::Row;
 use crate::transpose::MOST_LANES;
 
@@ -101,7 +101,9 @@ fn dot<S: Simd>(simd: S, a: &[f32], b: &[f32]) -> f32 {
 /// The activation of a gate, and its derivative.
 #[inline(always)]
 fn activate<S: Simd>(simd: S, gate: S::f32s, silu: bool) -> (S::f32s, S::f32s) {
+    if silu {
+        return silu_and_slope(simd, gate, silu_divisors(simd, [gate])[0]);
+    }
     let share = sigmoid(simd, gate);
-    let rest = -share + 1.0;
-    if silu { (gate * share, (gate * share).mul_add(rest, share)) } else { (share, share * rest) }
+    (share, share * (-share + 1.0))
 }
