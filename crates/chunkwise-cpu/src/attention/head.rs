@@ -314,7 +314,7 @@ impl<'p> Head<'p> {
         queue: &mut FetchQueue,
     ) {
         let count = tokens.end.min(self.len()).saturating_sub(tokens.start);
-        if count > 0 {
+        if count > 0 && !run.is_empty() {
             let (first, size) = (self.at(tokens.start, head, run.start), tensor.dtype().size());
             queue.push(tensor.address(&first), run.len() * size, tensor.strides()[1] * size, count);
         }

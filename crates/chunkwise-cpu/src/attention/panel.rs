@@ -8,7 +8,7 @@ use fearless_simd::prelude::*;
 
 use super::MOST_LANES;
 use super::head::{KEY_AXIS, StoredState, VALUE_AXIS, fastest_axis};
-use super::product::{Line, MOST_COLUMNS, VECTORS, dot, load_line, store_line, width};
+use super::product::{Line, MOST_COLUMNS, SHORT, VECTORS, dot, load_line, store_line, width};
 use crate::transpose::transpose;
 
 /// Room for the rows of a panel's transpose.
@@ -76,22 +76,30 @@ impl<'s> Panels<'s> {
             || {
                 let width = width::<S>();
                 let (whole, rest) = (self.columns.len() / width, self.columns.len() % width);
-                for (key, result) in dots[..self.key_dim].iter_mut().enumerate() {
-                    let rows = |index| [self, other].map(|x| &x.panel::<S>(index)[key * width..]);
-                    let mut sums = [S::f32s::splat(simd, 0.0); VECTORS];
-                    for [a, b] in (0..whole).map(rows) {
-                        let (a, b): (Line<S>, Line<S>) = (load_line(simd, a), load_line(simd, b));
-                        for (n, sum) in sums.iter_mut().enumerate() {
-                            *sum = a[n].mul_add(b[n], *sum);
+                // The rows of a block are neighbours in each panel.
+                for first in (0..self.key_dim).step_by(SHORT) {
+                    let mut sums = [[S::f32s::splat(simd, 0.0); VECTORS]; SHORT];
+                    for index in 0..whole {
+                        let a = &self.panel::<S>(index)[first * width..][..SHORT * width];
+                        let b = &other.panel::<S>(index)[first * width..][..SHORT * width];
+                        for (row, sums) in sums.iter_mut().enumerate() {
+                            let a: Line<S> = load_line(simd, &a[row * width..]);
+                            let b: Line<S> = load_line(simd, &b[row * width..]);
+                            for (n, sum) in sums.iter_mut().enumerate() {
+                                *sum = a[n].mul_add(b[n], *sum);
+                            }
                         }
                     }
-                    for n in 1..VECTORS {
-                        sums[0] += sums[n];
-                    }
-                    *result = sums[0].reduce_sum();
-                    if rest > 0 {
-                        let [a, b] = rows(whole);
-                        *result += dot(simd, &a[..rest], b);
+                    for (key, sums) in (first..).zip(&sums) {
+                        let mut sum = sums[0];
+                        for &other in &sums[1..] {
+                            sum += other;
+                        }
+                        dots[key] = sum.reduce_sum();
+                        if rest > 0 {
+                            let (a, b) = (self.panel::<S>(whole), other.panel::<S>(whole));
+                            dots[key] += dot(simd, &a[key * width..][..rest], &b[key * width..]);
+                        }
                     }
                 }
             },

@@ -151,12 +151,8 @@ impl BackwardPlan<'_> {
             let record = history.as_mut().map(|history| history.at(simd, &head, start, chunk));
             let mut queue = FetchQueue::default();
             results.foresee(tokens.clone(), &mut queue);
-            head.foresee(
-                start.saturating_sub(CHUNK_LEN)..start,
-                d_state.columns(),
-                false,
-                &mut queue,
-            );
+            head.foresee_inputs(start.saturating_sub(CHUNK_LEN)..start, 0..0, false, &mut queue);
+            head.foresee_rows(&upstream.d_out, start.saturating_sub(CHUNK_LEN)..start, &mut queue);
             chunk.prepare(simd, &head, tokens.clone(), false);
             reverse.step(
                 simd,

@@ -30,6 +30,9 @@ use crate::attention::product::{
 };
 use crate::transpose::transpose;
 
+/// How much of the recorded state is fetched at a time, ahead of its use.
+const FETCHED_BYTES: usize = 1024;
+
 /// A matrix with a column for each token.
 type Columns = [[f32; CHUNK_LEN]; MAX_HEAD_DIM];
 
@@ -46,6 +49,8 @@ pub(super) struct Reverse {
     spare: Rows,
     operand: Columns,
     product: Columns,
+    /// A panel of `since_start * do`, and one of `-since_start * dv`.
+    panels: [[f32; CHUNK_LEN * MOST_COLUMNS]; 2],
 }
 
 impl Reverse {
@@ -116,11 +121,12 @@ impl Reverse {
         d_state: &Panels<'_>,
         mut fetcher: FetchRun,
     ) {
-        let (rows, width, depth) = (first_key(len), width::<S>(), d_state.key_dim());
-        let product = Product { rows, terms: 1, left_strides: [1, CHUNK_LEN], right_stride: width };
         simd.vectorize(
             #[inline(always)]
             || {
+                let (rows, width, depth) = (first_key(len), width::<S>(), d_state.key_dim());
+                let product =
+                    Product { rows, terms: 1, left_strides: [1, CHUNK_LEN], right_stride: width };
                 for (offset, panel) in d_state.iter::<S>() {
                     multiply(
                         simd,
@@ -131,7 +137,7 @@ impl Reverse {
                             let line = scaled::<S, _>(line, chunk.until_end[j]);
                             store_line::<S, _>(line, &mut self.spare[j][offset..]);
                         },
-                        || fetcher.advance(0),
+                        || fetcher.advance(FETCHED_BYTES),
                     );
                 }
             },
@@ -200,12 +206,13 @@ impl Reverse {
         let pairs =
             [(&self.d_outs, &mut tokens.by_scores), (&self.d_values, &mut tokens.by_overlaps)];
         for (rows, result) in pairs.into_iter().take(1 + usize::from(delta)) {
-            let (left_strides, right_stride) = ([STRIDE, 1], CHUNK_LEN);
-            let product = Product { rows: first_key(len), terms: 1, left_strides, right_stride };
             let (left, right) = (rows.as_flattened(), self.operand.as_flattened());
             simd.vectorize(
                 #[inline(always)]
                 || {
+                    let (left_strides, right_stride) = ([STRIDE, 1], CHUNK_LEN);
+                    let product =
+                        Product { rows: first_key(len), terms: 1, left_strides, right_stride };
                     across_tokens(
                         simd,
                         product,
@@ -220,7 +227,7 @@ impl Reverse {
 
     #[inline(never)]
     fn update<S: Simd>(
-        &self,
+        &mut self,
         simd: S,
         chunk: &Chunk,
         len: usize,
@@ -228,12 +235,12 @@ impl Reverse {
         d_state: &mut Panels<'_>,
         queue: &mut FetchQueue,
     ) {
-        let (rows, width) = (d_state.key_dim().next_multiple_of(SHORT), width::<S>());
-        let terms = 1 + usize::from(delta);
         simd.vectorize(
             #[inline(always)]
             || {
-                let mut right = [[0.0; CHUNK_LEN * MOST_COLUMNS]; 2];
+                let (rows, width) = (d_state.key_dim().next_multiple_of(SHORT), width::<S>());
+                let terms = 1 + usize::from(delta);
+                let right = &mut self.panels;
                 for (offset, panel) in d_state.iter_mut::<S>() {
                     let sources = [(&self.d_outs, 1.0), (&self.d_values, -1.0)];
                     for ((rows, sign), right) in sources.into_iter().zip(&mut right[..terms]) {
