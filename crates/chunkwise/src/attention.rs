@@ -116,6 +116,19 @@ impl<'a> LinearAttention<'a> {
 ///
 /// # Errors
 /// As for [`linear_attention`]. A pool is refused too.
+///
+/// # Example
+/// Without decay or the delta rule, a value counts in its own output and in every later one:
+///
+/// ```
+/// use chunkwise::{AttentionOptions, View, linear_attention_backward};
+///
+/// let ones = View::new(&[1.0f32; 3], &[1, 3, 1, 1])?;
+/// let options = AttentionOptions::default();
+/// let gradients = linear_attention_backward(ones, ones, ones, options, ones, None)?;
+/// assert_eq!(gradients.v.unwrap().to_vec::<f32>()?, [3.0, 2.0, 1.0]);
+/// # Ok::<(), chunkwise::Error>(())
+/// ```
 pub fn linear_attention_backward(
     q: View<'_>,
     k: View<'_>,

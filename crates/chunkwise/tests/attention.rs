@@ -1,8 +1,8 @@
 //! What linear attention and its pools refuse, and that a refusal writes nothing.
 
 use chunkwise::{
-    AttentionOptions, Context, DType, Device, Error, Gate, LinearAttention, Pool, Result, State,
-    View, ViewMut, linear_attention,
+    AttentionGradients, AttentionOptions, Context, DType, Device, Error, Gate, LinearAttention,
+    LinearAttentionBackward, Pool, Result, State, View, ViewMut, linear_attention,
 };
 
 static ONES: [f32; 4096] = [1.0; 4096];
@@ -202,5 +202,37 @@ fn pools() {
     ];
     for (tables, name, detail) in cases {
         assert_refused(pooled(3, tables, false), name, detail);
+    }
+}
+
+#[test]
+fn arguments_of_the_backward_pass() {
+    let backward = |state, d_out: &[usize], d_final_state: Option<&[usize]>| {
+        let mut options = AttentionOptions::default();
+        (options.state, options.log_decay) = (state, Some(ones(&[4])));
+        let [q, v, d_out] = [&KEYS, &VALUES, d_out].map(ones);
+        LinearAttentionBackward::new(q, q, v, options, d_out, d_final_state.map(ones))
+    };
+    let mut slots = [0.0f32; STATE_LEN];
+    let pool = Pool::new(ViewMut::new(&mut slots, &[1, 4, 5, 6]).unwrap());
+    assert_refused(backward(Some(State::Pool(pool)), &VALUES, None), "state", "a pool");
+    assert_refused(backward(None, &KEYS, None), "d_out", "got [1, 3, 2, 5]");
+    assert_refused(backward(None, &VALUES, Some(&[1, 4, 6, 5])), "d_final_state", "[1, 4, 5, 6]");
+    let cases: [(usize, [&[usize]; 2], &str, &str); 5] = [
+        (0, [&VALUES, &[72, 24, 6, 1]], "d_q", "[1, 3, 2, 5], got [1, 3, 4, 6]"),
+        (2, [&VALUES, &[0, 0, 6, 1]], "d_v", "overlap itself"),
+        (3, [&[1, 3, 4], &[12, 4, 1]], "d_log_decay", "[4], got [1, 3, 4]"),
+        (4, [&[1, 3, 4], &[12, 4, 1]], "d_beta", "only with `beta`"),
+        (6, [&[4], &[1]], "d_a_log", "only with `a_log`"),
+    ];
+    for (index, [shape, strides], name, detail) in cases {
+        let (mut memory, mut views) = ([0.0f32; 72], [const { None }; 8]);
+        views[index] = Some(ViewMut::strided(&mut memory, shape, strides).unwrap());
+        let mut options = AttentionOptions::default();
+        options.log_decay = Some(ones(&[4]));
+        let [q, v] = [&KEYS[..], &VALUES].map(ones);
+        let call = LinearAttentionBackward::new(q, q, v, options, v, None).unwrap();
+        let plan = call.plan(AttentionGradients::from_array(views), &Context::default());
+        assert_refused(plan, name, detail);
     }
 }

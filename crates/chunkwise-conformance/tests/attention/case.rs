@@ -174,6 +174,7 @@ impl Case {
     /// As [`Case::check`], allowing `wider` if that is more than usual.
     pub fn check_within(&self, target: &Target, wider: Tolerance) -> Outcome {
         let (outcome, (out, state)) = (self.run(target), self.reference().forward());
+        assert!(outcome.report.tuned || !target.is_cpu(), "{:?}", outcome.report);
         let name = |what| format!("{what} of {}", outcome.report.kernel);
         assert_close(&name("output"), &outcome.out, &out, self.tolerance(&self.out).or(wider));
         if let Some((actual, form)) = outcome.state.as_ref().zip(self.final_state.as_ref()) {

@@ -59,6 +59,7 @@ impl Backward {
     /// Requires the reference's gradients.
     pub fn check(&self, target: &Target) -> Report {
         let (case, (actual, report)) = (&self.case, self.run(target, [true; 8]));
+        assert!(report.tuned || !target.is_cpu(), "{report:?}");
         let given = rounded(&self.d_out, case.out.dtype);
         let d_out = Array::from_fn(case.call.v.shape(), |at| {
             given[std::array::from_fn::<_, 4, _>(|axis| at[axis] % given.shape()[axis])]
