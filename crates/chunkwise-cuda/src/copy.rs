@@ -1,6 +1,6 @@
 //! Copies of arguments whose layout a kernel cannot read in place.
 
-use chunkwise_core::{Result, ScratchLayout, Strided, TensorSpec};
+use chunkwise_core::{DType, Device, Result, ScratchLayout, Strided, TensorSpec};
 
 use crate::params::TensorParam;
 use crate::{Cuda, Kernel, Launch};
@@ -48,20 +48,58 @@ impl Source {
     }
 }
 
-/// A copy in scratch memory of a 4-axis tensor of floats, in which every run along the last
-/// axis is dense and starts on 16 bytes.
+/// Queues a copy between two 4-axis tensors of floats that have one shape.
+///
+/// # Safety
+/// Both are alive, and `target` is writable and overlaps nothing.
+pub(crate) unsafe fn copy(cuda: &Cuda<'_>, source: &Strided, target: &Strided) -> Result<()> {
+    let size: [usize; 4] = std::array::from_fn(|axis| source.shape()[axis]);
+    let params = Params {
+        source: TensorParam::new(source),
+        target: TensorParam::new(target),
+        size: size.map(|size| size as i64),
+    };
+    let runs = size[0] * size[1] * size[2];
+    let launch = Launch::new(runs.div_ceil(THREADS as usize / 32), THREADS, 0);
+    // SAFETY: the caller's contract.
+    unsafe { cuda.launch(&kernel(), &launch, &params) }
+}
+
+/// A 4-axis tensor in scratch memory, in which every run along the last axis is dense, starts on
+/// 16 bytes and is padded to a multiple of them.
+pub(crate) struct AlignedTensor {
+    padded: TensorSpec,
+    columns: usize,
+    offset: usize,
+}
+
+impl AlignedTensor {
+    pub fn new(shape: &[usize], dtype: DType, device: Device, scratch: &mut ScratchLayout) -> Self {
+        let (mut shape, columns) = (shape.to_vec(), shape[3]);
+        shape[3] = columns.next_multiple_of(ALIGNMENT_BYTES / dtype.size());
+        let padded = TensorSpec::contiguous(&shape, dtype, device);
+        Self { offset: scratch.reserve(padded.bytes()), padded, columns }
+    }
+
+    /// Where it lies, given the memory of the layout that `new` was given.
+    pub fn at(&self, scratch: *mut u8) -> Result<Strided> {
+        self.padded.at(scratch.wrapping_add(self.offset))?.narrow(3, 0, self.columns)
+    }
+}
+
+/// A copy of a tensor of floats as an [`AlignedTensor`].
 pub(crate) struct AlignedCopy {
     source: Strided,
-    padded: TensorSpec,
-    offset: usize,
+    target: AlignedTensor,
 }
 
 impl AlignedCopy {
     pub fn new(source: Strided, scratch: &mut ScratchLayout) -> Self {
-        let mut shape = source.shape().to_vec();
-        shape[3] = shape[3].next_multiple_of(ALIGNMENT_BYTES / source.dtype().size());
-        let padded = TensorSpec::contiguous(&shape, source.dtype(), source.device());
-        Self { source, offset: scratch.reserve(padded.bytes()), padded }
+        Self::converted(source, source.dtype(), scratch)
+    }
+
+    pub fn converted(source: Strided, dtype: DType, scratch: &mut ScratchLayout) -> Self {
+        Self { source, target: AlignedTensor::new(source.shape(), dtype, source.device(), scratch) }
     }
 
     /// Queues the copy, and returns where it will be.
@@ -69,17 +107,9 @@ impl AlignedCopy {
     /// # Safety
     /// The source is alive, and `scratch` is the memory of the layout that `new` was given.
     pub unsafe fn make(&self, cuda: &Cuda<'_>, scratch: *mut u8) -> Result<Strided> {
-        let size: [usize; 4] = std::array::from_fn(|axis| self.source.shape()[axis]);
-        let target = self.padded.at(scratch.wrapping_add(self.offset))?.narrow(3, 0, size[3])?;
-        let params = Params {
-            source: TensorParam::new(&self.source),
-            target: TensorParam::new(&target),
-            size: size.map(|size| size as i64),
-        };
-        let runs = size[0] * size[1] * size[2];
-        let launch = Launch::new(runs.div_ceil(THREADS as usize / 32), THREADS, 0);
-        // SAFETY: the caller's contract, and both tensors have the shape `size`.
-        unsafe { cuda.launch(&kernel(), &launch, &params)? };
+        let target = self.target.at(scratch)?;
+        // SAFETY: the caller's contract.
+        unsafe { copy(cuda, &self.source, &target)? };
         Ok(target)
     }
 }

@@ -16,6 +16,15 @@ impl Arch {
     pub const AMPERE: Self = Self(80);
     /// The only one with `wgmma`. It and later ones have TMA and clusters.
     pub const HOPPER: Self = Self(90);
+
+    /// The most shared memory that one block can have on such a GPU.
+    pub(crate) fn shared_bytes(self) -> usize {
+        match self.0 {
+            80 | 87 => 163 << 10,
+            90..120 => 227 << 10,
+            _ => 99 << 10,
+        }
+    }
 }
 
 impl fmt::Display for Arch {

@@ -8,21 +8,21 @@ use crate::gradients::{Backward, GRADIENTS};
 use crate::isolation::per_token;
 use crate::recipe::{DECAYS, Decay, Recipe};
 
-chunkwise_conformance::on_every_target!(@kind cpu:
-    one_chunk
-    lengths_around_a_chunk
-    every_member_of_the_family
-    any_head_size
-    grouped_heads
-    fused_norm_gate_and_sigmoid
-    packed_sequences_with_empty_ones_and_padding
-    a_long_sequence
-    empty_calls
-    the_decay_gradient_survives_strong_decay
-    absent_states_and_upstream_of_stride_zero
-    drawn_mixtures_of_options
-    a_nan_stays_in_its_sequence
-    same_bits_alone_and_under_any_schedule
+chunkwise_conformance::on_every_target!(
+    one_chunk,
+    lengths_around_a_chunk,
+    every_member_of_the_family,
+    any_head_size,
+    grouped_heads,
+    fused_norm_gate_and_sigmoid,
+    packed_sequences_with_empty_ones_and_padding,
+    a_long_sequence,
+    empty_calls,
+    the_decay_gradient_survives_strong_decay,
+    absent_states_and_upstream_of_stride_zero,
+    drawn_mixtures_of_options,
+    a_nan_stays_in_its_sequence,
+    same_bits_alone_and_under_any_schedule,
 );
 
 fn one_head(tokens: usize) -> Recipe {
@@ -32,9 +32,7 @@ fn one_head(tokens: usize) -> Recipe {
 /// The first case to try on a new kernel.
 fn one_chunk(target: &Target) {
     let report = Backward::of(one_head(64).draw()).check(target);
-    if target.is_cpu() {
-        assert!(report.tuned && report.copied.is_empty(), "{report:?}");
-    }
+    assert!(report.tuned && report.copied.is_empty(), "{report:?}");
 }
 
 fn lengths_around_a_chunk(target: &Target) {

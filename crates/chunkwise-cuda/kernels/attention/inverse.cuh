@@ -35,8 +35,8 @@ struct StoredBlock {
     // The quick form has no use for the high part.
     __device__ void store(const SplitOperand& block, bool quick = false) {
         const int lane = lane_index();
-        if (!quick) ptx::store_matrices<ptx::Orientation::kAsStored>(&high[lane], block.high.pairs);
-        ptx::store_matrices<ptx::Orientation::kAsStored>(&low[lane], block.low.pairs);
+        if (!quick) store_quarters<ptx::Orientation::kAsStored>(&high[lane], block.high.pairs);
+        store_quarters<ptx::Orientation::kAsStored>(&low[lane], block.low.pairs);
     }
 
     // kAsStored gives a left operand, and kTransposed a right one.

@@ -1,4 +1,4 @@
-// Copies a 4-axis tensor of floats between any two layouts of one type.
+// Copies a 4-axis tensor of floats between any two layouts and types.
 //
 // Grid: any. Each warp takes runs along the last axis in turn.
 #include "common/tensor.cuh"
@@ -19,7 +19,9 @@ extern "C" __global__ void copy_strided(const __grid_constant__ Params params) {
         const i64 a = outer / params.size[1], b = outer % params.size[1], c = run % params.size[2];
         for (i64 d = threadIdx.x % kWarpSize; d < params.size[3]; d += kWarpSize) {
             const i64 from = params.source.offset(a, b, c, d), to = params.target.offset(a, b, c, d);
-            if (params.source.dtype == DType::kF32) {
+            if (params.source.dtype != params.target.dtype) {
+                params.target.store(to, params.source.load(from));
+            } else if (params.source.dtype == DType::kF32) {
                 *params.target.at<u32>(to) = *params.source.at<u32>(from);
             } else {
                 *params.target.at<u16>(to) = *params.source.at<u16>(from);

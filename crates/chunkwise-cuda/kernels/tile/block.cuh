@@ -4,6 +4,7 @@
 // left, bottom left, top right, bottom right. An accumulator is a row of such blocks.
 #pragma once
 #include "common/tensor.cuh"
+#include "config.cuh"
 #include "ptx/convert.cuh"
 #include "ptx/mma.cuh"
 #include "ptx/warp.cuh"
@@ -29,6 +30,23 @@ __device__ inline int column_in_block(int i) { return lane_index() % 4 * 2 + i %
 // The 16 bytes that this lane names when a block is loaded or stored.
 __device__ inline int addressed_row() { return lane_index() % 16; }
 __device__ inline int addressed_column() { return lane_index() / 16 * 8; }
+
+// `ptx::store_matrices`, for any GPU.
+template <ptx::Orientation kOrientation>
+__device__ inline void store_quarters(void* row, const u32 (&pairs)[4]) {
+    if constexpr (kArch >= 90) {
+        ptx::store_matrices<kOrientation>(row, pairs);
+    } else {
+        const int lane = lane_index(), own = ptx::shared_address(row);
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+            const u32 pair = kOrientation == ptx::Orientation::kTransposed ? ptx::transpose_matrix(pairs[i]) : pairs[i];
+            const int distance = __shfl_sync(kFullWarp, own, 8 * i + lane / 4) - own;
+            reinterpret_cast<u32*>(static_cast<u8*>(row) + distance)[lane % 4] = pair;
+        }
+        __syncwarp();
+    }
+}
 
 // A block of 16-bit values, bf16 unless said otherwise: the left operand of a product.
 struct Operand {
@@ -59,8 +77,7 @@ struct Operand {
 
     template <class Tile>
     __device__ void store(Tile& tile, int row, int column) const {
-        ptx::store_matrices<ptx::Orientation::kAsStored>(tile.at(row + addressed_row(), column + addressed_column()),
-                                                         pairs);
+        store_quarters<ptx::Orientation::kAsStored>(tile.at(row + addressed_row(), column + addressed_column()), pairs);
     }
 
     // The transpose of the block of a tile that starts at `row` and `column`.
@@ -73,7 +90,7 @@ struct Operand {
 
     template <class Tile>
     __device__ void store_transposed(Tile& tile, int row, int column) const {
-        ptx::store_matrices<ptx::Orientation::kTransposed>(transposed_address(tile, row, column), pairs);
+        store_quarters<ptx::Orientation::kTransposed>(transposed_address(tile, row, column), pairs);
     }
 
     template <class Tile>

@@ -57,6 +57,7 @@ pub(crate) fn catalogue(arch: Arch) -> Vec<Kernel> {
     let mut kernels: Vec<Kernel> = recurrent::catalogue().chain(decode::catalogue()).collect();
     kernels.extend(general::catalogue(arch).chain([copy::kernel()]));
     kernels.extend(split::catalogue());
+    kernels.extend(backward::catalogue(arch));
     if arch == Arch::HOPPER {
         kernels.extend(hopper::catalogue());
     }

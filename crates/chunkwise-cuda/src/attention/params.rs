@@ -1,7 +1,7 @@
 //! The twins of `kernels/attention/problem.cuh`.
 
 use chunkwise_core::Strided;
-use chunkwise_core::attention::AttentionProblem;
+use chunkwise_core::attention::{AttentionInputs, AttentionProblem};
 
 use crate::params::{SequencesParam, StatesParam, TensorParam};
 
@@ -75,7 +75,12 @@ impl ProblemParam {
 
 impl From<&AttentionProblem> for ProblemParam {
     fn from(problem: &AttentionProblem) -> Self {
-        let inputs = &problem.inputs;
+        Self::new(&problem.inputs, Some(&problem.out))
+    }
+}
+
+impl ProblemParam {
+    pub fn new(inputs: &AttentionInputs, out: Option<&Strided>) -> Self {
         let gate = inputs.decay.as_ref().and_then(|decay| decay.gate.as_ref());
         let lower_bound = gate.and_then(|gate| gate.lower_bound);
         let gates = GatesParam {
@@ -92,7 +97,7 @@ impl From<&AttentionProblem> for ProblemParam {
             q: TensorParam::new(&inputs.q),
             k: TensorParam::new(&inputs.k),
             v: TensorParam::new(&inputs.v),
-            out: TensorParam::new(&problem.out),
+            out: TensorParam::new(out),
             gates,
             sequences: (&inputs.sequences).into(),
             states: (&inputs.states).into(),

@@ -21,12 +21,7 @@ struct Params {
 }
 
 pub(super) fn catalogue(arch: Arch) -> impl Iterator<Item = Kernel> {
-    let room = match arch.0 {
-        80 | 87 => 163 << 10,
-        90..120 => 227 << 10,
-        _ => 99 << 10,
-    };
-    Variant::samples(room).into_iter().map(|variant| variant.kernel())
+    Variant::samples(arch.shared_bytes()).into_iter().map(|variant| variant.kernel())
 }
 
 pub(super) struct General(Variant);

@@ -1,0 +1,217 @@
+// The products of a chunk's q and k for every pair of tokens, with a decay per channel if there is one.
+// Each of four warps finds one row of blocks, up to the diagonal.
+#pragma once
+#include "attention/backward/gate.cuh"
+#include "attention/backward/panel.cuh"
+
+constexpr int kPanelsAtOnce = kPerChannel ? 1 : 2;
+
+template <bool kWanted>
+struct ChannelTiles {
+    GatePanel gate;
+    Panel carried;                                      // k times the decay to the end of its block of tokens
+    ColumnFactors<kPanelColumns> totals[kPanelBlocks];  // the decay of each block of tokens
+    ColumnFactors<kPanelColumns> bias;
+};
+
+template <>
+struct ChannelTiles<false> {};
+
+struct PairTiles : ChannelTiles<kPerChannel> {
+    Panel q[kPanelsAtOnce], k[kPanelsAtOnce];  // a decay per channel from their block's start is applied in place
+};
+
+// A block of tokens, in the paired order of `Levels`.
+struct PairedRows {
+    Panel& panel;
+
+    __device__ bf16* at(int row, int column) const {
+        return panel.at(row / kBlock * kBlock + token_at(row % kBlock), column);
+    }
+};
+
+class Pairs {
+public:
+    PairProducts own;  // the block on the diagonal
+    BlockSum scores[kPanelBlocks - 1], overlaps[kPanelBlocks - 1];
+
+    // `warp` is the row of blocks.
+    __device__ Pairs(const Params& params, const Chunk& chunk, u32 slot, int head, int warp)
+        : params_(params), chunk_(chunk), place_(params.place_of(slot, head)), head_(head), warp_(warp) {}
+
+    // Starts loading from panel `first` on.
+    template <class Tiles>
+    __device__ void request(Tiles& tiles, int first) const {
+        const Problem& problem = params_.problem;
+        const int key_head = u32(head_) / u32(problem.group);
+        const Rows q(problem.q, chunk_, key_head, problem.key_dim), k(problem.k, chunk_, key_head, problem.key_dim);
+#pragma unroll
+        for (int panel = 0; panel < kPanelsAtOnce; ++panel) {
+            q.request(tiles.q[panel], first + panel);
+            k.request(tiles.k[panel], first + panel);
+        }
+        if constexpr (kPerChannel) {
+            tiles.gate.request(params_, chunk_, head_, first);
+            const int channel = smaller<int>(kPanelColumns * first + thread_index(), problem.key_dim - 1);
+            if (thread_index() < kPanelColumns)
+                tiles.bias[thread_index()] = problem.gates.constants(head_, channel).bias;
+        }
+        ptx::cp_async_commit();
+    }
+
+    // The first panels have been requested. `spare` is this warp's, and holds a block of f32.
+    template <class Tiles>
+    __device__ void find(Tiles& tiles, float* spare) {
+        Levels<true> levels;
+        const float rate = kPerChannel ? params_.problem.gates.constants(head_, 0).rate : 0.0f;
+#pragma unroll 1
+        for (int first = 0; first < panels_of(params_.problem.key_dim); first += kPanelsAtOnce) {
+            if (first > 0) {
+                __syncthreads();
+                request(tiles, first);
+            }
+            ptx::cp_async_wait<0>();
+            __syncthreads();
+            if constexpr (kPerChannel) {
+                decay_within_block(tiles, levels, rate);
+                __syncthreads();
+                add_decayed(tiles, first);
+            } else {
+                add_plain(tiles);
+            }
+        }
+        if constexpr (kPerChannel) {
+            const PairProducts paired = levels.sums();
+            own = {unpaired(paired.scores, spare), unpaired(paired.overlaps, spare), unpaired(paired.queries, spare)};
+        }
+    }
+
+private:
+    __device__ void add_plain(PairTiles& tiles) {
+#pragma unroll 1
+        for (int panel = 0; panel < kPanelsAtOnce; ++panel) {
+#pragma unroll
+            for (int column = 0; column < kPanelColumns; column += kBlock) {
+                const Operand q = Operand::load(tiles.q[panel], kBlock * warp_, column);
+                const Operand k = Operand::load(tiles.k[panel], kBlock * warp_, column);
+                own.add(q, k);
+#pragma unroll
+                for (int block = 0; block < kPanelBlocks - 1; ++block) {
+                    if (block >= warp_) break;
+                    const RightOperand earlier =
+                        RightOperand::of(Operand::load(tiles.k[panel], kBlock * block, column));
+                    scores[block].add(q, earlier);
+                    overlaps[block].add(k, earlier);
+                }
+            }
+        }
+    }
+
+    template <class Tiles>
+    __device__ void read_decays(Tiles& tiles, int block, float rate, float (&decays)[8]) const {
+        if (GatePanel::is_wide(params_)) {
+#pragma unroll
+            for (int i = 0; i < 8; ++i) {
+                decays[i] = *tiles.gate.wide_at(kBlock * warp_ + token_at(row_in_block(i)),
+                                                kBlock * block + column_in_block(i));
+            }
+        } else {
+            PairedRows rows = {tiles.gate.halves[0]};
+            const Operand raw = Operand::load(rows, kBlock * warp_, kBlock * block);
+#pragma unroll
+            for (int i = 0; i < 8; ++i) decays[i] = raw.at(i);
+        }
+        const auto bias = tiles.bias.of_block(block);
+        with_gating(params_.problem.gates, [&](auto gating) {
+            const ChannelGate<decltype(gating)::kGateKind> gate(params_.problem.gates, rate,
+                                                                chunk_.inputs - kBlock * warp_);
+#pragma unroll
+            for (int i = 0; i < 8; ++i) decays[i] = gate(i, decays[i], bias(i));
+        });
+    }
+
+    template <class Tiles>
+    __device__ void decay_within_block(Tiles& tiles, Levels<true>& levels, float rate) const {
+        PairedRows q = {tiles.q[0]}, k = {tiles.k[0]}, carried = {tiles.carried};
+#pragma unroll 1
+        for (int block = 0; block < kPanelBlocks; ++block) {
+            const int row = kBlock * warp_, column = kBlock * block;
+            float decays[8];
+            read_decays(tiles, block, rate, decays);
+            const DecayedBlock decayed =
+                levels.add<bf16>(Operand::load(q, row, column), Operand::load(k, row, column), decays);
+            decayed.q.store(q, row, column);
+            decayed.k.store(k, row, column);
+            decayed.carried.store(carried, row, column);
+            if (lane_index() < 4) tiles.totals[warp_].groups[block][lane_index()].four = decayed.total;
+        }
+    }
+
+    // The decay of whole blocks of tokens, for this lane's four channels.
+    struct Between {
+        ColumnFactors<kPanelColumns>::OfBlock decay = {{{1.0f, 1.0f, 1.0f, 1.0f}}};
+
+        __device__ void extend(ColumnFactors<kPanelColumns>::OfBlock total) {
+#pragma unroll
+            for (int i = 0; i < 4; ++i) decay.four.at[i] *= total.four.at[i];
+        }
+
+        __device__ Operand applied_to(const Operand& block) const {
+            return Operand::of([&](int i) { return block.at(i) * decay(i); });
+        }
+    };
+
+    // Adds the pairs with earlier blocks, and stores the panels that the scans read.
+    template <class Tiles>
+    __device__ void add_decayed(Tiles& tiles, int panel) {
+        const auto keep = [&](Decayed kind, int block, const Operand& values) {
+            decayed_panels(params_, place_, kind)[panel].blocks[warp_][block].store(values);
+        };
+#pragma unroll 1
+        for (int block = 0; block < kPanelBlocks; ++block) {
+            const int row = kBlock * warp_, column = kBlock * block;
+            const Operand own_q = Operand::load(tiles.q[0], row, column),
+                          own_k = Operand::load(tiles.k[0], row, column);
+            Operand q = own_q, k = own_k;
+            Between before, after;
+#pragma unroll
+            for (int other = kPanelBlocks - 2; other >= 0; --other) {
+                if (other >= warp_) {
+                    after.extend(tiles.totals[other + 1].of_block(block));
+                    continue;
+                }
+                const RightOperand earlier = RightOperand::of(Operand::load(tiles.carried, kBlock * other, column));
+                scores[other].add(q, earlier);
+                overlaps[other].add(k, earlier);
+                before.extend(tiles.totals[other].of_block(block));
+                q = before.applied_to(own_q);
+                k = before.applied_to(own_k);
+            }
+            keep(kReadQueries, block, q);
+            keep(kReadKeys, block, k);
+            keep(kCarriedKeys, block, after.applied_to(Operand::load(tiles.carried, row, column)));
+            if (warp_ == 0 && lane_index() < 4) {
+                after.extend(tiles.totals[0].of_block(block));
+                params_.records[place_].channel_decay.groups[kPanelBlocks * panel + block][lane_index()].four =
+                    after.decay.four;
+            }
+        }
+    }
+
+    __device__ static BlockSum unpaired(const BlockSum& paired, float* spare) {
+        BlockSum sum;
+#pragma unroll
+        for (int i = 0; i < 8; ++i)
+            spare[kBlock * token_at(row_in_block(i)) + token_at(column_in_block(i))] = paired(i);
+        __syncwarp();
+#pragma unroll
+        for (int i = 0; i < 8; ++i) sum.values[i] = spare[kBlock * row_in_block(i) + column_in_block(i)];
+        __syncwarp();
+        return sum;
+    }
+
+    const Params& params_;
+    Chunk chunk_;
+    i64 place_;
+    int head_, warp_;
+};

@@ -1,0 +1,202 @@
+// Panels of 64 x 64 bf16 values, the unit in which the tuned kernels move and multiply, and what they keep in
+// scratch memory. All of a block's threads take part in a copy.
+#pragma once
+#include "attention/backward/problem.cuh"
+#include "ptx/barrier.cuh"
+#include "ptx/cp_async.cuh"
+#include "ptx/global.cuh"
+#include "tile/block.cuh"
+#include "tile/swizzled.cuh"
+
+static_assert(sizeof(Params) == kParamBytes && kChunkLen == kPanelColumns);
+constexpr int kPanelBlocks = kPanelColumns / kBlock;
+constexpr int kWarps = kThreads / kWarpSize;
+constexpr int kMostKeyDim = 256;
+
+using Panel = SwizzledTile<bf16, kChunkLen, kPanelColumns>;
+using TokenFactors = ColumnFactors<kChunkLen>;
+using Piece = Vector<u32, 4>;
+
+// Opaque for the reason that `lane_index` is.
+__device__ inline u32 thread_index() { return ptx::opaque(threadIdx.x); }
+
+__device__ inline int panels_of(int columns) { return ceil_div<u32>(columns, kPanelColumns); }
+
+// A block in global memory, as four 8 x 8 quarters. A warp writes it straight from registers in whole cache lines.
+struct PackedBlock {
+    Piece pieces[kWarpSize];
+
+    __device__ void store(const Operand& block) {
+#pragma unroll
+        for (int i = 0; i < 4; ++i)
+            reinterpret_cast<u32*>(pieces)[kWarpSize * i + thread_index() % kWarpSize] = block.pairs[i];
+    }
+
+    // One warp starts copying it into a panel, or zeros in its place.
+    __device__ void request(Panel& panel, u32 row, u32 column, bool exists = true) const {
+        const u32 lane = thread_index() % kWarpSize;
+        ptx::cp_async(panel.at(kBlock * row + lane % 16, kBlock * column + lane / 16 * 8), pieces + lane,
+                      exists ? 16 : 0);
+    }
+};
+
+struct PackedPanel {
+    PackedBlock blocks[kPanelBlocks][kPanelBlocks];
+
+    __device__ void request(Panel& panel, bool exists) const {
+        const u32 row = thread_index() / kWarpgroupSize, column = thread_index() / kWarpSize % kPanelBlocks;
+#pragma unroll
+        for (int down = 0; down < kPanelBlocks; down += kWarps / kPanelBlocks) {
+            blocks[row + down][column].request(panel, row + down, column, exists);
+        }
+    }
+};
+
+// The blocks on and below the diagonal.
+struct Triangle {
+    static constexpr int kBlocks = kPanelBlocks * (kPanelBlocks + 1) / 2;
+    PackedBlock blocks[kBlocks];
+
+    __device__ PackedBlock& at(int row, int column) { return blocks[row * (row + 1) / 2 + column]; }
+
+    __device__ void request(Panel& panel) const {
+#pragma unroll
+        for (u32 first = 0; first < kBlocks; first += kWarps) {
+            const u32 index = first + thread_index() / kWarpSize, row = (index >= 1) + (index >= 3) + (index >= 6);
+            if (index < kBlocks) blocks[index].request(panel, row, index - row * (row + 1) / 2);
+        }
+    }
+};
+
+// Products take q and k as they are, and these are applied to the results. A "norm" is the factor that normalises a
+// raw q or k, or 0 past the chunk's end. Only a decay per head is part of them.
+struct ScanFactors {
+    TokenFactors q_read;  // the scale, times q's norm, times the decay from the chunk's start
+    TokenFactors k_read;  // minus k's norm times the same decay; 0 without the delta rule
+    TokenFactors carry;   // beta, times k's norm, times the decay to the chunk's end
+    float decay;          // of the whole chunk
+    bool overshoots;      // some beta is above 1, so T has its low part
+};
+
+struct TokenNotes {
+    TokenFactors log2_decay;  // from the chunk's start through each token
+    TokenFactors q_norm, k_norm;
+    TokenFactors write;  // k's norm times beta, or times kLeastBeta if that is more
+    TokenFactors own;    // q.k
+};
+
+// dbeta is found as beta times itself, so beta stays clear of 0 there. No f32 sum of ordinary terms can tell.
+constexpr float kLeastBeta = 0x1p-50f;
+
+// What `prepare.cu` finds for one chunk of one head.
+struct alignas(128) Record {
+    Triangle a, t, t_low;  // T is without its diagonal of ones
+    ColumnFactors<kMostKeyDim> channel_decay;
+    TokenNotes notes;
+    ScanFactors factors;
+};
+static_assert(sizeof(Record) == kRecordBytes);
+
+// With a decay per channel, the scans read these in place of q and k.
+enum Decayed {
+    kReadQueries,  // q times the decay from the chunk's start
+    kReadKeys,     // k times the same
+    kCarriedKeys,  // k times the decay to the chunk's end
+    kDecayedKinds
+};
+
+__device__ inline PackedPanel* decayed_panels(const Params& params, i64 place, Decayed kind) {
+    return params.decayed + (place * kDecayedKinds + kind) * panels_of(params.problem.key_dim);
+}
+
+// The panels along the keys of one panel of a state's value columns.
+__device__ inline PackedPanel* state_panels(const Params& params, Direction direction, i64 place, int value_panel) {
+    const i64 before = place * panels_of(params.problem.value_dim) + value_panel;
+    return static_cast<PackedPanel*>(params.scans[direction].states) + before * panels_of(params.problem.key_dim);
+}
+
+// Starts copying a small struct.
+template <class T>
+__device__ inline void request_struct(T& target, const void* source) {
+    static_assert(sizeof(T) % sizeof(Piece) == 0 && sizeof(T) <= kThreads * sizeof(Piece));
+    if (thread_index() < sizeof(T) / sizeof(Piece)) {
+        ptx::cp_async(reinterpret_cast<Piece*>(&target) + thread_index(),
+                      static_cast<const Piece*>(source) + thread_index());
+    }
+}
+
+// A chunk of one head of a tensor whose rows are dense and start on 16 bytes. A panel takes 128 bytes of each.
+// A thread stores the very pieces of a panel that it requests, so it needs no barrier between the two.
+class Rows {
+public:
+    __device__ Rows(const Tensor<4>& tensor, const Chunk& chunk, int head, int columns, int element_bytes = 2)
+        : first_(tensor.at<u8>(element_bytes * tensor.offset(chunk.row, chunk.token + top(), head) + left())),
+          step_(element_bytes * kDown * tensor.stride[1]),
+          rows_(chunk.inputs - top()),
+          bytes_(element_bytes * columns - left()) {}
+
+    // What lies past the chunk's tokens or the head's columns becomes 0, and is not read.
+    __device__ void request(Panel& panel, int index) const {
+        const int bytes = clamped(bytes_ - kRowBytes * index, 0, 16);
+#pragma unroll
+        for (int pass = 0; pass < kChunkLen / kDown; ++pass) {
+            ptx::cp_async(own(panel, pass), first_ + kRowBytes * index + pass * step_,
+                          kDown * pass < rows_ ? bytes : 0);
+        }
+    }
+
+    // It writes whole pieces.
+    __device__ void store(Panel& panel, int index) const {
+#pragma unroll
+        for (int pass = 0; pass < kChunkLen / kDown; ++pass) {
+            const Piece piece = *own(panel, pass);
+            ptx::store_global(first_ + kRowBytes * index + pass * step_, piece.at,
+                              kDown * pass < rows_ && kRowBytes * index < bytes_);
+        }
+    }
+
+private:
+    static constexpr int kRowBytes = 128, kAcross = kRowBytes / 16, kDown = kThreads / kAcross;
+
+    __device__ static int top() { return thread_index() / kAcross; }
+    __device__ static int left() { return thread_index() % kAcross * 16; }
+
+    __device__ static Piece* own(Panel& panel, int pass) {
+        return reinterpret_cast<Piece*>(panel.at(top(), left() / 2) + kDown * pass * kPanelColumns);
+    }
+
+    u8* first_;
+    i64 step_;
+    int rows_, bytes_;
+};
+
+// 64 channels of a decay per channel, or of its gradient: one panel of bf16, or two of f32.
+struct GatePanel {
+    Panel halves[2];
+
+    __device__ static bool is_wide(const Params& params) { return params.problem.gates.log_decay.dtype == DType::kF32; }
+
+    __device__ float* wide_at(int token, int channel) {
+        return reinterpret_cast<float*>(halves[channel / 32].at(token, channel % 32 * 2));
+    }
+
+    // Calls `move(rows, panel, index)` for each panel in use.
+    template <class Move>
+    __device__ void for_each(const Params& params, const Tensor<4>& tensor, const Chunk& chunk, int head, int index,
+                             Move move) {
+        const bool wide = is_wide(params);
+        const Rows rows(tensor, chunk, head, params.problem.key_dim, wide ? 4 : 2);
+        move(rows, halves[0], index << wide);
+        if (wide) move(rows, halves[1], 2 * index + 1);
+    }
+
+    __device__ void request(const Params& params, const Chunk& chunk, int head, int index) {
+        for_each(params, params.problem.gates.log_decay, chunk, head, index,
+                 [](const Rows& rows, Panel& panel, int at) { rows.request(panel, at); });
+    }
+
+    __device__ void store(const Params& params, const Chunk& chunk, int head, int index) {
+        for_each(params, params.d_channels, chunk, head, index,
+                 [](const Rows& rows, Panel& panel, int at) { rows.store(panel, at); });
+    }
+};

@@ -1,0 +1,110 @@
+// What every kernel of linear attention's backward pass is given. Its twin is in `src/attention/backward/params.rs`.
+//
+// For a chunk that takes state S to S', with D(j, i) the decay of the tokens after j through i, and
+// with the norms and the scale folded into q and k:
+//
+//     A[i][j] =  q[i].(D(j, i) k[j]) beta[j]   for j <= i
+//     N[i][j] = -k[i].(D(j, i) k[j]) beta[j]   for j < i,     T = (I - N)^-1
+//     W  = T (v - (D(start, .) k) S)                          S' = D S + (D(., last) k beta)^T W
+//     dv = T^T (A^T do + (D(., last) k beta) dS')             dS = D dS' + (D(start, .) q)^T do - (D(start, .) k)^T dv
+//
+// Two scans, one each way, keep W, dv, and each chunk's S and dS'. Given those, chunks are independent:
+//
+//     dq[i] =  D(start, i) S do[i] + sum over j < i of (do[i].W[j]) D(j, i) k[j] beta[j]
+//     dp[i] = -D(start, i) S dv[i] - sum over j < i of (dv[i].W[j]) D(j, i) k[j] beta[j]
+//     dw[j] =  D(j, last) dS' W[j] + sum over i > j of D(j, i) ((do[i].W[j]) q[i] - (dv[i].W[j]) k[i])
+//
+// Then dk = dp + beta dw and dbeta = k.dw, and in each channel the log-decay's gradient is
+//
+//     dg[t] = dg[t + 1] + (q dq + k dp - beta k dw)[t]
+//
+// which starts from the last token's. A token's own pair, (do[i].W[i]) q[i].k[i], meets no decay. It is added to dq,
+// dk and dbeta apart, or its two equal terms in dg would drown the rest under strong decay.
+//
+// Without the delta rule, beta = 1, T = I, and the terms in which k reads the state are left out.
+#pragma once
+#include "attention/problem.cuh"
+#include "config.cuh"
+
+// What a part of a head's channels adds to the gradients that are sums over channels.
+struct Share {
+    float beta[kChunkLen];
+    float decay[kChunkLen];  // per head: a token's gradient is the sum from that token on, plus all of `whole`
+    float whole[4];          // with a decay per channel: the gradients of a_log and of the bias, and nothing more
+};
+
+struct Record;
+struct PackedPanel;
+
+// The scans, by the way in which they go through time.
+enum Direction { kForward, kReverse };
+
+struct Scan {
+    Tensor<4> first_state, last_state;  // either may be absent
+    Tensor<4> values, results;          // v and W, or do and dv; W is v itself without the delta rule
+    void* states;                       // transposed, for each slot and head: as the scan entered that chunk
+};
+
+struct Chunk {
+    int row, token;
+    int inputs;  // tokens that exist: 0 in a slot that no sequence uses
+};
+
+struct Params {
+    Problem problem;
+    Scan scans[2];
+    Tensor<4> d_q, d_k;    // one head for every `heads_per_task` value heads; either may be absent
+    Tensor<4> d_channels;  // of a decay per channel, or absent
+    Record* records;       // for each slot and head
+    PackedPanel* decayed;  // for each slot and head: the panels of a `Decayed`
+    Share* shares;         // for each slot and head, `shares_per_head`
+    float* bias_sums;      // [slots, HV + 1, K] or null: each chunk's gradient of a bias per channel
+    u32 slots;             // for chunks
+    int shares_per_head;
+    int heads_per_task;  // value heads whose dq and dk are summed on chip
+    bool per_channel;
+    bool projects;  // whether the norms' gradients are taken on chip
+
+    __device__ bool delta_rule() const { return problem.gates.beta.present(); }
+
+    __device__ i64 place_of(u32 slot, int head) const { return i64(slot) * problem.value_heads + head; }
+
+    __device__ float* bias_sums_of(u32 slot, int head) const {
+        return bias_sums + (place_of(slot, head) + slot) * problem.key_dim;
+    }
+
+    // A packed sequence's slots follow from its own offset, at the price of one slot a sequence that may stay empty.
+    __device__ u32 first_slot(i64 sequence) const {
+        const Sequences& sequences = problem.sequences;
+        if (sequences.packed()) return u32(sequences.boundary(sequence)) / kChunkLen + u32(sequence);
+        return u32(sequence) * ceil_div<u32>(u32(sequences.tokens), kChunkLen);
+    }
+
+    __device__ static Chunk chunk_of(const Span& span, int index) {
+        const int inputs = index < 0 ? 0 : int(clamped<i64>(span.len - i64(index) * kChunkLen, 0, kChunkLen));
+        return {int(span.row), inputs == 0 ? 0 : int(span.start) + index * kChunkLen, inputs};
+    }
+
+    __device__ Chunk chunk_in(u32 slot) const {
+        const Sequences& sequences = problem.sequences;
+        u32 sequence = 0;
+        if (sequences.packed()) {
+#pragma unroll 1
+            for (u32 end = u32(sequences.count); end - sequence > 1;) {
+                const u32 middle = (sequence + end) / 2;
+                (first_slot(middle) <= slot ? sequence : end) = middle;
+            }
+        } else {
+            sequence = slot / ceil_div<u32>(u32(sequences.tokens), kChunkLen);
+        }
+        return chunk_of(sequences.span(sequence), int(slot - first_slot(sequence)));
+    }
+};
+
+// Sums over groups of lanes that differ in the bits from kFirst up to, but not including, kEnd.
+template <int kFirst = 1, int kEnd = kWarpSize>
+__device__ inline float sum_lanes(float x) {
+#pragma unroll
+    for (int step = kFirst; step < kEnd; step *= 2) x += __shfl_xor_sync(kFullWarp, x, step);
+    return x;
+}

@@ -1,0 +1,171 @@
+//! The backward pass's kernels, their compile-time options, and the choice among those.
+
+use chunkwise_core::DType;
+use chunkwise_core::attention::AttentionInputs;
+
+use super::params::{
+    CHUNK_LEN, FinishParams, KeysParams, PANEL_BYTES, PANEL_COLUMNS, Params, RECORD_BYTES,
+};
+use crate::{Arch, Facts, Kernel, Launch};
+
+pub(super) const TUNED_NAME: &str = "attention_backward";
+pub(super) const PLAIN_NAME: &str = "attention_backward_plain";
+/// The channels of one task of `gradients.cu`.
+pub(super) const SLICE_CHANNELS: usize = 2 * PANEL_COLUMNS;
+/// The value columns that a plain kernel's warp has at a time.
+pub(super) const PLAIN_COLUMNS: usize = 8;
+const WARPGROUP: usize = 128;
+
+/// A kernel, and the size of its blocks.
+pub(super) struct Step {
+    pub kernel: Kernel,
+    threads: usize,
+    shared_bytes: usize,
+}
+
+impl Step {
+    fn new(kernel: Kernel, threads: usize, shared_bytes: usize) -> Self {
+        let kernel = kernel.int("kThreads", threads).int("kChunkLen", CHUNK_LEN);
+        Self { kernel, threads, shared_bytes }
+    }
+
+    pub fn on_blocks(&self, blocks: usize) -> Launch {
+        Launch::new(blocks, self.threads as u32, self.shared_bytes as u32)
+    }
+
+    pub fn on_warps(&self, warps: usize) -> Launch {
+        self.on_blocks(warps.div_ceil(self.threads / 32))
+    }
+
+    fn plain(kernel: Kernel) -> Self {
+        Self::new(kernel.int("kColumns", PLAIN_COLUMNS).untuned(), WARPGROUP, 0)
+    }
+
+    pub fn plain_scan() -> Self {
+        let name = "attention_backward_plain_scan";
+        Self::plain(Kernel::new::<Params>(name, "attention/backward/plain_scan.cu"))
+    }
+
+    pub fn plain_gradients() -> Self {
+        Self::plain(Kernel::new::<Params>(PLAIN_NAME, "attention/backward/plain_gradients.cu"))
+    }
+
+    pub fn keys() -> Self {
+        let name = "attention_backward_keys";
+        Self::plain(Kernel::new::<KeysParams>(name, "attention/backward/keys.cu"))
+    }
+
+    pub fn finish() -> Self {
+        let name = "attention_backward_finish";
+        let kernel = Kernel::new::<FinishParams>(name, "attention/backward/finish.cu");
+        Self::new(kernel, 2 * WARPGROUP, 0)
+    }
+}
+
+/// The options of the kernels that use the tensor cores.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Tuned {
+    per_channel: bool,
+    wgmma: bool,
+    /// The most shared memory that a block may use.
+    room: usize,
+    /// What the scans pad K to, in panels.
+    key_panels: usize,
+    scan: ScanShape,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct ScanShape {
+    warpgroups: usize,
+    stages: usize,
+}
+
+impl ScanShape {
+    fn shared_bytes(self, per_channel: bool, key_panels: usize) -> usize {
+        let panels = (2 + usize::from(per_channel)) * key_panels + self.warpgroups + 3;
+        let factors = 1024 * (1 + usize::from(per_channel));
+        self.stages * (panels * PANEL_BYTES + factors)
+    }
+}
+
+impl Tuned {
+    /// `None` where only the plain kernels will do.
+    pub fn choose(inputs: &AttentionInputs, facts: Facts) -> Option<Self> {
+        if [inputs.q, inputs.k, inputs.v].iter().any(|x| x.dtype() == DType::F32) {
+            return None;
+        }
+        let per_channel = inputs.decay.is_some_and(|decay| decay.per_channel);
+        let key_panels = inputs.key_dim.next_multiple_of(SLICE_CHANNELS) / PANEL_COLUMNS;
+        Self::fitting(per_channel, key_panels, facts.uses_wgmma(), facts.shared_bytes as usize)
+    }
+
+    fn fitting(per_channel: bool, key_panels: usize, wgmma: bool, room: usize) -> Option<Self> {
+        let shapes = [(2, 2), (2, 1), (1, 1)].into_iter();
+        let mut shapes = shapes.map(|(warpgroups, stages)| ScanShape { warpgroups, stages });
+        let scan = shapes.find(|shape| shape.shared_bytes(per_channel, key_panels) <= room)?;
+        Some(Self { per_channel, wgmma, room, key_panels, scan })
+    }
+
+    fn step(&self, kernel: Kernel, warpgroups: usize, shared_bytes: usize) -> Step {
+        let kernel = kernel.flag("kPerChannel", self.per_channel);
+        let kernel = kernel.int("kRecordBytes", RECORD_BYTES).int("kSharedBytes", shared_bytes);
+        Step::new(kernel, warpgroups * WARPGROUP, shared_bytes)
+    }
+
+    /// The most value heads that share a block of `prepare.cu`, and its products of q and k.
+    fn prepared_heads(&self) -> usize {
+        if self.per_channel { 1 } else { 4 }
+    }
+
+    pub fn prepare(&self) -> Step {
+        let (panels, resident) = if self.per_channel { (5, 2) } else { (4, 3) };
+        let name = "attention_backward_prepare";
+        let kernel = Kernel::new::<Params>(name, "attention/backward/prepare.cu")
+            .int("kHeads", self.prepared_heads())
+            .int("kResidentBlocks", resident);
+        self.step(kernel, 1, panels * PANEL_BYTES + (15 << 10))
+    }
+
+    pub fn prepare_blocks(&self, inputs: &AttentionInputs, slots: usize) -> usize {
+        let group = inputs.value_heads / inputs.key_heads;
+        slots * inputs.key_heads * group.div_ceil(self.prepared_heads())
+    }
+
+    pub fn scan(&self) -> Step {
+        let kernel = Kernel::new::<Params>("attention_backward_scan", "attention/backward/scan.cu")
+            .flag("kWgmma", self.wgmma)
+            .int("kKeyPanels", self.key_panels)
+            .int("kStages", self.scan.stages);
+        let shared_bytes = self.scan.shared_bytes(self.per_channel, self.key_panels);
+        self.step(kernel, self.scan.warpgroups, shared_bytes)
+    }
+
+    /// The value columns of one block of the scans.
+    pub fn scan_columns(&self) -> usize {
+        self.scan.warpgroups * PANEL_COLUMNS
+    }
+
+    pub fn gradients(&self) -> Step {
+        let (stage, keys) = (7, if self.per_channel { 10 } else { 6 });
+        let bytes = |panels: usize| panels * PANEL_BYTES + (2 << 10);
+        let (stages, shared_bytes) = match bytes(2 * stage + keys) {
+            both if both <= self.room => (2, both),
+            _ => (1, bytes(stage.max(keys))),
+        };
+        let kernel = Kernel::new::<Params>(TUNED_NAME, "attention/backward/gradients.cu")
+            .flag("kWgmma", self.wgmma)
+            .int("kStages", stages);
+        self.step(kernel, 2, shared_bytes)
+    }
+}
+
+pub(crate) fn catalogue(arch: Arch) -> impl Iterator<Item = Kernel> {
+    let mut steps = vec![Step::plain_scan(), Step::plain_gradients(), Step::keys(), Step::finish()];
+    let (wgmma, room) = (arch == Arch::HOPPER, arch.shared_bytes());
+    for per_channel in [false, true] {
+        let [narrow, wide] = [2, 4].map(|panels| Tuned::fitting(per_channel, panels, wgmma, room));
+        steps.extend(narrow.iter().flat_map(|tuned| [tuned.prepare(), tuned.gradients()]));
+        steps.extend(narrow.iter().chain(&wide).map(Tuned::scan));
+    }
+    steps.into_iter().map(|step| step.kernel)
+}

@@ -1,0 +1,103 @@
+//! The backward pass of linear attention. `kernels/attention/backward/problem.cuh` explains it.
+
+mod kernels;
+mod params;
+mod pass;
+mod sums;
+
+use chunkwise_core::attention::{AttentionBackwardProblem, AttentionGradients};
+use chunkwise_core::{Backend, Plan, Report, Result, Strided};
+
+pub(super) use self::kernels::catalogue;
+use self::pass::Pass;
+use crate::Cuda;
+
+/// Beyond this much scratch memory, heads take turns at it, as long as each turn fills the GPU.
+const PASS_BYTES: usize = 1 << 30;
+
+impl Backend<AttentionBackwardProblem> for Cuda<'_> {
+    fn plan<'s>(self, problem: AttentionBackwardProblem) -> Result<Box<dyn Plan + 's>>
+    where
+        Self: 's,
+    {
+        let facts = self.gpu.facts();
+        let whole = Pass::new(problem, facts)?;
+        let key_heads = problem.inputs.forward.key_heads;
+        // With fewer blocks, scans leave multiprocessors idle for much of their time.
+        let most = whole.scan_blocks() / (facts.multiprocessors as usize * 3).div_ceil(2);
+        let count = whole.scratch_bytes().div_ceil(PASS_BYTES).min(most).min(key_heads);
+        let passes = if count <= 1 {
+            vec![whole]
+        } else {
+            let pass = |n: usize| {
+                let (first, end) = (n * key_heads / count, (n + 1) * key_heads / count);
+                Pass::new(narrowed(problem, first, end - first)?, facts)
+            };
+            (0..count).map(pass).collect::<Result<_>>()?
+        };
+        Ok(Box::new(Passes { cuda: self, passes }))
+    }
+}
+
+/// The same problem for `count` key heads from `first` on, and their value heads.
+fn narrowed(
+    mut problem: AttentionBackwardProblem,
+    first: usize,
+    count: usize,
+) -> Result<AttentionBackwardProblem> {
+    let (inputs, gradients) = (&mut problem.inputs, &mut problem.gradients);
+    let forward = &mut inputs.forward;
+    let group = forward.value_heads / forward.key_heads;
+    (forward.key_heads, forward.value_heads) = (count, count * group);
+    let narrow = |tensor: Option<&mut Strided>, axis: usize, heads: usize| -> Result<()> {
+        if let Some(tensor) = tensor {
+            *tensor = tensor.narrow(axis, first * heads, count * heads)?;
+        }
+        Ok(())
+    };
+    let AttentionGradients { q, k, v, log_decay, beta, state, a_log, dt_bias, .. } = gradients;
+    for tensor in [Some(&mut forward.q), Some(&mut forward.k), q.as_mut(), k.as_mut()] {
+        narrow(tensor, 2, 1)?;
+    }
+    for tensor in [&mut forward.v, &mut inputs.d_out].into_iter().chain(v) {
+        narrow(Some(tensor), 2, group)?;
+    }
+    for tensor in [&mut forward.beta, beta] {
+        narrow(tensor.as_mut(), 2, group)?;
+    }
+    for tensor in [&mut forward.states.source, &mut inputs.d_final_state, state] {
+        narrow(tensor.as_mut(), 1, group)?;
+    }
+    if let Some(decay) = &mut forward.decay {
+        narrow(Some(&mut decay.values), 2, group)?;
+        narrow(log_decay.as_mut(), if decay.per_token { 2 } else { 0 }, group)?;
+        if let Some(gate) = &mut decay.gate {
+            let parameters = [&mut gate.dt_bias, a_log, dt_bias].map(Option::as_mut);
+            for tensor in parameters.into_iter().chain([Some(&mut gate.a_log)]) {
+                narrow(tensor, 0, group)?;
+            }
+        }
+    }
+    Ok(problem)
+}
+
+/// Runs of heads that use the same scratch memory in turn. No bit depends on how they are cut.
+struct Passes<'g> {
+    cuda: Cuda<'g>,
+    passes: Vec<Pass>,
+}
+
+impl Plan for Passes<'_> {
+    fn report(&self) -> Report {
+        self.passes[0].report()
+    }
+
+    fn scratch_bytes(&self) -> usize {
+        self.passes.iter().map(Pass::scratch_bytes).max().unwrap_or_default()
+    }
+
+    unsafe fn run(&self, scratch: *mut u8) -> Result<()> {
+        // SAFETY: the caller's contract. The stream ends one pass before it starts the next.
+        self.passes.iter().try_for_each(|pass| unsafe { pass.run(&self.cuda, scratch) })
+    }
+}

@@ -1,0 +1,53 @@
+//! The twins of the parameters in `kernels/attention/backward/`.
+
+use crate::attention::params::ProblemParam;
+use crate::params::TensorParam;
+
+pub(super) const CHUNK_LEN: usize = 64;
+pub(super) const PANEL_COLUMNS: usize = 64;
+pub(super) const PANEL_BYTES: usize = 2 * CHUNK_LEN * PANEL_COLUMNS;
+/// The size of a `Record`: three triangles of ten blocks, and the numbers per channel and token.
+pub(super) const RECORD_BYTES: usize = 3 * 10 * 512 + 3200;
+/// The size of a `Share`.
+pub(super) const SHARE_BYTES: usize = 4 * (2 * CHUNK_LEN + 4);
+
+#[repr(C)]
+pub(super) struct ScanParam {
+    pub first_state: TensorParam<4>,
+    pub last_state: TensorParam<4>,
+    pub values: TensorParam<4>,
+    pub results: TensorParam<4>,
+    pub states: *mut u8,
+}
+
+#[repr(C)]
+pub(super) struct Params {
+    pub problem: ProblemParam,
+    pub scans: [ScanParam; 2],
+    pub d_q: TensorParam<4>,
+    pub d_k: TensorParam<4>,
+    pub d_channels: TensorParam<4>,
+    pub records: *mut u8,
+    pub decayed: *mut u8,
+    pub shares: *mut u8,
+    pub bias_sums: *mut f32,
+    pub slots: u32,
+    pub shares_per_head: i32,
+    pub heads_per_task: i32,
+    pub per_channel: bool,
+    pub projects: bool,
+}
+
+#[repr(C)]
+pub(super) struct KeysParams {
+    pub backward: Params,
+    pub results: [TensorParam<4>; 2],
+    pub rows: i64,
+}
+
+#[repr(C)]
+pub(super) struct FinishParams {
+    pub backward: Params,
+    pub results: [TensorParam<4>; 5],
+    pub head_sums: *mut f32,
+}

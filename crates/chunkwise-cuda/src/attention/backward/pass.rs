@@ -1,0 +1,286 @@
+//! The backward pass of some heads: its scratch memory, and its launches in order.
+
+use chunkwise_core::attention::AttentionBackwardProblem;
+use chunkwise_core::{DType, Error, Report, Result, ScratchLayout, Strided};
+
+use super::kernels::{PLAIN_COLUMNS, PLAIN_NAME, SLICE_CHANNELS, Step, TUNED_NAME, Tuned};
+use super::params::{
+    CHUNK_LEN, FinishParams, KeysParams, PANEL_BYTES, PANEL_COLUMNS, Params, RECORD_BYTES,
+    SHARE_BYTES, ScanParam,
+};
+use super::sums::Sums;
+use crate::attention::params::ProblemParam;
+use crate::copy::{AlignedCopy, AlignedTensor, Source, copy};
+use crate::params::TensorParam;
+use crate::{Cuda, Facts};
+
+/// Kernels number their tasks in 32 bits, with up to four to a chunk or a sequence of a head.
+const MAX_CHUNKS: usize = 1 << 28;
+const MAX_TOKENS: usize = i32::MAX as usize - 2 * CHUNK_LEN;
+
+/// Whether the tuned kernels can read a `[B, T, heads, dim]` tensor as `dtype`.
+fn is_readable(tensor: &Strided, dtype: DType) -> bool {
+    tensor.dtype() == dtype && tensor.has_aligned_runs(3, 16)
+}
+
+/// They write whole pieces of 16 bytes.
+fn is_writable(tensor: &Strided, dtype: DType) -> bool {
+    is_readable(tensor, dtype) && (tensor.shape()[3] * dtype.size()).is_multiple_of(16)
+}
+
+/// Offsets of the arrays that have an entry for each slot and head.
+struct Arrays {
+    states: [usize; 2],
+    records: usize,
+    decayed: usize,
+    shares: usize,
+}
+
+pub(super) struct Pass {
+    problem: AttentionBackwardProblem,
+    tuned: Option<Tuned>,
+    multiprocessors: usize,
+    per_channel: bool,
+    /// The places for chunks, of which packed sequences may leave some empty.
+    slots: usize,
+    shares_per_head: usize,
+    /// q, k, v and the output's gradient.
+    sources: [Source; 4],
+    channel_decay: Option<Source>,
+    /// W, with the delta rule.
+    written: Option<AlignedTensor>,
+    /// These stand in for gradients that the kernels cannot write in place.
+    d_v: Option<AlignedTensor>,
+    d_channels: Option<AlignedTensor>,
+    /// Each value head's dq and dk, where `keys.cu` has to finish them.
+    d_keys: Option<[AlignedTensor; 2]>,
+    arrays: Arrays,
+    sums: Sums,
+    scratch: ScratchLayout,
+}
+
+impl Pass {
+    pub fn new(problem: AttentionBackwardProblem, facts: Facts) -> Result<Self> {
+        let (inputs, gradients) = (&problem.inputs.forward, &problem.gradients);
+        let (sequences, key_dim, value_dim) = (&inputs.sequences, inputs.key_dim, inputs.value_dim);
+        let slots = match sequences.offsets {
+            Some(_) if sequences.count == 0 => 0,
+            Some(_) => sequences.tokens / CHUNK_LEN + sequences.count,
+            None => sequences.batch * sequences.tokens.div_ceil(CHUNK_LEN),
+        };
+        let chunks = slots.max(sequences.count).saturating_mul(inputs.value_heads);
+        if chunks > MAX_CHUNKS || sequences.tokens > MAX_TOKENS {
+            let expected = format!(
+                "[B, T, HV, V] with T up to {MAX_TOKENS}, and with up to {MAX_CHUNKS} chunks of \
+                 {CHUNK_LEN} tokens in all heads, for a backward pass on a GPU"
+            );
+            return Err(Error::shape("v", expected, inputs.v.shape()));
+        }
+        let tuned = Tuned::choose(inputs, facts);
+        let is_tuned = tuned.is_some();
+        let channel_decay = inputs.decay.filter(|x| x.per_channel).map(|decay| decay.values);
+        let per_channel = channel_decay.is_some();
+        // An f16 decay would lose bits as bf16.
+        let narrow_decay = channel_decay.is_some_and(|x| x.dtype() == DType::BF16);
+        let decay_type = if narrow_decay { DType::BF16 } else { DType::F32 };
+        let kept_type = if is_tuned { DType::BF16 } else { DType::F32 };
+
+        let mut scratch = ScratchLayout::default();
+        let mut source = |tensor: Strided, dtype| match is_tuned && !is_readable(&tensor, dtype) {
+            true => Source::Copied(AlignedCopy::converted(tensor, dtype, &mut scratch)),
+            false => Source::InPlace(tensor),
+        };
+        let sources = [inputs.q, inputs.k, inputs.v, problem.inputs.d_out];
+        let sources = sources.map(|tensor| source(tensor, DType::BF16));
+        let channel_decay = channel_decay.map(|tensor| source(tensor, decay_type));
+
+        let mut rows = |columns: usize, dtype| {
+            let shape = [sequences.batch, sequences.tokens, inputs.value_heads, columns];
+            AlignedTensor::new(&shape, dtype, inputs.v.device(), &mut scratch)
+        };
+        let unfit =
+            |tensor: Option<Strided>, dtype| tensor.is_some_and(|x| !is_writable(&x, dtype));
+        let written = inputs.beta.map(|_| rows(value_dim, kept_type));
+        let d_v = gradients.v.is_none() || unfit(gradients.v, kept_type);
+        let d_v = d_v.then(|| rows(value_dim, kept_type));
+        let d_channels = is_tuned && per_channel && unfit(gradients.log_decay, decay_type);
+        let d_channels = d_channels.then(|| rows(key_dim, decay_type));
+        let finishes_keys = is_tuned
+            && key_dim <= SLICE_CHANNELS
+            && (!per_channel || inputs.value_heads == inputs.key_heads)
+            && !unfit(gradients.q, kept_type)
+            && !unfit(gradients.k, kept_type);
+        let d_keys = (!finishes_keys).then(|| [(); 2].map(|()| rows(key_dim, kept_type)));
+
+        let [key_panels, value_panels] = [key_dim, value_dim].map(|x| x.div_ceil(PANEL_COLUMNS));
+        let (shares_per_head, state_bytes) = if is_tuned {
+            let per_slice = SLICE_CHANNELS / if per_channel { 16 } else { PANEL_COLUMNS };
+            (per_slice * key_dim.div_ceil(SLICE_CHANNELS), key_panels * value_panels * PANEL_BYTES)
+        } else {
+            (key_dim.div_ceil(32), key_dim * value_dim * size_of::<f32>())
+        };
+        let mut array = |bytes: usize| scratch.reserve(slots * inputs.value_heads * bytes);
+        let arrays = Arrays {
+            states: [array(state_bytes), array(state_bytes)],
+            records: array(if is_tuned { RECORD_BYTES } else { 0 }),
+            decayed: array(if is_tuned && per_channel { 3 * key_panels * PANEL_BYTES } else { 0 }),
+            shares: array(shares_per_head * SHARE_BYTES),
+        };
+        Ok(Self {
+            problem,
+            tuned,
+            multiprocessors: facts.multiprocessors as usize,
+            per_channel,
+            slots,
+            shares_per_head,
+            sources,
+            channel_decay,
+            written,
+            d_v,
+            d_channels,
+            d_keys,
+            arrays,
+            sums: Sums::new(&problem, slots, &mut scratch)?,
+            scratch,
+        })
+    }
+
+    pub fn report(&self) -> Report {
+        let tuned = self.tuned.is_some();
+        let mut report = Report::new(if tuned { TUNED_NAME } else { PLAIN_NAME }, tuned);
+        let sources = self.sources.iter().chain(&self.channel_decay);
+        let named = ["q", "k", "v", "d_out", "log_decay"].into_iter().zip(sources);
+        report.copied.extend(named.filter(|x| x.1.is_copied()).map(|x| x.0));
+        report
+    }
+
+    pub fn scratch_bytes(&self) -> usize {
+        self.scratch.bytes()
+    }
+
+    fn scan_tasks(&self, columns: usize) -> usize {
+        let inputs = &self.problem.inputs.forward;
+        2 * inputs.sequences.count * inputs.value_heads * inputs.value_dim.div_ceil(columns)
+    }
+
+    pub fn scan_blocks(&self) -> usize {
+        self.scan_tasks(self.tuned.map_or(SLICE_CHANNELS, |tuned| tuned.scan_columns()))
+    }
+
+    fn heads_per_task(&self) -> usize {
+        let inputs = &self.problem.inputs.forward;
+        if self.d_keys.is_some() { 1 } else { inputs.value_heads / inputs.key_heads }
+    }
+
+    /// Queues the copies of the inputs, and describes all memory to the kernels.
+    ///
+    /// # Safety
+    /// As for [`Pass::run`].
+    unsafe fn params(&self, cuda: &Cuda<'_>, scratch: *mut u8) -> Result<Params> {
+        let (mut inputs, gradients) = (self.problem.inputs, &self.problem.gradients);
+        let forward = &mut inputs.forward;
+        let tensors = [&mut forward.q, &mut forward.k, &mut forward.v, &mut inputs.d_out];
+        let tensors = tensors.into_iter().chain(forward.decay.as_mut().map(|x| &mut x.values));
+        for (tensor, source) in tensors.zip(self.sources.iter().chain(&self.channel_decay)) {
+            // SAFETY: the caller's contract.
+            *tensor = unsafe { source.get(cuda, scratch)? };
+        }
+        let place = |stand_in: Option<&AlignedTensor>, tensor: Option<Strided>| -> Result<_> {
+            let stand_in = stand_in.map(|x| x.at(scratch)).transpose()?;
+            Ok(TensorParam::new(&stand_in.or(tensor)))
+        };
+        let d_keys = |index: usize| self.d_keys.as_ref().map(|both| &both[index]);
+        let forward_scan = ScanParam {
+            first_state: TensorParam::new(&forward.states.source),
+            last_state: TensorParam::new(None),
+            values: TensorParam::new(&forward.v),
+            results: place(self.written.as_ref(), Some(forward.v))?,
+            states: scratch.wrapping_add(self.arrays.states[0]),
+        };
+        let reverse_scan = ScanParam {
+            first_state: TensorParam::new(&inputs.d_final_state),
+            last_state: TensorParam::new(&gradients.state),
+            values: TensorParam::new(&inputs.d_out),
+            results: place(self.d_v.as_ref(), gradients.v)?,
+            states: scratch.wrapping_add(self.arrays.states[1]),
+        };
+        let d_channels = gradients.log_decay.filter(|_| self.per_channel);
+        Ok(Params {
+            problem: ProblemParam::new(forward, None),
+            scans: [forward_scan, reverse_scan],
+            d_q: place(d_keys(0), gradients.q)?,
+            d_k: place(d_keys(1), gradients.k)?,
+            d_channels: place(self.d_channels.as_ref(), d_channels)?,
+            records: scratch.wrapping_add(self.arrays.records),
+            decayed: scratch.wrapping_add(self.arrays.decayed),
+            shares: scratch.wrapping_add(self.arrays.shares),
+            bias_sums: self.sums.of_channels(scratch),
+            slots: self.slots as u32,
+            shares_per_head: self.shares_per_head as i32,
+            heads_per_task: self.heads_per_task() as i32,
+            per_channel: self.per_channel,
+            projects: self.d_keys.is_none() && forward.norm_eps.is_some(),
+        })
+    }
+
+    /// Queues everything up to the `Share`s.
+    ///
+    /// # Safety
+    /// `params` are this pass's.
+    unsafe fn differentiate(&self, cuda: &Cuda<'_>, params: &Params) -> Result<()> {
+        let inputs = &self.problem.inputs.forward;
+        let chunks = self.slots * inputs.value_heads;
+        // SAFETY: validation proved the shapes and that nothing written overlaps, the kernels bound
+        // the offsets, and `new` reserved an entry of each array for every slot and head.
+        let queue = |step: &Step, launch| unsafe { cuda.launch(&step.kernel, &launch, params) };
+        let Some(tuned) = self.tuned else {
+            let (scan, gradients) = (Step::plain_scan(), Step::plain_gradients());
+            queue(&scan, scan.on_warps(self.scan_tasks(PLAIN_COLUMNS)))?;
+            return queue(&gradients, gradients.on_warps(chunks * self.shares_per_head));
+        };
+        let (prepare, scan, gradients) = (tuned.prepare(), tuned.scan(), tuned.gradients());
+        let tasks = chunks / self.heads_per_task() * inputs.key_dim.div_ceil(SLICE_CHANNELS);
+        queue(&prepare, prepare.on_blocks(tuned.prepare_blocks(inputs, self.slots)))?;
+        queue(&scan, scan.on_blocks(self.scan_blocks()))?;
+        queue(&gradients, gradients.on_blocks(tasks.min(self.multiprocessors)))
+    }
+
+    /// Queues the pass.
+    ///
+    /// # Safety
+    /// As for [`chunkwise_core::Plan::run`].
+    pub unsafe fn run(&self, cuda: &Cuda<'_>, scratch: *mut u8) -> Result<()> {
+        let (inputs, gradients) = (&self.problem.inputs.forward, &self.problem.gradients);
+        let tokens = inputs.sequences.batch * inputs.sequences.tokens;
+        // SAFETY: the caller's contract. Each stand-in has its gradient's shape. What they hold for
+        // padding is never initialised, and the last kernel overwrites its copies with zeros.
+        unsafe {
+            let mut backward = self.params(cuda, scratch)?;
+            self.differentiate(cuda, &backward)?;
+            for pair in [(&self.d_v, &gradients.v), (&self.d_channels, &gradients.log_decay)] {
+                if let (Some(stand_in), Some(gradient)) = pair {
+                    copy(cuda, &stand_in.at(scratch)?, gradient)?;
+                }
+            }
+            if self.d_keys.is_some() {
+                let results = [&gradients.q, &gradients.k].map(TensorParam::new);
+                let params = KeysParams { backward, results, rows: inputs.sequences.batch as i64 };
+                let keys = Step::keys();
+                cuda.launch(&keys.kernel, &keys.on_warps(2 * tokens * inputs.key_heads), &params)?;
+                backward = params.backward;
+            }
+            let per_token = |tensor: Option<Strided>| match tensor.map(|x| x.shape().len()) {
+                Some(4) => TensorParam::new(&tensor),
+                Some(3) => TensorParam::new(&tensor.map(|x| x.repeat_along_new_axis(3, 1))),
+                _ => TensorParam::new(None),
+            };
+            let results =
+                [gradients.q, gradients.k, gradients.v, gradients.log_decay, gradients.beta];
+            let head_sums = self.sums.of_heads(scratch);
+            let params = FinishParams { backward, results: results.map(per_token), head_sums };
+            let (finish, chunks) = (Step::finish(), self.slots.max(tokens.div_ceil(CHUNK_LEN)));
+            cuda.launch(&finish.kernel, &finish.on_warps(chunks * inputs.value_heads), &params)?;
+            self.sums.add_up(cuda, scratch)
+        }
+    }
+}
