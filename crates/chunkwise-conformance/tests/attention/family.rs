@@ -58,6 +58,10 @@ pub fn long_sequences_with_few_heads(target: &Target) {
     let gla = Recipe { decay: Decay::PerChannel, delta: false, dims: [40, 24], ..one_head.clone() };
     for recipe in [one_head.packed(&[3, 2900, 0], 5), gla.packed(&[800, 2900], 0)] {
         let mut case = recipe.draw();
+        // The state must outlive several segments. A few betas are above 1.
+        let call = &mut case.call;
+        call.log_decay = call.log_decay.as_ref().map(|x| x.map(|x| x / 8.0));
+        call.beta = call.beta.as_ref().map(|x| x.map(|x| if x > 0.995 { 1.9 } else { x / 8.0 }));
         let split = case.check(target).out;
         if !target.is_cpu() {
             case.batch_invariant = true;

@@ -8,7 +8,7 @@
 struct HandOvers {
     Vector<float, 4>* values;  // for each block, the state that it hands on
     Vector<float, 4>* kept;    // for each block, its state during an aside
-    u32* ready;                // for each block, a flag per 16 columns, 0 at the start
+    u32* ready;                // for each block, a flag per 16 columns, 0 before and after a launch
 };
 
 // `part` says which 16 of the chunk's columns these are.
@@ -23,6 +23,8 @@ struct StatePart {
             const u32 index = index_of(blockIdx.x - division.team_size, part);
             ptx::flag_acquire(hand_overs.ready + index, 1);
             load(hand_overs.values, index);
+            __syncwarp();
+            if (lane_index() == 0) hand_overs.ready[index] = 0;
         } else if (from & Link::kSequence) {
 #pragma unroll
             for (float& value : values) value = 0.0f;

@@ -127,6 +127,8 @@ impl<K: ChunkKernel> Plan for Chunked<'_, K> {
             && K::addresses(out)
             && inputs.value_dim.is_multiple_of(8);
         let multiprocessors = self.cuda.gpu.facts().multiprocessors as usize;
+        // SAFETY: the caller's contract.
+        let hand_overs = unsafe { self.hand_overs.reset(&self.cuda, scratch)? };
         let launch = |param: ProblemParam, purpose| {
             let slices = match purpose {
                 Purpose::Summaries => 1,
@@ -134,14 +136,11 @@ impl<K: ChunkKernel> Plan for Chunked<'_, K> {
             };
             let work = work(inputs, slices, self.split.is_some());
             let (division, blocks) = Division::new(work, multiprocessors);
+            let pass =
+                Pass { purpose, problem: param, division, hand_overs, blocks, out_in_pieces };
             // SAFETY: the caller's contract, and `new` reserved a hand-over for each block that may
             // need one, and had copied what the kernel cannot address.
-            unsafe {
-                let hand_overs = self.hand_overs.reset(&self.cuda, scratch)?;
-                let pass =
-                    Pass { purpose, problem: param, division, hand_overs, blocks, out_in_pieces };
-                self.kernel.launch(&self.cuda, &problem, pass)
-            }
+            unsafe { self.kernel.launch(&self.cuda, &problem, pass) }
         };
         match &self.split {
             // SAFETY: the caller's contract.

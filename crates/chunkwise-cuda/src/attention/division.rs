@@ -50,6 +50,7 @@ impl Division {
 }
 
 /// `HandOvers`.
+#[derive(Clone, Copy)]
 #[repr(C)]
 pub(super) struct HandOversParam {
     values: *mut u8,
@@ -75,7 +76,7 @@ impl HandOvers {
         Self { values, kept, flags: scratch.reserve(flag_bytes), flag_bytes }
     }
 
-    /// Queues the clearing of the flags.
+    /// Queues the clearing of the flags. A launch leaves them clear.
     ///
     /// # Safety
     /// `scratch` is the memory of the layout that `new` was given.

@@ -9,11 +9,10 @@ use super::params::ProblemParam;
 use super::split::Purpose;
 use crate::{Cuda, Facts, Kernel, Launch, Swizzle, TensorMap, TensorMapAxis, TensorMapSpec};
 
-const THREADS: usize = 512;
 const SHARED_BYTES: usize = 227 << 10;
 const CHUNK_LEN: usize = 64;
 const PANEL_COLUMNS: usize = 64;
-const BLOCK: Block = Block { key_dim: 128, columns: 128, summary_cost: 0.65 };
+const BLOCK: Block = Block { key_dim: 128, columns: 128, summary_cost: 0.55 };
 
 #[repr(C)]
 struct Params {
@@ -24,12 +23,19 @@ struct Params {
     out_is_mapped: bool,
 }
 
+fn threads(purpose: Purpose) -> usize {
+    match purpose {
+        Purpose::Outputs => 512,
+        Purpose::Summaries => 640,
+    }
+}
+
 fn kernel(input: DType, delta_rule: bool, purpose: Purpose) -> Kernel {
     Kernel::new::<Params>(Hopper::NAME, "attention/hopper/forward.cu")
         .alias("Input", input)
         .flag("kDeltaRule", delta_rule)
         .flag("kOutputs", purpose == Purpose::Outputs)
-        .int("kThreads", THREADS)
+        .int("kThreads", threads(purpose))
         .int("kSharedBytes", SHARED_BYTES)
         .int("kChunkLen", CHUNK_LEN)
         .int("kSliceColumns", BLOCK.columns)
@@ -96,7 +102,7 @@ impl ChunkKernel for Hopper {
             out_is_mapped: pass.out_in_pieces,
         };
         let kernel = kernel(inputs.v.dtype(), inputs.beta.is_some(), pass.purpose);
-        let launch = Launch::new(pass.blocks, THREADS as u32, SHARED_BYTES as u32);
+        let launch = Launch::new(pass.blocks, threads(pass.purpose) as u32, SHARED_BYTES as u32);
         // SAFETY: the caller's contract, and the kernel bounds the offsets and slots.
         unsafe { cuda.launch(&kernel, &launch, &params) }
     }

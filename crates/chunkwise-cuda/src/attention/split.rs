@@ -12,11 +12,13 @@ const STEP: usize = 64;
 /// The shortest segment.
 const SHORTEST: usize = 8;
 /// The fixed cost of the three further launches, in the time of a step on an H100.
-const OVERHEAD: usize = 24;
+const OVERHEAD: usize = 10;
 /// The share of a sequence that is summarised: the last segment is not, and the first has no M.
 const SUMMARISED_SHARE: f32 = 0.75;
 const PLAN_THREADS: usize = 1024;
 const LINK_COLUMNS: usize = 16;
+/// The most bytes of M that a block of the link has in flight.
+const LINK_RING_BYTES: usize = 64 << 10;
 const PADDED_KEY_DIMS: [usize; 3] = [64, 128, 256];
 /// The sizes of `Counts`, `Segment` and `SplitSequence`.
 const RECORD_BYTES: [usize; 3] = [24, 48, 16];
@@ -40,7 +42,8 @@ fn plan_kernel() -> Kernel {
 }
 
 fn link_shared_bytes(key_dim: usize) -> usize {
-    2 * key_dim * LINK_COLUMNS * size_of::<f32>()
+    let row = key_dim * size_of::<f32>();
+    2 * LINK_COLUMNS * row + LINK_RING_BYTES.min(key_dim * row)
 }
 
 fn link_kernel(key_dim: usize) -> Kernel {
@@ -208,7 +211,7 @@ mod tests {
     fn only_long_sequences_with_few_heads_are_split() {
         assert_eq!(slots(1, 32768, 32), Some(6));
         assert_eq!(slots(1, 32768, 8), Some(22));
-        assert_eq!(slots(1, 2048, 16), None);
+        assert_eq!(slots(1, 1024, 16), None);
         assert_eq!(slots(1, 32768, 64), None);
         assert_eq!(slots(8, 4096, 32), None);
     }

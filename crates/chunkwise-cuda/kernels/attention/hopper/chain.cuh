@@ -22,12 +22,12 @@ struct Operands {
         }
     }
 
-    // Starts `sums (+)= this x right`, summing along the kMajor axis of `right`.
+    // Starts `sums (+)= this x right`, summing along the kMajor axis of `right` from block `first` on.
     template <ptx::Major kMajor, int kCount, class Tile>
-    __device__ void start_product(float (&sums)[kCount], const Tile& right, bool accumulate) const {
+    __device__ void start_product(float (&sums)[kCount], const Tile& right, bool accumulate, int first = 0) const {
 #pragma unroll
         for (int block = 0; block < kBlocks; ++block) {
-            const int at = kBlock * block;
+            const int at = kBlock * (first + block);
             const u64 descriptor = kMajor == ptx::Major::kInner ? right.template descriptor<kMajor>(0, at)
                                                                 : right.template descriptor<kMajor>(at, 0);
             ptx::wgmma<bf16, kMajor>(sums, blocks[block].pairs, descriptor, accumulate || block > 0);
@@ -36,10 +36,10 @@ struct Operands {
 
     // The same, as a group of its own that adds to `sums`.
     template <ptx::Major kMajor, int kCount, class Tile>
-    __device__ void start_adding(float (&sums)[kCount], const Tile& right) const {
+    __device__ void start_adding(float (&sums)[kCount], const Tile& right, int first = 0) const {
         ptx::pin(sums);
         ptx::wgmma_fence();
-        start_product<kMajor>(sums, right, true);
+        start_product<kMajor>(sums, right, true, first);
         ptx::wgmma_commit();
     }
 };
@@ -93,41 +93,59 @@ struct Chain {
         return Operands<kChunkBlocks>([&](int block, int i) { return sums[8 * block + i]; });
     }
 
+    // Multiplies the state by k and by q, and decays it meanwhile.
+    __device__ void read_state(Station station, TokenSums& out, TokenSums& written) {
+        constexpr int kBlocks = kOutputs ? kKeyBlocks : kKeyBlocks / 2;  // as many as the registers hold
+#pragma unroll
+        for (int first = 0; first < kKeyBlocks; first += kBlocks) {
+            float* part = state.values + 8 * first;
+            if constexpr (kDeltaRule || kOutputs) {
+                const Operands<kBlocks> start([&](int block, int i) { return part[8 * block + i]; });
+                ptx::wgmma_fence();
+                if constexpr (kDeltaRule) start.start_product<Major::kInner>(written, station.k(), first > 0, first);
+                if constexpr (kOutputs) start.start_product<Major::kInner>(out, station.q(), first > 0, first);
+                ptx::wgmma_commit();
+            }
+            // The branch also keeps the compiler from putting this off until after the wait.
+            if (const float decay = station.factors().chunk_decay; decay != 1.0f) {
+#pragma unroll
+                for (int i = 0; i < 8 * kBlocks; ++i) part[i] *= decay;
+            }
+            if constexpr (kOutputs) finish_product(out);
+            if constexpr (kDeltaRule) finish_product(written);
+        }
+    }
+
+    // Errors hardly fade where beta is above 1, so the low parts of both operands count. T is triangular, so
+    // later tokens leave the sums of earlier ones as they were.
+    __device__ static void add_low_parts(Station station, const Operands<kChunkBlocks>& high, TokenSums& written) {
+        constexpr int kBlocks = kOutputs ? kChunkBlocks : 1;  // as many as the registers hold
+#pragma unroll
+        for (int first = kChunkBlocks - kBlocks; first >= 0; first -= kBlocks) {
+            const Operands<kBlocks> low(
+                [&](int block, int i) { return written[8 * (first + block) + i] - high.blocks[first + block].at(i); });
+            low.start_adding<Major::kInner>(written, station.t_high(), first);
+            if (first == 0) high.start_adding<Major::kInner>(written, station.t_low());
+            finish_product(written);
+        }
+    }
+
     // One chunk. Each product is started as early as it can be, and scalar work fills the wait for it.
     __device__ void step(Station station, Extent extent) {
         const Factors& factors = station.factors();
-        TokenSums out, written;
-        const Operands<kKeyBlocks> start([&](int block, int i) { return state.values[8 * block + i]; });
-        ptx::wgmma_fence();
-        if constexpr (kDeltaRule) start.start_product<Major::kInner>(written, station.k(), false);
-        if constexpr (kOutputs) start.start_product<Major::kInner>(out, station.q(), false);
-        ptx::wgmma_commit();
-        // The branch also keeps the compiler from putting this off until after the wait.
-        if (const float decay = factors.chunk_decay; decay != 1.0f) {
-#pragma unroll
-            for (float& value : state.values) value *= decay;
-        }
         const bool overshoots = factors.overshoots;
-        ptx::wgmma_wait<0>();
-        if constexpr (kOutputs) ptx::pin(out);
-        if constexpr (kDeltaRule) ptx::pin(written);
+        TokenSums out, written;
+        read_state(station, out, written);
         add_values(station, extent.inputs, written);
         if constexpr (kDeltaRule) {
             // T's diagonal of ones is the sum that is already there, unrounded.
             const auto residual = round(written);
-            if (overshoots) {
-                // Errors hardly fade now, so add the low parts of both operands.
-                const Operands<kChunkBlocks> low(
-                    [&](int block, int i) { return written[8 * block + i] - residual.blocks[block].at(i); });
-                low.start_adding<Major::kInner>(written, station.tiles.t_high);
-                residual.start_adding<Major::kInner>(written, station.tiles.t_low);
-                finish_product(written);
-            }
-            residual.start_adding<Major::kInner>(written, station.tiles.t_high);
+            if (overshoots) add_low_parts(station, residual, written);
+            residual.start_adding<Major::kInner>(written, station.t_high());
         }
         if constexpr (kOutputs) scale(out, factors.q_read);
         if constexpr (kDeltaRule) finish_product(written);
-        if constexpr (kOutputs) round(written).start_adding<Major::kInner>(out, station.tiles.a);
+        if constexpr (kOutputs) round(written).start_adding<Major::kInner>(out, station.a());
         const Operands<kChunkBlocks> carried(
             [&](int block, int i) { return written[8 * block + i] * factors.carry.of_block(block)(i); });
         carried.start_adding<Major::kOuter>(state.values, station.k());

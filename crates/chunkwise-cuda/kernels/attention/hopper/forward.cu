@@ -11,7 +11,7 @@
 //
 // Grid: persistent, at most one block per multiprocessor; `attention/schedule.cuh` deals the chunks.
 // Warpgroups 0 and 1 (`chain.cuh`) each keep 64 value columns of the state in registers.
-// Warpgroups 2 and 3 (`helper.cuh`) run ahead and make A and T. They take turns at the chunks, each
+// The others (`helper.cuh`) run ahead and make A and T. They take turns at the chunks, each
 // with its own station in shared memory, whose copies it issues (`control.cuh`).
 // `layout.cuh` says who signals each barrier.
 //
@@ -21,7 +21,7 @@
 #include "ptx/warp.cuh"
 
 constexpr int kWarpsPerGroup = kWarpgroupSize / kWarpSize;
-constexpr int kStateRegisters = 192;
+constexpr int kStateRegisters = kOutputs ? 192 : 144;
 constexpr int kHelperRegisters = 64;
 static_assert(kThreads == kStateWarps * kWarpSize + kStations * kWarpgroupSize);
 

@@ -140,7 +140,7 @@ struct Helper {
     // blocks left of the diagonal, and returns the diagonal one, whose values above the diagonal are garbage.
     __device__ BlockSum weigh(const PairSums& sums, Matrix matrix) const {
         Weights& weights = station.weights();
-        const RowOfBlocks scores(station.tiles.a, warp);
+        const RowOfBlocks scores(station.a(), warp);
         StoredBlock* overlaps = &station.below().at(warp, 0);
         const int top = kBlock * warp + row_in_block(0);
         const float norm[] = {station.notes.row_norms[matrix][top], station.notes.row_norms[matrix][top + 8]};
@@ -208,8 +208,11 @@ struct Helper {
         const GateReader reader = fetch_gates(station.shifted(1));
         wait_for_release();
         run_errand(0, [&](Errands errands) { errands.store_last_output(station); });
+        const auto load_keys = [&](Errands errands) { errands.load_keys(station.shifted(1)); };
+        // With no A to make, only the work here can hide the wait for the next keys.
+        if constexpr (!kOutputs) run_errand(1, load_keys);
         work();
-        run_errand(1, [&](Errands errands) { errands.load_keys(station.shifted(1)); });
+        if constexpr (kOutputs) run_errand(1, load_keys);
         finish_gates(reader, station.shifted(1));
         run_errand(2, [&](Errands errands) { errands.schedule(station.shifted(2), kStations); });
         run_errand(0, [&](Errands errands) { errands.load_values(station); });
@@ -223,22 +226,27 @@ struct Helper {
         if (warp == 0) ptx::named_barrier_arrive(1 + kStations + index, kWarpgroupSize);
         take_over([&] {
             if (warp > 0) ptx::named_barrier_sync(1 + kStations + index, kWarpgroupSize);
-            const RowOfBlocks high(station.tiles.t_high, warp);
+            const RowOfBlocks high(station.t_high(), warp);
             const auto store_high = [&](int column, const SplitOperand& block) { high.store(column, block.high); };
             if (inverts_quickly()) return invert_row<true>(warp, station.notes.diagonal, station.below(), store_high);
             const bool overshoots = station.weights().overshoots;
-            if (overshoots) clear_above_diagonal(station.tiles.t_low);
+            if (overshoots) clear_above_diagonal(station.t_low());
             invert_row(warp, station.notes.diagonal, station.below(), [&](int column, const SplitOperand& block) {
                 store_high(column, block);
-                if (overshoots) block.low.store(station.tiles.t_low, kBlock * warp, kBlock * column);
+                if (overshoots) block.low.store(station.t_low(), kBlock * warp, kBlock * column);
             });
+            if (!kOutputs && overshoots) {
+                // v is about to be loaded into the borrowed tile.
+                ptx::async_proxy_fence();
+                sync();
+            }
         });
     }
 
     __device__ void store_scores(const BlockSum& diagonal) const {
         const auto masked = [&](int i) { return column_in_block(i) <= row_in_block(i) ? diagonal(i) : 0.0f; };
-        Operand::of(masked).store(station.tiles.a, kBlock * warp, kBlock * warp);
-        if (station.weights().overshoots) clear_above_diagonal(station.tiles.a);
+        Operand::of(masked).store(station.a(), kBlock * warp, kBlock * warp);
+        if (station.weights().overshoots) clear_above_diagonal(station.a());
     }
 
     // Finds the factors and takes the station over, where there is no T to make.
@@ -268,7 +276,7 @@ struct Helper {
         }
     }
 
-    // This station takes every other chunk, from the `index`-th.
+    // This station takes every kStations-th chunk, from the `index`-th.
     __device__ void start() const {
         if (warp == 0) {
             const bool acts = ptx::elect_one();
@@ -281,8 +289,8 @@ struct Helper {
                 errands.load_keys(station);
             }
         }
-        clear_above_diagonal(station.tiles.t_high);
-        clear_above_diagonal(station.tiles.a);
+        clear_above_diagonal(station.t_high());
+        if constexpr (kOutputs) clear_above_diagonal(station.a());
         sync();
         finish_gates(fetch_gates(station), station);
         sync();

@@ -13,7 +13,8 @@ constexpr int kKeyDim = 128;  // smaller heads are padded with zeros by TMA
 constexpr int kChunkBlocks = kChunkLen / kBlock;
 constexpr int kKeyBlocks = kKeyDim / kBlock;
 constexpr int kStateWarps = kSliceColumns / kBlock;
-constexpr int kStations = 2;
+// Without outputs a helper needs less memory and the state fewer registers, which leaves room for a third.
+constexpr int kStations = kOutputs ? 2 : 3;
 
 // Its twin is in `src/attention/hopper.rs`.
 struct Params {
@@ -50,11 +51,11 @@ struct Factors {
     bool overshoots;
 };
 
-// The tiles of every other chunk: a helper fills them, and the state warpgroups use them.
+// A helper fills these for the chunks that it takes, and the state warpgroups use them.
 struct StationTiles {
-    KeyTile q[2], k[2];  // one being used, one being loaded
-    ValueTile values;    // v, and then the output in its place
-    PairTile t_high, t_low, a;
+    KeyTile keys[1 + kOutputs][2];  // k, and q: one being used, one being loaded
+    ValueTile values;               // v, and then the output in its place
+    PairTile pairs[2 + kOutputs];   // the two parts of T, and A
 };
 
 // Stores the blocks of one row of a `PairTile`, with one operation for each address.
@@ -104,14 +105,18 @@ struct Station {
     __device__ Chunk& chunk() const { return notes.chunks[turn % 4]; }
     __device__ Weights& weights() const { return notes.weights[turn % 2]; }
     __device__ Factors& factors() const { return notes.factors[turn % 2]; }
-    __device__ KeyTile& q() const { return tiles.q[turn % 2]; }
-    __device__ KeyTile& k() const { return tiles.k[turn % 2]; }
+    __device__ KeyTile& k() const { return tiles.keys[0][turn % 2]; }
+    __device__ KeyTile& q() const { return tiles.keys[kOutputs][turn % 2]; }
+    __device__ PairTile& t_high() const { return tiles.pairs[0]; }
+    __device__ PairTile& t_low() const { return tiles.pairs[1]; }
+    __device__ PairTile& a() const { return tiles.pairs[1 + kOutputs]; }
     __device__ ptx::Mbarrier& keys_loaded() const { return notes.keys_loaded[turn % 2]; }
 
     // The inverse borrows a tile. The low part of T is seldom used, so that one is free before the release.
     __device__ InverseScratch::Below& below() const {
         static_assert(sizeof(InverseScratch::Below) <= sizeof(PairTile));
-        return reinterpret_cast<InverseScratch::Below&>(weights().overshoots ? tiles.a : tiles.t_low);
+        void* other = kOutputs ? static_cast<void*>(&a()) : &tiles.values;
+        return *static_cast<InverseScratch::Below*>(weights().overshoots ? other : &t_low());
     }
 };
 

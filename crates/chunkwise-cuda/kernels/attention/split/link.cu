@@ -6,13 +6,32 @@
 // Options: kKeyDim, the K that the rows of summaries are padded to.
 #include "attention/inverse.cuh"
 #include "attention/split/layout.cuh"
-#include "ptx/shared.cuh"
+#include "ptx/cp_async.cuh"
 
 constexpr int kKeyBlocks = kKeyDim / kBlock;
-constexpr int kBatch = kKeyDim > 128 ? 4 : kKeyBlocks;  // the blocks of M that registers hold
+constexpr int kRing = kKeyDim > 128 ? 4 : kKeyBlocks;  // the blocks of M that a warp has in flight
+constexpr int kBatch = 2;                              // those that it waits for at once
+
+// A block of M: for each of a lane's four terms, the pairs of all lanes, which are copied two at a time.
+struct RawBlock {
+    Vector<float, 4> pieces[4 * kWarpSize / 2];
+
+    __device__ SplitOperand operand() const {
+        const int lane = lane_index();
+        Vector<float, 2> pairs[4];
+#pragma unroll
+        for (int term = 0; term < 4; ++term) {
+            const Vector<float, 4>& piece = pieces[16 * term + lane / 8 * 4 + lane % 4];
+            pairs[term] = reinterpret_cast<const Vector<float, 2>*>(&piece)[lane / 4 % 2];
+        }
+        // In the order of a right operand's quarters.
+        return SplitOperand::of([&](int i) { return pairs[i % 2 * 2 + i / 2 % 2].at[i / 4]; });
+    }
+};
 
 struct Shared {
     StoredBlock state[2][kKeyBlocks];
+    RawBlock ring[kKeyBlocks][kRing];
 };
 static_assert(sizeof(Shared) == kSharedBytes);
 
@@ -37,20 +56,33 @@ extern "C" __global__ void __launch_bounds__(kKeyBlocks* kWarpSize)
         return params.summaries + index * (value_dim + key_dim) * kKeyDim;
     };
 
-    // M is loaded a batch ahead of its use. What its padded rows hold reaches only padded rows of the state.
-    Vector<float, 2> ahead[kBatch][4];
-    const auto load_ahead = [&](int segment, int first_block) {
-        const int first = kBlock * first_block + key_in_block(0);
-        const float* m = summary_of(segment) + (value_dim + first) * kKeyDim + kBlock * warp + 2 * row_in_block(0);
-        const int terms = segment < split.segments - 1 ? key_dim - first : 0;
+    // What M's padded rows hold reaches only padded rows of the state.
+    const auto start_batch = [&](int segment, int first_block) {
+        const int lane = lane_index(), first = kBlock * first_block + lane % 4 * 4 + lane / 16;
+        const float* m = summary_of(segment) + (value_dim + first) * kKeyDim + kBlock * warp + lane / 4 % 4 * 4;
 #pragma unroll
-        for (int i = 0; i < 4 * kBatch; ++i) {
-            const int term = kBlock * (i / 4) + i % 4;
-            ahead[i / 4][i % 4] = {};
-            if (term < terms) ahead[i / 4][i % 4] = *reinterpret_cast<const Vector<float, 2>*>(m + term * kKeyDim);
+        for (int i = 0; i < 2 * kBatch; ++i) {
+            const int term = kBlock * (i / 2) + i % 2 * 2;
+            const bool is_there = segment < split.segments - 1 && first + term < key_dim;
+            RawBlock& block = shared.ring[warp][(first_block + i / 2) % kRing];
+            ptx::cp_async(&block.pieces[i % 2 * kWarpSize + lane], is_there ? m + term * kKeyDim : params.summaries,
+                          is_there ? 16 : 0);
         }
+        ptx::cp_async_commit();
     };
-    load_ahead(1, 0);
+#pragma unroll
+    for (int block = 0; block < kRing; block += kBatch) start_batch(1, block);
+
+    const auto own_part = [&](int segment) {
+        BlockSum own;
+#pragma unroll
+        for (int i = 0; i < 8; ++i) {
+            if (exists(i) && segment < split.segments - 1)
+                own.values[i] = summary_of(segment)[column(i) * kKeyDim + key(i)];
+        }
+        return own;
+    };
+    BlockSum own = own_part(0);
 
     BlockSum state;
     if (const i64 slot = problem.states.start_slot(split.sequence); slot != kNoSlot) {
@@ -63,38 +95,31 @@ extern "C" __global__ void __launch_bounds__(kKeyBlocks* kWarpSize)
         });
     }
     for (int segment = 0;; ++segment) {
-        float* summary = summary_of(segment);
-        const bool is_last = segment == split.segments - 1;
-        float own[8] = {};
-#pragma unroll
-        for (int i = 0; i < 8; ++i) {
-            if (exists(i) && !is_last) own[i] = summary[column(i) * kKeyDim + key(i)];
-        }
-        BlockSum carried;
-        if (segment > 0 && !is_last) {
+        const BlockSum next_own = own_part(segment + 1);
+        BlockSum carried[kBatch];
+        if (segment > 0 && segment < split.segments - 1) {
             shared.state[segment % 2][warp].store(SplitOperand::of(state));
             __syncthreads();
-#pragma unroll 1
+#pragma unroll 4
             for (int done = 0; done < kKeyBlocks; done += kBatch) {
-                SplitOperand m[kBatch];
-#pragma unroll
-                for (int block = 0; block < kBatch; ++block) {
-                    // In the order of a right operand's quarters.
-                    m[block] = SplitOperand::of([&](int i) { return ahead[block][i % 2 * 2 + i / 2 % 2].at[i / 4]; });
-                }
-                load_ahead(segment + (done + kBatch) / kKeyBlocks, (done + kBatch) % kKeyBlocks);
+                ptx::cp_async_wait<kRing / kBatch - 1>();
+                __syncwarp();
 #pragma unroll
                 for (int block = 0; block < kBatch; ++block) {
                     const StoredBlock& start = shared.state[segment % 2][done + block];
-                    add_split_product(carried, start.load<ptx::Orientation::kAsStored>(), m[block]);
+                    add_split_product(carried[block], start.load<ptx::Orientation::kAsStored>(),
+                                      shared.ring[warp][(done + block) % kRing].operand());
                 }
+                __syncwarp();
+                start_batch(segment + (done + kRing) / kKeyBlocks, (done + kRing) % kKeyBlocks);
             }
         }
 #pragma unroll
         for (int i = 0; i < 8; ++i) {
-            if (exists(i)) summary[column(i) * kKeyDim + key(i)] = state(i);
-            state.values[i] = exists(i) ? own[i] + carried(i) : 0.0f;
+            if (exists(i)) summary_of(segment)[column(i) * kKeyDim + key(i)] = state(i);
+            state.values[i] = exists(i) ? own(i) + (carried[0](i) + carried[1](i)) : 0.0f;
         }
-        if (is_last) return;
+        if (segment == split.segments - 1) return ptx::cp_async_wait<0>();
+        own = next_own;
     }
 }
