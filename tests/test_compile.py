@@ -60,6 +60,28 @@ def test_inductor_updates_pools_where_they_lie():
 
 
 @torch.no_grad()
+def test_the_decoding_step_compiles_once_for_every_batch():
+    def step(x, taps, a_log, conv_slots, slots, indices):
+        return chunkwise.decode_step(
+            *(x, taps, x[..., :16].view(-1, 1, 2, 8)),
+            conv_state=chunkwise.Pool(conv_slots, indices),
+            state=chunkwise.Pool(slots, indices),
+            log_decay=x[..., :2],
+            gate=chunkwise.Gate(a_log),
+        )
+
+    function, weights = compiled(step), leaves((48, 4), (2,))
+    pools = torch.randn(9, 48, 3), torch.randn(9, 2, 8, 8)
+    twins = [x.clone() for x in pools]
+    for stance, rows in [("default", 5), ("fail_on_recompile", 7)]:
+        x, indices = torch.randn(rows, 1, 48), torch.randperm(9)[:rows].clone()
+        with torch.compiler.set_stance(stance):
+            got = function(x, *weights, *pools, indices)
+        assert torch.equal(got, step(x, *weights, *twins, indices))
+        assert all(map(torch.equal, pools, twins))
+
+
+@torch.no_grad()
 def test_sampling_and_the_projection_compile_once_for_every_step():
     def step(x, weight, cuts, number):
         logits = chunkwise.interleaved_linear(
@@ -149,3 +171,13 @@ def test_operators_pass_opcheck(name):
         arguments[state], arguments[return_state] = None, False
         pool = final, torch.tensor([1, 0]), None, None, -1
     torch.library.opcheck(getattr(operators, f"{name}_into"), (*arguments, out, None, *pool))
+
+
+def test_the_decoding_steps_operator_passes_opcheck():
+    x, taps, out = torch.randn(2, 1, 24), torch.randn(24, 4), torch.zeros(2, 1, 1, 8)
+    tensors = x, taps, torch.randn_like(out), *[None] * 9
+    options = "silu", None, True, 1e-6, None, None, "silu", 1e-6
+    tables = torch.tensor([2, 0]), None, None, -1
+    pools = torch.randn(3, 24, 3), *tables, torch.randn(3, 1, 8, 8), *tables
+    arguments = *tensors, *options, out, None, *pools
+    torch.library.opcheck(torch.ops.chunkwise.decode_step_into, arguments)

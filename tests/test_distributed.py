@@ -107,9 +107,13 @@ def worker(rank, device, rendezvous):
         offsets = offsets and torch.tensor(offsets)
         check_attention(lengths, offsets, dist.group.WORLD)
         check_conv(lengths, offsets, dist.group.WORLD)
-    some = dist.new_group([1, 2, 4])
+    three, two = dist.new_group([1, 2, 4]), dist.new_group([0, 3])
     if rank in (1, 2, 4):
-        check_attention([70, 130, 65], None, some, torch.bfloat16, 128, 128)
+        check_attention([70, 130, 65], None, three, torch.bfloat16, 128, 128)
+    else:
+        offsets = torch.tensor([0, 20, 170, 195])
+        check_attention([90, 110], offsets, two, torch.bfloat16, 128, 128)
+        check_conv([90, 110], offsets, two)
     dist.destroy_process_group()
 
 

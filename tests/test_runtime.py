@@ -25,11 +25,11 @@ def layer_inputs(tokens=200):
     return torch.randn(1, tokens, 3 * 4 * 128).bfloat16(), torch.randn(3 * 4 * 128, 4).bfloat16()
 
 
-def layer(x, taps, **packing):
-    y, _ = chunkwise.causal_conv(x, taps, activation="silu", **packing)
+def layer(x, taps, conv_state=None, state=None, **packing):
+    y, _ = chunkwise.causal_conv(x, taps, activation="silu", state=conv_state, **packing)
     q, k, v = y.unflatten(2, (3, 4, 128)).unbind(2)
     options = dict(beta=x[..., :4], beta_sigmoid_scale=1.0, log_decay=-x[..., 4:8].abs())
-    o, _ = chunkwise.linear_attention(q, k, v, **options, normalize_qk=True, **packing)
+    o, _ = chunkwise.linear_attention(q, k, v, **options, normalize_qk=True, state=state, **packing)
     return chunkwise.gated_rms_norm(o, v)
 
 
@@ -163,6 +163,45 @@ def test_a_graph_replays_with_other_inputs_and_offsets(gpu):
     step += 1
     graph.replay()
     assert all(torch.equal(got, want) for got, want in zip(results, run(), strict=True))
+
+
+@pytest.mark.parametrize(
+    ("tokens", "cuts"), [(4, [0, 1, 1, 3]), (300, [0, 1, 70, 290])], ids=["decode", "prefill"]
+)
+def test_a_graph_replays_with_other_slots(gpu, tokens, cuts):
+    (x, taps), offsets = layer_inputs(tokens), torch.tensor([0, 2, tokens, tokens])
+    read, write = torch.tensor([[0, 1, -1]] * 2)
+    pools = torch.randn(6, 3, len(taps)).bfloat16().mT, torch.randn(6, 4, 128, 128)
+
+    def run(*states):
+        conv_state, state = (chunkwise.Pool(slots, read, write) for slots in states)
+        return layer(x, taps, conv_state, state, cu_seqlens=offsets)
+
+    run(*pools)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        got = run(*pools)
+    for table, values in [(offsets, cuts), (read, [-1, 4, 3]), (write, [5, 4, 2])]:
+        table.copy_(torch.tensor(values))
+    twins = [slots.clone() for slots in pools]
+    graph.replay()
+    assert torch.equal(got, run(*twins))
+    assert all(map(torch.equal, pools, twins))
+
+
+@pytest.mark.parametrize("length", [1, 700])
+def test_batch_invariant_bits_ignore_the_neighbours(device, length):
+    (x, taps), offsets = (
+        layer_inputs(length + 300),
+        torch.tensor([0, 37, 37 + length, 300 + length]),
+    )
+    assert chunkwise.set_batch_invariant(True) is False
+    try:
+        alone, packed = layer(x[:, 37 : 37 + length], taps), layer(x, taps, cu_seqlens=offsets)
+    finally:
+        assert chunkwise.set_batch_invariant(False) is True
+    assert torch.equal(alone, packed[:, 37 : 37 + length])
+    with pytest.raises(TypeError, match="`enabled` must be a bool, got str"):
+        chunkwise.set_batch_invariant("off")
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="fewer than two CUDA devices")

@@ -143,6 +143,23 @@ def test_an_activation_that_is_not_fused_is_still_applied(device):
         assert_near(cached_logits(model, ids.split([8, 1], 1)), want, TOLERANCE)
 
 
+@every_model
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_training_gives_the_stock_models_gradients(device, name, checkpointing):
+    model, ids = small_model(name).train(), random_ids(2, 70)
+
+    def gradients():
+        loss = model(ids, labels=ids, use_cache=False).loss
+        return torch.autograd.grad(loss, list(model.parameters()))
+
+    want = gradients()
+    if checkpointing:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    with chunkwise.patch_transformers():
+        for ours, stock in zip(gradients(), want, strict=True):
+            assert_near(ours, stock, 10 * TOLERANCE)
+
+
 def test_a_convolutional_model_trains_through_its_cache(device):
     model, ids = small_model("lfm2"), random_ids(2, 12)
 
