@@ -1,0 +1,57 @@
+"""Checks and times chunkwise beside the peers that are installed. Exits 1 if chunkwise fails."""
+
+import argparse
+import dataclasses
+import json
+import os
+import sys
+from itertools import groupby
+from pathlib import Path
+
+import torch
+
+from benchmarks import cases, report
+from benchmarks.measure import OURS, measure
+from benchmarks.timing import find_limits
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    parser.add_argument("prefixes", nargs="*", help="run the cases whose names start so")
+    parser.add_argument("--cpu", action="store_true", help="use the CPU even if there is a GPU")
+    parser.add_argument("--threads", type=int, default=1, help="for the CPU (default: 1)")
+    parser.add_argument("--out", type=Path, help="a folder for the table, charts and raw figures")
+    options = parser.parse_args()
+    on_gpu = torch.cuda.is_available() and not options.cpu
+    known = cases.GPU if on_gpu else cases.CPU
+    names = [name for name in known if name.startswith(tuple(options.prefixes) or "")]
+    if not names:
+        parser.error(f"no case starts so; the cases are {', '.join(known)}")
+    if options.threads < 1:
+        parser.error(f"--threads must be 1 or more, got {options.threads}")
+    if options.out:
+        options.out.mkdir(parents=True, exist_ok=True)
+
+    # Or flash-linear-attention would hand its calls to other packages.
+    os.environ.update(FLA_FLASH_QLA="0", FLA_FLASH_KDA="0")
+    torch.set_num_threads(options.threads)
+    with torch.device("cuda" if on_gpu else "cpu"):
+        limits = find_limits()
+        lines, results = [report.describe_machine(limits), "", report.HEADER], []
+        print(*lines, sep="\n")
+        for name in names:
+            results.append(measure(name, known[name], limits))
+            lines.append(report.row(results[-1]))
+            print(lines[-1], flush=True)
+
+    if options.out:
+        (options.out / "table.md").write_text("\n".join(lines) + "\n", encoding="utf-8")
+        figures = [dataclasses.asdict(result) for result in results]
+        (options.out / "figures.json").write_text(json.dumps(figures, indent=1))
+        for group, members in groupby(results, lambda result: result.name.split(".")[0]):
+            report.draw_chart(list(members), options.out / f"{group}.svg")
+    return int(any(OURS in result.failures for result in results))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,72 @@
+"""The cases for each kind of device, by name."""
+
+from dataclasses import replace
+from functools import partial
+
+from benchmarks import streaming
+from benchmarks.attention import Attention
+from benchmarks.layer import qwen_layer
+from benchmarks.workload import Case
+
+GDN = Attention("gdn", 8, 4096)
+KDA = Attention("kda", 8, 4096, key_heads=32)
+BOUNDED_KDA = replace(KDA, lower_bound=-5.0)
+LONG = Attention("gdn", 1, 32768)
+SHORT = Attention("gdn", 1, 2048, value_heads=16)
+OLMO = Attention("gdn", 8, 4096, 30, 30, 96, 192)
+STEP = Attention("gdn", 16, 1)
+RAGGED = (5000, 17, 2300, 9000, 640, 1, 3900, 256, 7100, 90, 1464, 3000)
+
+GPU: dict[str, Case] = {
+    "prefill.gdn.8x4096": GDN.prefill,
+    "prefill.gdn.ragged": replace(LONG, lengths=RAGGED).prefill,
+    "prefill.gdn.1x32768": LONG.prefill,
+    "prefill.gdn.1x32768.8_heads": replace(LONG, key_heads=2, value_heads=8).prefill,
+    "prefill.gdn.1x2048": SHORT.prefill,
+    "prefill.gdn.8x4096.k96_v192": OLMO.prefill,
+    "prefill.kda.8x4096": KDA.prefill,
+    "prefill.kda.8x4096.bounded": BOUNDED_KDA.prefill,
+    "prefill.kda.1x8192": replace(BOUNDED_KDA, batch=1, tokens=8192).prefill,
+    "prefill.gla.8x4096": replace(KDA, variant="gla").prefill,
+    "prefill.simple_gla.8x4096": replace(KDA, variant="simple_gla").prefill,
+    "training.gdn.8x4096": GDN.training,
+    "training.gdn.1x32768": LONG.training,
+    "training.gdn.1x2048": SHORT.training,
+    "training.gdn.8x4096.k96_v192": OLMO.training,
+    "training.kda.8x4096": KDA.training,
+    "decode.gdn.1": replace(STEP, batch=1).decode,
+    "decode.gdn.16": STEP.decode,
+    "decode.gdn.256": replace(STEP, batch=256).decode,
+    "decode.kda.16": replace(KDA, batch=16, tokens=1).decode,
+    "invariant.prefill.gdn.8x4096": replace(GDN, batch_invariant=True).prefill,
+    "invariant.prefill.gdn.1x32768": replace(LONG, batch_invariant=True).prefill,
+    "invariant.decode.gdn.16": replace(STEP, batch_invariant=True).decode,
+    "conv.8x4096x8192": partial(streaming.conv, 8, 4096, 8192, 4),
+    "conv.8x4096x8192.training": partial(streaming.conv_training, 8, 4096, 8192, 4),
+    "conv.8x4096x2048.7_taps": partial(streaming.conv, 8, 4096, 2048, 7, time_last=True),
+    "conv.256x1x2048.7_taps": partial(streaming.conv_step, 256, 2048, 7),
+    "norm.1048576x128": partial(streaming.norm, 1 << 20, 128),
+    "min_p.1": partial(streaming.min_p, 1),
+    "min_p.256": partial(streaming.min_p, 256),
+    "sample.1": partial(streaming.sample, 1),
+    "sample.256": partial(streaming.sample, 256),
+    "projection.16": partial(streaming.projection, 16),
+    "projection.512": partial(streaming.projection, 512),
+    "projection.16384": partial(streaming.projection, 16384),
+    "layer.prefill.1x4096": partial(qwen_layer, "prefill", 1, 4096),
+    "layer.decode.16": partial(qwen_layer, "decode", 16, 1),
+    "layer.training.1x4096": partial(qwen_layer, "training", 1, 4096),
+}
+
+CPU: dict[str, Case] = {
+    "prefill.gdn.1x2048": SHORT.prefill,
+    "prefill.kda.1x2048": Attention("kda", 1, 2048, value_heads=16).prefill,
+    "training.gdn.1x512": replace(SHORT, tokens=512).training,
+    "decode.gdn.8": replace(STEP, batch=8).decode,
+    "conv.1x2048x6144": partial(streaming.conv, 1, 2048, 6144, 4),
+    "norm.32768x128": partial(streaming.norm, 32768, 128),
+    "min_p.64": partial(streaming.min_p, 64),
+    "sample.64": partial(streaming.sample, 64),
+    "layer.prefill.1x512": partial(qwen_layer, "prefill", 1, 512),
+    "layer.decode.1": partial(qwen_layer, "decode", 1, 1),
+}

@@ -1,0 +1,50 @@
+"""A whole Gated DeltaNet layer of transformers' Qwen3.5, patched beside stock."""
+
+import copy
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+import chunkwise
+from benchmarks.workload import Call, Workload, gradient, normal, size_of
+
+HIDDEN_SIZE = 4096
+
+
+def qwen_layer(
+    phase: Literal["prefill", "decode", "training"], batch: int, tokens: int
+) -> Workload:
+    """The check is against the stock layer, in float32, on the first row."""
+    from transformers import DynamicCache, Qwen3_5TextConfig
+    from transformers.models.qwen3_5 import modeling_qwen3_5
+
+    config = Qwen3_5TextConfig(
+        hidden_size=HIDDEN_SIZE, num_hidden_layers=1, layer_types=["linear_attention"]
+    )
+    x, upstream = (normal(batch, tokens, HIDDEN_SIZE) for _ in range(2))
+    prompt = normal(batch, 8, HIDDEN_SIZE)
+    layer = modeling_qwen3_5.Qwen3_5GatedDeltaNet(config, 0).to(x.dtype)
+    weights = list(layer.parameters())
+
+    def step_of(layer: torch.nn.Module, x: Tensor, prompt: Tensor) -> Call:
+        if phase == "training":
+            return gradient(lambda: layer(x), [x, *layer.parameters()], upstream[: len(x)])
+        cache: Any = DynamicCache(config=config) if phase == "decode" else None
+        forward = torch.no_grad(lambda x: layer(x, cache_params=cache))
+        if cache is not None:
+            forward(prompt)
+        return lambda: forward(x)
+
+    exact = step_of(copy.deepcopy(layer).float(), x[:1].float().clone(), prompt[:1].float())()
+    ours, stock = (step_of(layer, x, prompt) for _ in range(2))
+    passes = 3 if phase == "training" else 1
+    return Workload(
+        ours,
+        lambda y: (y[:1], exact),
+        passes * size_of([x, x, *weights]),
+        passes * 2 * batch * tokens * sum(weight.numel() for weight in weights),
+        {"transformers": stock},
+        tolerance=3e-2,
+        context=chunkwise.patch_transformers,
+    )

@@ -1,0 +1,53 @@
+import dataclasses
+import json
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+from benchmarks import __main__ as command
+from benchmarks import cases, report
+from benchmarks.attention import Attention
+from benchmarks.measure import OURS, measure
+from benchmarks.timing import Limits
+
+LIMITS = Limits(1e10, 1e11)
+
+
+def small(variant="gdn", tokens=40):
+    return Attention(variant, 2, tokens, 1, 2, 16, 16)
+
+
+@pytest.mark.parametrize("variant", ["gdn", "kda", "gla", "simple_gla"])
+def test_every_phase_of_every_variant_passes_its_check(variant):
+    for case in small(variant).prefill, small(variant).training, small(variant, 1).decode:
+        assert OURS in measure("case", case, LIMITS).timings
+
+
+def test_a_wrong_answer_gets_no_time_and_a_peer_s_error_stays_text():
+    def refuse():
+        raise RuntimeError("a | b `c`")
+
+    def case():
+        right = small().prefill()
+        peers = {"right": right.ours, "refusing": refuse}
+        return dataclasses.replace(right, ours=lambda: 1.1 * right.ours(), peers=peers)
+
+    result = measure("case", case, LIMITS)
+    assert list(result.timings) == ["right"]
+    assert "a wrong answer" in result.failures[OURS]
+    assert "refusing failed: `RuntimeError: a / b 'c'`" in report.row(result)
+
+
+def test_the_command_writes_a_table_figures_and_charts(tmp_path, monkeypatch):
+    monkeypatch.setattr(cases, "CPU", {"prefill.small": small().prefill})
+    monkeypatch.setattr(command, "find_limits", lambda: LIMITS)
+    threads = str(torch.get_num_threads())
+    monkeypatch.setattr(sys, "argv", ["", "--cpu", "--threads", threads, "--out", str(tmp_path)])
+    assert command.main() == 0
+    assert "| prefill.small |" in (tmp_path / "table.md").read_text()
+    assert json.loads((tmp_path / "figures.json").read_text())[0]["errors"][OURS] < 1e-5
+    assert "the floor" in (tmp_path / "prefill.svg").read_text()
