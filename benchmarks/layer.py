@@ -1,6 +1,7 @@
 """A whole Gated DeltaNet layer of transformers' Qwen3.5, patched beside stock."""
 
 import copy
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -19,7 +20,7 @@ def qwen_layer(
     from transformers import DynamicCache, Qwen3_5TextConfig
     from transformers.models.qwen3_5 import modeling_qwen3_5
 
-    config = Qwen3_5TextConfig(
+    config: Any = Qwen3_5TextConfig(
         hidden_size=HIDDEN_SIZE, num_hidden_layers=1, layer_types=["linear_attention"]
     )
     x, upstream = (normal(batch, tokens, HIDDEN_SIZE) for _ in range(2))
@@ -31,7 +32,7 @@ def qwen_layer(
         if phase == "training":
             return gradient(lambda: layer(x), [x, *layer.parameters()], upstream[: len(x)])
         cache: Any = DynamicCache(config=config) if phase == "decode" else None
-        forward = torch.no_grad(lambda x: layer(x, cache_params=cache))
+        forward = torch.no_grad()(partial(layer, cache_params=cache))
         if cache is not None:
             forward(prompt)
         return lambda: forward(x)

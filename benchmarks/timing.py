@@ -65,7 +65,7 @@ def time_calls(calls: Sequence[Call]) -> Timing:
 
 def time_on_gpu(run: Callable[[], None], calls: int) -> Timing:
     torch.cuda.synchronize()
-    whole = seconds_of(lambda: (run(), torch.cuda.synchronize()))
+    whole = seconds_of(run) + seconds_of(torch.cuda.synchronize)
     repeats = max(1, min(10, int(0.005 / whole)))
 
     def repeated() -> None:
