@@ -5,7 +5,7 @@ import torch
 from torch._inductor.utils import run_and_get_code
 
 import chunkwise
-from chunkwise.compat import fla, lfm3
+from chunkwise.compat import causal_conv1d, fla, helion, lfm3, mindspeed, mmgp, tokenspeed
 from reference import assert_near, leaves
 
 pytestmark = pytest.mark.usefixtures("device")
@@ -98,7 +98,7 @@ def test_sampling_and_the_projection_compile_once_for_every_step():
 
 
 @torch.no_grad()
-def test_drop_ins_compile():
+def test_drop_ins_update_their_states_when_compiled():
     def step(x, taps, cache, state):
         y = lfm3.lfm3_causal_conv1d_update(x, cache, taps).view(2, 1, 2, 4)
         options = dict(initial_state=state, output_final_state=True, state_v_first=True)
@@ -107,6 +107,40 @@ def test_drop_ins_compile():
     x, taps, cache, state = leaves((2, 8, 1), (8, 7), (2, 8, 7), (2, 2, 4, 4))
     got, want = (run(x, taps, cache.clone(), state) for run in (compiled(step), step))
     assert all(map(torch.equal, got, want))
+
+
+# Each takes x `[2, 6, 2, 4]`, between 0 and 1, and a weight `[8, 7]`.
+DROP_INS = {
+    "linear_attn": lambda x, w: fla.chunk_linear_attn(x, x, x)[0],
+    "retention": lambda x, w: fla.fused_recurrent_retention(x, x, x, reverse=True)[0],
+    "simple_gla": lambda x, w: fla.chunk_simple_gla(x, x, x, -x[..., 0], -w[0, :2].abs())[0],
+    "gla": lambda x, w: fla.chunk_gla(x, x, x, -x)[0],
+    "delta_rule": lambda x, w: fla.chunk_delta_rule(x, x, x, x[..., 0])[0],
+    "kda": lambda x, w: fla.chunk_kda(
+        x, x, x, x, x[..., 0], use_gate_in_kernel=True, A_log=w[0, :2], dt_bias=w[:, 0]
+    )[0],
+    "product": lambda x, w: fla.chunk_gated_delta_product(
+        x[:, :3], x, x, -x[:, :3, :, 0], x[..., 0], 2
+    )[0],
+    "fla_conv": lambda x, w: fla.causal_conv1d(x, w, residual=x, output_final_state=True)[0],
+    "fla_norm": lambda x, w: fla.rms_norm_gated(x, x, w[0, :4], None),
+    "causal_conv1d": lambda x, w: causal_conv1d.causal_conv1d_fn(x.flatten(2).mT, w),
+    "lfm3": lambda x, w: lfm3.lfm3_causal_conv1d(x.flatten(2).mT, w),
+    "mindspeed": lambda x, w: mindspeed.CausalConv1dFunction.apply(x.flatten(2), w.T)[0],
+    "helion_chunked": lambda x, w: helion.chunked_linear_attn_reference(x, x, x, -x),
+    "helion_recurrent": lambda x, w: helion.naive_recurrent_reference(x, x, x, -x),
+    "helion_step": lambda x, w: helion.recurrent_step_reference(*[x[:, :, :1]] * 3, x.mT @ x)[0],
+    "tokenspeed": lambda x, w: tokenspeed.min_p_renorm_prob(x[0, 0], x[0, 1, :, 0]),
+    "mmgp": lambda x, w: mmgp.rows(x, w[:, :4], None, 1, 2, 2, 0, 4),
+}
+
+
+@pytest.mark.parametrize("name", DROP_INS)
+def test_each_drop_in_is_one_graph(name):
+    inputs = torch.rand(2, 6, 2, 4), torch.randn(8, 7)
+    torch.compiler.reset()
+    function = torch.compile(DROP_INS[name], fullgraph=True, dynamic=True, backend="eager")
+    assert torch.equal(function(*inputs), DROP_INS[name](*inputs))
 
 
 def test_a_compiled_inference_operation_raises_only_when_asked_for_a_gradient():
