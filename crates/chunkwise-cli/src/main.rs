@@ -10,6 +10,7 @@ mod layer;
 mod limit;
 mod machine;
 mod run;
+mod warmup;
 
 use std::io::{self, Write};
 use std::path::PathBuf;
@@ -32,6 +33,8 @@ enum Command {
     },
     /// Say what was found on this machine, and why a GPU is or is not used
     Doctor,
+    /// Compile a model's GPU kernels into the cache, ahead of its first request
+    Warmup(warmup::Arguments),
 }
 
 /// Standard output, for which a reader that has left is no reason to stop.
@@ -63,6 +66,7 @@ fn printable(text: impl ToString) -> String {
 fn main() -> ExitCode {
     let outcome = match Command::parse() {
         Command::Run { file, out } => run::run(file.as_deref(), out.as_deref(), &mut Console),
+        Command::Warmup(arguments) => warmup::run(arguments, &mut Console),
         Command::Doctor => doctor::report(&mut Console).map_err(Into::into),
     };
     let Err(error) = outcome else { return ExitCode::SUCCESS };

@@ -244,3 +244,51 @@ fn the_doctor_says_why_no_gpu_is_used() {
     assert!(finding("compiler").contains("no-such-nvrtc"), "{text}");
     assert!(finding("cache").contains("cannot be written"), "{text}");
 }
+
+#[test]
+fn warmup_lists_the_kernels_of_the_described_model() {
+    let folder = Folder::with(b"");
+    let list = |arguments: &str| {
+        folder.run(&Vec::from_iter(["warmup", "--list"].into_iter().chain(arguments.split(' '))))
+    };
+    let usual = list("--arch 90,80").unwrap();
+    for (start, wanted) in [
+        ("sm_90a attention_hopper", true),
+        ("sm_90a step_fused", true),
+        ("sm_80 attention_general", true),
+        ("sm_80 attention_hopper", false),
+        ("sm_90a projection", false),
+    ] {
+        assert_eq!(usual.lines().any(|line| line.starts_with(start)), wanted, "{start}: {usual}");
+    }
+    let conv = "--arch 90 --operations causal_conv --conv-width 7 --conv-activation none";
+    assert!(list(conv).unwrap().lines().all(|line| line.contains(" kWidth=7 kSilu=false")));
+    let error = list("--arch 90 --key-heads 5").unwrap_err();
+    assert!(error.contains("`value_heads` must be a multiple of `key_heads`"), "{error}");
+}
+
+#[test]
+fn warmup_fills_the_cache_without_a_gpu_or_says_why_not() {
+    let folder = Folder::with(b"");
+    let warmup = |cache: &str, arch: &[&str]| {
+        let mut command = folder.command(&["warmup", "--operations", "sample", "--dtype", "f32"]);
+        command.args(arch).env("CHUNKWISE_CACHE_DIR", cache).env("CUDA_VISIBLE_DEVICES", "");
+        let output = command.output().unwrap();
+        (
+            output.status.success(),
+            String::from_utf8([output.stdout, output.stderr].concat()).unwrap(),
+        )
+    };
+    let (succeeded, text) = warmup("cache", &[]);
+    assert!(!succeeded && text.contains("`--arch` can name one"), "{text}");
+    if let Err(error) = chunkwise_cuda::runtime::Nvrtc::get() {
+        return eprintln!("SKIPPED the rest: {error}");
+    }
+    let (succeeded, text) = warmup("in/cache", &["--arch", "80"]);
+    assert!(!succeeded && text.contains("in/cache cannot be written"), "{text}");
+    for outcome in ["sm_80: 1 compiled", "sm_80: 0 compiled"] {
+        let (succeeded, text) = warmup("cache", &["--arch", "80"]);
+        assert!(succeeded && text.contains(outcome), "{text}");
+        assert_eq!(fs::read_dir(folder.path("cache")).unwrap().count(), 1);
+    }
+}

@@ -18,6 +18,7 @@ mod state;
 pub mod step;
 mod strided;
 mod view;
+pub mod warmup;
 
 pub use device::Device;
 pub use dtype::{DType, Element};

@@ -47,6 +47,12 @@ pub struct Facts {
 }
 
 impl Facts {
+    /// Those of a large GPU of this architecture, for compiling where there is none.
+    pub fn typical(arch: Arch) -> Self {
+        let shared_bytes = arch.shared_bytes() as u32;
+        Self { arch, multiprocessors: 132, shared_bytes, force_general: false }
+    }
+
     /// Whether plans may choose the kernels that only Hopper has.
     pub fn uses_wgmma(&self) -> bool {
         self.arch == Arch::HOPPER && !self.force_general

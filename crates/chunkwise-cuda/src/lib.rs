@@ -20,6 +20,7 @@ mod sampling;
 mod sources;
 mod step;
 mod tensor_map;
+mod warmup;
 
 pub use catalogue::catalogue;
 pub use gpu::{Arch, Cuda, Facts, Gpu, Launch, Stream};
@@ -27,3 +28,4 @@ pub use kernel::{CONFIG_HEADER, Kernel};
 pub use projection::projection_is_tuned;
 pub use sources::SOURCES;
 pub use tensor_map::{Swizzle, TensorMap, TensorMapAxis, TensorMapSpec};
+pub use warmup::kernels_of;

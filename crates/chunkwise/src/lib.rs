@@ -15,6 +15,7 @@ mod projection;
 mod sampling;
 mod step;
 mod tensor;
+mod warmup;
 
 pub use attention::{
     LinearAttention, LinearAttentionBackward, linear_attention, linear_attention_backward,
@@ -25,6 +26,7 @@ pub use chunkwise_core::norm::{NormActivation, NormGradients, NormOptions};
 pub use chunkwise_core::projection::{Interleaving, ProjectionOptions};
 pub use chunkwise_core::sampling::{MinPOptions, PerRow, SampleOptions};
 pub use chunkwise_core::step::StepOptions;
+pub use chunkwise_core::warmup::{AttentionVariant, Operation, WarmupOptions};
 pub use chunkwise_core::{
     DType, Device, Element, Error, Executor, Pool, Report, Result, State, TensorSpec, View, ViewMut,
 };
@@ -37,3 +39,4 @@ pub use projection::{InterleavedLinear, interleaved_linear};
 pub use sampling::{MinPRenorm, Sample, min_p_renorm, sample};
 pub use step::{DecodeStep, decode_step};
 pub use tensor::Tensor;
+pub use warmup::warmup;

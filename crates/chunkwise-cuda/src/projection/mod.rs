@@ -81,10 +81,10 @@ impl Method {
     }
 }
 
-pub(crate) fn catalogue(arch: Arch) -> Vec<Kernel> {
-    let mut kernels =
-        [Method::ScalarStream, Method::ScalarTiles].map(|m| m.kernel(DType::F32)).to_vec();
-    for dtype in HALVES {
+/// Every kernel that can serve an `x` of this type.
+pub(crate) fn kernels(dtype: DType, arch: Arch) -> Vec<Kernel> {
+    let mut kernels = [Method::ScalarStream, Method::ScalarTiles].map(|m| m.kernel(dtype)).to_vec();
+    if HALVES.contains(&dtype) {
         kernels.extend([true, false].map(|aligned| Method::Mma { aligned }.kernel(dtype)));
         kernels.extend(stream::VARIANTS.map(|variant| variant.kernel(dtype)));
         if arch == Arch::HOPPER {
@@ -92,6 +92,13 @@ pub(crate) fn catalogue(arch: Arch) -> Vec<Kernel> {
         }
     }
     kernels
+}
+
+pub(crate) fn catalogue(arch: Arch) -> Vec<Kernel> {
+    let [mut all, mut more] = HALVES.map(|dtype| kernels(dtype, arch));
+    more.retain(|kernel| !all.contains(kernel));
+    all.append(&mut more);
+    all
 }
 
 struct ProjectionPlan<'g> {

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 use std::{env, fs};
 
-use chunkwise_core::Result;
+use chunkwise_core::{Error, Result};
 use etcetera::BaseStrategy;
 
 use super::Nvrtc;
@@ -32,6 +32,20 @@ pub(super) fn cubin(nvrtc: &Nvrtc, kernel: &Kernel, arch: Arch) -> Result<Vec<u8
     }
 }
 
+/// Leaves a kernel in the cache at `folder`, or fails. Says whether it had to be compiled.
+pub(super) fn keep(folder: &Path, nvrtc: &Nvrtc, kernel: &Kernel, arch: Arch) -> Result<bool> {
+    let name = entry_name(nvrtc.version(), kernel, arch);
+    if read(folder, &name).is_some() {
+        return Ok(false);
+    }
+    let unwritable = |error| {
+        Error::Runtime(format!("the kernel cache {} cannot be written: {error}", folder.display()))
+    };
+    fs::create_dir_all(folder).map_err(unwritable)?;
+    publish(folder, &name, &nvrtc.compile(kernel, arch)?.cubin).map_err(unwritable)?;
+    Ok(true)
+}
+
 fn entry_name(compiler: (i32, i32), kernel: &Kernel, arch: Arch) -> String {
     static ALL_SOURCES: LazyLock<blake3::Hash> = LazyLock::new(|| {
         let mut hasher = blake3::Hasher::new();
@@ -50,15 +64,18 @@ fn get_or_make(
     name: &str,
     make: impl FnOnce() -> Result<Vec<u8>>,
 ) -> Result<Vec<u8>> {
-    let entry = fs::read(folder.join(name)).unwrap_or_default();
-    if let Some((checksum, code)) = entry.split_first_chunk::<{ blake3::OUT_LEN }>()
-        && blake3::hash(code) == *checksum
-    {
-        return Ok(code.to_vec());
+    if let Some(code) = read(folder, name) {
+        return Ok(code);
     }
     let code = make()?;
     let _ = publish(folder, name, &code);
     Ok(code)
+}
+
+fn read(folder: &Path, name: &str) -> Option<Vec<u8>> {
+    let entry = fs::read(folder.join(name)).ok()?;
+    let (checksum, code) = entry.split_first_chunk::<{ blake3::OUT_LEN }>()?;
+    (blake3::hash(code) == *checksum).then(|| code.to_vec())
 }
 
 fn publish(folder: &Path, name: &str, code: &[u8]) -> io::Result<()> {

@@ -145,7 +145,7 @@ impl DeviceHandle {
         unsafe { call!(cuCtxSynchronize()) }
     }
 
-    fn function(&self, kernel: &Kernel, entered: &Entered) -> Result<sys::CUfunction> {
+    pub(super) fn function(&self, kernel: &Kernel, entered: &Entered) -> Result<sys::CUfunction> {
         let known =
             self.functions.read().unwrap_or_else(PoisonError::into_inner).get(kernel).copied();
         if let Some(function) = known {

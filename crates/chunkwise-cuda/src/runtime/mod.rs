@@ -1,5 +1,6 @@
 //! The real GPU: the driver and NVRTC, both found at run time, and the kernel cache.
 
+mod ahead;
 mod cache;
 mod device;
 mod driver;
@@ -7,6 +8,7 @@ mod locate;
 mod memory;
 mod nvrtc;
 
+pub use ahead::{fill_cache, load_all};
 pub use cache::cache_folder;
 pub use device::{Description, DeviceHandle};
 pub use driver::{device_count, driver_version};

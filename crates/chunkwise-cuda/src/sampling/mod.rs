@@ -41,12 +41,12 @@ struct SampleParams {
     shared_seed: bool,
 }
 
-fn min_p_kernel(dtype: DType) -> Kernel {
+pub(crate) fn min_p_kernel(dtype: DType) -> Kernel {
     let kernel = Kernel::new::<MinPParams>("min_p_rows", "sampling/min_p.cu");
     kernel.alias("Element", dtype).int("kHeaderBytes", HEADER_BYTES)
 }
 
-fn sample_kernel(dtype: DType) -> Kernel {
+pub(crate) fn sample_kernel(dtype: DType) -> Kernel {
     let kernel = Kernel::new::<SampleParams>("sample_rows", "sampling/sample.cu");
     kernel.alias("Element", dtype).int("kHeaderBytes", HEADER_BYTES)
 }

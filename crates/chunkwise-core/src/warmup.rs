@@ -1,0 +1,145 @@
+//! The description of a model whose kernels are compiled ahead, and its validation.
+
+use crate::attention::MAX_HEAD_DIM;
+use crate::conv::{ConvActivation, MAX_WIDTH};
+use crate::{DType, Error, Result};
+
+/// Far more than any model has.
+const MAX_HEADS: usize = 1 << 16;
+
+/// A member of the linear-attention family.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum AttentionVariant {
+    /// No decay and no beta.
+    LinearAttention,
+    /// Beta alone: DeltaNet.
+    DeltaRule,
+    /// A decay per head: retention, lightning attention, simple GLA, Mamba-2.
+    SimpleGla,
+    /// A decay per head, and beta: Gated DeltaNet.
+    GatedDeltaRule,
+    /// A decay per channel.
+    Gla,
+    /// A decay per channel, and beta.
+    Kda,
+}
+
+impl AttentionVariant {
+    /// Each one, and what Python and the command line call it.
+    #[doc(hidden)]
+    pub const NAMED: [(&str, Self); 6] = [
+        ("linear_attn", Self::LinearAttention),
+        ("delta_rule", Self::DeltaRule),
+        ("simple_gla", Self::SimpleGla),
+        ("gated_delta_rule", Self::GatedDeltaRule),
+        ("gla", Self::Gla),
+        ("kda", Self::Kda),
+    ];
+}
+
+/// One of the library's functions.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Operation {
+    /// `causal_conv`.
+    CausalConv,
+    /// `linear_attention`.
+    LinearAttention,
+    /// `gated_rms_norm`.
+    GatedRmsNorm,
+    /// `decode_step`.
+    DecodeStep,
+    /// `min_p_renorm`.
+    MinPRenorm,
+    /// `sample`.
+    Sample,
+    /// `interleaved_linear`.
+    InterleavedLinear,
+}
+
+impl Operation {
+    /// Each one, and its function's name.
+    #[doc(hidden)]
+    pub const NAMED: [(&str, Self); 7] = [
+        ("causal_conv", Self::CausalConv),
+        ("linear_attention", Self::LinearAttention),
+        ("gated_rms_norm", Self::GatedRmsNorm),
+        ("decode_step", Self::DecodeStep),
+        ("min_p_renorm", Self::MinPRenorm),
+        ("sample", Self::Sample),
+        ("interleaved_linear", Self::InterleavedLinear),
+    ];
+}
+
+/// What decides a model's kernels. Lengths and batch sizes do not. The default is Qwen3.5 in bf16.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct WarmupOptions {
+    /// By default Gated DeltaNet.
+    pub variant: AttentionVariant,
+    /// H, on this device. By default 16.
+    pub key_heads: usize,
+    /// HV, on this device. By default 32.
+    pub value_heads: usize,
+    /// K. By default 128.
+    pub key_dim: usize,
+    /// V. By default 128.
+    pub value_dim: usize,
+    /// W. By default 4.
+    pub conv_width: usize,
+    /// By default SiLU.
+    pub conv_activation: ConvActivation,
+    /// The type of activations, weights and the convolution's states. By default bf16.
+    pub dtype: DType,
+    /// The type of the attention's states. By default f32.
+    pub state_dtype: DType,
+    /// The functions that the model calls. By default all but `interleaved_linear`.
+    pub operations: Vec<Operation>,
+    /// Whether their backward passes are wanted too.
+    pub training: bool,
+}
+
+impl Default for WarmupOptions {
+    fn default() -> Self {
+        let all = Operation::NAMED.into_iter().map(|(_, operation)| operation);
+        Self {
+            variant: AttentionVariant::GatedDeltaRule,
+            key_heads: 16,
+            value_heads: 32,
+            key_dim: 128,
+            value_dim: 128,
+            conv_width: 4,
+            conv_activation: ConvActivation::Silu,
+            dtype: DType::BF16,
+            state_dtype: DType::F32,
+            operations: all.filter(|&x| x != Operation::InterleavedLinear).collect(),
+            training: false,
+        }
+    }
+}
+
+/// Refuses a model that no call could belong to.
+pub fn validate(model: &WarmupOptions) -> Result<()> {
+    for (name, size, most) in [
+        ("key_heads", model.key_heads, MAX_HEADS),
+        ("value_heads", model.value_heads, MAX_HEADS),
+        ("key_dim", model.key_dim, MAX_HEAD_DIM),
+        ("value_dim", model.value_dim, MAX_HEAD_DIM),
+        ("conv_width", model.conv_width, MAX_WIDTH),
+    ] {
+        if !(1..=most).contains(&size) {
+            return Err(Error::value(name, format!("from 1 to {most}"), size));
+        }
+    }
+    if !model.value_heads.is_multiple_of(model.key_heads) {
+        let expected = format!("a multiple of `key_heads`, which is {}", model.key_heads);
+        return Err(Error::value("value_heads", expected, model.value_heads));
+    }
+    for (name, actual) in [("dtype", model.dtype), ("state_dtype", model.state_dtype)] {
+        if ![DType::F32, DType::BF16, DType::F16].contains(&actual) {
+            return Err(Error::Type { name, expected: "f32, bf16 or f16".into(), actual });
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,269 @@
+//! The calls that a model can make on a batch of one size, in the layouts that engines use.
+
+use chunkwise_core::attention::{
+    AttentionBackwardInputs, AttentionGradients, AttentionInputs, AttentionOptions, Gate,
+};
+use chunkwise_core::conv::{ConvBackwardInputs, ConvGradients, ConvInputs, ConvOptions};
+use chunkwise_core::norm::{
+    NormActivation, NormBackwardInputs, NormGradients, NormInputs, NormOptions,
+};
+use chunkwise_core::step::{StepInputs, StepOptions};
+use chunkwise_core::warmup::{AttentionVariant, WarmupOptions};
+use chunkwise_core::{DType, Pool, Result, State, TensorSpec, View};
+
+use super::rehearsal::{Rehearsal, dense, dense_along};
+
+/// The sizes that change from call to call.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Batch {
+    pub sequences: usize,
+    /// Of each row, where a packed batch has one row.
+    pub tokens: usize,
+    pub packed: bool,
+}
+
+/// How a call's states come and go.
+#[derive(Clone, Copy, PartialEq)]
+enum Keeping {
+    Nothing,
+    Returned,
+    Resumed,
+    Pooled,
+}
+
+const KEEPINGS: [Keeping; 4] =
+    [Keeping::Nothing, Keeping::Returned, Keeping::Resumed, Keeping::Pooled];
+
+impl Keeping {
+    fn returns(self) -> bool {
+        matches!(self, Self::Returned | Self::Resumed)
+    }
+}
+
+/// How the decay and beta are given.
+#[derive(Clone, Copy)]
+enum Gating {
+    /// As they are used, in this type.
+    Plain(DType),
+    /// Raw, with the norm of q and k and with this lower bound.
+    Fused(Option<f32>),
+}
+
+pub(super) struct Calls<'a> {
+    pub gpu: &'a Rehearsal,
+    pub model: &'a WarmupOptions,
+    pub batch: Batch,
+}
+
+impl Calls<'_> {
+    /// `[B, T]` and then `rest`.
+    fn shape(&self, rest: &[usize]) -> Vec<usize> {
+        let Batch { sequences, tokens, packed } = self.batch;
+        [&[if packed { 1 } else { sequences }, tokens], rest].concat()
+    }
+
+    fn input(&self, shape: &[usize]) -> Result<View<'static>> {
+        self.gpu.input(&dense(shape, self.model.dtype))
+    }
+
+    fn offsets(&self) -> Result<Option<View<'static>>> {
+        let offsets = || self.gpu.input(&dense(&[self.batch.sequences + 1], DType::I32));
+        self.batch.packed.then(offsets).transpose()
+    }
+
+    fn state(&self, keeping: Keeping, spec: &TensorSpec) -> Result<Option<State<'static>>> {
+        Ok(match keeping {
+            Keeping::Nothing | Keeping::Returned => None,
+            Keeping::Resumed => Some(State::Start(self.gpu.input(spec)?)),
+            Keeping::Pooled => Some(State::Pool(Pool::new(self.gpu.output(spec)?))),
+        })
+    }
+
+    fn channels(&self) -> usize {
+        2 * self.model.key_heads * self.model.key_dim
+            + self.model.value_heads * self.model.value_dim
+    }
+
+    /// In both memory orders, with W - 1 inputs as servers keep them and W as transformers does.
+    fn conv_states(&self) -> [TensorSpec; 4] {
+        let width = self.model.conv_width;
+        [(1, width - 1), (2, width - 1), (1, width), (2, width)].map(|(axis, len)| {
+            dense_along(axis, &[self.batch.sequences, self.channels(), len], self.model.dtype)
+        })
+    }
+
+    /// In both orientations.
+    fn attention_states(&self) -> [TensorSpec; 2] {
+        let WarmupOptions { value_heads, key_dim, value_dim, state_dtype, .. } = *self.model;
+        let shape = [self.batch.sequences, value_heads, key_dim, value_dim];
+        [2, 3].map(|axis| dense_along(axis, &shape, state_dtype))
+    }
+
+    pub fn conv(&self) -> Result<()> {
+        let (gpu, model) = (self.gpu, self.model);
+        let orders = [1, 2].map(|x| dense_along(x, &self.shape(&[self.channels()]), model.dtype));
+        let weight = self.input(&[self.channels(), model.conv_width])?;
+        for (states, keeping) in pairs(&self.conv_states(), &KEEPINGS) {
+            let options = || -> Result<_> {
+                let mut options = ConvOptions::default();
+                (options.activation, options.cu_seqlens) = (model.conv_activation, self.offsets()?);
+                options.state = self.state(*keeping, states)?;
+                options.return_state = keeping.returns();
+                Ok(options)
+            };
+            for (x, y) in pairs(&orders, &orders) {
+                let x = gpu.input(x)?;
+                let inputs = ConvInputs::new(x, weight, options()?)?;
+                let [last] = gpu.outputs([inputs.state_spec()])?;
+                gpu.run(inputs.with_outputs(gpu.output(y)?, last)?)?;
+                if model.training && *keeping != Keeping::Pooled {
+                    let d_last = inputs.state_spec().map(|x| gpu.input(&x)).transpose()?;
+                    let inputs =
+                        ConvBackwardInputs::new(x, weight, options()?, gpu.input(y)?, d_last)?;
+                    let gradients = gpu.outputs(inputs.gradient_specs().into_array())?;
+                    gpu.run(inputs.with_outputs(ConvGradients::from_array(gradients))?)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn attention_options(&self, gating: Gating) -> Result<AttentionOptions<'static>> {
+        use AttentionVariant::{DeltaRule, GatedDeltaRule, Gla, Kda, SimpleGla};
+        let WarmupOptions { variant, value_heads, key_dim, .. } = *self.model;
+        let dtype = if let Gating::Plain(dtype) = gating { dtype } else { self.model.dtype };
+        let per_token = |rest: &[usize]| self.gpu.input(&dense(&self.shape(rest), dtype));
+        let decay: Option<&[usize]> = match variant {
+            SimpleGla | GatedDeltaRule => Some(&[value_heads]),
+            Gla | Kda => Some(&[value_heads, key_dim]),
+            _ => None,
+        };
+        let mut options = AttentionOptions::default();
+        options.cu_seqlens = self.offsets()?;
+        options.log_decay = decay.map(per_token).transpose()?;
+        if matches!(variant, DeltaRule | GatedDeltaRule | Kda) {
+            options.beta = Some(per_token(&[value_heads])?);
+        }
+        if let Gating::Fused(lower_bound) = gating {
+            options.normalize_qk = true;
+            options.beta_sigmoid_scale = options.beta.map(|_| 1.0);
+            if let Some(shape) = decay {
+                let mut gate = Gate::new(self.input(&[value_heads])?);
+                (gate.dt_bias, gate.lower_bound) = (Some(self.input(shape)?), lower_bound);
+                options.gate = Some(gate);
+            }
+        }
+        Ok(options)
+    }
+
+    pub fn attention(&self) -> Result<()> {
+        let dtypes = [self.model.dtype, DType::F32];
+        let gatings = [dtypes.map(Gating::Plain), [None, Some(-5.0)].map(Gating::Fused)];
+        let states = self.attention_states();
+        for (states, keeping) in pairs(&states, &KEEPINGS) {
+            self.attend(gatings[1][0], *keeping, states, 3, false)?;
+        }
+        for (gating, invariant) in pairs(gatings.as_flattened(), &[false, true]) {
+            // A convolution along time leaves the tokens of q, k and v dense.
+            for fastest in [1, 3] {
+                self.attend(*gating, Keeping::Resumed, &states[0], fastest, *invariant)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn attend(
+        &self,
+        gating: Gating,
+        keeping: Keeping,
+        states: &TensorSpec,
+        fastest_axis: usize,
+        batch_invariant: bool,
+    ) -> Result<()> {
+        let (gpu, model) = (self.gpu, self.model);
+        let (keys, values) =
+            ([model.key_heads, model.key_dim], [model.value_heads, model.value_dim]);
+        let [q, k, v] = [keys, keys, values]
+            .map(|rest| gpu.input(&dense_along(fastest_axis, &self.shape(&rest), model.dtype)));
+        let (q, k, v) = (q?, k?, v?);
+        let options = || -> Result<_> {
+            let mut options = self.attention_options(gating)?;
+            options.state = self.state(keeping, states)?;
+            (options.return_state, options.batch_invariant) = (keeping.returns(), batch_invariant);
+            Ok(options)
+        };
+        let inputs = AttentionInputs::new(q, k, v, options()?)?;
+        // Rust returns a contiguous state, and Python one in the given one's orientation.
+        let oriented =
+            inputs.state_spec().filter(|_| keeping == Keeping::Resumed).map(|mut spec| {
+                spec.strides.clone_from(&states.strides);
+                spec
+            });
+        for last in [inputs.state_spec(), oriented.or_else(|| inputs.state_spec())] {
+            let [last] = gpu.outputs([last])?;
+            gpu.run(inputs.with_outputs(gpu.output(&inputs.output_spec())?, last)?)?;
+        }
+        if model.training && keeping != Keeping::Pooled {
+            let d_out = gpu.input(&inputs.output_spec())?;
+            let d_last = inputs.state_spec().map(|x| gpu.input(&x)).transpose()?;
+            let inputs = AttentionBackwardInputs::new(q, k, v, options()?, d_out, d_last)?;
+            let gradients = gpu.outputs(inputs.gradient_specs().into_array())?;
+            gpu.run(inputs.with_outputs(AttentionGradients::from_array(gradients))?)?;
+        }
+        Ok(())
+    }
+
+    pub fn norm(&self) -> Result<()> {
+        let (gpu, model) = (self.gpu, self.model);
+        let x = self.input(&self.shape(&[model.value_heads, model.value_dim]))?;
+        for activation in [NormActivation::Silu, NormActivation::Sigmoid] {
+            let options = || -> Result<_> {
+                let mut options = NormOptions::default();
+                options.weight = Some(self.input(&[model.value_dim])?);
+                options.activation = activation;
+                Ok(options)
+            };
+            let inputs = NormInputs::new(x, x, options()?)?;
+            gpu.run(inputs.with_output(gpu.output(&inputs.output_spec())?)?)?;
+            if model.training {
+                let inputs = NormBackwardInputs::new(x, x, options()?, x)?;
+                let gradients = gpu.outputs(inputs.gradient_specs().into_array())?;
+                gpu.run(inputs.with_outputs(NormGradients::from_array(gradients))?)?;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn step(&self) -> Result<()> {
+        let (gpu, model) = (self.gpu, self.model);
+        let x = self.input(&self.shape(&[self.channels()]))?;
+        let weight = self.input(&[self.channels(), model.conv_width])?;
+        let gate = self.input(&self.shape(&[model.value_heads, model.value_dim]))?;
+        let ways = [
+            (Gating::Fused(None), NormActivation::Silu, false),
+            (Gating::Fused(Some(-5.0)), NormActivation::Sigmoid, true),
+            (Gating::Plain(DType::F32), NormActivation::Sigmoid, false),
+        ];
+        for (conv_states, states) in pairs(&self.conv_states(), &self.attention_states()) {
+            for (gating, activation, batch_invariant) in ways {
+                let mut options = StepOptions::default();
+                options.conv_activation = model.conv_activation;
+                options.attention = self.attention_options(gating)?;
+                options.attention.batch_invariant = batch_invariant;
+                options.norm.activation = activation;
+                let [conv_pool, pool] = [conv_states, states].map(|x| gpu.output(x).map(Pool::new));
+                let inputs = StepInputs::new(x, weight, gate, conv_pool?, pool?, options)?;
+                gpu.run(inputs.with_output(gpu.output(&inputs.output_spec())?)?)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Each of `first` with each of `second`.
+pub(super) fn pairs<'a, A, B>(
+    first: &'a [A],
+    second: &'a [B],
+) -> impl Iterator<Item = (&'a A, &'a B)> {
+    first.iter().flat_map(move |a| second.iter().map(move |b| (a, b)))
+}
