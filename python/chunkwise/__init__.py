@@ -13,6 +13,7 @@ from chunkwise._projection import interleaved_linear
 from chunkwise._sampling import min_p_renorm, sample
 from chunkwise._step import decode_step
 from chunkwise._trace import Call, trace
+from chunkwise._warmup import warmup
 
 __all__ = [
     "Call",
@@ -29,6 +30,7 @@ __all__ = [
     "sample",
     "set_batch_invariant",
     "trace",
+    "warmup",
 ]
 __version__ = _native.VERSION
 

@@ -72,3 +72,12 @@ def interleaved_linear(
     out: Tensor | None,
 ) -> Tensor | None: ...
 def projection_is_tuned(dtype: torch.dtype, width: int) -> bool: ...
+def warmup(
+    variant: str,
+    sizes: tuple[int, int, int, int, int],
+    conv_activation: str | None,
+    dtypes: tuple[torch.dtype, torch.dtype],
+    operations: Sequence[str] | None,
+    training: bool,
+    ordinal: int | None,
+) -> int: ...

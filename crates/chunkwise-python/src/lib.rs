@@ -18,6 +18,7 @@ mod tensor;
 mod threads;
 mod torch;
 mod trace;
+mod warmup;
 
 #[pyo3::pymodule(name = "_native")]
 mod native {
@@ -44,6 +45,8 @@ mod native {
     use crate::threads::note_fork;
     #[pymodule_export]
     use crate::trace::set_tracing;
+    #[pymodule_export]
+    use crate::warmup::warmup;
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

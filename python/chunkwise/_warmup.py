@@ -1,0 +1,74 @@
+"""Compiling a model's kernels ahead of its first request."""
+
+from collections.abc import Sequence
+
+import torch
+
+from chunkwise import _native
+
+
+def warmup(
+    *,
+    variant: str = "gated_delta_rule",
+    key_heads: int = 16,
+    value_heads: int = 32,
+    key_dim: int = 128,
+    value_dim: int = 128,
+    conv_width: int = 4,
+    conv_activation: str | None = "silu",
+    dtype: torch.dtype = torch.bfloat16,
+    state_dtype: torch.dtype = torch.float32,
+    operations: Sequence[str] | None = None,
+    training: bool = False,
+    device: torch.device | str | int | None = None,
+) -> int:
+    """Compiles and loads every GPU kernel that a model's calls choose among, at any length.
+
+    It runs nothing and allocates no tensor. Kernels come from the cache on disk where they can, and
+    the rest are compiled in parallel. The defaults describe Qwen3.5.
+
+    Args:
+        variant: `"linear_attn"`, `"delta_rule"`, `"simple_gla"`, `"gated_delta_rule"`, `"gla"` or
+            `"kda"`. Retention and Mamba-2 are `"simple_gla"`.
+        key_heads: H, on this device.
+        value_heads: HV, on this device.
+        key_dim: K.
+        value_dim: V.
+        conv_width: W.
+        conv_activation: `"silu"` or `None`.
+        dtype: Of activations, weights and the convolution's states.
+        state_dtype: Of the attention's states.
+        operations: The names of the functions that the model calls. By default all but
+            `"interleaved_linear"`.
+        training: Whether to compile their backward passes too.
+        device: By default the current GPU, or the CPU if there is none.
+
+    Returns:
+        The number of kernels that are now ready. The CPU needs none.
+
+    Raises:
+        ValueError: A size or a name is wrong.
+        TypeError: An argument has the wrong type.
+        RuntimeError: The device is a GPU, and the driver or NVRTC is missing.
+    """
+    sizes = key_heads, value_heads, key_dim, value_dim, conv_width
+    dtypes = dtype, state_dtype
+    return _native.warmup(
+        variant, sizes, conv_activation, dtypes, operations, bool(training), _ordinal(device)
+    )
+
+
+def _ordinal(device: torch.device | str | int | None) -> int | None:
+    """The GPU's number, or `None` for the CPU."""
+    has_gpu = torch.version.cuda is not None and torch.cuda.is_available()
+    if device is None:
+        device = "cuda" if has_gpu else "cpu"
+    found = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+    if found.type == "cpu":
+        return None
+    if found.type != "cuda" or torch.version.hip is not None:
+        raise TypeError(f"`device` must be the CPU or an NVIDIA GPU, got {found}")
+    index: int | None = found.index
+    if index is None:
+        return torch.cuda.current_device() if has_gpu else 0
+    return index
