@@ -122,3 +122,17 @@ def test_out_must_not_overlap_the_gate():
     arguments = layer(2, 1)
     with pytest.raises(ValueError, match=r"`out` .* overlap `output_gate`"):
         chunkwise.decode_step(**arguments, out=arguments["output_gate"])
+
+
+@pytest.mark.parametrize("tokens", [1, 40])
+def test_a_graph_replays_with_other_slots(gpu, tokens):
+    arguments = layer(2, tokens, torch.bfloat16)
+    chunkwise.decode_step(**arguments)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        got = chunkwise.decode_step(**arguments)
+    slots = arguments["state"].read.copy_(torch.tensor([-1, 2]))
+    twins = {name: Pool(arguments[name].states.clone(), slots) for name in ("conv_state", "state")}
+    graph.replay()
+    assert torch.equal(got, chunkwise.decode_step(**arguments | twins))
+    assert all(torch.equal(arguments[name].states, x.states) for name, x in twins.items())
+    assert got[1].any() and not got[0].any()
