@@ -277,7 +277,7 @@ fn every_option_the_other_way(target: &Target) {
 }
 
 fn the_largest_clusters(target: &Target) {
-    if target.facts().is_none_or(|facts| facts.arch == Arch::HOPPER) && !target.is_emulated() {
+    if target.facts().is_none_or(|x| x.arch == Arch::HOPPER && x.multiprocessors >= 100) {
         for heads in [[2, 6], [2, 8]] {
             Case { heads, dims: [128; 2], ..Case::new(2, &[1, 2], &[1, 2], None) }
                 .check_fused(target);

@@ -4,8 +4,8 @@ use crate::attention::MAX_HEAD_DIM;
 use crate::conv::{ConvActivation, MAX_WIDTH};
 use crate::{DType, Error, Result};
 
-/// Far more than any model has.
-const MAX_HEADS: usize = 1 << 16;
+/// More than any model has.
+const MAX_HEADS: usize = 1024;
 
 /// A member of the linear-attention family.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

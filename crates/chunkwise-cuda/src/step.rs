@@ -7,7 +7,7 @@ use crate::attention::decode::{
     COLUMNS, MOST_BLOCKS, MOST_TOKENS, Recurrence, Slicing, prefetches,
 };
 use crate::operand::{Divisor, Operand, SlotTables, narrow};
-use crate::{Arch, Cuda, Kernel, Launch};
+use crate::{Arch, Cuda, Facts, Kernel, Launch};
 
 const NAME: &str = "step_fused";
 /// A thread keeps the taps and the starting state of three channels in registers.
@@ -85,12 +85,12 @@ impl Variant {
     }
 }
 
-/// The most blocks in a cluster.
-fn largest_cluster(arch: Arch) -> usize {
-    match arch.cmp(&Arch::HOPPER) {
-        std::cmp::Ordering::Less => 0,
-        std::cmp::Ordering::Equal => 16,
-        std::cmp::Ordering::Greater => 8,
+/// The most blocks in a cluster. 16 need more multiprocessors in a group than a slice of a GPU may have.
+fn largest_cluster(facts: Facts) -> usize {
+    match facts.arch {
+        Arch::HOPPER if facts.multiprocessors >= 100 => 16,
+        arch if arch >= Arch::HOPPER => 8,
+        _ => 0,
     }
 }
 
@@ -106,7 +106,9 @@ pub(crate) fn catalogue(arch: Arch) -> Vec<Kernel> {
     };
     let slicing = Slicing::in_place(256, DType::BF16, false);
     let extreme = Variant { slicing, dtypes: [DType::F32; 3], state_len: MOST_STATE_LEN, ..usual };
-    let fitting = [usual, extreme].into_iter().filter(|x| x.cluster() <= largest_cluster(arch));
+    let fitting = [usual, extreme]
+        .into_iter()
+        .filter(|x| x.cluster() <= largest_cluster(Facts::typical(arch)));
     fitting.map(Variant::kernel).collect()
 }
 
@@ -134,7 +136,7 @@ impl<'g> Fused<'g> {
             group: attention.value_heads / attention.key_heads,
         };
         let blocks = sequences.count.checked_mul(attention.value_heads * variant.slices)?;
-        let fits = variant.cluster() <= largest_cluster(facts.arch)
+        let fits = variant.cluster() <= largest_cluster(facts)
             && !attention.batch_invariant
             && sequences.offsets.is_none()
             && (1..=MOST_TOKENS).contains(&sequences.tokens)

@@ -16,8 +16,8 @@ use crate::{Facts, Kernel, projection, sampling};
 /// Sizes on either side of each choice that a plan makes. A test tries others between them.
 const SEQUENCES: [usize; 5] = [0, 1, 3, 40, 4096];
 const TOKENS: [usize; 7] = [1, 4, 9, 64, 1001, 4096, 1 << 18];
-/// It keeps the largest model's tensors within a rehearsal's addresses.
-const MOST_TOKENS: usize = 1 << 24;
+/// It keeps the largest model's calls within every plan's limits.
+const MOST_TOKENS: usize = 1 << 22;
 
 /// The kernels that the model's calls can launch on such a GPU, in a fixed order.
 pub fn kernels_of(model: &WarmupOptions, facts: Facts) -> Result<Vec<Kernel>> {
@@ -107,7 +107,7 @@ mod tests {
 
     #[test]
     fn the_smallest_and_the_largest_model_are_rehearsed() {
-        for (heads, dim, width) in [(1, 1, 1), (1 << 16, 256, 16)] {
+        for (heads, dim, width) in [(1, 1, 1), (1024, 256, 16)] {
             let mut model = WarmupOptions::default();
             (model.key_heads, model.value_heads, model.conv_width) = (heads, heads, width);
             (model.key_dim, model.value_dim, model.training) = (dim, dim, true);
