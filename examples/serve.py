@@ -30,7 +30,7 @@ class Layer:
     def __init__(self) -> None:
         self.parts = [sum(QKV), HEADS * HEAD_DIM, HEADS, HEADS]
         self.w_in = torch.randn(HIDDEN, sum(self.parts)) / HIDDEN**0.5
-        self.w_out = 0.4 * torch.randn(HEADS * HEAD_DIM, HIDDEN) / (HEADS * HEAD_DIM) ** 0.5
+        self.w_out: Tensor = 0.4 * torch.randn(HEADS * HEAD_DIM, HIDDEN) / (HEADS * HEAD_DIM) ** 0.5
         self.taps = torch.randn(sum(QKV), TAPS) / 2
         self.gate = Gate(a_log=torch.linspace(-6, -1, HEADS), dt_bias=torch.zeros(HEADS))
 
