@@ -14,6 +14,7 @@ chunkwise_conformance::on_every_target!(
     every_member_of_the_family,
     any_head_size,
     grouped_heads,
+    enough_sequences_to_fill_a_gpu,
     fused_norm_gate_and_sigmoid,
     packed_sequences_with_empty_ones_and_padding,
     a_long_sequence,
@@ -60,7 +61,27 @@ fn any_head_size(target: &Target) {
 
 fn grouped_heads(target: &Target) {
     for (heads, fused) in [([2, 4], true), ([1, 3], false)] {
-        Backward::of(Recipe { heads, fused, ..one_head(70) }.draw()).check(target);
+        let case = Recipe { heads, fused, ..one_head(70) }.draw();
+        Backward::of(case).check(&target.with_multiprocessors(9));
+    }
+}
+
+/// Hopper then finds the gradients during its forward scan, with a cluster for each key head.
+fn enough_sequences_to_fill_a_gpu(target: &Target) {
+    let facts = target.facts().filter(|facts| facts.uses_wgmma());
+    let Some(blocks) = facts.map(|facts| 2 * facts.multiprocessors as usize) else { return };
+    let model = Recipe { fused: true, ..Recipe::default() };
+    for (recipe, most_beta) in [
+        (model.clone(), 2.0),
+        (Recipe { heads: [2, 2], dims: [72, 100], ..model.clone() }, 1.0),
+        (Recipe { heads: [1, 3], fused: false, decay: Decay::Fixed, ..model.clone() }, 1.0),
+        (Recipe { heads: [1, 4], delta: false, ..model }, 1.0),
+    ] {
+        let mut lengths = vec![200, 0, 64];
+        lengths.resize(blocks.div_ceil(recipe.heads[1]).max(3), 3);
+        let mut case = recipe.packed(&lengths, 5).draw();
+        case.call.beta_sigmoid_scale = case.call.beta_sigmoid_scale.and(Some(most_beta));
+        assert_eq!(Backward::of(case).check(target).kernel, "attention_backward_sweep");
     }
 }
 

@@ -33,6 +33,15 @@ __device__ inline void cluster_send(u64& place, u64 value, Mbarrier& barrier, u3
                  : "memory");
 }
 
+// The same for 16 bytes.
+__device__ inline void cluster_send(Vector<u32, 4>& place, Vector<u32, 4> value, Mbarrier& barrier, u32 rank) {
+    asm volatile(
+        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(
+            cluster_address(&place, rank)),
+        "r"(value.at[0]), "r"(value.at[1]), "r"(value.at[2]), "r"(value.at[3]), "r"(cluster_address(&barrier, rank))
+        : "memory");
+}
+
 // Arrives on block `rank`'s barrier.
 __device__ inline void cluster_mbarrier_arrive(Mbarrier& barrier, u32 rank) {
     asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(cluster_address(&barrier, rank)) : "memory");

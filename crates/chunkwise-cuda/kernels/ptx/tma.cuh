@@ -50,6 +50,21 @@ __device__ inline void tma_store(const TensorMap& map, const int (&at)[kRank], c
 #undef CW_STORE
 }
 
+// `tma_load` for a run of bytes. Both addresses and the length are multiples of 16.
+__device__ inline void bulk_load(void* target, const void* source, u32 bytes, Mbarrier& barrier) {
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+                     shared_address(target)),
+                 "l"(__cvta_generic_to_global(source)), "r"(bytes), "r"(shared_address(&barrier))
+                 : "memory");
+}
+
+// `tma_store` for such a run.
+__device__ inline void bulk_store(void* target, const void* source, u32 bytes) {
+    asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(__cvta_generic_to_global(target)),
+                 "r"(shared_address(source)), "r"(bytes)
+                 : "memory");
+}
+
 // Closes a group of this thread's stores.
 __device__ inline void tma_store_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 

@@ -8,6 +8,7 @@ mod general;
 mod hopper;
 mod params;
 mod recurrent;
+mod rows;
 mod split;
 
 use chunkwise_core::attention::AttentionProblem;

@@ -3,7 +3,7 @@
 
 CW_HOOK(cluster_arrive, void())
 CW_HOOK(cluster_wait, void())
-CW_HOOK(cluster_send, void(void* place, u64 value, void* barrier, u32 rank))
+CW_HOOK(cluster_send, void(void* place, const void* value, u32 bytes, void* barrier, u32 rank))
 CW_HOOK(cluster_mbarrier_arrive, void(void* barrier, u32 rank))
 
 namespace ptx {
@@ -15,7 +15,11 @@ CW_TWIN void cluster_arrive() { hook_cluster_arrive(); }
 CW_TWIN void cluster_wait() { hook_cluster_wait(); }
 
 CW_TWIN void cluster_send(u64& place, u64 value, Mbarrier& barrier, u32 rank) {
-    hook_cluster_send(&place, value, &barrier, rank);
+    hook_cluster_send(&place, &value, sizeof(value), &barrier, rank);
+}
+
+CW_TWIN void cluster_send(Vector<u32, 4>& place, Vector<u32, 4> value, Mbarrier& barrier, u32 rank) {
+    hook_cluster_send(&place, &value, sizeof(value), &barrier, rank);
 }
 
 CW_TWIN void cluster_mbarrier_arrive(Mbarrier& barrier, u32 rank) { hook_cluster_mbarrier_arrive(&barrier, rank); }

@@ -45,7 +45,7 @@ hooks! {
     mbarrier_arrive(barrier: usize, expected_bytes: u32);
     mbarrier_try_wait(barrier: usize, parity: u32) -> bool;
     cluster_mbarrier_arrive(barrier: usize, rank: u32);
-    cluster_send(place: usize, value: u64, barrier: usize, rank: u32);
+    cluster_send(place: usize, value: usize, bytes: u32, barrier: usize, rank: u32);
 
     cp_async(target: usize, source: usize, bytes: u32, source_bytes: u32);
     cp_async_commit();
@@ -53,6 +53,8 @@ hooks! {
 
     tma_load(target: usize, map: usize, at: usize, rank: u32, barrier: usize, blocks: u32);
     tma_store(map: usize, at: usize, rank: u32, source: usize);
+    bulk_load(target: usize, source: usize, bytes: u32, barrier: usize);
+    bulk_store(target: usize, source: usize, bytes: u32);
     tma_store_commit();
     tma_store_wait(pending: u32);
 

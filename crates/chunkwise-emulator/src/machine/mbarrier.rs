@@ -1,5 +1,8 @@
 //! Mbarriers, and the copies into shared memory that complete on them.
 
+use std::ptr::with_exposed_provenance;
+use std::slice;
+
 use fastrand::Rng;
 
 use super::memory::{POISON, Place};
@@ -128,11 +131,21 @@ impl Cluster {
         Ok(true)
     }
 
-    pub fn cluster_send(&mut self, place: usize, value: u64, barrier: usize, rank: u32) -> Outcome {
-        let target = self.in_block(self.check_shared(place, 8, 8)?, rank as usize)?;
+    pub fn cluster_send(
+        &mut self,
+        place: usize,
+        value: usize,
+        bytes: u32,
+        barrier: usize,
+        rank: u32,
+    ) -> Outcome {
+        let bytes = bytes as usize;
+        // SAFETY: the twins pass the address and the size of their own argument.
+        let value = unsafe { slice::from_raw_parts(with_exposed_provenance(value), bytes) };
+        let target = self.in_block(self.check_shared(place, bytes, bytes)?, rank as usize)?;
         let barrier = self.find_mbarrier(barrier, target.rank)?;
         self.publish(barrier);
-        self.start_transfer(target, value.to_ne_bytes().into(), barrier, Kind::Send)
+        self.start_transfer(target, value.into(), barrier, Kind::Send)
     }
 
     pub fn start_transfer(

@@ -87,6 +87,40 @@ impl Cluster {
         Ok(())
     }
 
+    /// Checks the operands of a copy of a run of bytes, and gives its place.
+    fn check_run(&self, shared: usize, global: usize, bytes: usize) -> Outcome<Place> {
+        ensure!(bytes.is_multiple_of(16), "a bulk copy cannot have {bytes} bytes");
+        self.check_alignment(global, 16)?;
+        self.check_shared(shared, bytes, 16)
+    }
+
+    pub fn bulk_load(
+        &mut self,
+        target: usize,
+        source: usize,
+        bytes: u32,
+        barrier: usize,
+    ) -> Outcome {
+        let bytes = bytes as usize;
+        let target = self.check_run(target, source, bytes)?;
+        self.touch_global(source, bytes, self.stamp(Kind::CopyRead))?;
+        // SAFETY: just checked.
+        let data = unsafe { global(source, bytes) }.into();
+        let barrier = self.find_mbarrier(barrier, target.rank)?;
+        self.start_transfer(target, data, barrier, Kind::TmaWrite)
+    }
+
+    pub fn bulk_store(&mut self, target: usize, source: usize, bytes: u32) -> Outcome {
+        let (bytes, read) = (bytes as usize, self.stamp(Kind::TmaRead).in_flight());
+        let source = self.check_run(source, target, bytes)?;
+        self.touch(source, bytes, read)?;
+        self.touch_global(target, bytes, self.stamp(Kind::TmaStoreWrite).in_flight())?;
+        let data = self.shared(source, bytes).to_vec();
+        self.writes.push((target, data));
+        self.thread().stores.push(Store { source, bytes, read });
+        Ok(())
+    }
+
     pub fn tma_store_commit(&mut self) -> Outcome {
         self.thread().stores.commit();
         Ok(())
@@ -103,7 +137,7 @@ impl Cluster {
     /// Nothing orders two stores to one place, so the older is made to win.
     pub fn finish_stores(&mut self) {
         while let Some((address, data)) = self.writes.pop() {
-            // SAFETY: `tma_store` checked it.
+            // SAFETY: the store's hook checked it.
             unsafe { global(address, data.len()) }.copy_from_slice(&data);
         }
     }

@@ -33,6 +33,14 @@ pub fn cp_async_copies_and_fills_with_zeros(rig: &Rig) {
     assert_same("bytes", &out.read(), &expected);
 }
 
+pub fn runs_of_bytes_are_loaded_sent_and_stored(rig: &Rig) {
+    let (input, out) = (rig.buffer(&Vec::from_iter(0..256u32)), rig.output::<u32>(256));
+    let launch = Launch { cluster: 2, ..Launch::new(2, 32, 1040) };
+    rig.launch(&kernel!("copies", "relay"), launch, Params::new(&[input.data, out.data], &[]));
+    let expected: Vec<u32> = (0..256).map(|i| (63 - i / 4) * 4 + i % 4).collect();
+    assert_same("words", &out.read(), &expected);
+}
+
 /// A tensor with gaps after its rows and planes. Its rows end inside a 16-byte piece.
 const SIZES: [i32; 3] = [100, 13, 3];
 const STRIDES: [usize; 3] = [1, 104, 1400];

@@ -27,6 +27,7 @@ macro_rules! cases {
             copies::wide_stores_are_made_only_where_wanted,
             copies::wide_loads_keep_their_words_in_order,
             copies::cp_async_copies_and_fills_with_zeros,
+            copies::runs_of_bytes_are_loaded_sent_and_stored,
             copies::tma_loads_swizzle_and_fill_with_zeros,
             copies::tma_stores_undo_the_swizzle_and_clip,
             copies::bad_tensor_maps_are_refused,

@@ -284,7 +284,7 @@ private:
 #pragma unroll
         for (int i = 0; i < 2; ++i) {
             const int token = 2 * lane_index() + i;
-            share().beta[token] = beta_share(shared_, token, sums[i], share_index() == 0);
+            share().beta[token] = beta_share(shared_.notes, shared_.own, token, sums[i], share_index() == 0);
         }
     }
 

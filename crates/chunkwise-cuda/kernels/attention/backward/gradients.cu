@@ -14,35 +14,38 @@
 // Walks over the block's stages in order, and starts loading each. There must be a barrier between two requests.
 class Loader {
 public:
-    __device__ void request_next(const Params& params, Shared& shared, Stage& stage) {
+    __device__ void request_next(const Params& params, Shared& shared, int index) {
         const Task task = shared.task(number_);
         const Problem& problem = params.problem;
-        if (task.exists()) {
-            if (thread_index() == 0 && head_ + panel_ == 0) shared.task(number_ + 1) = task.next(params);
-            const int head = task.first_head + head_;
-            const auto rows = [&](const Tensor<4>& tensor) {
-                return Rows(tensor, task.chunk, head, problem.value_dim);
-            };
-            rows(params.scans[kReverse].values).request(stage.d_out, panel_);
-            rows(params.scans[kReverse].results).request(stage.d_v, panel_);
-            rows(params.scans[kForward].results).request(stage.written, panel_);
-            const i64 place = params.place_of(task.slot, head);
-#pragma unroll
-            for (int i = 0; i < kKeyPanels; ++i) {
-                const int panel = task.first_panel + i;
-                const bool exists = panel < panels_of(problem.key_dim);
-                state_panels(params, kForward, place, panel_)[panel].request(stage.state[i], exists);
-                state_panels(params, kReverse, place, panel_)[panel].request(stage.d_state[i], exists);
-            }
-            if (++panel_ == panels_of(problem.value_dim)) {
-                panel_ = 0;
-                if (++head_ == params.heads_per_task) {
-                    head_ = 0;
-                    ++number_;
-                }
+        if (!task.exists()) return ptx::cp_async_commit();
+        if (thread_index() == 0 && head_ + panel_ == 0) shared.task(number_ + 1) = task.next(params);
+        const int head = task.first_head + head_;
+        Stage& stage = shared.stages[index];
+        Batch batch(params, shared.loaded[index]);
+        batch.add<Source::kDOut, 1>(&stage.d_out, task.chunk, head, panel_);
+        batch.add<Source::kDv, 1>(&stage.d_v, task.chunk, head, panel_);
+        batch.add<Source::kWritten, 1>(&stage.written, task.chunk, head, panel_);
+        const auto add_states = [&](Panel* panels, Direction direction) {
+            const KeptPanel* kept = state_panels(params, direction, params.place_of(task.slot, head), panel_);
+            batch.add<kKeyPanels>(panels, kept + task.first_panel, panels_of(problem.key_dim) - task.first_panel);
+        };
+        add_states(stage.state, kForward);
+        add_states(stage.d_state, kReverse);
+        // The keys have no tiles until the task before has ended, and then no time for a trip to memory.
+        if (kStages > 1 && head_ + panel_ == 0) {
+            const int key_head = u32(head) / u32(problem.group);
+            batch.prefetch<Source::kQ, kKeyPanels>(task.chunk, key_head, task.first_panel);
+            batch.prefetch<Source::kK, kKeyPanels>(task.chunk, key_head, task.first_panel);
+            if constexpr (kPerChannel) batch.prefetch<Source::kGate, kKeyPanels>(task.chunk, head, task.first_panel);
+        }
+        batch.close();
+        if (++panel_ == panels_of(problem.value_dim)) {
+            panel_ = 0;
+            if (++head_ == params.heads_per_task) {
+                head_ = 0;
+                ++number_;
             }
         }
-        ptx::cp_async_commit();
     }
 
 private:
@@ -52,70 +55,50 @@ private:
 
 // Starts loading what a head needs once its value columns are summed.
 template <class AnyTiles>
-__device__ inline void request_keys(const Params& params, AnyTiles& tiles, TokenNotes& notes, const Task& task,
-                                    int head) {
-    const Problem& problem = params.problem;
-    request_struct(notes, &params.records[params.place_of(task.slot, head)].notes);
-    if (kStages > 1 && head != task.first_head) return;
-    const int key_head = u32(head) / u32(problem.group);
-    const Rows q(problem.q, task.chunk, key_head, problem.key_dim), k(problem.k, task.chunk, key_head, problem.key_dim);
+__device__ inline void request_keys(const Params& params, Shared& shared, AnyTiles& tiles, const Task& task, int head) {
+    Batch batch(params, shared.keys_loaded);
+    request_struct(shared.notes, &params.records[params.place_of(task.slot, head)].notes);
+    if (kStages == 1 || head == task.first_head) {
+        const int key_head = u32(head) / u32(params.problem.group);
+        batch.add<Source::kQ, kKeyPanels>(tiles.q, task.chunk, key_head, task.first_panel);
+        batch.add<Source::kK, kKeyPanels>(tiles.k, task.chunk, key_head, task.first_panel);
+        if constexpr (kPerChannel) {
 #pragma unroll
-    for (int i = 0; i < kKeyPanels; ++i) {
-        q.request(tiles.q[i], task.first_panel + i);
-        k.request(tiles.k[i], task.first_panel + i);
-        if constexpr (kPerChannel) tiles.gate[i].request(params, task.chunk, head, task.first_panel + i);
+            for (int i = 0; i < kKeyPanels; ++i) batch.add(tiles.gate[i], task.chunk, head, task.first_panel + i);
+        }
     }
+    batch.close();
 }
 
 __device__ inline void multiply(Stage& stage, KeySums& sums, PanelSums& pairs) {
     Panel &state = stage.state[group_index()], &d_state = stage.d_state[group_index()];
-#pragma unroll
-    for (int block = 0; block < kPanelBlocks; ++block) {
-        sums.states.add(PanelOperand::load_block<Major::kOuter>(state, block),
-                        RightOperand::of(PanelOperand::load_block<Major::kOuter>(d_state, block)));
-    }
-    const auto add = [](PanelSums& target, Panel& tokens, Panel& channels) {
-        if constexpr (kPerChannel) {
-            target.add<Major::kOuter, Major::kInner>(channels, tokens);
-        } else {
-            target.add<Major::kInner, Major::kOuter>(tokens, channels);
-        }
-    };
-    begin_products(sums.queries, sums.reads, sums.writes, pairs);
-    add(sums.queries, stage.d_out, state);
-    add(sums.reads, stage.d_v, state);
-    add(sums.writes, stage.written, d_state);
-    pairs.add<Major::kInner, Major::kInner>(group_index() == 0 ? stage.d_out : stage.d_v, stage.written);
+    sums.add_states(state, d_state);
+    begin_products(sums, pairs);
+    sums.add(stage.d_out, stage.d_v, stage.written, state, d_state);
+    add_pairs(pairs, stage.d_out, stage.d_v, stage.written);
     commit_products();
-    finish_products(sums.queries, sums.reads, sums.writes, pairs);
+    finish_products(sums, pairs);
 }
 
-// Weighs do.W into the gradients of the raw q.k, or dv.W into those of k.k, and stores them.
-__device__ inline void store_pairs(const Params& params, Shared& shared, PanelSums& pairs, bool is_first_head) {
-    TokenNotes& notes = shared.notes;
-    const bool has_scores = group_index() == 0;
-    const int top = kBlock * warp_in_group() + row_in_block(0), ahead = top - column_in_block(0);
-    float norm[2], to[2], own[2] = {};
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-        const int token = top + 8 * half;
-        norm[half] = has_scores ? params.problem.scale * notes.q_norm[token] : read_factor(params, notes.k_norm[token]);
-        to[half] = notes.log2_decay[token];
-    }
-    PanelOperand::of([&](int block, int i) {
-        const int half = i / 2 % 2, behind = kBlock * block + i / 4 * 8 + i % 2 - 8 * half;
-        const float value = pairs(block, i) * norm[half] * notes.write.of_block(block)(i);
-        if (i / 4 == half && behind == ahead) own[half] = value;
-        const float decay = kPerChannel ? 1.0f : ptx::exp2(to[half] - notes.log2_decay.of_block(block)(i));
-        return behind < ahead ? value * decay : 0.0f;
-    }).store<Major::kInner>(has_scores ? shared.keys.scores : shared.keys.overlaps);
-    if (!has_scores || !on_diagonal()) return;
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-        const int token = top + 8 * half;
-        shared.own_sum[token] = is_first_head ? own[half] : shared.own_sum[token] + own[half];
-        shared.own_term[token] = own[half] * notes.own[token];
-    }
+// The scores and overlaps are stored, but not yet published.
+__device__ inline void add_head(const Params& params, Shared& shared, const Task& task, int index, KeySums& sums,
+                                KeyGradients& gradients) {
+    KeyTiles& tiles = shared.keys;
+    const Head head = {params,
+                       shared.notes,
+                       shared.own,
+                       tiles.q[group_index()],
+                       tiles.k[group_index()],
+                       params.place_of(task.slot, index),
+                       task.own_panel(),
+                       task.chunk.inputs};
+    head.weigh(sums);
+    publish_panels();
+    head.start_pairs(sums, tiles.scores, tiles.overlaps);
+    head.finish_pairs(sums, [](int, float, float) {});
+    gradients.q.for_each([&](float& total, int block, int i) { total += sums.queries(block, i); });
+    gradients.k.for_each(
+        [&](float& total, int block, int i) { total += sums.reads(block, i) + sums.writes(block, i); });
 }
 
 // Adds each token's own pair, takes the gradients through the norms, and stores them. 16 lanes have a row.
@@ -153,7 +136,7 @@ __device__ inline void store_gradients(const Params& params, Shared& shared, Any
 #pragma unroll
         for (int pass = 0; pass < kPasses; ++pass) {
             const int token = top + kDown * pass;
-            const float pair = shared.own_sum[token], norm = params.projects ? norms[token] : 0.0f;
+            const float pair = shared.own.sum[token], norm = params.projects ? norms[token] : 0.0f;
             float gradient[8], along = 0.0f;
             read(panels, pass).widen(gradient);
 #pragma unroll
@@ -169,8 +152,8 @@ __device__ inline void store_gradients(const Params& params, Shared& shared, Any
                 tensor.present() && token < task.chunk.inputs && column < params.problem.key_dim);
         }
     };
-    store(params.d_q, tiles.q, q, k, shared.notes.q_norm);
-    store(params.d_k, tiles.k, k, q, shared.notes.k_norm);
+    store(params.d_keys[0], tiles.q, q, k, shared.notes.q_norm);
+    store(params.d_keys[1], tiles.k, k, q, shared.notes.k_norm);
 }
 
 class Worker {
@@ -179,7 +162,7 @@ public:
 #pragma unroll 1
         for (int stage = 0; kStages > 1 && stage < kStages; ++stage) {
             ptx::cp_async_commit();
-            loader_.request_next(params, shared, shared.stages[stage]);
+            loader_.request_next(params, shared, stage);
             __syncthreads();
         }
     }
@@ -194,7 +177,8 @@ public:
             KeySums sums;
             PanelSums pairs;
             sum_columns(task, head, sums, pairs);
-            store_pairs(params_, shared_, pairs, i == 0);
+            store_pairs(params_, shared_.notes, pairs, group_index() == 0 ? tiles.scores : tiles.overlaps, shared_.own,
+                        i == 0);
             if constexpr (kPerChannel) {
                 Channels(params_, shared_, task, tiles.gate[group_index()], constants, gradients).run(sums);
             } else {
@@ -210,18 +194,22 @@ private:
         const int panels = panels_of(params_.problem.value_dim);
 #pragma unroll 1
         for (int panel = 0; panel < panels; ++panel) {
-            Stage& stage = shared_.stages[steps_++ % kStages];
+            const int stage = steps_ % kStages;
             if constexpr (kStages == 1) {
                 __syncthreads();
                 loader_.request_next(params_, shared_, stage);
             }
             ptx::cp_async_wait<2 * (kStages - 1)>();
+            shared_.loaded[stage].wait(steps_++ / kStages);
             publish_panels();
             if constexpr (kStages > 1) {
-                if (panel == 0) request_keys(params_, shared_.keys, shared_.notes, task, head);
-                ptx::cp_async_commit();
+                if (panel == 0) {
+                    request_keys(params_, shared_, shared_.keys, task, head);
+                } else {
+                    ptx::cp_async_commit();
+                }
             }
-            multiply(stage, sums, pairs);
+            multiply(shared_.stages[stage], sums, pairs);
             if constexpr (kStages > 1) {
                 if (panels == 1) ptx::cp_async_wait<0>();
                 ptx::cp_async_wait<2>();
@@ -231,22 +219,26 @@ private:
         }
         if constexpr (kStages == 1) {
             __syncthreads();
-            request_keys(params_, shared_.keys, shared_.notes, task, head);
-            ptx::cp_async_commit();
+            request_keys(params_, shared_, shared_.keys, task, head);
             ptx::cp_async_wait<0>();
             __syncthreads();
         }
+        shared_.keys_loaded.wait(heads_++);
     }
 
     const Params& params_;
     Shared& shared_;
     Loader loader_;
-    u32 steps_ = 0;
+    u32 steps_ = 0, heads_ = 0;
 };
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1) attention_backward(const __grid_constant__ Params params) {
     Shared& shared = ptx::shared_memory<Shared>();
-    if (threadIdx.x == 0) shared.task(0) = Task::from(params, blockIdx.x);
+    if (threadIdx.x == 0) {
+        shared.task(0) = Task::from(params, blockIdx.x);
+        for (Arrival& arrival : shared.loaded) arrival.init();
+        shared.keys_loaded.init();
+    }
     __syncthreads();
     Worker worker(params, shared);
 #pragma unroll 1

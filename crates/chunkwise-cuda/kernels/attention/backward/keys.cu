@@ -29,7 +29,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
 #pragma unroll
             for (int i = 0; i < kPerLane; ++i) {
                 if (channel_of(i) < problem.key_dim)
-                    sums[i] += values.load(is_k ? params.backward.d_k : params.backward.d_q, channel_of(i));
+                    sums[i] += values.load(params.backward.d_keys[is_k], channel_of(i));
             }
         }
 #pragma unroll

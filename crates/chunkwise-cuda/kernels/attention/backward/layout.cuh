@@ -1,12 +1,11 @@
-// The tasks, the shared memory and the sums of `gradients.cu`.
+// The tasks and the shared memory of `gradients.cu`.
 #pragma once
-#include "attention/backward/product.cuh"
+#include "attention/backward/batch.cuh"
+#include "attention/backward/sums.cuh"
 
 // The panels of channels in a task, one for each warpgroup.
 constexpr int kKeyPanels = kThreads / kWarpgroupSize;
 static_assert(kKeyPanels == 2);
-
-__device__ inline int group_index() { return thread_index() / kWarpgroupSize; }
 
 // One panel of one head's value columns.
 struct Stage {
@@ -73,39 +72,10 @@ struct alignas(16) Task {
 
 struct Shared : Tiles<kStages> {
     TokenNotes notes;
-    TokenFactors own_sum;   // the gradient of each token's own q.k, summed over the task's heads
-    TokenFactors own_term;  // this head's, times that q.k
-    Task tasks[8];          // a ring, which runs ahead of the loads
+    OwnPairs own;
+    Arrival loaded[kStages], keys_loaded;
+    Task tasks[8];  // a ring, which runs ahead of the loads
 
     __device__ Task& task(u32 number) { return tasks[number % 8]; }
 };
 static_assert(sizeof(Shared) <= kSharedBytes);
-
-// A warpgroup's products with the state and its gradient, which then become dq, dp and beta dw, all by the raw q and k.
-// Tokens run down the rows with a decay per head, and along the columns with one per channel.
-struct KeySums {
-    PanelSums queries, reads, writes;
-    BlockSum states;  // its diagonal is the sum of S dS' for each of this warp's 16 channels
-};
-
-// Oriented as the `KeySums` are.
-struct KeyGradients {
-    PanelSums q, k;
-};
-
-// The factor on what a key reads, given its norm.
-__device__ inline float read_factor(const Params& params, float k_norm) { return params.delta_rule() ? -k_norm : 0.0f; }
-
-// Whether this lane has elements of a block's diagonal: value 0 or 1 for its upper row, and 6 or 7 for its lower one.
-__device__ inline bool on_diagonal() { return thread_index() % 4 == thread_index() % kWarpSize / 8; }
-
-__device__ inline float diagonal_of(const BlockSum& sum, int half) {
-    const float left = sum(6 * half), right = sum(6 * half + 1);
-    return thread_index() / 4 % 2 ? right : left;
-}
-
-// What a share of the channels adds to dbeta, given its sum of k beta dw. The first also adds the token's own pair.
-__device__ inline float beta_share(Shared& shared, int token, float sum, bool is_first) {
-    const float all = is_first ? sum + shared.own_term[token] : sum;
-    return all * shared.notes.k_norm[token] * ptx::reciprocal(shared.notes.write[token]);
-}

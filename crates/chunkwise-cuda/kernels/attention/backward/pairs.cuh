@@ -52,6 +52,9 @@ public:
         }
         if constexpr (kPerChannel) {
             tiles.gate.request(params_, chunk_, head_, first);
+            q.prefetch(first + 1);
+            k.prefetch(first + 1);
+            tiles.gate.prefetch(params_, chunk_, head_, first + 1);
             const int channel = smaller<int>(kPanelColumns * first + thread_index(), problem.key_dim - 1);
             if (thread_index() < kPanelColumns)
                 tiles.bias[thread_index()] = problem.gates.constants(head_, channel).bias;
@@ -67,6 +70,7 @@ public:
 #pragma unroll 1
         for (int first = 0; first < panels_of(params_.problem.key_dim); first += kPanelsAtOnce) {
             if (first > 0) {
+                if constexpr (kPerChannel && kWgmma) finish_stores();
                 __syncthreads();
                 request(tiles, first);
             }
@@ -164,8 +168,16 @@ private:
     // Adds the pairs with earlier blocks, and stores the panels that the scans read.
     template <class Tiles>
     __device__ void add_decayed(Tiles& tiles, int panel) {
+        // No other warp reads this one's rows of these.
+        const auto staged = [&](int kind) -> Panel& {
+            return kind == kReadQueries ? tiles.q[0] : kind == kReadKeys ? tiles.k[0] : tiles.gate.halves[0];
+        };
         const auto keep = [&](Decayed kind, int block, const Operand& values) {
-            decayed_panels(params_, place_, kind)[panel].blocks[warp_][block].store(values);
+            if constexpr (kWgmma) {
+                values.store(staged(kind), kBlock * warp_, kBlock * block);
+            } else {
+                decayed_panels(params_, place_, kind)[panel].blocks[warp_][block].store(values);
+            }
         };
 #pragma unroll 1
         for (int block = 0; block < kPanelBlocks; ++block) {
@@ -195,6 +207,14 @@ private:
                 params_.records[place_].channel_decay.groups[kPanelBlocks * panel + block][lane_index()].four =
                     after.decay.four;
             }
+        }
+        if constexpr (kWgmma) {
+            start_stores([&] {
+#pragma unroll
+                for (int kind = 0; kind < kDecayedKinds; ++kind) {
+                    decayed_panels(params_, place_, Decayed(kind))[panel].store_row(staged(kind), warp_);
+                }
+            });
         }
     }
 

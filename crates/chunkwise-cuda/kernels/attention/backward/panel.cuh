@@ -40,8 +40,14 @@ struct PackedBlock {
     }
 };
 
-struct PackedPanel {
+// A panel in global memory. With kWgmma it has the bytes of a `Panel` instead of blocks, and moves in bulk.
+struct KeptPanel {
     PackedBlock blocks[kPanelBlocks][kPanelBlocks];
+
+    // With kWgmma, one lane starts storing a row of blocks.
+    __device__ void store_row(Panel& panel, int row) {
+        ptx::bulk_store(blocks[row], panel.at(kBlock * row, 0), sizeof(blocks[row]));
+    }
 
     __device__ void request(Panel& panel, bool exists) const {
         const u32 row = thread_index() / kWarpgroupSize, column = thread_index() / kWarpSize % kPanelBlocks;
@@ -51,6 +57,23 @@ struct PackedPanel {
         }
     }
 };
+
+// Has one lane call `store()` to start bulk stores of what its warp has written to shared memory.
+template <class Store>
+__device__ inline void start_stores(Store store) {
+    ptx::async_proxy_fence();
+    __syncwarp();
+    if (ptx::elect_one()) {
+        store();
+        ptx::tma_store_commit();
+    }
+}
+
+// Waits until the warp's bulk stores have read their shared memory.
+__device__ inline void finish_stores() {
+    if (ptx::elect_one()) ptx::tma_store_wait<0>();
+    __syncwarp();
+}
 
 // The blocks on and below the diagonal.
 struct Triangle {
@@ -70,7 +93,7 @@ struct Triangle {
 
 // Products take q and k as they are, and these are applied to the results. A "norm" is the factor that normalises a
 // raw q or k, or 0 past the chunk's end. Only a decay per head is part of them.
-struct ScanFactors {
+struct alignas(16) ScanFactors {
     TokenFactors q_read;  // the scale, times q's norm, times the decay from the chunk's start
     TokenFactors k_read;  // minus k's norm times the same decay; 0 without the delta rule
     TokenFactors carry;   // beta, times k's norm, times the decay to the chunk's end
@@ -105,14 +128,20 @@ enum Decayed {
     kDecayedKinds
 };
 
-__device__ inline PackedPanel* decayed_panels(const Params& params, i64 place, Decayed kind) {
+__device__ inline KeptPanel* decayed_panels(const Params& params, i64 place, Decayed kind) {
     return params.decayed + (place * kDecayedKinds + kind) * panels_of(params.problem.key_dim);
 }
 
 // The panels along the keys of one panel of a state's value columns.
-__device__ inline PackedPanel* state_panels(const Params& params, Direction direction, i64 place, int value_panel) {
+__device__ inline KeptPanel* state_panels(const Params& params, Direction direction, i64 place, int value_panel) {
     const i64 before = place * panels_of(params.problem.value_dim) + value_panel;
-    return static_cast<PackedPanel*>(params.scans[direction].states) + before * panels_of(params.problem.key_dim);
+    return static_cast<KeptPanel*>(params.scans[direction].states) + before * panels_of(params.problem.key_dim);
+}
+
+// Copies of a `Triangle` never write what lies above its diagonal.
+__device__ inline void clear(Panel& panel) {
+    for (u32 i = threadIdx.x; i < sizeof(Panel) / sizeof(Piece); i += kThreads)
+        reinterpret_cast<Piece*>(&panel)[i] = {};
 }
 
 // Starts copying a small struct.
@@ -142,6 +171,14 @@ public:
         for (int pass = 0; pass < kChunkLen / kDown; ++pass) {
             ptx::cp_async(own(panel, pass), first_ + kRowBytes * index + pass * step_,
                           kDown * pass < rows_ ? bytes : 0);
+        }
+    }
+
+    // Asks L2 for a panel, a row a thread.
+    __device__ void prefetch(int index) const {
+        const int pass = thread_index() % kAcross;
+        if (pass < kChunkLen / kDown && kDown * pass < rows_ && kRowBytes * index < bytes_) {
+            ptx::prefetch(first_ + kRowBytes * index + pass * step_);
         }
     }
 
@@ -193,6 +230,11 @@ struct GatePanel {
     __device__ void request(const Params& params, const Chunk& chunk, int head, int index) {
         for_each(params, params.problem.gates.log_decay, chunk, head, index,
                  [](const Rows& rows, Panel& panel, int at) { rows.request(panel, at); });
+    }
+
+    __device__ void prefetch(const Params& params, const Chunk& chunk, int head, int index) {
+        for_each(params, params.problem.gates.log_decay, chunk, head, index,
+                 [](const Rows& rows, Panel&, int at) { rows.prefetch(at); });
     }
 
     __device__ void store(const Params& params, const Chunk& chunk, int head, int index) {

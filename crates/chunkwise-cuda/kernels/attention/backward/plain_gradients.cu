@@ -90,8 +90,8 @@ struct Task {
                 share.decay[t] = sums[1];
             }
             if (!exists()) continue;
-            token(t).store(params.d_q, channel(), (step.d_q + step.own * step.beta * step.k) * step.q_factor);
-            token(t).store(params.d_k, channel(), (step.d_read + step.beta * d_written) * step.k_factor);
+            token(t).store(params.d_keys[0], channel(), (step.d_q + step.own * step.beta * step.k) * step.q_factor);
+            token(t).store(params.d_keys[1], channel(), (step.d_read + step.beta * d_written) * step.k_factor);
             if (!params.per_channel) continue;
             d_decay += change;
             with_gating(gates, [&](auto gating) {

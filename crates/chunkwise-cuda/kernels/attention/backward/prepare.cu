@@ -4,7 +4,7 @@
 // Grid: one block of four warps per (slot, key head, up to kHeads of its value heads), which share the products of q
 // and k. Each warp has one row of blocks of A and T.
 //
-// Options: kPerChannel.
+// Options: kPerChannel, kWgmma.
 #include "attention/backward/pairs.cuh"
 #include "attention/inverse.cuh"
 
@@ -166,4 +166,5 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
         }
         if (warp < 2) store_factors(params, shared, gates, kWarpSize * warp + lane_index(), record);
     }
+    if constexpr (kPerChannel && kWgmma) finish_stores();
 }

@@ -25,6 +25,7 @@
 #pragma once
 #include "attention/problem.cuh"
 #include "config.cuh"
+#include "ptx/tma.cuh"
 
 // What a part of a head's channels adds to the gradients that are sums over channels.
 struct Share {
@@ -34,7 +35,7 @@ struct Share {
 };
 
 struct Record;
-struct PackedPanel;
+struct KeptPanel;
 
 // The scans, by the way in which they go through time.
 enum Direction { kForward, kReverse };
@@ -50,13 +51,17 @@ struct Chunk {
     int inputs;  // tokens that exist: 0 in a slot that no sequence uses
 };
 
+// The tensors that are read a chunk at a time.
+enum class Source { kQ, kK, kGate, kV, kDOut, kWritten, kDv, kCount };
+
 struct Params {
+    ptx::TensorMap maps[int(Source::kCount)];
     Problem problem;
     Scan scans[2];
-    Tensor<4> d_q, d_k;    // one head for every `heads_per_task` value heads; either may be absent
+    Tensor<4> d_keys[2];   // dq and dk: one head for every `heads_per_task` value heads; either may be absent
     Tensor<4> d_channels;  // of a decay per channel, or absent
     Record* records;       // for each slot and head
-    PackedPanel* decayed;  // for each slot and head: the panels of a `Decayed`
+    KeptPanel* decayed;    // for each slot and head: the panels of a `Decayed`
     Share* shares;         // for each slot and head, `shares_per_head`
     float* bias_sums;      // [slots, HV + 1, K] or null: each chunk's gradient of a bias per channel
     u32 slots;             // for chunks
@@ -64,6 +69,7 @@ struct Params {
     int heads_per_task;  // value heads whose dq and dk are summed on chip
     bool per_channel;
     bool projects;  // whether the norms' gradients are taken on chip
+    bool mapped;    // whether there are `maps`
 
     __device__ bool delta_rule() const { return problem.gates.beta.present(); }
 

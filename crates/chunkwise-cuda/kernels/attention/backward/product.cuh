@@ -7,6 +7,8 @@ using ptx::Major;
 
 __device__ inline int warp_in_group() { return thread_index() / kWarpSize % kPanelBlocks; }
 
+__device__ inline int group_index() { return thread_index() / kWarpgroupSize; }
+
 // A warp's rows of a panel, as a left operand.
 struct PanelOperand {
     Operand blocks[kPanelBlocks];

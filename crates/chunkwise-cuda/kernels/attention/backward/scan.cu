@@ -1,15 +1,15 @@
 // The second step of the backward pass: the two scans of `problem.cuh`, side by side.
 //
-// Grid: one block per (direction, sequence, value head, run of value panels). Each warpgroup keeps one panel of value
-// columns of the state, or of its gradient, in registers. All is transposed, with value columns down the rows, so each
-// product takes its left side from the registers of the last one. With two stages, a chunk loads while another is used.
+// Grid: one block per (direction, sequence, value head, run of value panels); before `sweep.cu`, only the reverse ones.
+// Each warpgroup has one panel of value columns. With two stages, a chunk loads while another is used.
 //
 // Options: kPerChannel, kKeyPanels (to which K is padded with zeros), kStages, kWgmma.
-#include "attention/backward/product.cuh"
+#include "attention/backward/batch.cuh"
+#include "attention/backward/state.cuh"
 
 constexpr int kGroups = kThreads / kWarpgroupSize;
 // How many panels of the state are rounded at a time. More would not fit the registers.
-constexpr int kPanelsAtOnce = 2;
+constexpr int kPanelsAtOnce = kKeyPanels > 2 ? 1 : 2;
 static_assert(kKeyPanels % kPanelsAtOnce == 0);
 
 struct Stage {
@@ -26,36 +26,20 @@ struct StageFactors {
     ColumnFactors<kPerChannel ? kKeyPanels * kPanelColumns : kBlock> channels;
 };
 
-struct Shared {
+template <bool kWanted>
+struct Outbox {
+    Panel kept[kGroups][kPanelsAtOnce];  // the state, on its way out in bulk
+};
+
+template <>
+struct Outbox<false> {};
+
+struct Shared : Outbox<kWgmma> {
     Stage stages[kStages];
     StageFactors factors[kStages];
+    Arrival loaded[kStages];
 };
 static_assert(sizeof(Shared) <= kSharedBytes);
-
-struct State {
-    PanelSums panels[kKeyPanels];
-
-    __device__ void pin() {
-#pragma unroll
-        for (PanelSums& panel : panels) panel.pin();
-    }
-
-    // Starts adding `left x right`.
-    __device__ void add(const PanelOperand& left, Panel* right) {
-#pragma unroll
-        for (int panel = 0; panel < kKeyPanels; ++panel) panels[panel].add<Major::kOuter>(left, right[panel]);
-    }
-
-    __device__ void decay(const StageFactors& factors) {
-#pragma unroll
-        for (int panel = 0; panel < kKeyPanels; ++panel) {
-            panels[panel].for_each([&](float& value, int block, int i) {
-                value *=
-                    kPerChannel ? factors.channels.of_block(kPanelBlocks * panel + block)(i) : factors.tokens.decay;
-            });
-        }
-    }
-};
 
 struct Task {
     i64 sequence;
@@ -63,30 +47,12 @@ struct Task {
     int first_panel;  // of the value columns
 
     __device__ int own_panel() const { return first_panel + threadIdx.x / kWarpgroupSize; }
-
-    // Calls `use(value, element)` for each value of the state that the tensor has.
-    template <class Use>
-    __device__ void for_each(const Problem& problem, const Tensor<4>& tensor, State& state, Use use) const {
-        if (!tensor.present()) return;
-        const int column = kPanelColumns * own_panel() + kBlock * warp_in_group();
-        // Registers cannot be indexed, so they rotate. That keeps the code short.
-#pragma unroll 1
-        for (int first = 0; first < kKeyPanels * kPanelColumns; first += kPanelColumns) {
-            const Window window = {tensor.offset(sequence, head, first, column), tensor.stride[3], tensor.stride[2],
-                                   problem.value_dim - column, problem.key_dim - first};
-            PanelSums panel = state.panels[0];
-            window.for_each(tensor, panel.values, use);
-#pragma unroll
-            for (int i = 1; i < kKeyPanels; ++i) state.panels[i - 1] = state.panels[i];
-            state.panels[kKeyPanels - 1] = panel;
-        }
-    }
 };
 
 template <Direction kDirection>
-class Sweep {
+class Scanner {
 public:
-    __device__ Sweep(const Params& params, const Task& task)
+    __device__ Scanner(const Params& params, const Task& task)
         : params_(params),
           task_(task),
           span_(params.problem.sequences.span(task.sequence)),
@@ -101,20 +67,23 @@ public:
         for (int step = 0; step < chunks_; ++step) {
             const auto turn_over = [&](int done) {
                 if (done >= 0) store_results(shared, done);
+                if constexpr (kWgmma) __syncthreads();
                 if (step + 1 < chunks_) request(shared, step + 1, next_overshoots);
                 next_overshoots = overshoots(step + 2);
             };
             ptx::cp_async_wait<0>();
+            shared.loaded[step % kStages].wait(step / kStages);
             publish_panels();
             if constexpr (kStages > 1) turn_over(step - 1);
-            advance(shared.stages[step % kStages], shared.factors[step % kStages], state, step);
+            advance(shared, state, step);
             if constexpr (kStages == 1) {
-                __syncthreads();
+                publish_panels();
                 turn_over(step);
             }
         }
         __syncthreads();
         if constexpr (kStages > 1) store_results(shared, chunks_ - 1);
+        if constexpr (kWgmma) finish_stores();
     }
 
 private:
@@ -137,27 +106,21 @@ private:
         const Chunk chunk = chunk_at(step);
         const i64 place = place_at(step);
         const Record& record = params_.records[place];
-        const auto request_keys = [&](Panel* panels, const Tensor<4>& tensor, Decayed kind) {
-            const Rows rows(tensor, chunk, u32(task_.head) / u32(problem.group), problem.key_dim);
-#pragma unroll
-            for (int panel = 0; panel < kKeyPanels; ++panel) {
-                if constexpr (kPerChannel) {
-                    decayed_panels(params_, place, kind)[panel].request(panels[panel],
-                                                                        panel < panels_of(problem.key_dim));
-                } else {
-                    rows.request(panels[panel], panel);
-                }
-            }
-        };
-        request_keys(stage.read_keys(), problem.k, kReadKeys);
-        if constexpr (kPerChannel) request_keys(stage.carried_keys(), problem.k, kCarriedKeys);
-        if constexpr (kReversed) {
-            request_keys(stage.q, problem.q, kReadQueries);
-            record.a.request(stage.a);
+        Batch batch(params_, shared.loaded[step % kStages]);
+        if constexpr (kPerChannel) {
+            const auto add = [&](Panel* panels, Decayed kind) {
+                batch.add<kKeyPanels>(panels, decayed_panels(params_, place, kind), panels_of(problem.key_dim));
+            };
+            add(stage.read_keys(), kReadKeys);
+            add(stage.carried_keys(), kCarriedKeys);
+            if constexpr (kReversed) add(stage.q, kReadQueries);
+        } else {
+            const int key_head = u32(task_.head) / u32(problem.group);
+            batch.add<Source::kK, kKeyPanels>(stage.read_keys(), chunk, key_head, 0);
+            if constexpr (kReversed) batch.add<Source::kQ, kKeyPanels>(stage.q, chunk, key_head, 0);
         }
-        const Rows values(scan().values, chunk, task_.head, problem.value_dim);
-#pragma unroll
-        for (int group = 0; group < kGroups; ++group) values.request(stage.values[group], task_.first_panel + group);
+        batch.add<kReversed ? Source::kDOut : Source::kV, kGroups>(stage.values, chunk, task_.head, task_.first_panel);
+        if constexpr (kReversed) record.a.request(stage.a);
         if (params_.delta_rule()) record.t.request(stage.t);
         if (overshoots) record.t_low.request(stage.t_low);
         StageFactors& factors = shared.factors[step % kStages];
@@ -165,7 +128,7 @@ private:
         if (kPerChannel && 4 * threadIdx.x < kPanelColumns * panels_of(problem.key_dim)) {
             request_struct(factors.channels, &record.channel_decay);
         }
-        ptx::cp_async_commit();
+        batch.close();
     }
 
     __device__ void store_results(Shared& shared, int step) const {
@@ -177,11 +140,34 @@ private:
         }
     }
 
-    // Keeps the state for `gradients.cu`, and adds its product with the keys to `sums`. Then it decays.
-    __device__ void read_state(State& state, PanelSums& sums, Panel* keys, const StageFactors& factors,
-                               int step) const {
-        const bool exists = task_.own_panel() < panels_of(params_.problem.value_dim);
-        PackedPanel* kept = state_panels(params_, kDirection, place_at(step), task_.own_panel());
+    // Stores panels of the state from `first` on, for the kernel that finds the gradients.
+    template <bool kInBulk>
+    __device__ void keep(Outbox<kInBulk>& outbox, const PanelOperand* rounded, int first, int step) const {
+        if (task_.own_panel() >= panels_of(params_.problem.value_dim)) return;
+        KeptPanel* kept = state_panels(params_, kDirection, place_at(step), task_.own_panel()) + first;
+        const auto for_each_panel = [&](auto use) {
+#pragma unroll
+            for (int i = 0; i < kPanelsAtOnce; ++i) {
+                if (first + i < panels_of(params_.problem.key_dim)) use(i);
+            }
+        };
+        if constexpr (kInBulk) {
+            Panel* staged = outbox.kept[group_index()];
+            finish_stores();
+            for_each_panel([&](int i) { rounded[i].store<Major::kInner>(staged[i]); });
+            start_stores([&] { for_each_panel([&](int i) { kept[i].store_row(staged[i], warp_in_group()); }); });
+        } else {
+            for_each_panel([&](int i) {
+#pragma unroll
+                for (int block = 0; block < kPanelBlocks; ++block) {
+                    kept[i].blocks[warp_in_group()][block].store(rounded[i].blocks[block]);
+                }
+            });
+        }
+    }
+
+    // Keeps the state, and adds its product with the keys to `sums`.
+    __device__ void read_state(Shared& shared, State& state, PanelSums& sums, Panel* keys, int step) const {
 #pragma unroll
         for (int first = 0; first < kKeyPanels; first += kPanelsAtOnce) {
             PanelOperand rounded[kPanelsAtOnce];
@@ -191,43 +177,20 @@ private:
 #pragma unroll
             for (int i = 0; i < kPanelsAtOnce; ++i) sums.add<Major::kInner>(rounded[i], keys[first + i]);
             commit_products();
-#pragma unroll
-            for (int i = 0; i < kPanelsAtOnce; ++i) {
-                if (!exists || first + i >= panels_of(params_.problem.key_dim)) break;
-#pragma unroll
-                for (int block = 0; block < kPanelBlocks; ++block) {
-                    kept[first + i].blocks[warp_in_group()][block].store(rounded[i].blocks[block]);
-                }
-            }
+            keep<kWgmma>(shared, rounded, first, step);
             finish_products(sums);
         }
-        state.decay(factors);
     }
 
-    // Multiplies by T, whose diagonal of ones is the sum that is already there, unrounded.
-    __device__ void solve(PanelSums& sums, Stage& stage, bool overshoots) const {
-        const PanelOperand high = sums.rounded();
-        if (overshoots) {
-            // Errors hardly fade now, so add the low parts of both operands.
-            const auto low =
-                PanelOperand::of([&](int block, int i) { return sums(block, i) - high.blocks[block].at(i); });
-            begin_products(sums);
-            sums.add<kSolved>(low, stage.t);
-            sums.add<kSolved>(high, stage.t_low);
-            commit_products();
-            finish_products(sums);
-        }
-        begin_products(sums);
-        sums.add<kSolved>(high, stage.t);
-        commit_products();
-        finish_products(sums);
-    }
-
-    __device__ void advance(Stage& stage, const StageFactors& all_factors, State& state, int step) const {
+    __device__ void advance(Shared& shared, State& state, int step) const {
+        Stage& stage = shared.stages[step % kStages];
+        const StageFactors& all_factors = shared.factors[step % kStages];
         const ScanFactors& factors = all_factors.tokens;
         Panel& own_values = stage.values[threadIdx.x / kWarpgroupSize];
         PanelSums sums;
-        read_state(state, sums, kReversed ? stage.carried_keys() : stage.read_keys(), all_factors, step);
+        read_state(shared, state, sums, kReversed ? stage.carried_keys() : stage.read_keys(), step);
+        state.decay(
+            [&](int block, int i) { return kPerChannel ? all_factors.channels.of_block(block)(i) : factors.decay; });
         const PanelOperand values = PanelOperand::load<Major::kOuter>(own_values);
         if constexpr (kReversed) {
             sums.for_each([&](float& sum, int block, int i) { sum *= factors.carry.of_block(block)(i); });
@@ -239,14 +202,10 @@ private:
             commit_products();
             finish_products(sums, state);
         } else {
-            sums.for_each([&](float& sum, int block, int i) {
-                sum = fmaf(sum, factors.k_read.of_block(block)(i), values.blocks[block].at(i));
-            });
+            add_values(sums, values, factors);
         }
-        if (params_.delta_rule()) solve(sums, stage, factors.overshoots);
-        const TokenFactors& weights = kReversed ? factors.k_read : factors.carry;
-        const auto written =
-            PanelOperand::of([&](int block, int i) { return sums(block, i) * weights.of_block(block)(i); });
+        if (params_.delta_rule()) solve<kSolved>(sums, stage.t, stage.t_low, factors.overshoots);
+        const PanelOperand written = weighted(sums, kReversed ? factors.k_read : factors.carry);
         begin_products(state);
         state.add(written, kReversed ? stage.read_keys() : stage.carried_keys());
         commit_products();
@@ -261,14 +220,16 @@ private:
     int chunks_;
 };
 
-// Copies never write what lies above the triangles' diagonals, nor the decay of channels that pad K.
-__device__ inline void clear(Shared& shared) {
+__device__ inline void set_up(Shared& shared) {
 #pragma unroll 1
     for (int stage = 0; stage < kStages; ++stage) {
-        Piece* pieces = reinterpret_cast<Piece*>(&shared.stages[stage].a);
-        for (u32 i = threadIdx.x; i < 3 * sizeof(Panel) / sizeof(Piece); i += kThreads) pieces[i] = {};
+        clear(shared.stages[stage].a);
+        clear(shared.stages[stage].t);
+        clear(shared.stages[stage].t_low);
+        // Copies never write the decay of channels that pad K.
         auto& channels = shared.factors[stage].channels;
         if (threadIdx.x < sizeof(channels) / sizeof(Piece)) reinterpret_cast<Piece*>(&channels)[threadIdx.x] = {};
+        if (threadIdx.x == 0) shared.loaded[stage].init();
     }
     __syncthreads();
 }
@@ -277,20 +238,19 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     attention_backward_scan(const __grid_constant__ Params params) {
     Shared& shared = ptx::shared_memory<Shared>();
     const Problem& problem = params.problem;
+    const u32 runs = ceil_div<u32>(panels_of(problem.value_dim), kGroups), heads = problem.value_heads;
+    const u32 tasks = u32(problem.sequences.count) * heads * runs;
     // The reverse scan is the longer one, so it goes first.
-    const u32 tasks = gridDim.x / 2, runs = ceil_div<u32>(panels_of(problem.value_dim), kGroups);
     const Direction direction = blockIdx.x < tasks ? kReverse : kForward;
-    const u32 index = blockIdx.x % tasks, pair = index / runs, heads = problem.value_heads;
+    const u32 index = blockIdx.x % tasks, pair = index / runs;
     const Task task = {pair / heads, int(pair % heads), int(index % runs) * kGroups};
     State state;
-    clear(shared);
-    task.for_each(problem, params.scans[direction].first_state, state,
-                  [](float& value, auto* element) { value = ptx::to_float(*element); });
+    set_up(shared);
+    state.load(problem, params.scans[direction].first_state, task.sequence, task.head, task.own_panel());
     if (direction == kReverse) {
-        Sweep<kReverse>(params, task).run(shared, state);
+        Scanner<kReverse>(params, task).run(shared, state);
     } else {
-        Sweep<kForward>(params, task).run(shared, state);
+        Scanner<kForward>(params, task).run(shared, state);
     }
-    task.for_each(problem, params.scans[direction].last_state, state,
-                  [](float value, auto* element) { store_rounded(element, value); });
+    state.store(problem, params.scans[direction].last_state, task.sequence, task.head, task.own_panel());
 }

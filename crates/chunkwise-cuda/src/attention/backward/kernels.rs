@@ -9,12 +9,15 @@ use super::params::{
 use crate::{Arch, Facts, Kernel, Launch};
 
 pub(super) const TUNED_NAME: &str = "attention_backward";
+pub(super) const SWEEP_NAME: &str = "attention_backward_sweep";
 pub(super) const PLAIN_NAME: &str = "attention_backward_plain";
 /// The channels of one task of `gradients.cu`.
 pub(super) const SLICE_CHANNELS: usize = 2 * PANEL_COLUMNS;
 /// The value columns that a plain kernel's warp has at a time.
 pub(super) const PLAIN_COLUMNS: usize = 8;
 const WARPGROUP: usize = 128;
+/// The most blocks in a cluster of `sweep.cu`.
+const SWEEP_HEADS: usize = 4;
 
 /// A kernel, and the size of its blocks.
 pub(super) struct Step {
@@ -81,10 +84,10 @@ struct ScanShape {
 }
 
 impl ScanShape {
-    fn shared_bytes(self, per_channel: bool, key_panels: usize) -> usize {
-        let panels = (2 + usize::from(per_channel)) * key_panels + self.warpgroups + 3;
-        let factors = 1024 * (1 + usize::from(per_channel));
-        self.stages * (panels * PANEL_BYTES + factors)
+    fn shared_bytes(self, per_channel: bool, key_panels: usize, wgmma: bool) -> usize {
+        let stage = (2 + usize::from(per_channel)) * key_panels + self.warpgroups + 3;
+        let outbox = if wgmma { 4 / key_panels * self.warpgroups } else { 0 };
+        (self.stages * stage + outbox) * PANEL_BYTES + (3 << 10)
     }
 }
 
@@ -102,12 +105,13 @@ impl Tuned {
     fn fitting(per_channel: bool, key_panels: usize, wgmma: bool, room: usize) -> Option<Self> {
         let shapes = [(2, 2), (2, 1), (1, 1)].into_iter();
         let mut shapes = shapes.map(|(warpgroups, stages)| ScanShape { warpgroups, stages });
-        let scan = shapes.find(|shape| shape.shared_bytes(per_channel, key_panels) <= room)?;
+        let scan =
+            shapes.find(|shape| shape.shared_bytes(per_channel, key_panels, wgmma) <= room)?;
         Some(Self { per_channel, wgmma, room, key_panels, scan })
     }
 
     fn step(&self, kernel: Kernel, warpgroups: usize, shared_bytes: usize) -> Step {
-        let kernel = kernel.flag("kPerChannel", self.per_channel);
+        let kernel = kernel.flag("kPerChannel", self.per_channel).flag("kWgmma", self.wgmma);
         let kernel = kernel.int("kRecordBytes", RECORD_BYTES).int("kSharedBytes", shared_bytes);
         Step::new(kernel, warpgroups * WARPGROUP, shared_bytes)
     }
@@ -133,10 +137,9 @@ impl Tuned {
 
     pub fn scan(&self) -> Step {
         let kernel = Kernel::new::<Params>("attention_backward_scan", "attention/backward/scan.cu")
-            .flag("kWgmma", self.wgmma)
             .int("kKeyPanels", self.key_panels)
             .int("kStages", self.scan.stages);
-        let shared_bytes = self.scan.shared_bytes(self.per_channel, self.key_panels);
+        let shared_bytes = self.scan.shared_bytes(self.per_channel, self.key_panels, self.wgmma);
         self.step(kernel, self.scan.warpgroups, shared_bytes)
     }
 
@@ -147,15 +150,40 @@ impl Tuned {
 
     pub fn gradients(&self) -> Step {
         let (stage, keys) = (7, if self.per_channel { 10 } else { 6 });
-        let bytes = |panels: usize| panels * PANEL_BYTES + (2 << 10);
+        let bytes = |panels: usize| panels * PANEL_BYTES + (3 << 10);
         let (stages, shared_bytes) = match bytes(2 * stage + keys) {
             both if both <= self.room => (2, both),
             _ => (1, bytes(stage.max(keys))),
         };
         let kernel = Kernel::new::<Params>(TUNED_NAME, "attention/backward/gradients.cu")
-            .flag("kWgmma", self.wgmma)
             .int("kStages", stages);
         self.step(kernel, 2, shared_bytes)
+    }
+
+    pub fn uses_tma(&self) -> bool {
+        self.wgmma
+    }
+
+    /// Whether `sweep.cu` can stand in for the forward scan and `gradients.cu`, and is the faster.
+    pub fn prefers_sweep(&self, inputs: &AttentionInputs, facts: Facts) -> bool {
+        let has_two_panels = |columns: usize| columns.div_ceil(PANEL_COLUMNS) == 2;
+        // It ends with its longest sequence. Packed ones have lengths that only the GPU knows.
+        let unevenness = if inputs.sequences.offsets.is_some() { 3 } else { 1 };
+        let blocks = inputs.sequences.count * inputs.value_heads;
+        self.wgmma
+            && !self.per_channel
+            && has_two_panels(inputs.key_dim)
+            && has_two_panels(inputs.value_dim)
+            && inputs.value_heads <= SWEEP_HEADS * inputs.key_heads
+            && !inputs.batch_invariant
+            && 2 * blocks >= unevenness * facts.multiprocessors as usize
+    }
+
+    pub fn sweep(&self) -> Step {
+        let kernel = Kernel::new::<Params>(SWEEP_NAME, "attention/backward/sweep.cu")
+            .int("kKeyPanels", self.key_panels)
+            .int("kMostHeads", SWEEP_HEADS);
+        self.step(kernel, 2, self.room)
     }
 }
 
@@ -165,6 +193,7 @@ pub(crate) fn catalogue(arch: Arch) -> impl Iterator<Item = Kernel> {
     for per_channel in [false, true] {
         let [narrow, wide] = [2, 4].map(|panels| Tuned::fitting(per_channel, panels, wgmma, room));
         steps.extend(narrow.iter().flat_map(|tuned| [tuned.prepare(), tuned.gradients()]));
+        steps.extend(narrow.iter().filter(|_| wgmma && !per_channel).map(Tuned::sweep));
         steps.extend(narrow.iter().chain(&wide).map(Tuned::scan));
     }
     steps.into_iter().map(|step| step.kernel)

@@ -81,7 +81,7 @@ fn narrowed(
     Ok(problem)
 }
 
-/// Runs of heads that use the same scratch memory in turn. No bit depends on how they are cut.
+/// Runs of heads that use the same scratch memory in turn.
 struct Passes<'g> {
     cuda: Cuda<'g>,
     passes: Vec<Pass>,

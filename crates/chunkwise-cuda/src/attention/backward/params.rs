@@ -1,5 +1,6 @@
 //! The twins of the parameters in `kernels/attention/backward/`.
 
+use crate::TensorMap;
 use crate::attention::params::ProblemParam;
 use crate::params::TensorParam;
 
@@ -22,10 +23,11 @@ pub(super) struct ScanParam {
 
 #[repr(C)]
 pub(super) struct Params {
+    /// Of q, k, a decay per channel, v, do, W and dv.
+    pub maps: [TensorMap; 7],
     pub problem: ProblemParam,
     pub scans: [ScanParam; 2],
-    pub d_q: TensorParam<4>,
-    pub d_k: TensorParam<4>,
+    pub d_keys: [TensorParam<4>; 2],
     pub d_channels: TensorParam<4>,
     pub records: *mut u8,
     pub decayed: *mut u8,
@@ -36,6 +38,7 @@ pub(super) struct Params {
     pub heads_per_task: i32,
     pub per_channel: bool,
     pub projects: bool,
+    pub mapped: bool,
 }
 
 #[repr(C)]

@@ -3,16 +3,19 @@
 use chunkwise_core::attention::AttentionBackwardProblem;
 use chunkwise_core::{DType, Error, Report, Result, ScratchLayout, Strided};
 
-use super::kernels::{PLAIN_COLUMNS, PLAIN_NAME, SLICE_CHANNELS, Step, TUNED_NAME, Tuned};
+use super::kernels::{
+    PLAIN_COLUMNS, PLAIN_NAME, SLICE_CHANNELS, SWEEP_NAME, Step, TUNED_NAME, Tuned,
+};
 use super::params::{
     CHUNK_LEN, FinishParams, KeysParams, PANEL_BYTES, PANEL_COLUMNS, Params, RECORD_BYTES,
     SHARE_BYTES, ScanParam,
 };
 use super::sums::Sums;
 use crate::attention::params::ProblemParam;
+use crate::attention::rows::{is_mappable, map_chunks};
 use crate::copy::{AlignedCopy, AlignedTensor, Source, copy};
 use crate::params::TensorParam;
-use crate::{Cuda, Facts};
+use crate::{Cuda, Facts, Launch, TensorMap};
 
 /// Kernels number their tasks in 32 bits, with up to four to a chunk or a sequence of a head.
 const MAX_CHUNKS: usize = 1 << 28;
@@ -39,6 +42,8 @@ struct Arrays {
 pub(super) struct Pass {
     problem: AttentionBackwardProblem,
     tuned: Option<Tuned>,
+    /// Whether `sweep.cu` stands in for the forward scan and `gradients.cu`.
+    sweeps: bool,
     multiprocessors: usize,
     per_channel: bool,
     /// The places for chunks, of which packed sequences may leave some empty.
@@ -47,7 +52,7 @@ pub(super) struct Pass {
     /// q, k, v and the output's gradient.
     sources: [Source; 4],
     channel_decay: Option<Source>,
-    /// W, with the delta rule.
+    /// W, where a scan keeps it.
     written: Option<AlignedTensor>,
     /// These stand in for gradients that the kernels cannot write in place.
     d_v: Option<AlignedTensor>,
@@ -100,7 +105,6 @@ impl Pass {
         };
         let unfit =
             |tensor: Option<Strided>, dtype| tensor.is_some_and(|x| !is_writable(&x, dtype));
-        let written = inputs.beta.map(|_| rows(value_dim, kept_type));
         let d_v = gradients.v.is_none() || unfit(gradients.v, kept_type);
         let d_v = d_v.then(|| rows(value_dim, kept_type));
         let d_channels = is_tuned && per_channel && unfit(gradients.log_decay, decay_type);
@@ -111,6 +115,8 @@ impl Pass {
             && !unfit(gradients.q, kept_type)
             && !unfit(gradients.k, kept_type);
         let d_keys = (!finishes_keys).then(|| [(); 2].map(|()| rows(key_dim, kept_type)));
+        let sweeps = finishes_keys && tuned.is_some_and(|x| x.prefers_sweep(inputs, facts));
+        let written = inputs.beta.filter(|_| !sweeps).map(|_| rows(value_dim, kept_type));
 
         let [key_panels, value_panels] = [key_dim, value_dim].map(|x| x.div_ceil(PANEL_COLUMNS));
         let (shares_per_head, state_bytes) = if is_tuned {
@@ -121,7 +127,7 @@ impl Pass {
         };
         let mut array = |bytes: usize| scratch.reserve(slots * inputs.value_heads * bytes);
         let arrays = Arrays {
-            states: [array(state_bytes), array(state_bytes)],
+            states: [array(if sweeps { 0 } else { state_bytes }), array(state_bytes)],
             records: array(if is_tuned { RECORD_BYTES } else { 0 }),
             decayed: array(if is_tuned && per_channel { 3 * key_panels * PANEL_BYTES } else { 0 }),
             shares: array(shares_per_head * SHARE_BYTES),
@@ -129,6 +135,7 @@ impl Pass {
         Ok(Self {
             problem,
             tuned,
+            sweeps,
             multiprocessors: facts.multiprocessors as usize,
             per_channel,
             slots,
@@ -147,7 +154,8 @@ impl Pass {
 
     pub fn report(&self) -> Report {
         let tuned = self.tuned.is_some();
-        let mut report = Report::new(if tuned { TUNED_NAME } else { PLAIN_NAME }, tuned);
+        let tuned_name = if self.sweeps { SWEEP_NAME } else { TUNED_NAME };
+        let mut report = Report::new(if tuned { tuned_name } else { PLAIN_NAME }, tuned);
         let sources = self.sources.iter().chain(&self.channel_decay);
         let named = ["q", "k", "v", "d_out", "log_decay"].into_iter().zip(sources);
         report.copied.extend(named.filter(|x| x.1.is_copied()).map(|x| x.0));
@@ -160,7 +168,11 @@ impl Pass {
 
     fn scan_tasks(&self, columns: usize) -> usize {
         let inputs = &self.problem.inputs.forward;
-        2 * inputs.sequences.count * inputs.value_heads * inputs.value_dim.div_ceil(columns)
+        let directions = if self.sweeps { 1 } else { 2 };
+        directions
+            * inputs.sequences.count
+            * inputs.value_heads
+            * inputs.value_dim.div_ceil(columns)
     }
 
     pub fn scan_blocks(&self) -> usize {
@@ -186,31 +198,51 @@ impl Pass {
             *tensor = unsafe { source.get(cuda, scratch)? };
         }
         let place = |stand_in: Option<&AlignedTensor>, tensor: Option<Strided>| -> Result<_> {
-            let stand_in = stand_in.map(|x| x.at(scratch)).transpose()?;
-            Ok(TensorParam::new(&stand_in.or(tensor)))
+            Ok(stand_in.map(|x| x.at(scratch)).transpose()?.or(tensor))
         };
         let d_keys = |index: usize| self.d_keys.as_ref().map(|both| &both[index]);
+        let d_keys = [place(d_keys(0), gradients.q)?, place(d_keys(1), gradients.k)?];
+        let written = place(self.written.as_ref(), Some(forward.v))?;
+        let d_v = place(self.d_v.as_ref(), gradients.v)?;
+        let gate = forward.decay.filter(|_| self.per_channel).map(|decay| decay.values);
+        let read = [
+            Some(forward.q),
+            Some(forward.k),
+            gate,
+            Some(forward.v),
+            Some(inputs.d_out),
+            written,
+            d_v,
+        ];
+        let mapped =
+            self.tuned.is_some_and(|x| x.uses_tma()) && read.iter().flatten().all(is_mappable);
+        let mut maps = [TensorMap([0; 16]); 7];
+        for (map, tensor) in maps.iter_mut().zip(&read) {
+            if let Some(tensor) = tensor.as_ref().filter(|_| mapped) {
+                *map = map_chunks(cuda, tensor)?;
+            }
+        }
         let forward_scan = ScanParam {
             first_state: TensorParam::new(&forward.states.source),
             last_state: TensorParam::new(None),
             values: TensorParam::new(&forward.v),
-            results: place(self.written.as_ref(), Some(forward.v))?,
+            results: TensorParam::new(&written),
             states: scratch.wrapping_add(self.arrays.states[0]),
         };
         let reverse_scan = ScanParam {
             first_state: TensorParam::new(&inputs.d_final_state),
             last_state: TensorParam::new(&gradients.state),
             values: TensorParam::new(&inputs.d_out),
-            results: place(self.d_v.as_ref(), gradients.v)?,
+            results: TensorParam::new(&d_v),
             states: scratch.wrapping_add(self.arrays.states[1]),
         };
         let d_channels = gradients.log_decay.filter(|_| self.per_channel);
         Ok(Params {
+            maps,
             problem: ProblemParam::new(forward, None),
             scans: [forward_scan, reverse_scan],
-            d_q: place(d_keys(0), gradients.q)?,
-            d_k: place(d_keys(1), gradients.k)?,
-            d_channels: place(self.d_channels.as_ref(), d_channels)?,
+            d_keys: d_keys.each_ref().map(TensorParam::new),
+            d_channels: TensorParam::new(&place(self.d_channels.as_ref(), d_channels)?),
             records: scratch.wrapping_add(self.arrays.records),
             decayed: scratch.wrapping_add(self.arrays.decayed),
             shares: scratch.wrapping_add(self.arrays.shares),
@@ -220,6 +252,7 @@ impl Pass {
             heads_per_task: self.heads_per_task() as i32,
             per_channel: self.per_channel,
             projects: self.d_keys.is_none() && forward.norm_eps.is_some(),
+            mapped,
         })
     }
 
@@ -238,10 +271,16 @@ impl Pass {
             queue(&scan, scan.on_warps(self.scan_tasks(PLAIN_COLUMNS)))?;
             return queue(&gradients, gradients.on_warps(chunks * self.shares_per_head));
         };
-        let (prepare, scan, gradients) = (tuned.prepare(), tuned.scan(), tuned.gradients());
-        let tasks = chunks / self.heads_per_task() * inputs.key_dim.div_ceil(SLICE_CHANNELS);
+        let (prepare, scan) = (tuned.prepare(), tuned.scan());
         queue(&prepare, prepare.on_blocks(tuned.prepare_blocks(inputs, self.slots)))?;
         queue(&scan, scan.on_blocks(self.scan_blocks()))?;
+        if self.sweeps {
+            let (sweep, cluster) = (tuned.sweep(), self.heads_per_task() as u32);
+            let launch = sweep.on_blocks(inputs.sequences.count * inputs.value_heads);
+            return queue(&sweep, Launch { cluster, ..launch });
+        }
+        let gradients = tuned.gradients();
+        let tasks = chunks / self.heads_per_task() * inputs.key_dim.div_ceil(SLICE_CHANNELS);
         queue(&gradients, gradients.on_blocks(tasks.min(self.multiprocessors)))
     }
 

@@ -1,3 +1,4 @@
+#include "ptx/cluster.cuh"
 #include "ptx/cp_async.cuh"
 #include "ptx/global.cuh"
 
@@ -70,4 +71,35 @@ extern "C" __global__ void box_store(const __grid_constant__ Params params) {
     }
     __syncthreads();
     for (int i = threadIdx.x; i < len; i += blockDim.x) shared.elements[i] = 0;
+}
+
+// In a cluster of two. Each block loads 32 pieces of buffer 0, and sends them to the other in reverse order, which
+// stores them in buffer 1.
+struct Relay {
+    Vector<u32, 4> own[32], other[32];
+    ptx::Mbarrier loaded, received;
+};
+
+extern "C" __global__ void relay(const __grid_constant__ Params params) {
+    Relay& shared = ptx::shared_memory<Relay>();
+    const u32 lane = threadIdx.x, rank = ptx::cluster_rank(), bytes = sizeof(shared.own);
+    if (lane == 0) {
+        ptx::mbarrier_init(shared.loaded, 1);
+        ptx::mbarrier_init(shared.received, 1);
+        ptx::mbarrier_init_fence();
+        ptx::bulk_load(shared.own, params.buffer<u8>(0) + rank * bytes, bytes, shared.loaded);
+        ptx::mbarrier_arrive_expecting(shared.loaded, bytes);
+        ptx::mbarrier_arrive_expecting(shared.received, bytes);
+    }
+    __syncwarp();
+    ptx::cluster_arrive();
+    ptx::cluster_wait();
+    ptx::mbarrier_wait(shared.loaded, 0);
+    ptx::cluster_send(shared.other[31 - lane], shared.own[lane], shared.received, rank ^ 1);
+    ptx::mbarrier_wait(shared.received, 0);
+    if (lane > 0) return;
+    ptx::async_proxy_fence();
+    ptx::bulk_store(params.buffer<u8>(1) + rank * bytes, shared.other, bytes);
+    ptx::tma_store_commit();
+    ptx::tma_store_wait<0>();
 }
