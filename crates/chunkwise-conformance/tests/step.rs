@@ -276,6 +276,11 @@ fn every_option_the_other_way(target: &Target) {
     case.check_fused(target);
 }
 
+fn one_block_needs_no_cluster(target: &Target) {
+    Case { heads: [2, 2], dims: [8; 2], ..Case::new(5, &[1, 2], &[1, 2], None) }
+        .check_fused(target);
+}
+
 fn the_largest_clusters(target: &Target) {
     if target.facts().is_none_or(|x| x.arch == Arch::HOPPER && x.multiprocessors >= 100) {
         for heads in [[2, 6], [2, 8]] {
@@ -307,6 +312,7 @@ on_every_target!(
     resumed_fresh_padding_and_read_only_rows,
     a_slot_for_each_draft_token,
     every_option_the_other_way,
+    one_block_needs_no_cluster,
     the_largest_clusters,
     what_one_launch_cannot_take_runs_in_stages,
     slots_out_of_range_are_null,

@@ -26,6 +26,7 @@ __device__ inline u32 cluster_address(const void* place, u32 rank) {
 }
 
 // Stores a value in block `rank`, and counts its 8 bytes on that block's `barrier`.
+// It is an illegal instruction in a plain launch.
 __device__ inline void cluster_send(u64& place, u64 value, Mbarrier& barrier, u32 rank) {
     asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b64 [%0], %1, [%2];" ::"r"(
                      cluster_address(&place, rank)),

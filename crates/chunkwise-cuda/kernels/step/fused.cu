@@ -84,15 +84,19 @@ __device__ inline void open_exchange(const Params& p, Shared& shared) {
 
 __device__ inline void send_squares(const Params& p, const Place& at, Shared& shared) {
     __syncthreads();
-    ptx::cluster_wait();
+    if constexpr (kBlocks > 1) ptx::cluster_wait();
 #pragma unroll 1
     for (u32 t = at.warp; t < p.tokens; t += kWarps) {
         const float output = at.has_column ? shared.outputs[t][at.lane] : 0.0f;
         float sum = output * output;
 #pragma unroll
         for (int step = 1; step < kWarpSize; step *= 2) sum += __shfl_xor_sync(kFullWarp, sum, step);
-        if (at.lane < kBlocks)
+        if constexpr (kBlocks == 1) {
+            if (at.lane == 0) shared.squares[t][0] = __float_as_uint(sum);
+            __syncwarp();
+        } else if (at.lane < kBlocks) {
             ptx::cluster_send(shared.squares[t][at.rank], __float_as_uint(sum), shared.received, at.lane);
+        }
     }
 }
 
@@ -123,7 +127,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm) step_fused(
         if (mixes_values) use(v);
     };
     Slice slice(recurrence, shared.slice, at.head, at.first_column);
-    open_exchange(p, shared);
+    if constexpr (kBlocks > 1) open_exchange(p, shared);
     if (p.prefetches) {
         const u32 slot = recurrence.tables.likely_start(at.sequence),
                   conv_slot = p.conv.tables.likely_start(at.sequence);
@@ -163,7 +167,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm) step_fused(
 
     send_squares(p, at, shared);
     if (mixes_values) v.store(conv_slots, at.has_column);
-    ptx::mbarrier_wait(shared.received, 0);
+    if constexpr (kBlocks > 1) ptx::mbarrier_wait(shared.received, 0);
     write_outputs(p, at, shared);
     if (at.rank == 0) q.store(conv_slots, at.has_channel);
     if (at.rank == kBlocks - 1) k.store(conv_slots, at.has_channel);

@@ -139,6 +139,7 @@ impl Cluster {
         barrier: usize,
         rank: u32,
     ) -> Outcome {
+        ensure!(self.blocks.len() > 1, "cluster_send is an illegal instruction without a cluster");
         let bytes = bytes as usize;
         // SAFETY: the twins pass the address and the size of their own argument.
         let value = unsafe { slice::from_raw_parts(with_exposed_provenance(value), bytes) };
