@@ -28,8 +28,10 @@ def check(arguments, plain=None):
     o, final = chunkwise.linear_attention(**arguments, return_state=True)
     want_o, want_final = reference.attention(**(plain or arguments))
     assert (o.dtype, final.dtype) == (arguments["v"].dtype, torch.float32)
-    assert_near(o, want_o)
-    assert_near(final, want_final, TOLERANCE[o.dtype])
+    # On tensor cores f16 operands are rounded to bf16, so that a state may exceed f16's range.
+    tolerance = 5e-3 if o.dtype == torch.float16 else TOLERANCE[o.dtype]
+    assert_near(o, want_o, tolerance)
+    assert_near(final, want_final, tolerance)
 
 
 def unit_vectors(tokens, dtype=torch.float32):

@@ -1,5 +1,7 @@
 """Patched models against stock ones: the real layer code, with small random weights."""
 
+import inspect
+
 import pytest
 import torch
 import transformers
@@ -97,7 +99,8 @@ def test_prefill_and_decode_match_the_stock_model(device, name, gradients):
 @pytest.mark.parametrize("kind", ["ids", "offsets", "both"])
 @torch.no_grad()
 def test_packed_documents_match_separate_ones(device, name, kind):
-    if (name, kind, transformers.__version__[:4]) == ("lfm2", "offsets", "5.17"):
+    drops_offsets = 'seq_idx=kwargs.get("seq_idx")' in inspect.getsource(modeling_lfm2)
+    if (name, kind) == ("lfm2", "offsets") and drops_offsets:
         pytest.skip("this release's LFM2 does not hand the offsets on")
     model, ids, lengths = small_model(name), random_ids(1, 80), [9, 1, 70]
     want = torch.cat([model(document).logits for document in ids.split(lengths, 1)], 1)
