@@ -50,7 +50,7 @@ jobs:
       matrix:
         include:
           - { python: "3.10", torch: "torch==2.10.0" }
-          - { python: "3.13", torch: "torch" }
+          - { python: "3.14", torch: "torch" }
     steps:
       - uses: actions/checkout@v5
       - uses: actions/setup-python@v6
