@@ -118,6 +118,11 @@ impl Target {
         matches!(self.kind, Kind::Cpu(..))
     }
 
+    /// Whether it is the CPU at a level that comes with bf16 dot products.
+    pub fn has_bf16_dots(&self) -> bool {
+        matches!(self.kind, Kind::Cpu(level, _) if chunkwise_cpu::has_bf16_dots(level))
+    }
+
     /// Whether it is an emulation, for which cases should stay small.
     pub fn is_emulated(&self) -> bool {
         matches!(self.kind, Kind::Emulated(..))

@@ -196,6 +196,15 @@ fn each_tensor_has_its_own_type(target: &Target) {
 }
 
 fn long_sums_keep_their_precision(target: &Target) {
+    if target.is_cpu() {
+        // Several spans of pairs, read in place or copied, and the last with half a pair.
+        for (tokens, inner) in [(3, 4128), (3, 4099), (11, 4099)] {
+            let case =
+                Case { types: (BF16, BF16, None, F32), ..Case::new(F32, tokens, inner, 1, 8) };
+            let kernel = case.check(target).kernel;
+            assert_eq!(kernel == "projection_dots_bf16", target.has_bf16_dots(), "{kernel}");
+        }
+    }
     for tokens in [2, 65] {
         Case::new(F32, tokens, if target.is_emulated() { 1100 } else { 30_000 }, 1, 8)
             .check(target);

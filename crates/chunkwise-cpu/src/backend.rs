@@ -3,6 +3,8 @@
 use chunkwise_core::Executor;
 use fearless_simd::Level;
 
+use crate::arithmetic::Pairs;
+
 /// The CPU back end: the caller's threads, and a SIMD level that the processor has.
 #[derive(Clone, Copy)]
 pub struct Cpu<'e> {
@@ -33,6 +35,11 @@ pub fn levels() -> Vec<Level> {
         return levels.into_iter().flatten().collect();
     }
     vec![best]
+}
+
+/// Whether kernels at this level multiply bf16 by the processor's dot products.
+pub fn has_bf16_dots(level: Level) -> bool {
+    Pairs::detect(level).is_some()
 }
 
 /// What people call an instruction set.

@@ -1,6 +1,7 @@
 //! chunkwise's CPU back end. Users name the `chunkwise` crate; this one makes no promise of
 //! stability.
 
+mod arithmetic;
 mod attention;
 mod backend;
 mod conv;
@@ -16,5 +17,5 @@ mod tasks;
 mod threads;
 mod transpose;
 
-pub use backend::{Cpu, level_name, levels};
+pub use backend::{Cpu, has_bf16_dots, level_name, levels};
 pub use threads::DefaultThreads;

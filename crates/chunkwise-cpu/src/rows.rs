@@ -46,6 +46,22 @@ impl Row {
         (self.dtype == DType::F32 && self.stride == 1).then_some(self.data.cast())
     }
 
+    /// Its address, if it is dense and its elements fall into aligned words of 32 bits.
+    #[inline(always)]
+    pub fn as_words(self) -> Option<*const f32> {
+        Some(self.data.cast_const().cast::<f32>()).filter(|x| self.stride == 1 && x.is_aligned())
+    }
+
+    /// Copies its first elements into `halves`, unconverted.
+    ///
+    /// # Safety
+    /// As for [`Row::load`], and the elements have 16 bits.
+    #[inline(always)]
+    pub unsafe fn load_halves(self, halves: &mut [u16]) {
+        // SAFETY: the caller's contract.
+        unsafe { self.gather(halves, |bits: u16| bits) }
+    }
+
     /// Its first `buffer.len()` elements: in place if they are dense f32, or else in `buffer`.
     ///
     /// # Safety
@@ -117,7 +133,7 @@ impl Row {
     /// # Safety
     /// As for [`Row::load`], and the elements are `T`.
     #[inline(always)]
-    unsafe fn gather<T: Copy>(self, values: &mut [f32], widen: impl Fn(T) -> f32) {
+    unsafe fn gather<T: Copy, U>(self, values: &mut [U], widen: impl Fn(T) -> U) {
         let data = self.data.cast::<T>();
         if self.stride == 1 {
             // SAFETY: the caller's contract.

@@ -44,6 +44,7 @@ chunkwise_conformance::on_every_target!(
     decays_from_zero_to_minus_infinity,
     slow_decay_after_a_huge_one,
     repeated_keys,
+    bf16_on_the_cpu_rounds_only_for_a_bf16_output,
     a_state_beyond_f16,
     known_answers,
     a_nan_stays_in_its_sequence,

@@ -4,7 +4,7 @@ use chunkwise_conformance::{Array, Random, Target, Tolerance, assert_close};
 use chunkwise_core::DType::{BF16, F16, F32};
 
 use crate::case::Case;
-use crate::recipe::{Decay, Recipe};
+use crate::recipe::{DECAYS, Decay, Recipe};
 
 fn decaying() -> [Recipe; 5] {
     let recipe = Recipe { heads: [1, 1], ..Recipe::default() };
@@ -52,6 +52,23 @@ pub fn repeated_keys(target: &Target) {
                 if recipe.dtype == F32 { Tolerance::EXACT } else { Tolerance::REPEATED_KEY };
             case.check_within(target, wider);
         }
+    }
+}
+
+/// Where the CPU takes bf16 in pairs, an odd K or length leaves half a pair, and norms are undone.
+pub fn bf16_on_the_cpu_rounds_only_for_a_bf16_output(target: &Target) {
+    if !target.is_cpu() {
+        return;
+    }
+    for (decay, delta) in DECAYS.into_iter().flat_map(|decay| [(decay, false), (decay, true)]) {
+        let recipe = Recipe { tokens: 39, dims: [33, 40], decay, delta, ..Recipe::default() };
+        let mut case = Recipe { fused: true, ..recipe }.draw();
+        let rounding = case.check(target).report.kernel;
+        assert_eq!(rounding == "attention_chunked_bf16", target.has_bf16_dots(), "{rounding}");
+
+        case.out.dtype = F32;
+        let (actual, (expected, _)) = (case.run(target).out, case.reference().forward());
+        assert_close("an f32 output", &actual, &expected, Tolerance::attention(F32));
     }
 }
 

@@ -32,6 +32,8 @@ pub(super) const STRIDE: usize = MAX_HEAD_DIM + MOST_LANES;
 pub(super) struct Chunk {
     /// The queries, and from [`first_key`] on the keys: what reads the starting state.
     pub readers: [[f32; STRIDE]; 2 * CHUNK_LEN],
+    /// The factor that normalised each of the `readers`, or 1 where that cannot be undone.
+    pub norms: [f32; 2 * CHUNK_LEN],
     /// The keys, transposed: what writes the final state.
     pub writers: [[f32; CHUNK_LEN]; MAX_HEAD_DIM],
     /// The decay from the start to each token, unless `readers` include it.
@@ -115,8 +117,10 @@ impl Chunk {
     #[inline(always)]
     fn load_readers<S: Simd>(&mut self, simd: S, head: &Head<'_>, tokens: Range<usize>) {
         let (queries, keys) = self.readers.split_at_mut(first_key(tokens.len()));
-        for (token, (q, k)) in tokens.zip(queries.iter_mut().zip(keys)) {
-            head.load_query_and_key(simd, token, q, k);
+        let (query_norms, key_norms) = self.norms.split_at_mut(queries.len());
+        for (i, token) in tokens.enumerate() {
+            let norms = head.load_query_and_key(simd, token, &mut queries[i], &mut keys[i]);
+            [query_norms[i], key_norms[i]] = norms.map(|x| if x.is_normal() { x } else { 1.0 });
         }
     }
 
@@ -237,6 +241,6 @@ impl Chunk {
 
 /// The numbers of the tokens in the vector that starts at `first`.
 #[inline(always)]
-fn positions<S: Simd>(simd: S, first: usize) -> S::f32s {
+pub(super) fn positions<S: Simd>(simd: S, first: usize) -> S::f32s {
     S::f32s::from_fn(simd, |lane| lane as f32) + first as f32
 }

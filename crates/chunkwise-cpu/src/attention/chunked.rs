@@ -17,17 +17,20 @@ use fearless_simd::prelude::*;
 use super::chunk::{CHUNK_LEN, Chunk, STRIDE, first_key};
 use super::fetch::FetchQueue;
 use super::head::Head;
+use super::paired::Paired;
 use super::panel::{Panels, Staging};
 use super::product::{
-    MOST_COLUMNS, Product, SHORT, Term, VECTORS, add_multiple, load_line, multiply, scaled,
+    Line, MOST_COLUMNS, Product, SHORT, Term, VECTORS, add_multiple, load_line, multiply, scaled,
     store_line, width,
 };
-use super::{carve, floats_of};
+use super::{MOST_LANES, carve, floats_of};
+use crate::arithmetic::Pairs;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct Workspace {
     chunk: Chunk,
+    paired: Paired,
     /// Each token's value, until its output takes the place.
     values: [[f32; STRIDE]; CHUNK_LEN],
     /// A panel of the chunk's readers times the state.
@@ -59,7 +62,7 @@ pub(super) fn scratch_floats(inputs: &AttentionInputs, heads: usize, columns: us
 
 /// Runs some `columns` of up to [`most_heads`] `heads` of one sequence.
 pub(super) fn run<'p, S: Simd>(
-    simd: S,
+    (simd, pairs): (S, Option<Pairs>),
     mut heads: impl Iterator<Item = Head<'p>>,
     columns: Range<usize>,
     mut scratch: &mut [f32],
@@ -87,7 +90,7 @@ pub(super) fn run<'p, S: Simd>(
                 let mut copy = Panels::new(&mut &mut *scratch, key_dim, columns.clone());
                 copy.copy_from(state);
                 work.chunk.prepare(simd, head, start..after, false);
-                work.advance(simd, head, start..after, &mut copy, &mut queue);
+                work.advance((simd, pairs), head, start..after, &mut copy, &mut queue);
                 copy.store(simd, target, staging);
                 prepared = None;
             }
@@ -106,7 +109,7 @@ pub(super) fn run<'p, S: Simd>(
                     &mut queue,
                 ),
             }
-            work.advance(simd, head, tokens.clone(), state, &mut queue);
+            work.advance((simd, pairs), head, tokens.clone(), state, &mut queue);
             for (token, out) in tokens.clone().zip(&work.values) {
                 head.store_output(simd, token, columns.clone(), out);
             }
@@ -124,7 +127,7 @@ impl Workspace {
     #[inline(never)]
     fn advance<S: Simd>(
         &mut self,
-        simd: S,
+        (simd, pairs): (S, Option<Pairs>),
         head: &Head<'_>,
         tokens: Range<usize>,
         state: &mut Panels<'_>,
@@ -134,55 +137,85 @@ impl Workspace {
         for (token, v) in tokens.zip(&mut self.values) {
             head.load_value(simd, token, state.columns(), v);
         }
+        let (key_dim, delta) = (inputs.key_dim, inputs.beta.is_some());
+        let readers = first_key(len) * if delta { 2 } else { 1 };
+        let unit = pairs.map(|pairs| (simd, pairs));
+        if const { Pairs::fits::<S>() }
+            && let Some(unit) = unit
+        {
+            self.paired.prepare(unit, &self.chunk, [readers, len, key_dim]);
+        }
+        // Above 1, the writes of a repeated key nearly cancel, and their roundings would not.
+        let mild = !delta || self.chunk.betas[..len].iter().all(|&beta| beta <= 1.0);
         simd.vectorize(
             #[inline(always)]
             || {
-                let (width, key_dim, delta) = (width::<S>(), inputs.key_dim, inputs.beta.is_some());
-                let readers = first_key(len) * if delta { 2 } else { 1 };
                 for (offset, panel) in state.iter_mut::<S>() {
-                    let left = self.chunk.readers.as_flattened();
-                    multiply(
-                        simd,
-                        Product {
-                            rows: readers,
-                            terms: 1,
-                            left_strides: [STRIDE, 1],
-                            right_stride: width,
-                        },
-                        |_| Term { left, right: panel, depth: key_dim },
-                        #[inline(always)]
-                        |row, line| {
-                            store_line::<S, VECTORS>(line, &mut self.recalled[row * width..])
-                        },
-                        || queue.advance(),
-                    );
+                    if const { Pairs::fits::<S>() }
+                        && let Some(unit) = unit
+                    {
+                        let (chunk, recalled) = (&self.chunk, &mut self.recalled);
+                        self.paired.recall(unit, chunk, [readers, key_dim], panel, recalled, queue);
+                    } else {
+                        self.recall(simd, [readers, key_dim], panel, queue);
+                    }
                     if delta {
                         self.solve::<S, true>(simd, len, offset, inputs.scale);
                     } else {
                         self.solve::<S, false>(simd, len, offset, inputs.scale);
                     }
-                    let (rows, left) =
-                        (key_dim.next_multiple_of(SHORT), self.chunk.writers.as_flattened());
-                    multiply(
-                        simd,
-                        Product {
-                            rows,
-                            terms: 1,
-                            left_strides: [CHUNK_LEN, 1],
-                            right_stride: width,
-                        },
-                        |_| Term { left, right: &self.updates, depth: len },
-                        #[inline(always)]
-                        |key, added| {
-                            let (row, kept) = (&mut panel[key * width..], self.chunk.kept[key]);
-                            let new = add_multiple::<S, VECTORS>(added, kept, load_line(simd, row));
-                            store_line::<S, _>(new, row);
-                        },
-                        || queue.advance(),
-                    );
+                    if const { Pairs::fits::<S>() }
+                        && let Some(unit) = unit
+                        && mild
+                    {
+                        let (chunk, updates) = (&self.chunk, &self.updates);
+                        self.paired.write(unit, chunk, [len, key_dim], updates, panel, queue);
+                    } else {
+                        self.write(simd, [len, key_dim], panel, queue);
+                    }
                 }
             },
         )
+    }
+
+    /// Fills `recalled` from the first `rows` readers.
+    #[inline(always)]
+    fn recall<S: Simd>(
+        &mut self,
+        simd: S,
+        [rows, key_dim]: [usize; 2],
+        panel: &[f32],
+        queue: &mut FetchQueue,
+    ) {
+        let width = width::<S>();
+        multiply(
+            simd,
+            Product { rows, terms: 1, left_strides: [STRIDE, 1], right_stride: width },
+            |_| Term { left: self.chunk.readers.as_flattened(), right: panel, depth: key_dim },
+            #[inline(always)]
+            |row, line| store_line::<S, VECTORS>(line, &mut self.recalled[row * width..]),
+            || pause_while_recalling::<S>(queue),
+        );
+    }
+
+    /// Takes a panel of the state to the chunk's end.
+    #[inline(always)]
+    fn write<S: Simd>(
+        &self,
+        simd: S,
+        [len, key_dim]: [usize; 2],
+        panel: &mut [f32],
+        queue: &mut FetchQueue,
+    ) {
+        let (rows, left) = (key_dim.next_multiple_of(SHORT), self.chunk.writers.as_flattened());
+        multiply(
+            simd,
+            Product { rows, terms: 1, left_strides: [CHUNK_LEN, 1], right_stride: width::<S>() },
+            |_| Term { left, right: &self.updates, depth: len },
+            #[inline(always)]
+            |key, added| add_to_state(simd, panel, key, self.chunk.kept[key], added),
+            || queue.advance(),
+        );
     }
 
     /// Makes the outputs of the panel that starts at column `offset`, and its `until_end * u`.
@@ -220,5 +253,26 @@ impl Workspace {
         for (update, &decay) in self.updates.chunks_exact_mut(width).zip(&chunk.until_end[..len]) {
             store_line::<S, VECTORS>(scaled::<S, VECTORS>(load_line(simd, update), decay), update);
         }
+    }
+}
+
+/// Row `key` of the `panel` becomes `kept` times itself, plus `added`.
+#[inline(always)]
+pub(super) fn add_to_state<S: Simd>(
+    simd: S,
+    panel: &mut [f32],
+    key: usize,
+    kept: f32,
+    added: Line<S>,
+) {
+    let row = &mut panel[key * width::<S>()..];
+    store_line::<S, _>(add_multiple::<S, _>(added, kept, load_line(simd, row)), row);
+}
+
+/// AVX-512's tiles are so few that one fetch after each would leave most of the queue undone.
+#[inline(always)]
+pub(super) fn pause_while_recalling<S: Simd>(queue: &mut FetchQueue) {
+    for _ in 0..if S::f32s::LEN == MOST_LANES { 6 } else { 1 } {
+        queue.advance();
     }
 }

@@ -20,49 +20,60 @@ impl FetchRun {
 
 /// At this pace, the fetches for f32 at K = V = 128 last for most of a chunk's products.
 const LINES_AT_ONCE: usize = 4;
-const CAPACITY: usize = 256;
+const CAPACITY: usize = 12;
 
 /// Rows that lie too far apart for the processor to foresee, as one head's tokens do. What does not
 /// fit is left out.
 pub(super) struct FetchQueue {
-    /// An address and a count of lines.
-    pieces: [(*const u8, usize); CAPACITY],
+    runs: [Rows; CAPACITY],
     len: usize,
-    done: usize,
+    /// The run that is being fetched, and the lines of its first row that have been.
+    current: usize,
+    lines_done: usize,
+}
+
+#[derive(Clone, Copy)]
+struct Rows {
+    first: *const u8,
+    stride_bytes: usize,
+    count: usize,
+    lines: usize,
+    /// The lines that are fetched together.
+    piece: usize,
 }
 
 impl Default for FetchQueue {
     fn default() -> Self {
-        Self { pieces: [(std::ptr::null(), 0); CAPACITY], len: 0, done: 0 }
+        let none = Rows { first: std::ptr::null(), stride_bytes: 0, count: 0, lines: 0, piece: 0 };
+        Self { runs: [none; CAPACITY], len: 0, current: 0, lines_done: 0 }
     }
 }
 
 impl FetchQueue {
-    /// Adds `count` rows of `bytes` each, which are `stride_bytes` apart.
+    /// Adds `count` rows of `bytes` each, which are `stride_bytes` apart. Neither number is 0.
     pub fn push(&mut self, first: *const u8, bytes: usize, stride_bytes: usize, count: usize) {
         let lines = (first.addr() % LINE_BYTES + bytes).div_ceil(LINE_BYTES);
-        let each = lines.div_ceil((lines / LINES_AT_ONCE).max(1));
-        for row in 0..count {
-            // A prefetch waits for its page's address, and those waits overlap only when together.
-            prefetch(first.wrapping_add(row * stride_bytes));
-            let mut line = 0;
-            while line < lines && self.len < CAPACITY {
-                let address = first.wrapping_add(row * stride_bytes + line * LINE_BYTES);
-                self.pieces[self.len] = (address, each.min(lines - line));
-                (self.len, line) = (self.len + 1, line + each);
-            }
+        // A prefetch waits for its page's address, and those waits overlap only when together.
+        (0..count).for_each(|row| prefetch(first.wrapping_add(row * stride_bytes)));
+        if lines > 1 && self.len < CAPACITY {
+            let piece = lines.div_ceil((lines / LINES_AT_ONCE).max(1));
+            self.runs[self.len] = Rows { first, stride_bytes, count, lines, piece };
+            self.len += 1;
         }
     }
 
     /// Fetches a few lines.
     #[inline(always)]
     pub fn advance(&mut self) {
-        if self.done < self.len {
-            let (address, lines) = self.pieces[self.done % CAPACITY];
-            for line in (0..2 * LINES_AT_ONCE).take_while(|&line| line < lines) {
-                prefetch(address.wrapping_add(line * LINE_BYTES));
-            }
-            self.done += 1;
+        let Some(rows) = self.runs[..self.len].get_mut(self.current) else { return };
+        let lines = rows.piece.min(rows.lines - self.lines_done);
+        for line in (0..2 * LINES_AT_ONCE).take_while(|&line| line < lines) {
+            prefetch(rows.first.wrapping_add((self.lines_done + line) * LINE_BYTES));
+        }
+        self.lines_done += lines;
+        if self.lines_done == rows.lines {
+            (rows.first, rows.count) = (rows.first.wrapping_add(rows.stride_bytes), rows.count - 1);
+            (self.current, self.lines_done) = (self.current + usize::from(rows.count == 0), 0);
         }
     }
 }

@@ -90,10 +90,19 @@ impl<'p> Head<'p> {
     }
 
     /// A token's query and key, normalised if the call asks for that, with zeros to a whole vector.
+    /// Returns the factors that they were multiplied by.
     #[inline(always)]
-    pub fn load_query_and_key<S: Simd>(&self, simd: S, token: usize, q: &mut [f32], k: &mut [f32]) {
-        let (lanes, len) = (S::f32s::LEN, self.inputs.key_dim);
-        for (tensor, buffer) in [(&self.inputs.q, q), (&self.inputs.k, k)] {
+    pub fn load_query_and_key<S: Simd>(
+        &self,
+        simd: S,
+        token: usize,
+        q: &mut [f32],
+        k: &mut [f32],
+    ) -> [f32; 2] {
+        let (lanes, len, mut factors) = (S::f32s::LEN, self.inputs.key_dim, [1.0; 2]);
+        for ((tensor, buffer), factor) in
+            [(&self.inputs.q, q), (&self.inputs.k, k)].into_iter().zip(&mut factors)
+        {
             let buffer = &mut buffer[..len.next_multiple_of(lanes)];
             let row = Row::new(tensor, &self.at(token, self.key_head, 0), 3);
             // SAFETY: `new`'s contract, and the row is K long.
@@ -107,11 +116,12 @@ impl<'p> Head<'p> {
                 let x = S::f32s::from_slice(simd, x);
                 squares = x.mul_add(x, squares);
             }
-            let factor = (squares.reduce_sum() + eps).sqrt().recip();
+            *factor = (squares.reduce_sum() + eps).sqrt().recip();
             for x in buffer.chunks_exact_mut(lanes) {
-                (S::f32s::from_slice(simd, x) * factor).store_slice(x);
+                (S::f32s::from_slice(simd, x) * *factor).store_slice(x);
             }
         }
+        factors
     }
 
     /// Some `columns` of a token's value.

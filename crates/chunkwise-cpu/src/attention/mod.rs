@@ -9,6 +9,7 @@ mod chunk;
 mod chunked;
 mod fetch;
 mod head;
+mod paired;
 mod panel;
 mod product;
 mod recurrent;
@@ -22,6 +23,7 @@ use fearless_simd::{Level, Simd, dispatch};
 
 use self::head::Head;
 use crate::Cpu;
+use crate::arithmetic::Pairs;
 use crate::processor::flushing_subnormals;
 use crate::rows::Row;
 use crate::tasks::Tasks;
@@ -36,6 +38,7 @@ const MOST_HEADS_PER_TASK: usize = 16;
 struct AttentionPlan<'e> {
     problem: AttentionProblem,
     level: Level,
+    pairs: Option<Pairs>,
     tasks: Tasks<'e>,
     heads_per_task: usize,
     columns_per_task: usize,
@@ -81,18 +84,27 @@ impl Backend<AttentionProblem> for Cpu<'_> {
                 scratch.max(chunked::scratch_floats(inputs, heads_per_task, columns_per_task));
         }
         let tasks = Tasks::new(self.executor, count, work, scratch);
-        let level = self.level;
-        Ok(Box::new(AttentionPlan { problem, level, tasks, heads_per_task, columns_per_task }))
+        let (level, pairs) = (self.level, paired::choose(&problem, self.level));
+        Ok(Box::new(AttentionPlan {
+            problem,
+            level,
+            pairs,
+            tasks,
+            heads_per_task,
+            columns_per_task,
+        }))
     }
 }
 
 impl Plan for AttentionPlan<'_> {
     fn report(&self) -> Report {
         let sequences = &self.problem.inputs.sequences;
-        let kernel = match sequences.offsets {
+        let kernel = match (sequences.offsets, self.pairs) {
             _ if sequences.tokens <= MOST_RECURRENT_TOKENS => "attention_recurrent",
-            None => "attention_chunked",
-            Some(_) => "attention_chunked_or_recurrent",
+            (None, None) => "attention_chunked",
+            (None, Some(_)) => "attention_chunked_bf16",
+            (Some(_), None) => "attention_chunked_or_recurrent",
+            (Some(_), Some(_)) => "attention_chunked_bf16_or_recurrent",
         };
         Report::new(kernel, true)
     }
@@ -139,7 +151,7 @@ impl AttentionPlan<'_> {
                 let most = chunked::most_heads(inputs);
                 for first in heads.clone().step_by(most) {
                     let together = (first..heads.end.min(first + most)).map(head);
-                    chunked::run(simd, together, columns.clone(), scratch);
+                    chunked::run((simd, self.pairs), together, columns.clone(), scratch);
                 }
             } else if columns.start == 0 {
                 for index in heads.clone() {

@@ -6,11 +6,15 @@
 use fearless_simd::prelude::*;
 
 use super::MOST_LANES;
+use crate::arithmetic::{Arithmetic, Single};
 
 /// With six rows, a tile fills 12 of x86's 16 registers or 24 of NEON's 32. That hides the latency
-/// of two FMA units, AVX-512's among them, or of NEON's four.
+/// of two FMA units, or of NEON's four.
 pub(super) const VECTORS: usize = if cfg!(target_arch = "aarch64") { 4 } else { 2 };
 const TALL: usize = 6;
+
+/// AVX-512 has the registers for tiles that divide the usual sizes.
+const TALLEST: usize = 8;
 
 /// Products have a multiple of this many rows.
 pub(super) const SHORT: usize = 4;
@@ -90,37 +94,49 @@ pub(super) fn multiply<'a, S: Simd, const N: usize>(
     simd: S,
     product: Product,
     term: impl Fn(usize) -> Term<'a>,
+    finish: impl FnMut(usize, Line<S, N>),
+    pause: impl FnMut(),
+) {
+    multiply_words((simd, Single), product, term, finish, pause)
+}
+
+/// As [`multiply`], where the operands and their `depth` are in the words of some arithmetic.
+#[inline(always)]
+pub(super) fn multiply_words<'a, S: Simd, const N: usize>(
+    unit: (S, impl Arithmetic),
+    product: Product,
+    term: impl Fn(usize) -> Term<'a>,
     mut finish: impl FnMut(usize, Line<S, N>),
     mut pause: impl FnMut(),
 ) {
     debug_assert!(product.rows.is_multiple_of(SHORT));
-    let tall_rows = product.rows / (2 * TALL) * (2 * TALL);
+    let together = if S::f32s::LEN == MOST_LANES { 2 * TALLEST / N } else { 2 * TALL };
     let mut first = 0;
-    while first < tall_rows {
-        if N == 1 {
-            tile::<S, N, { 2 * TALL }>(simd, product, first, &term, &mut finish);
-            first += 2 * TALL;
+    while first < product.rows / together * together {
+        first += if const { S::f32s::LEN < MOST_LANES } {
+            tile::<S, N, TALL>(unit, product, first, &term, &mut finish)
+        } else if const { N == 1 } {
+            tile::<S, N, { 2 * TALLEST }>(unit, product, first, &term, &mut finish)
         } else {
-            tile::<S, N, TALL>(simd, product, first, &term, &mut finish);
-            first += TALL;
-        }
+            tile::<S, N, TALLEST>(unit, product, first, &term, &mut finish)
+        };
         pause();
     }
     while first < product.rows {
-        tile::<S, N, SHORT>(simd, product, first, &term, &mut finish);
-        first += SHORT;
+        first += tile::<S, N, SHORT>(unit, product, first, &term, &mut finish);
         pause();
     }
 }
 
+/// Returns `ROWS`.
 #[inline(always)]
 fn tile<'a, S: Simd, const N: usize, const ROWS: usize>(
-    simd: S,
+    (simd, arithmetic): (S, impl Arithmetic),
     Product { terms, left_strides: [down, across], right_stride, .. }: Product,
     first: usize,
     term: &impl Fn(usize) -> Term<'a>,
     finish: &mut impl FnMut(usize, Line<S, N>),
-) {
+) -> usize {
     let width = N * S::f32s::LEN;
     let mut sums = [[S::f32s::splat(simd, 0.0); N]; ROWS];
     for index in 0..terms {
@@ -131,9 +147,12 @@ fn tile<'a, S: Simd, const N: usize, const ROWS: usize>(
         for _ in 0..depth {
             // SAFETY: the assertions cover the last row and column of both operands.
             unsafe {
-                let line = load_line(simd, std::slice::from_raw_parts(right, width));
-                for (row, sum) in sums.iter_mut().enumerate() {
-                    *sum = add_multiple::<S, N>(*sum, left.add(row * down).read(), line);
+                let line = load_line::<S, N>(simd, std::slice::from_raw_parts(right, width));
+                for (row, sums) in sums.iter_mut().enumerate() {
+                    let word = S::f32s::splat(simd, left.add(row * down).read());
+                    for (n, sum) in sums.iter_mut().enumerate() {
+                        *sum = arithmetic.add_products::<S>(*sum, line[n], word);
+                    }
                 }
             }
             (left, right) = (left.wrapping_add(across), right.wrapping_add(right_stride));
@@ -142,6 +161,7 @@ fn tile<'a, S: Simd, const N: usize, const ROWS: usize>(
     for (row, &sum) in sums.iter().enumerate() {
         finish(first + row, sum);
     }
+    ROWS
 }
 
 /// The sum of the products of two runs of any one length.

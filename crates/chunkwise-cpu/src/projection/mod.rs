@@ -2,38 +2,41 @@
 //!
 //! Rows of x and of the weight both run along the summed axis, so the kernel is a small block of dot
 //! products and nothing is transposed. A task is a tile of the output. For each span of the summed
-//! axis it widens its rows of x into L2, and then a few rows of the weight at a time into L1. An
+//! axis it copies its rows of x into L2, and then a few rows of the weight at a time into L1. An
 //! output's bits depend on its own two rows alone.
 
 use std::array::from_fn;
 use std::ops::Range;
+use std::slice::from_raw_parts;
 
 use chunkwise_core::projection::{ProjectionProblem, TokenAxes};
-use chunkwise_core::{Backend, Plan, Report, Result};
+use chunkwise_core::{Backend, DType, Plan, Report, Result};
 use fearless_simd::prelude::*;
 use fearless_simd::{Level, dispatch};
 
 use crate::Cpu;
+use crate::arithmetic::{Arithmetic, Pairs, Single};
 use crate::processor::{LINE_BYTES, prefetch};
 use crate::rows::Row;
 use crate::tasks::Tasks;
 
-/// Twelve sums and their operands fill AVX2's sixteen registers.
-const BLOCK_TOKENS: usize = 3;
-const BLOCK_COLUMNS: usize = 4;
-const TILE_TOKENS: usize = 24 * BLOCK_TOKENS;
-const TILE_COLUMNS: usize = 32 * BLOCK_COLUMNS;
+const MOST_BLOCK_COLUMNS: usize = 6;
+/// Both are multiples of every block's sizes.
+const TILE_TOKENS: usize = 72;
+const TILE_COLUMNS: usize = 132;
+/// In words.
 const SPAN: usize = 1024;
-/// A multiple of every level's lanes. Widened rows also lie this far apart, to spread over the cache.
+/// A multiple of every level's lanes. Copied rows also lie this far apart, to spread over the cache.
 const PADDING: usize = 16;
 
 struct ProjectionPlan<'e> {
     problem: ProjectionProblem,
     x_tokens: TokenAxes,
     out_tokens: TokenAxes,
-    /// From one widened row to the next.
+    /// From one copied row to the next.
     pitch: usize,
     level: Level,
+    pairs: Option<Pairs>,
     tasks: Tasks<'e>,
 }
 
@@ -45,8 +48,9 @@ impl Backend<ProjectionProblem> for Cpu<'_> {
         let inputs = &problem.inputs;
         let tiles = inputs.tokens.div_ceil(TILE_TOKENS) * inputs.columns().div_ceil(TILE_COLUMNS);
         let pitch = inputs.inner.min(SPAN).next_multiple_of(PADDING) + PADDING;
+        let both_bf16 = [&inputs.x, &inputs.weight].iter().all(|x| x.dtype() == DType::BF16);
         let floats =
-            inputs.tokens.min(TILE_TOKENS) * (TILE_COLUMNS + pitch) + BLOCK_COLUMNS * pitch;
+            inputs.tokens.min(TILE_TOKENS) * (TILE_COLUMNS + pitch) + MOST_BLOCK_COLUMNS * pitch;
         let work = problem.out.len().saturating_mul(inputs.inner.div_ceil(4));
         Ok(Box::new(ProjectionPlan {
             problem,
@@ -54,6 +58,7 @@ impl Backend<ProjectionProblem> for Cpu<'_> {
             out_tokens: TokenAxes::of(&problem.out),
             pitch,
             level: self.level,
+            pairs: Pairs::detect(self.level).filter(|_| both_bf16),
             tasks: Tasks::new(self.executor, tiles, work, floats),
         }))
     }
@@ -61,7 +66,8 @@ impl Backend<ProjectionProblem> for Cpu<'_> {
 
 impl Plan for ProjectionPlan<'_> {
     fn report(&self) -> Report {
-        Report::new("projection_dots", self.problem.inputs.weight.is_dense_along(2))
+        let kernel = if self.pairs.is_some() { "projection_dots_bf16" } else { "projection_dots" };
+        Report::new(kernel, self.problem.inputs.weight.is_dense_along(2))
     }
 
     fn scratch_bytes(&self) -> usize {
@@ -77,39 +83,50 @@ impl Plan for ProjectionPlan<'_> {
             self.tasks.run(scratch, &|tile, scratch| {
                 let tokens = part(tile / across, TILE_TOKENS, inputs.tokens);
                 let columns = part(tile % across, TILE_COLUMNS, inputs.columns());
-                dispatch!(self.level, simd => self.tile(simd, tokens, columns, scratch));
+                dispatch!(self.level, simd => self.task(simd, [tokens, columns], scratch));
             });
         }
         Ok(())
     }
 }
 
-/// `len` elements of `row`, then zeros up to a multiple of [`PADDING`], at the start of `buffer`.
+/// The words of `len` elements of `row`, then zeros up to a multiple of [`PADDING`], at the start of
+/// `buffer`.
 ///
 /// # Safety
-/// As for [`Row::load`].
+/// As for [`Row::load`]. If a word holds two elements, they are bf16.
 #[inline(always)]
-unsafe fn widen<S: Simd>(simd: S, row: Row, len: usize, buffer: &mut [f32]) -> &[f32] {
-    let padded = &mut buffer[..len.next_multiple_of(PADDING)];
+unsafe fn load<S: Simd, A: Arithmetic>(
+    simd: S,
+    row: Row,
+    len: usize,
+    buffer: &mut [f32],
+) -> &[f32] {
+    let padded = &mut buffer[..len.div_ceil(A::PER_WORD).next_multiple_of(PADDING)];
+    padded[len / A::PER_WORD..].fill(0.0);
     // SAFETY: the caller's contract.
-    unsafe { row.load(simd, &mut padded[..len]) };
-    padded[len..].fill(0.0);
+    unsafe {
+        match A::PER_WORD {
+            1 => row.load(simd, &mut padded[..len]),
+            _ => row.load_halves(&mut bytemuck::cast_slice_mut(padded)[..len]),
+        }
+    }
     padded
 }
 
 /// Adds the products of `TOKENS` rows of `x`, `pitch` apart, with `weights` to rows of `sums`.
 #[inline(always)]
-fn add_dots<S: Simd, const TOKENS: usize>(
-    simd: S,
+fn add_dots<S: Simd, const TOKENS: usize, const COLUMNS: usize>(
+    (simd, arithmetic): (S, impl Arithmetic),
     (x, pitch): (&[f32], usize),
-    weights: [&[f32]; BLOCK_COLUMNS],
+    weights: [&[f32]; COLUMNS],
     sums: &mut [f32],
 ) {
     let (len, lanes) = (weights[0].len(), S::f32s::LEN);
     let x: [&[f32]; TOKENS] = from_fn(|token| &x[token * pitch..][..len]);
     let weights = weights.map(|row| &row[..len]);
     let zero = S::f32s::splat(simd, 0.0);
-    let mut dots = [[zero; BLOCK_COLUMNS]; TOKENS];
+    let mut dots = [[zero; COLUMNS]; TOKENS];
     for at in (0..len / lanes).map(|step| step * lanes) {
         let mut inputs = [zero; TOKENS];
         for (input, row) in inputs.iter_mut().zip(x) {
@@ -120,78 +137,101 @@ fn add_dots<S: Simd, const TOKENS: usize>(
             // SAFETY: as above.
             let weight = S::f32s::from_slice(simd, unsafe { row.get_unchecked(at..at + lanes) });
             for (dots, input) in dots.iter_mut().zip(inputs) {
-                dots[column] = input.mul_add(weight, dots[column]);
+                dots[column] = arithmetic.add_products::<S>(dots[column], input, weight);
             }
         }
     }
     for (token, dots) in dots.into_iter().enumerate() {
-        for (sum, dot) in sums[token * TILE_COLUMNS..][..BLOCK_COLUMNS].iter_mut().zip(dots) {
+        for (sum, dot) in sums[token * TILE_COLUMNS..][..COLUMNS].iter_mut().zip(dots) {
             *sum += dot.reduce_sum();
         }
     }
 }
 
 impl ProjectionPlan<'_> {
-    /// Spans are too short and too far apart for the processor to foresee.
+    /// A block has as many sums as leave room for their operands, in 32 registers or in 16.
+    ///
+    /// # Safety
+    /// The tensors are alive in host memory, and this tile of `out` is the caller's to write.
     #[inline(always)]
-    fn prefetch_weights(&self, [head, within]: [usize; 2], start: usize, len: usize) {
-        let weight = &self.problem.inputs.weight;
-        let first = weight.address(&[head, within, start]);
-        for offset in (0..len * weight.dtype().size()).step_by(LINE_BYTES) {
-            prefetch(first.wrapping_add(offset));
+    unsafe fn task<S: Simd>(&self, simd: S, tile: [Range<usize>; 2], scratch: &mut [f32]) {
+        // SAFETY: the caller's contract, and the plan has pairs only for bf16.
+        unsafe {
+            if const { !Pairs::fits::<S>() } {
+                self.tile::<S, _, 3, 4>((simd, Single), tile, scratch)
+            } else if let Some(pairs) = self.pairs {
+                pairs.vectorize(
+                    #[inline(always)]
+                    || self.tile::<S, _, 4, MOST_BLOCK_COLUMNS>((simd, pairs), tile, scratch),
+                )
+            } else {
+                self.tile::<S, _, 4, MOST_BLOCK_COLUMNS>((simd, Single), tile, scratch)
+            }
         }
     }
 
     /// # Safety
-    /// The tensors are alive in host memory, and this tile of `out` is the caller's to write.
+    /// As for [`ProjectionPlan::task`]. If a word holds two elements, x and the weight are bf16.
     #[inline(always)]
-    unsafe fn tile<S: Simd>(
+    unsafe fn tile<S: Simd, A: Arithmetic, const TOKENS: usize, const COLUMNS: usize>(
         &self,
-        simd: S,
-        tokens: Range<usize>,
-        columns: Range<usize>,
+        unit @ (simd, _): (S, A),
+        [tokens, columns]: [Range<usize>; 2],
         scratch: &mut [f32],
     ) {
         let (ProjectionProblem { inputs, out, .. }, pitch) = (&self.problem, self.pitch);
-        let (sums, scratch) = scratch.split_at_mut(tokens.len() * TILE_COLUMNS);
-        let (x, weight_buffers) = scratch.split_at_mut(tokens.len() * pitch);
+        let (x, scratch) = scratch.split_at_mut(tokens.len() * pitch);
+        let (weight_buffers, sums) = scratch.split_at_mut(COLUMNS * pitch);
+        let sums = &mut sums[..tokens.len() * TILE_COLUMNS];
         let place = |column: usize| [column / inputs.width, column % inputs.width];
+        let (blocks, size) = (tokens.len().div_ceil(TOKENS), inputs.weight.dtype().size());
         sums.fill(0.0);
-        for start in (0..inputs.inner).step_by(SPAN) {
-            let len = SPAN.min(inputs.inner - start);
+        for start in (0..inputs.inner).step_by(SPAN * A::PER_WORD) {
+            let len = (SPAN * A::PER_WORD).min(inputs.inner - start);
             for (token, buffer) in tokens.clone().zip(x.chunks_exact_mut(pitch)) {
                 let row = Row::last_axis(&inputs.x, self.x_tokens.offset(token), start);
                 // SAFETY: the caller's contract, and the span is inside the row.
-                unsafe { widen(simd, row, len, buffer) };
+                unsafe { load::<S, A>(simd, row, len, buffer) };
             }
-            for first in columns.clone().step_by(BLOCK_COLUMNS) {
-                let mut weights: [&[f32]; BLOCK_COLUMNS] = [&[]; _];
+            // Past the tile's end the last row is repeated, into sums that nobody reads.
+            let index = |column: usize| {
+                let [head, within] = place(column.min(columns.end - 1));
+                [head, within, start]
+            };
+            // A copy is aligned and spread over the cache, which pays if several blocks read it.
+            let in_place = blocks <= 2
+                && size * A::PER_WORD == size_of::<f32>()
+                && len.is_multiple_of(PADDING * A::PER_WORD);
+            let lines = (len * size).div_ceil(LINE_BYTES).div_ceil(blocks);
+            for first in columns.clone().step_by(COLUMNS) {
+                let mut weights: [&[f32]; COLUMNS] = [&[]; _];
                 let buffers = weight_buffers.chunks_exact_mut(pitch);
                 for ((column, weight), buffer) in (first..).zip(&mut weights).zip(buffers) {
-                    // Past the tile's end the last row is repeated, into sums that nobody reads.
-                    let [head, within] = place(column.min(columns.end - 1));
-                    let row = Row::new(&inputs.weight, &[head, within, start], 2);
-                    self.prefetch_weights(
-                        place((column + BLOCK_COLUMNS).min(columns.end - 1)),
-                        start,
-                        len,
-                    );
+                    let row = Row::new(&inputs.weight, &index(column), 2);
                     // SAFETY: the caller's contract, and the span is inside the row.
                     *weight = unsafe {
-                        if len.is_multiple_of(PADDING) {
-                            row.read(simd, &mut buffer[..len])
-                        } else {
-                            widen(simd, row, len, buffer)
+                        match row.as_words().filter(|_| in_place) {
+                            Some(words) => from_raw_parts(words, len / A::PER_WORD),
+                            None => load::<S, A>(simd, row, len, buffer),
                         }
                     };
                 }
-                for token in (0..tokens.len()).step_by(BLOCK_TOKENS) {
+                // Spans are too short and too far apart for the processor to foresee.
+                let upcoming: [_; COLUMNS] =
+                    from_fn(|column| inputs.weight.address(&index(first + COLUMNS + column)));
+                for (block, token) in (0..tokens.len()).step_by(TOKENS).enumerate() {
+                    for row in upcoming {
+                        for line in block * lines..(block + 1) * lines {
+                            prefetch(row.wrapping_add(line * LINE_BYTES));
+                        }
+                    }
                     let x = (&x[token * pitch..], pitch);
                     let sums = &mut sums[token * TILE_COLUMNS + first - columns.start..];
                     match tokens.len() - token {
-                        1 => add_dots::<S, 1>(simd, x, weights, sums),
-                        2 => add_dots::<S, 2>(simd, x, weights, sums),
-                        _ => add_dots::<S, BLOCK_TOKENS>(simd, x, weights, sums),
+                        1 => add_dots::<S, 1, _>(unit, x, weights, sums),
+                        2 => add_dots::<S, 2, _>(unit, x, weights, sums),
+                        3 if TOKENS > 3 => add_dots::<S, 3, _>(unit, x, weights, sums),
+                        _ => add_dots::<S, TOKENS, _>(unit, x, weights, sums),
                     }
                 }
             }
