@@ -33,7 +33,7 @@ struct StatePart {
                 segment.start_slot == kCallersState
                     ? Place{problem.states.source, problem.states.start_slot(segment.sequence), problem.value_dim}
                     : Place{problem.segments.starts, segment.start_slot, problem.state_columns};
-            for_each(problem, place, chunk, part, [](float& value, auto* element) { value = ptx::to_float(*element); });
+            move<Way::kIn>(problem, place, chunk, part);
         }
         if (from & Link::kAside) store(hand_overs.kept, index_of(blockIdx.x, part));
     }
@@ -51,8 +51,7 @@ struct StatePart {
                 const Place place =
                     is_callers ? Place{states.target, states.store_slot(segment.sequence, store), problem.value_dim}
                                : Place{problem.segments.ends, segment.end_slot, problem.state_columns};
-                for_each(problem, place, chunk, part,
-                         [](float value, auto* element) { store_rounded(element, value); });
+                move<Way::kOut>(problem, place, chunk, part);
             }
         }
         if (to & Link::kAside) load(hand_overs.kept, index);
@@ -65,6 +64,8 @@ struct StatePart {
 
 private:
     static constexpr int kQuads = 2 * kKeyBlocks;
+
+    enum class Way { kIn, kOut };
 
     struct Place {
         const Tensor<4>& tensor;
@@ -93,10 +94,16 @@ private:
         }
     }
 
-    // Calls `use(value, element)` for each value that the place has.
-    template <class Use>
-    __device__ void for_each(const Problem& problem, const Place& place, const Chunk& chunk, int part, Use use) {
+    // Moves each value that the place has into or out of the registers.
+    template <Way kWay>
+    __device__ void move(const Problem& problem, const Place& place, const Chunk& chunk, int part) {
         if (place.slot == kNoSlot) return;
+        const auto use = [](float& value, auto* element) {
+            if constexpr (kWay == Way::kIn)
+                value = ptx::to_float(*element);
+            else
+                store_rounded(element, value);
+        };
         const Tensor<4>& tensor = place.tensor;
         const int column = chunk.column + kBlock * part;
         Window window = {tensor.offset(place.slot, chunk.head, 0, column), tensor.stride[3], tensor.stride[2],
@@ -104,6 +111,21 @@ private:
         if (tensor.dtype == DType::kF32 && window.rows >= kBlock && window.columns == kBlock * kKeyBlocks) {
             // The usual case has all its accesses in flight at once.
             float* top = tensor.at<float>(window.offset + tensor.offset(0, 0, column_in_block(0), row_in_block(0)));
+            if (tensor.stride[2] == 1 && (reinterpret_cast<u64>(top) | 4 * tensor.stride[3]) % 8 == 0) {
+                // Pairs along K fill whole sectors.
+#pragma unroll
+                for (int i = 0; i < 2 * kQuads; ++i) {
+                    auto& pair = *reinterpret_cast<Vector<float, 2>*>(top + i % 2 * 8 * tensor.stride[3] + i / 2 * 8);
+                    if constexpr (kWay == Way::kOut) {
+                        pair = {{values[2 * i], values[2 * i + 1]}};
+                    } else {
+                        const Vector<float, 2> loaded = pair;
+                        values[2 * i] = loaded.at[0];
+                        values[2 * i + 1] = loaded.at[1];
+                    }
+                }
+                return;
+            }
 #pragma unroll
             for (int step = 0; step < kQuads; ++step, top += 8 * window.column_stride) {
 #pragma unroll

@@ -12,7 +12,7 @@ use crate::{Cuda, Facts, Kernel, Launch, Swizzle, TensorMap, TensorMapAxis, Tens
 const SHARED_BYTES: usize = 227 << 10;
 const CHUNK_LEN: usize = 64;
 const PANEL_COLUMNS: usize = 64;
-const BLOCK: Block = Block { key_dim: 128, columns: 128, summary_cost: 0.55 };
+const BLOCK: Block = Block { key_dim: 128, columns: 128, summary_cost: 0.6 };
 
 #[repr(C)]
 struct Params {

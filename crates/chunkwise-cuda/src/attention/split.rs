@@ -12,13 +12,11 @@ const STEP: usize = 64;
 /// The shortest segment.
 const SHORTEST: usize = 8;
 /// The fixed cost of the three further launches, in the time of a step on an H100.
-const OVERHEAD: usize = 10;
+const OVERHEAD: usize = 14;
 /// The share of a sequence that is summarised: the last segment is not, and the first has no M.
 const SUMMARISED_SHARE: f32 = 0.75;
 const PLAN_THREADS: usize = 1024;
 const LINK_COLUMNS: usize = 16;
-/// The most bytes of M that a block of the link has in flight.
-const LINK_RING_BYTES: usize = 64 << 10;
 const PADDED_KEY_DIMS: [usize; 3] = [64, 128, 256];
 /// The sizes of `Counts`, `Segment` and `SplitSequence`.
 const RECORD_BYTES: [usize; 3] = [24, 48, 16];
@@ -41,9 +39,10 @@ fn plan_kernel() -> Kernel {
         .int("kOverhead", OVERHEAD)
 }
 
+/// The size of the link's `Shared`.
 fn link_shared_bytes(key_dim: usize) -> usize {
-    let row = key_dim * size_of::<f32>();
-    2 * LINK_COLUMNS * row + LINK_RING_BYTES.min(key_dim * row)
+    let ring_rows = if key_dim == 128 { 128 } else { 64 };
+    (2 * LINK_COLUMNS * key_dim + ring_rows * (key_dim + 8)) * size_of::<f32>()
 }
 
 fn link_kernel(key_dim: usize) -> Kernel {

@@ -189,7 +189,7 @@ struct Chain {
                 state.take(params.problem, params.division, params.hand_overs, chunk, warp);
             step(station, extent);
             if (extent.to != Link::kRegisters) state.give(params.problem, params.hand_overs, chunk, warp);
-            warp_arrive(station.notes.released);
+            ptx::mbarrier_arrive(station.notes.released);
         }
     }
 };

@@ -17,11 +17,6 @@ struct Errands {
         ptx::mbarrier_arrive_expecting(station.keys_loaded(), (kOutputs ? 2 : 1) * sizeof(KeyTile));
         load_tile(station.k(), params.k_map, chunk, chunk.key_head, 0, station.keys_loaded());
         if constexpr (kOutputs) load_tile(station.q(), params.q_map, chunk, chunk.key_head, 0, station.keys_loaded());
-        // v has no tile until the output before it has left, and then no time for a trip to memory.
-#pragma unroll
-        for (int panel = 0; panel < ValueTile::kPanels; ++panel) {
-            ptx::tma_prefetch(params.v_map, {chunk.column + panel * kPanelColumns, chunk.token, chunk.head, chunk.row});
-        }
     }
 
     __device__ void load_values(Station station) const {

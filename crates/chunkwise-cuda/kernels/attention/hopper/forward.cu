@@ -20,7 +20,6 @@
 #include "attention/hopper/helper.cuh"
 #include "ptx/warp.cuh"
 
-constexpr int kWarpsPerGroup = kWarpgroupSize / kWarpSize;
 constexpr int kStateRegisters = kOutputs ? 192 : 144;
 constexpr int kHelperRegisters = 64;
 static_assert(kThreads == kStateWarps * kWarpSize + kStations * kWarpgroupSize);
@@ -31,8 +30,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) attention_hopper(const
         StationNotes& notes = shared.notes[threadIdx.x];
         for (ptx::Mbarrier& barrier : notes.keys_loaded) ptx::mbarrier_init(barrier, 1);
         ptx::mbarrier_init(notes.values_loaded, 1);
-        ptx::mbarrier_init(notes.prepared, kWarpsPerGroup);
-        ptx::mbarrier_init(notes.released, kStateWarps);
+        ptx::mbarrier_init(notes.prepared, kWarpgroupSize);
+        ptx::mbarrier_init(notes.released, kStateWarps * kWarpSize);
         ptx::mbarrier_init_fence();
     }
     __syncthreads();

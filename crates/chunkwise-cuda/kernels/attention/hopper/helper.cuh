@@ -325,7 +325,7 @@ struct Helper {
         } else {
             stop();
         }
-        warp_arrive(station.notes.prepared);
+        ptx::mbarrier_arrive(station.notes.prepared);
         return extent.exists;
     }
 

@@ -83,6 +83,7 @@ struct StationNotes {
     InverseScratch::Diagonal diagonal[kChunkBlocks];
     Chunk chunks[4];  // a ring: the last turn's, the current one's, and the next two
     Cursor cursor;
+    // Every thread arrives for itself, since compute-sanitizer cannot follow one that speaks for its warp.
     ptx::Mbarrier keys_loaded[2];  // TMA -> helper
     ptx::Mbarrier values_loaded;   // TMA -> state
     ptx::Mbarrier prepared;        // helper -> state: the factors, T and A are there
@@ -119,12 +120,6 @@ struct Station {
         return *static_cast<InverseScratch::Below*>(weights().overshoots ? other : &t_low());
     }
 };
-
-// Arrives once for the whole warp.
-__device__ inline void warp_arrive(ptx::Mbarrier& barrier) {
-    __syncwarp();
-    if (lane_index() == 0) ptx::mbarrier_arrive(barrier);
-}
 
 // Starts copying a chunk's rows of one head, from `column` on.
 template <class Tile>
