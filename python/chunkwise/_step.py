@@ -32,7 +32,7 @@ def decode_step(
 ) -> Tensor:
     """Takes a layer from its packed projection to its gated output, and updates both its pools.
 
-    It computes these three calls, in one launch for up to 8 tokens on Hopper and later::
+    It computes these three calls, in one launch for a small batch on Hopper and later::
 
         mixed, _ = causal_conv(x, conv_weight, conv_bias, state=conv_state, ...)
         o, _ = linear_attention(*split(mixed), state=state, ...)

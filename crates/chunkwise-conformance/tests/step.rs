@@ -243,7 +243,8 @@ impl Case {
     #[track_caller]
     fn check_fused(&self, target: &Target) {
         let has_clusters = target.facts().is_some_and(|facts| facts.arch >= Arch::HOPPER);
-        assert_eq!(self.check(target).kernel == "step_fused", has_clusters);
+        let report = self.check(&target.with_multiprocessors(20));
+        assert_eq!(report.kernel == "step_fused", has_clusters);
     }
 }
 
@@ -293,7 +294,11 @@ fn the_largest_clusters(target: &Target) {
 fn what_one_launch_cannot_take_runs_in_stages(target: &Target) {
     let tables = |tokens| Case::new(tokens, &[6, -1, 1], &[6, 2, 1], None);
     for case in [tables(0), tables(9), Case { cu_seqlens: Some(vec![0, 2, 2, 5]), ..tables(7) }] {
-        assert_eq!(case.check(target).kernel, "step_in_stages");
+        assert_eq!(case.check(&target.with_multiprocessors(20)).kernel, "step_in_stages");
+    }
+    if target.is_emulated() {
+        // Stages are the faster for a batch that fills the GPU several times.
+        assert_eq!(tables(1).check(target).kernel, "step_in_stages");
     }
 }
 

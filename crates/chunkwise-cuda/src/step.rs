@@ -1,11 +1,10 @@
-//! A layer's decoding step: one launch where a cluster can hold a key head, and else three stages.
+//! A layer's decoding step: one launch for a small batch where a cluster can hold a key head, and
+//! else three stages.
 
 use chunkwise_core::step::{Stages, StepProblem};
 use chunkwise_core::{Backend, DType, Plan, Report, Result};
 
-use crate::attention::decode::{
-    COLUMNS, MOST_BLOCKS, MOST_TOKENS, Recurrence, Slicing, prefetches,
-};
+use crate::attention::decode::{COLUMNS, MOST_TOKENS, Recurrence, Slicing};
 use crate::operand::{Divisor, Operand, SlotTables, narrow};
 use crate::{Arch, Cuda, Facts, Kernel, Launch};
 
@@ -13,6 +12,9 @@ const NAME: &str = "step_fused";
 /// A thread keeps the taps and the starting state of three channels in registers.
 const MOST_TAPS: usize = 4;
 const MOST_STATE_LEN: usize = 8;
+/// For each multiprocessor. One launch saves latency, but moves states more slowly: on an H100 with 32
+/// heads of 128 x 128, 4 sequences take 12.3 µs against 14.2 in stages, and 16 take 38.7 against 31.9.
+const MOST_BLOCKS: usize = 4;
 
 /// `Convolution`.
 #[repr(C)]
@@ -36,7 +38,6 @@ struct Params {
     inverse_width: f32,
     norm_eps: f32,
     gate_is_silu: bool,
-    prefetches: bool,
 }
 
 /// The kernel's compile-time options.
@@ -140,7 +141,7 @@ impl<'g> Fused<'g> {
             && !attention.batch_invariant
             && sequences.offsets.is_none()
             && (1..=MOST_TOKENS).contains(&sequences.tokens)
-            && (1..=MOST_BLOCKS).contains(&blocks)
+            && (1..=MOST_BLOCKS * facts.multiprocessors as usize).contains(&blocks)
             && narrow(conv.channels).is_some()
             && conv.width <= MOST_TAPS
             && (1..=MOST_STATE_LEN).contains(&conv.state_len);
@@ -164,7 +165,6 @@ impl<'g> Fused<'g> {
             inverse_width: 1.0 / norm.width as f32,
             norm_eps: norm.eps,
             gate_is_silu: norm.silu,
-            prefetches: prefetches(blocks, variant.blocks_per_multiprocessor(), facts),
         };
         let launch = Launch {
             cluster: variant.cluster() as u32,

@@ -72,3 +72,20 @@ pub fn decoding_clamps_offsets_out_of_range(target: &Target) {
         case.run(target);
     }
 }
+
+/// A GPU gives each kind to its own kernel. There are more sequences than a warp has lanes.
+pub fn many_short_sequences_beside_long_ones(target: &Target) {
+    let mut lengths = [1; 70];
+    for (sequence, len) in [(0, 0), (2, 9), (3, 8), (40, 200), (41, 30), (69, 12)] {
+        lengths[sequence] = len;
+    }
+    let recipe = Recipe { heads: [1, 1], dims: [40, 24], ..Recipe::default() };
+    let gla = Recipe { decay: Decay::PerChannel, delta: false, ..recipe.clone() };
+    for recipe in [gla.clone(), Recipe { dtype: F32, ..recipe }] {
+        recipe.packed(&lengths, 3).draw().check(target);
+    }
+    // None is long, and then one is long enough to be split.
+    gla.clone().packed(&[4; 30], 0).draw().check(target);
+    let lengths = [&[1; 200][..], &[1700], &[2; 100]].concat();
+    gla.packed(&lengths, 0).draw().check(&target.with_multiprocessors(12));
+}

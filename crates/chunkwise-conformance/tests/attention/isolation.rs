@@ -78,10 +78,10 @@ pub fn same_bits_under_any_schedule(target: &Target) {
 
 pub fn batch_invariant_bits_ignore_the_neighbours(target: &Target) {
     for recipe in variants() {
-        let mut packed = Recipe { heads: [1, 1], ..recipe }.packed(&[37, 1, 100, 3], 0).draw();
+        let mut packed = Recipe { heads: [1, 1], ..recipe }.packed(&[37, 1, 100, 8, 9], 0).draw();
         packed.batch_invariant = true;
         let together = packed.run(target);
-        for (sequence, tokens) in [(1, 37..38), (2, 38..138), (3, 138..141)] {
+        for (sequence, tokens) in [(1, 37..38), (2, 38..138), (3, 138..146), (4, 146..155)] {
             let mut case = packed.clone();
             per_token(&mut case.call).for_each(|values| *values = values.slice(1, tokens.clone()));
             case.call.state = case.call.state.map(|x| x.slice(0, sequence..sequence + 1));

@@ -32,6 +32,7 @@ chunkwise_conformance::on_every_target!(
     decode_steps,
     decoding_changes_a_state_s_type_and_orientation,
     packed_decoding_keeps_sequences_apart,
+    many_short_sequences_beside_long_ones,
     decoding_clamps_offsets_out_of_range,
     empty_calls,
     more_rows_than_a_grid_axis,

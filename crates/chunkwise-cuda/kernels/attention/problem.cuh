@@ -76,8 +76,11 @@ struct Problem {
     float scale;
     float norm_eps;
     bool normalize;
+    u8 fewest_tokens;  // a shorter sequence is left to the decoding kernel
 
     __device__ i64 segment_count() const { return segments.list ? *segments.count : sequences.count; }
+
+    __device__ i64 sequence_of(i64 segment) const { return segments.list ? segments.list[segment].sequence : segment; }
 
     __device__ Segment segment(i64 index) const {
         return segments.list ? segments.list[index]

@@ -186,14 +186,14 @@ private:
             end_ = begin_ + kChunkLen;
             return;
         }
-        // Such a call is never split, so a segment's number is its sequence's.
+        // Such a call is never split, so a segment is a whole sequence.
 #pragma unroll 1
         for (; walked_ <= index_; ++walked_) {
             if (const int last = unit_.next_store; end_ >= last) {
                 int next = len_;
 #pragma unroll 1
                 for (i64 store = 0; store < states.stores; ++store) {
-                    const int after = int(states.store_after(unit_.segment, store, len_));
+                    const int after = int(states.store_after(problem.sequence_of(unit_.segment), store, len_));
                     if (after > last) next = smaller(next, after);
                 }
                 unit_.next_store = next;

@@ -24,7 +24,6 @@ struct Params {
     float inverse_width;
     float norm_eps;
     bool gate_is_silu;
-    bool prefetches;  // whether to ask L2 for the states while the kernel before this one still runs
 };
 
 struct Shared {
@@ -128,12 +127,10 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm) step_fused(
     };
     Slice slice(recurrence, shared.slice, at.head, at.first_column);
     if constexpr (kBlocks > 1) open_exchange(p, shared);
-    if (p.prefetches) {
-        const u32 slot = recurrence.tables.likely_start(at.sequence),
-                  conv_slot = p.conv.tables.likely_start(at.sequence);
-        slice.prefetch(slot);
-        for_each_channel([&](Channel& channel) { channel.prefetch(conv_slot); });
-    }
+    // Ask L2 for the states while the kernel before this one still runs.
+    const u32 slot = recurrence.tables.likely_start(at.sequence), conv_slot = p.conv.tables.likely_start(at.sequence);
+    slice.prefetch(slot);
+    for_each_channel([&](Channel& channel) { channel.prefetch(conv_slot); });
     ptx::wait_for_earlier_kernels();
     ptx::allow_next_kernel();
 

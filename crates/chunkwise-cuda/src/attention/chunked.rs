@@ -4,6 +4,7 @@ use chunkwise_core::attention::{AttentionInputs, AttentionProblem};
 use chunkwise_core::{DType, Plan, Report, Result, ScratchLayout, Strided};
 
 use super::division::{Division, HandOvers, HandOversParam, Work};
+use super::lengths::Lengths;
 use super::params::ProblemParam;
 use super::split::{Purpose, Split};
 use crate::Cuda;
@@ -63,6 +64,7 @@ pub(super) struct Chunked<'g, K> {
     cuda: Cuda<'g>,
     kernel: K,
     problem: AttentionProblem,
+    lengths: Lengths,
     /// q, k and v.
     sources: [Source; 3],
     channel_decay: Option<Source>,
@@ -72,11 +74,11 @@ pub(super) struct Chunked<'g, K> {
 }
 
 impl<'g, K: ChunkKernel> Chunked<'g, K> {
-    pub fn new(cuda: Cuda<'g>, kernel: K, problem: AttentionProblem) -> Self {
+    pub fn new(cuda: Cuda<'g>, kernel: K, problem: AttentionProblem, lengths: Lengths) -> Self {
         let (inputs, block) = (&problem.inputs, kernel.block());
         let multiprocessors = cuda.gpu.facts().multiprocessors as usize;
         let mut scratch = ScratchLayout::default();
-        let split = Split::new(inputs, block, multiprocessors, &mut scratch);
+        let split = Split::new(inputs, lengths, block, multiprocessors, &mut scratch);
         let work = work(inputs, inputs.value_dim.div_ceil(block.columns), split.is_some());
         let (division, blocks) = Division::new(work, multiprocessors);
         let has_asides = inputs.states.slots.is_some_and(|slots| slots.after.is_some());
@@ -86,7 +88,7 @@ impl<'g, K: ChunkKernel> Chunked<'g, K> {
         let mut source = |tensor| Source::new(tensor, K::addresses(&tensor), &mut scratch);
         let sources = [inputs.q, inputs.k, inputs.v].map(&mut source);
         let channel_decay = inputs.decay.filter(|x| x.per_channel).map(|x| source(x.values));
-        Self { cuda, kernel, problem, sources, channel_decay, split, hand_overs, scratch }
+        Self { cuda, kernel, problem, lengths, sources, channel_decay, split, hand_overs, scratch }
     }
 }
 
@@ -145,7 +147,13 @@ impl<K: ChunkKernel> Plan for Chunked<'_, K> {
         match &self.split {
             // SAFETY: the caller's contract.
             Some(split) => unsafe {
-                split.run(&self.cuda, inputs, (&problem).into(), scratch, launch)
+                split.run(
+                    &self.cuda,
+                    inputs,
+                    ProblemParam::from(&problem).only(self.lengths),
+                    scratch,
+                    launch,
+                )
             },
             None => launch((&problem).into(), Purpose::Outputs),
         }

@@ -3,20 +3,21 @@
 use chunkwise_core::attention::{AttentionInputs, AttentionProblem};
 use chunkwise_core::{DType, Plan, Report, Result, Strided};
 
+use super::lengths::Lengths;
 use crate::operand::{Divisor, Operand, SlotTables, narrow};
 use crate::{Arch, Cuda, Facts, Kernel, Launch};
 
 const NAME: &str = "attention_decode";
 /// The value columns of one block's state.
 pub(crate) const COLUMNS: usize = 32;
-/// The most tokens a sequence, on average where they are packed.
+/// The most tokens of a short sequence.
 pub(crate) const MOST_TOKENS: usize = 8;
-pub(crate) const MOST_BLOCKS: usize = 1 << 30;
+const MOST_BLOCKS: usize = 1 << 30;
 
 /// Whether a programmatic launch should ask L2 for its states while the kernel before it still runs.
 /// That pays if the whole grid is resident: on an H100, with 32 heads of 128 x 128, one sequence takes
 /// 3.0 µs in place of 3.8, but 16 take 26.0 in place of 25.6.
-pub(crate) fn prefetches(blocks: usize, blocks_per_multiprocessor: usize, facts: Facts) -> bool {
+fn prefetches(blocks: usize, blocks_per_multiprocessor: usize, facts: Facts) -> bool {
     blocks <= blocks_per_multiprocessor * facts.multiprocessors as usize
 }
 
@@ -153,6 +154,7 @@ struct Params {
     group: Divisor,
     sequences: u32,
     tokens: u32,
+    longest: u32,
     prefetches: bool,
 }
 
@@ -171,14 +173,12 @@ pub(super) struct Decode<'g> {
 }
 
 impl<'g> Decode<'g> {
-    /// `None` unless this kernel can solve the problem, and is the one for it.
-    pub fn new(cuda: Cuda<'g>, problem: &AttentionProblem) -> Option<Self> {
+    /// `None` unless this kernel can solve the problem.
+    pub fn new(cuda: Cuda<'g>, problem: &AttentionProblem, lengths: Lengths) -> Option<Self> {
         let (inputs, facts) = (&problem.inputs, cuda.gpu.facts());
         let (sequences, slices) = (&inputs.sequences, inputs.value_dim.div_ceil(COLUMNS));
         let blocks = sequences.count.checked_mul(inputs.value_heads * slices)?;
-        if !(1..=MOST_BLOCKS).contains(&blocks)
-            || sequences.batch * sequences.tokens > sequences.count * MOST_TOKENS
-        {
+        if !(1..=MOST_BLOCKS).contains(&blocks) {
             return None;
         }
         let slicing = Slicing::of(inputs)?;
@@ -194,6 +194,7 @@ impl<'g> Decode<'g> {
             group: Divisor::new(inputs.value_heads / inputs.key_heads)?,
             sequences: narrow(sequences.count)?,
             tokens: narrow(sequences.tokens)?,
+            longest: if lengths == Lengths::Short { MOST_TOKENS as u32 } else { u32::MAX },
             prefetches: prefetches(blocks, slicing.blocks_per_multiprocessor(), facts),
         };
         let launch = Launch {

@@ -6,6 +6,7 @@ pub(crate) mod decode;
 mod division;
 mod general;
 mod hopper;
+mod lengths;
 mod params;
 mod recurrent;
 mod rows;
@@ -18,6 +19,7 @@ use self::chunked::Chunked;
 use self::decode::Decode;
 use self::general::General;
 use self::hopper::Hopper;
+use self::lengths::{ByLength, Lengths, decoded_lengths};
 use self::recurrent::Recurrent;
 use crate::{Arch, Cuda, Kernel, copy};
 
@@ -34,23 +36,31 @@ impl Backend<AttentionProblem> for Cuda<'_> {
             let expected = format!("[B, T, HV, V] with HV up to {MAX_HEADS} on a GPU");
             return Err(Error::shape("v", expected, inputs.v.shape()));
         }
-        // The choice of a kernel changes bits, so a batch-invariant call ignores the lengths.
-        if !inputs.batch_invariant
-            && let Some(decode) = Decode::new(self, &problem)
-        {
-            return Ok(Box::new(decode));
-        }
-        let sequences = &inputs.sequences;
-        let is_decode = sequences.batch * sequences.tokens <= sequences.count;
-        if (inputs.batch_invariant || !is_decode) && chunked::takes(inputs) {
-            let facts = self.gpu.facts();
-            return Ok(if hopper::takes(inputs, facts) {
-                Box::new(Chunked::new(self, Hopper, problem))
-            } else {
-                Box::new(Chunked::new(self, General::new(inputs, facts), problem))
-            });
-        }
-        Ok(Box::new(Recurrent { cuda: self, problem }))
+        let share = decoded_lengths(inputs);
+        Ok(match share.and_then(|lengths| Decode::new(self, &problem, lengths)) {
+            Some(short) if share == Some(Lengths::Short) => {
+                Box::new(ByLength { long: prefill(self, problem, Lengths::Long), short })
+            }
+            Some(decode) => Box::new(decode),
+            None => prefill(self, problem, Lengths::All),
+        })
+    }
+}
+
+/// The plan for the sequences that the decoding kernel does not take.
+fn prefill(cuda: Cuda<'_>, problem: AttentionProblem, lengths: Lengths) -> Box<dyn Plan + '_> {
+    let (inputs, facts) = (&problem.inputs, cuda.gpu.facts());
+    let sequences = &inputs.sequences;
+    // The choice of a kernel changes bits, so a batch-invariant call ignores its size.
+    let one_token_each = lengths == Lengths::All
+        && !inputs.batch_invariant
+        && sequences.batch * sequences.tokens <= sequences.count;
+    if one_token_each || !chunked::takes(inputs) {
+        Box::new(Recurrent { cuda, problem, lengths })
+    } else if hopper::takes(inputs, facts) {
+        Box::new(Chunked::new(cuda, Hopper, problem, lengths))
+    } else {
+        Box::new(Chunked::new(cuda, General::new(inputs, facts), problem, lengths))
     }
 }
 

@@ -3,6 +3,8 @@
 use chunkwise_core::Strided;
 use chunkwise_core::attention::{AttentionInputs, AttentionProblem};
 
+use super::decode::MOST_TOKENS;
+use super::lengths::Lengths;
 use crate::params::{SequencesParam, StatesParam, TensorParam};
 
 #[derive(Clone, Copy)]
@@ -58,9 +60,18 @@ pub(super) struct ProblemParam {
     scale: f32,
     norm_eps: f32,
     normalize: bool,
+    fewest_tokens: u8,
 }
 
 impl ProblemParam {
+    /// The same problem, for those sequences alone.
+    pub fn only(self, lengths: Lengths) -> Self {
+        Self {
+            fewest_tokens: if lengths == Lengths::Long { MOST_TOKENS as u8 + 1 } else { 0 },
+            ..self
+        }
+    }
+
     /// The same problem, in segments.
     pub fn over(self, segments: SegmentsParam) -> Self {
         Self { segments, ..self }
@@ -110,6 +121,7 @@ impl ProblemParam {
             scale: inputs.scale,
             norm_eps: inputs.norm_eps.unwrap_or_default(),
             normalize: inputs.norm_eps.is_some(),
+            fewest_tokens: 0,
         }
     }
 }

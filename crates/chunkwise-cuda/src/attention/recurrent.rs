@@ -3,6 +3,7 @@
 use chunkwise_core::attention::AttentionProblem;
 use chunkwise_core::{Plan, Report, Result};
 
+use super::lengths::Lengths;
 use super::params::ProblemParam;
 use crate::{Cuda, Kernel, Launch};
 
@@ -31,6 +32,7 @@ pub(super) fn catalogue() -> impl Iterator<Item = Kernel> {
 pub(super) struct Recurrent<'g> {
     pub cuda: Cuda<'g>,
     pub problem: AttentionProblem,
+    pub lengths: Lengths,
 }
 
 impl Plan for Recurrent<'_> {
@@ -49,8 +51,9 @@ impl Plan for Recurrent<'_> {
         let pairs = inputs.sequences.count.max(1).saturating_mul(inputs.value_heads);
         let tasks = pairs.saturating_mul(inputs.value_dim.div_ceil(COLUMNS));
         let launch = Launch::new(tasks, THREADS as u32, shared_bytes(key_dim) as u32);
+        let params = ProblemParam::from(&self.problem).only(self.lengths);
         // SAFETY: validation proved the shapes and that nothing written overlaps, and the kernel
         // bounds the offsets and slots.
-        unsafe { self.cuda.launch(&kernel(key_dim), &launch, &ProblemParam::from(&self.problem)) }
+        unsafe { self.cuda.launch(&kernel(key_dim), &launch, &params) }
     }
 }

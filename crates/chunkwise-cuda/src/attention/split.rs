@@ -4,6 +4,7 @@ use chunkwise_core::attention::AttentionInputs;
 use chunkwise_core::{DType, Result, ScratchLayout, Strided};
 
 use super::chunked::Block;
+use super::lengths::Lengths;
 use super::params::{ProblemParam, SegmentsParam};
 use crate::{Cuda, Kernel, Launch};
 
@@ -89,7 +90,8 @@ impl Load {
 
 /// Whether [`Split::new`] would give a split.
 pub(super) fn may_pay(inputs: &AttentionInputs, block: Block, multiprocessors: usize) -> bool {
-    Split::new(inputs, block, multiprocessors, &mut ScratchLayout::default()).is_some()
+    Split::new(inputs, Lengths::All, block, multiprocessors, &mut ScratchLayout::default())
+        .is_some()
 }
 
 /// The scratch memory of a call that may be split.
@@ -103,16 +105,17 @@ pub(super) struct Split {
 }
 
 impl Split {
-    /// A split for a kernel with such blocks, if one is allowed and can pay.
+    /// A split for a kernel with such blocks, if one is allowed and can pay. Else, where the kernel takes
+    /// only some `lengths`, one with no slots, which just lists those sequences.
     pub fn new(
         inputs: &AttentionInputs,
+        lengths: Lengths,
         block: Block,
         multiprocessors: usize,
         scratch: &mut ScratchLayout,
     ) -> Option<Self> {
-        if inputs.batch_invariant || inputs.states.slots.is_some_and(|x| x.after.is_some()) {
-            return None;
-        }
+        let forbidden =
+            inputs.batch_invariant || inputs.states.slots.is_some_and(|x| x.after.is_some());
         let columns = block.columns;
         let slices = inputs.value_dim.div_ceil(columns);
         let widening = summary_columns(inputs).div_ceil(columns) as f32 / slices as f32;
@@ -123,7 +126,8 @@ impl Split {
             cost: 1.0 + SUMMARISED_SHARE * widening * block.summary_cost,
             multiprocessors,
         };
-        let slots = load.slots()?;
+        let slots =
+            load.slots().filter(|_| !forbidden).or((lengths != Lengths::All).then_some(0))?;
         let [counts, segment, split_sequence] = RECORD_BYTES;
         let state = summary_columns(inputs) * padded_key_dim(inputs) * size_of::<f32>();
         let sizes = [
@@ -160,7 +164,7 @@ impl Split {
             scratch: self.offsets.map(|offset| scratch.wrapping_add(offset)),
             streams: self.load.streams as i64,
             multiprocessors: self.load.multiprocessors as i64,
-            cost: self.load.cost,
+            cost: if self.slots > 0 { self.load.cost } else { f32::INFINITY },
             slice_columns: self.slice_columns as i32,
         };
         let [counts, summarised, all, _, start, summaries] = params.scratch;
@@ -182,7 +186,9 @@ impl Split {
         // SAFETY: the caller's contract, and the kernel lists no more than `Load::slots` allows for.
         unsafe { cuda.launch(&plan_kernel(), &plan, &params)? };
         let segments = SegmentsParam::new(summarised, counts, &start, &summaries);
-        run(problem.summarising(segments), Purpose::Summaries)?;
+        if self.slots > 0 {
+            run(problem.summarising(segments), Purpose::Summaries)?;
+        }
         // SAFETY: as above, and it reads only summaries that were just written.
         unsafe { cuda.launch(&link_kernel(padded), &link, &params)? };
         let count = counts.wrapping_add(size_of::<i64>());

@@ -13,6 +13,7 @@ struct Params {
     Divisor group;  // value heads per key head
     u32 sequences;
     u32 tokens;
+    u32 longest;      // a longer packed sequence is left to another kernel, which also zeroes the padding
     bool prefetches;  // whether to ask L2 for the states while the kernel before this one still runs
 };
 static_assert(sizeof(SliceStorage) <= kSharedBytes && sizeof(Params) == kParamBytes);
@@ -80,7 +81,10 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     }
 
     const FetchedSlots fetched = tables.fetch(task.sequence);
-    if (p.offsets.present()) task.find_span(task.sequence, task.sequence + 1);
+    if (p.offsets.present()) {
+        task.find_span(task.sequence, task.sequence + 1);
+        if (task.len > p.longest) return;
+    }
     GateReader gates(p.recurrence, task.row, task.head);
     VectorReader vectors = {task};
     const auto request = [&](u32 t) {

@@ -9,6 +9,9 @@
 //      the columns at a time. A sequence's first segment starts from the true state, and needs no M.
 //   3. `link.cu` goes through each sequence's summaries, and puts each segment's start in place of its N.
 //   4. The chunked kernel runs all segments from those starts.
+//
+// The first launch also leaves out the sequences that the decoding kernel takes. A call that needs only that has no
+// second or third.
 #pragma once
 #include "attention/problem.cuh"
 #include "config.cuh"

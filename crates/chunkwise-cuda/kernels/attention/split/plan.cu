@@ -18,10 +18,12 @@ __device__ inline void make_lists(const Params& params) {
     const Problem& problem = params.problem;
     const i64 per_lane = ceil_div<i64>(problem.sequences.count, kWarpSize);
     const i64 first = threadIdx.x * per_lane, end = smaller(first + per_lane, problem.sequences.count);
-    const auto steps_of = [&](i64 n) { return ceil_div<i64>(problem.sequences.span(n).len, kStep); };
+    const auto is_taken = [&](i64 n) { return problem.sequences.span(n).len >= problem.fewest_tokens; };
+    const auto steps_of = [&](i64 n) { return is_taken(n) ? ceil_div<i64>(problem.sequences.span(n).len, kStep) : 0; };
 
-    i64 total = 0, longest = 0;
+    i64 total = 0, longest = 0, own_taken = 0;
     for (i64 n = first; n < end; ++n) {
+        own_taken += is_taken(n);
         total += steps_of(n);
         longest = larger(longest, steps_of(n));
     }
@@ -44,13 +46,14 @@ __device__ inline void make_lists(const Params& params) {
         own_split += segments_of(n) > 1;
         own_cuts += segments_of(n) - 1;
     }
-    i64 split = sum_before(own_split), cuts = sum_before(own_cuts);
+    i64 split = sum_before(own_split), cuts = sum_before(own_cuts), next = sum_before(own_taken) + cuts;
     i64 listed = split * first_slices + (cuts - split) * later_slices;
     for (i64 n = first; n < end; ++n) {
+        if (!is_taken(n)) continue;
         const Span whole = problem.sequences.span(n);
         const int segments = segments_of(n), first_slot = int(cuts + split);
         if (segments == 1) {
-            params.all[n + cuts] = {whole, n, kCallersState, kCallersState, 0};
+            params.all[next++] = {whole, n, kCallersState, kCallersState, 0};
             continue;
         }
         params.split_sequences[split++] = {n, first_slot, segments};
@@ -62,7 +65,7 @@ __device__ inline void make_lists(const Params& params) {
                                smaller(i64(each + (i < longer)) * kStep, whole.len - start)};
             const bool is_last = i == segments - 1;
             // Even the first starts from a copy, since the last may write the slot of a pool that it would read.
-            params.all[n + cuts] = {span, n, first_slot + i, is_last ? kCallersState : int(kNoSlot), 0};
+            params.all[next++] = {span, n, first_slot + i, is_last ? kCallersState : int(kNoSlot), 0};
             if (is_last) break;
             ++cuts;
             for (int slice = 0; slice < (i == 0 ? first_slices : later_slices); ++slice) {
@@ -71,7 +74,7 @@ __device__ inline void make_lists(const Params& params) {
             }
         }
     }
-    if (threadIdx.x == kWarpSize - 1) *params.counts = {listed, problem.sequences.count + cuts, split};
+    if (threadIdx.x == kWarpSize - 1) *params.counts = {listed, next, split};
 }
 
 extern "C" __global__ void attention_split_plan(const __grid_constant__ Params params) {

@@ -1,0 +1,62 @@
+//! Sharing a packed call between the decoding kernel and a prefill kernel, by each sequence's length.
+
+use chunkwise_core::attention::AttentionInputs;
+use chunkwise_core::{Plan, Report, Result};
+
+use super::decode::{Decode, MOST_TOKENS};
+
+/// The most tokens beyond one a sequence for which further launches are not worth it. Were they all
+/// in one sequence, the decoding kernel would take about 90 µs on an H100.
+const SPARE_TOKENS: usize = 64;
+
+/// The sequences that a kernel takes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Lengths {
+    All,
+    /// Those of up to [`MOST_TOKENS`].
+    Short,
+    /// The others.
+    Long,
+}
+
+/// Which sequences should go to the decoding kernel. In a batch-invariant call those are exactly the
+/// short ones.
+pub(super) fn decoded_lengths(inputs: &AttentionInputs) -> Option<Lengths> {
+    let (count, tokens) = (inputs.sequences.count, inputs.sequences.tokens);
+    let short_on_average = tokens <= count.saturating_mul(MOST_TOKENS);
+    // A server decodes beside its prefills. A batch without a pool seldom has short sequences.
+    let may_mix = short_on_average || count > 1 && inputs.states.slots.is_some();
+    if tokens <= MOST_TOKENS {
+        Some(Lengths::All)
+    } else if inputs.sequences.offsets.is_none() {
+        None
+    } else if inputs.batch_invariant {
+        Some(Lengths::Short)
+    } else if short_on_average && tokens <= count + SPARE_TOKENS {
+        Some(Lengths::All)
+    } else {
+        may_mix.then_some(Lengths::Short)
+    }
+}
+
+/// Both kernels in turn. No sequence of one reads a slot that the other writes, since no sequence
+/// of a call does.
+pub(super) struct ByLength<'g> {
+    pub long: Box<dyn Plan + 'g>,
+    pub short: Decode<'g>,
+}
+
+impl Plan for ByLength<'_> {
+    fn report(&self) -> Report {
+        self.long.report()
+    }
+
+    fn scratch_bytes(&self) -> usize {
+        self.long.scratch_bytes()
+    }
+
+    unsafe fn run(&self, scratch: *mut u8) -> Result<()> {
+        // SAFETY: the caller's contract, and the decoding kernel needs no scratch memory.
+        unsafe { self.long.run(scratch).and_then(|()| self.short.run(scratch)) }
+    }
+}
