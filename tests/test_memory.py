@@ -125,3 +125,12 @@ def test_the_cpu_touches_nothing_outside_an_argument(dtype, dim, tokens):
     for at_end in (True, False):
         got = every_operation(lambda x, end=at_end: against_a_wall(x.to(dtype), end), dim, tokens)
         assert all(torch.equal(a, b) for a, b in zip(got, want, strict=True))
+
+
+@pytest.mark.usefixtures("device")
+def test_countless_empty_rows_take_no_time():
+    x, taps = torch.empty(1 << 50, 0, 2, requires_grad=True), torch.ones(2, 4, requires_grad=True)
+    y, _ = chunkwise.causal_conv(x, taps)
+    d_x, d_taps = torch.autograd.grad(y, (x, taps), y.detach())
+    assert d_x.shape == x.shape and not d_taps.any()
+    assert chunkwise.min_p_renorm(torch.empty(1 << 50, 0), 0.5).shape == (1 << 50, 0)

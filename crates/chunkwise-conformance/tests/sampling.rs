@@ -5,7 +5,7 @@ use chunkwise_conformance::{
     on_every_target, rounded,
 };
 use chunkwise_core::sampling::{MinPInputs, MinPOptions, PerRow, SampleInputs, SampleOptions};
-use chunkwise_core::{DType, Report};
+use chunkwise_core::{DType, Report, View, ViewMut};
 use chunkwise_cuda::{Arch, Facts};
 use chunkwise_emulator::Emulator;
 use chunkwise_reference::sampling as reference;
@@ -321,5 +321,14 @@ fn empty_inputs_are_legal(target: &Target) {
         assert_eq!(renorm(target, &empty, &Array::zeros(&[]), &form, &form).0, empty);
         let ids = draw(target, (&empty, &form), 0.into(), SampleOptions::default());
         assert_eq!(ids, vec![-1; shape[0]]);
+    }
+    // Rows without values take no memory, so there can be more than could ever be visited.
+    let (data, device, shape) = (std::ptr::null_mut(), target.device(), [1 << 50, 0]);
+    // SAFETY: neither tensor has an element, and the problem is fresh from validation.
+    unsafe {
+        let probs = View::from_raw_parts(data, DType::F32, device, &shape, &[1, 1]).unwrap();
+        let out = ViewMut::from_raw_parts(data, DType::F32, device, &shape, &[1, 1]).unwrap();
+        let inputs = MinPInputs::new(probs, 0.5.into(), MinPOptions::default()).unwrap();
+        target.run(inputs.with_output(out).unwrap());
     }
 }

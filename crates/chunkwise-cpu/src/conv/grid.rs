@@ -44,12 +44,14 @@ impl Grid {
         let blocks = inputs.channels.div_ceil(channels);
         let pitch = inputs.channels.div_ceil(blocks.max(1)).max(1).next_multiple_of(STRIDE);
         let chunks_per_row = tokens.div_ceil(RUNS_PER_CHUNK * steps).max(1);
+        // Rows without tokens can be any number, and have work only where they pass a state on.
+        let idle = tokens == 0 && inputs.states.source.or(inputs.states.target).is_none();
         Self {
             pitch,
             steps: steps.min(tokens.max(1)),
             blocks: inputs.channels.div_ceil(pitch),
             chunks_per_row,
-            chunks: batch * chunks_per_row,
+            chunks: if idle { 0 } else { batch * chunks_per_row },
         }
     }
 

@@ -86,6 +86,9 @@ impl Plan for RowsPlan<'_, MinPProblem> {
 
     unsafe fn run(&self, scratch: *mut u8) -> Result<()> {
         let MinPProblem { inputs, out, .. } = &self.problem;
+        if out.is_empty() {
+            return Ok(());
+        }
         let params = |split| MinPParams {
             split,
             min_p: (&inputs.min_p).into(),
