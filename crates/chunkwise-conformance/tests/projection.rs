@@ -142,6 +142,10 @@ fn many_tokens_run_in_tiles(target: &Target) {
         }
     }
     Case::new(F32, 150, 77, 3, 50).check(target);
+    if target.is_cpu() {
+        // Enough tiles for three threads to take the taller ones.
+        Case::new(F32, 300, 20, 11, 100).check(target);
+    }
 }
 
 /// Each product is one wave of one kind of tile, alone or in a cluster.

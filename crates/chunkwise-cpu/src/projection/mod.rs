@@ -19,6 +19,7 @@ use crate::arithmetic::{Arithmetic, Pairs, Single};
 use crate::processor::{LINE_BYTES, prefetch};
 use crate::rows::Row;
 use crate::tasks::Tasks;
+use crate::transpose::MOST_LANES;
 
 const MOST_BLOCK_COLUMNS: usize = 6;
 /// Both are multiples of every block's sizes.
@@ -33,6 +34,7 @@ struct ProjectionPlan<'e> {
     problem: ProjectionProblem,
     x_tokens: TokenAxes,
     out_tokens: TokenAxes,
+    tile_tokens: usize,
     /// From one copied row to the next.
     pitch: usize,
     level: Level,
@@ -46,22 +48,32 @@ impl Backend<ProjectionProblem> for Cpu<'_> {
         Self: 's,
     {
         let inputs = &problem.inputs;
-        let tiles = inputs.tokens.div_ceil(TILE_TOKENS) * inputs.columns().div_ceil(TILE_COLUMNS);
+        let tiles =
+            |tokens| inputs.tokens.div_ceil(tokens) * inputs.columns().div_ceil(TILE_COLUMNS);
+        // A taller tile reads the weight less often. Processors with AVX-512 have the L2 for it.
+        let wide = dispatch!(self.level, simd => has_most_lanes(simd));
+        let tall = wide && tiles(2 * TILE_TOKENS) / 8 >= self.executor.threads();
+        let tile_tokens = if tall { 2 * TILE_TOKENS } else { TILE_TOKENS };
         let pitch = inputs.inner.min(SPAN).next_multiple_of(PADDING) + PADDING;
         let both_bf16 = [&inputs.x, &inputs.weight].iter().all(|x| x.dtype() == DType::BF16);
         let floats =
-            inputs.tokens.min(TILE_TOKENS) * (TILE_COLUMNS + pitch) + MOST_BLOCK_COLUMNS * pitch;
+            inputs.tokens.min(tile_tokens) * (TILE_COLUMNS + pitch) + MOST_BLOCK_COLUMNS * pitch;
         let work = problem.out.len().saturating_mul(inputs.inner.div_ceil(4));
         Ok(Box::new(ProjectionPlan {
             problem,
             x_tokens: TokenAxes::of(&inputs.x),
             out_tokens: TokenAxes::of(&problem.out),
+            tile_tokens,
             pitch,
             level: self.level,
             pairs: Pairs::detect(self.level).filter(|_| both_bf16),
-            tasks: Tasks::new(self.executor, tiles, work, floats),
+            tasks: Tasks::new(self.executor, tiles(tile_tokens), work, floats),
         }))
     }
+}
+
+fn has_most_lanes<S: Simd>(_: S) -> bool {
+    S::f32s::LEN == MOST_LANES
 }
 
 impl Plan for ProjectionPlan<'_> {
@@ -81,7 +93,7 @@ impl Plan for ProjectionPlan<'_> {
         // SAFETY: the caller's contract, and the tiles cover the output once.
         unsafe {
             self.tasks.run(scratch, &|tile, scratch| {
-                let tokens = part(tile / across, TILE_TOKENS, inputs.tokens);
+                let tokens = part(tile / across, self.tile_tokens, inputs.tokens);
                 let columns = part(tile % across, TILE_COLUMNS, inputs.columns());
                 dispatch!(self.level, simd => self.task(simd, [tokens, columns], scratch));
             });
@@ -115,11 +127,12 @@ unsafe fn load<S: Simd, A: Arithmetic>(
 }
 
 /// Adds the products of `TOKENS` rows of `x`, `pitch` apart, with `weights` to rows of `sums`.
+/// Meanwhile it fetches what lies `ahead` bytes after the weights.
 #[inline(always)]
 fn add_dots<S: Simd, const TOKENS: usize, const COLUMNS: usize>(
     (simd, arithmetic): (S, impl Arithmetic),
     (x, pitch): (&[f32], usize),
-    weights: [&[f32]; COLUMNS],
+    (weights, ahead): ([&[f32]; COLUMNS], Option<usize>),
     sums: &mut [f32],
 ) {
     let (len, lanes) = (weights[0].len(), S::f32s::LEN);
@@ -134,6 +147,9 @@ fn add_dots<S: Simd, const TOKENS: usize, const COLUMNS: usize>(
             *input = S::f32s::from_slice(simd, unsafe { row.get_unchecked(at..at + lanes) });
         }
         for (column, row) in weights.iter().enumerate() {
+            if let Some(ahead) = ahead {
+                prefetch(row.as_ptr().wrapping_add(at).cast::<u8>().wrapping_add(ahead));
+            }
             // SAFETY: as above.
             let weight = S::f32s::from_slice(simd, unsafe { row.get_unchecked(at..at + lanes) });
             for (dots, input) in dots.iter_mut().zip(inputs) {
@@ -142,10 +158,26 @@ fn add_dots<S: Simd, const TOKENS: usize, const COLUMNS: usize>(
         }
     }
     for (token, dots) in dots.into_iter().enumerate() {
-        for (sum, dot) in sums[token * TILE_COLUMNS..][..COLUMNS].iter_mut().zip(dots) {
-            *sum += dot.reduce_sum();
+        let sums = &mut sums[token * TILE_COLUMNS..][..COLUMNS];
+        if const { COLUMNS == MOST_BLOCK_COLUMNS } {
+            // Sixteen lanes are summed faster together. Every column takes the same order.
+            let add = add_neighbours::<S>;
+            let (four, two) =
+                (add(add(dots[0], dots[1]), add(dots[2], dots[3])), add(dots[4], dots[5]));
+            let halves = add(four, add(two, two));
+            sums.iter_mut().zip(add(halves, halves).as_slice()).for_each(|(sum, dot)| *sum += dot);
+        } else {
+            for (sum, dot) in sums.iter_mut().zip(dots) {
+                *sum += dot.reduce_sum();
+            }
         }
     }
+}
+
+/// The sums of neighbouring lanes: those of `a`, and then those of `b`.
+#[inline(always)]
+fn add_neighbours<S: Simd>(a: S::f32s, b: S::f32s) -> S::f32s {
+    a.unzip_low(b) + a.unzip_high(b)
 }
 
 impl ProjectionPlan<'_> {
@@ -217,14 +249,17 @@ impl ProjectionPlan<'_> {
                     };
                 }
                 // Spans are too short and too far apart for the processor to foresee.
-                let upcoming: [_; COLUMNS] =
-                    from_fn(|column| inputs.weight.address(&index(first + COLUMNS + column)));
+                let address = |column| inputs.weight.address(&index(column));
+                let upcoming: [_; COLUMNS] = from_fn(|column| address(first + COLUMNS + column));
+                let ahead = (weights[0].as_ptr().addr() == address(first).addr())
+                    .then(|| upcoming[0].addr().wrapping_sub(address(first).addr()));
                 for (block, token) in (0..tokens.len()).step_by(TOKENS).enumerate() {
-                    for row in upcoming {
+                    for row in upcoming.iter().filter(|_| ahead.is_none()) {
                         for line in block * lines..(block + 1) * lines {
                             prefetch(row.wrapping_add(line * LINE_BYTES));
                         }
                     }
+                    let weights = (weights, ahead.filter(|_| block == 0));
                     let x = (&x[token * pitch..], pitch);
                     let sums = &mut sums[token * TILE_COLUMNS + first - columns.start..];
                     match tokens.len() - token {
