@@ -1,6 +1,7 @@
 """Linear attention: prefill, training and decode, for each member of the family."""
 
 import functools
+import inspect
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any, Literal
@@ -33,13 +34,17 @@ class Attention:
     # Of the sequences packed into the one row.
     lengths: tuple[int, ...] = ()
     batch_invariant: bool = False
+    # Of q, k and v, if not the device's usual one.
+    dtype: torch.dtype | None = None
+    decay_factor: float = 1.0
 
     def draw(self) -> dict[str, Any]:
         """The arguments of a call. Decays run from 1e-5 to 1 a token: some heads hardly forget."""
         rows, heads = (self.batch, self.tokens), self.value_heads
-        q, k = (normal(*rows, self.key_heads, self.key_dim) for _ in range(2))
-        arguments: dict[str, Any] = dict(q=q, k=k, v=normal(*rows, heads, self.value_dim))
-        rates = torch.logspace(-5, 0, heads)
+        q, k = (normal(*rows, self.key_heads, self.key_dim, dtype=self.dtype) for _ in range(2))
+        v = normal(*rows, heads, self.value_dim, dtype=self.dtype)
+        arguments: dict[str, Any] = dict(q=q, k=k, v=v)
+        rates = self.decay_factor * torch.logspace(-5, 0, heads)
         if self.variant == "kda":
             bias = normal(heads, self.key_dim, dtype=torch.float32) - 3
             arguments |= dict(
@@ -150,9 +155,22 @@ class Attention:
             for name, module in modules.items()
             if (function := getattr(module, f"{form}_{rule}", None))
         }
-        if self.variant == "gdn" and not training and qkv[0].is_cpu:
-            peers |= onnxruntime_peer.gated_delta_rule(arguments, state)
+        if self.variant == "gdn" and qkv[0].is_cpu and qkv[0].dtype == torch.float32:
+            if not training:
+                peers |= onnxruntime_peer.gated_delta_rule(arguments, state)
+            elif self.key_heads == self.value_heads and not self.lengths:
+                peers |= transformers_peer(qkv, options)
         return peers
+
+
+def transformers_peer(qkv: list[Tensor], options: dict[str, Any]) -> dict[str, Call]:
+    """What Qwen3.5 runs where no kernels are installed."""
+    try:
+        from transformers.models.qwen3_5 import modeling_qwen3_5
+    except ImportError:
+        return {}
+    rule = inspect.unwrap(modeling_qwen3_5.torch_chunk_gated_delta_rule)
+    return {"transformers": functools.partial(output_of, rule, *qkv, **options)}
 
 
 def output_of(function: Any, *arguments: Any, **options: Any) -> Tensor:

@@ -3,6 +3,8 @@
 from dataclasses import replace
 from functools import partial
 
+import torch
+
 from benchmarks import streaming
 from benchmarks.attention import Attention
 from benchmarks.layer import qwen_layer
@@ -60,6 +62,8 @@ GPU: dict[str, Case] = {
 
 CPU: dict[str, Case] = {
     "prefill.gdn.1x2048": SHORT.prefill,
+    "prefill.gdn.1x2048.strong_decay": replace(SHORT, decay_factor=1e4).prefill,
+    "prefill.gdn.1x2048.bf16": replace(SHORT, dtype=torch.bfloat16).prefill,
     "prefill.kda.1x2048": Attention("kda", 1, 2048, value_heads=16).prefill,
     "training.gdn.1x512": replace(SHORT, tokens=512).training,
     "decode.gdn.8": replace(STEP, batch=8).decode,
@@ -67,6 +71,8 @@ CPU: dict[str, Case] = {
     "norm.32768x128": partial(streaming.norm, 32768, 128),
     "min_p.64": partial(streaming.min_p, 64),
     "sample.64": partial(streaming.sample, 64),
+    "projection.4": partial(streaming.projection, 4, heads=16, inner=2048),
+    "projection.512": partial(streaming.projection, 512, heads=16, inner=2048),
     "layer.prefill.1x512": partial(qwen_layer, "prefill", 1, 512),
     "layer.decode.1": partial(qwen_layer, "decode", 1, 1),
 }
