@@ -20,6 +20,7 @@ chunkwise_conformance::on_every_target!(
     a_long_sequence,
     empty_calls,
     the_decay_gradient_survives_strong_decay,
+    decays_per_channel_at_the_edge_of_mild,
     absent_states_and_upstream_of_stride_zero,
     drawn_mixtures_of_options,
     a_nan_stays_in_its_sequence,
@@ -75,7 +76,7 @@ fn enough_sequences_to_fill_a_gpu(target: &Target) {
         (model.clone(), 2.0),
         (Recipe { heads: [2, 2], dims: [72, 100], ..model.clone() }, 1.0),
         (Recipe { heads: [1, 3], fused: false, decay: Decay::Fixed, ..model.clone() }, 1.0),
-        (Recipe { heads: [1, 4], delta: false, ..model }, 1.0),
+        (Recipe { heads: [2, 4], delta: false, ..model }, 1.0),
     ] {
         let mut lengths = vec![200, 0, 64];
         lengths.resize(blocks.div_ceil(recipe.heads[1]).max(3), 3);
@@ -145,6 +146,21 @@ fn the_decay_gradient_survives_strong_decay(target: &Target) {
                 Backward::of(case.clone()).check(target);
             }
         }
+    }
+}
+
+/// A GPU divides by a decay where 8 tokens stay above 2^-60. Small gradients and a beta of 0 must
+/// survive that.
+fn decays_per_channel_at_the_edge_of_mild(target: &Target) {
+    for (choices, size) in [(&[-5.1][..], 1e-6), (&[-5.1, -4.0, -0.1], 1e6), (&[-5.6, -4.8], 1.0)] {
+        let mut case = Recipe { decay: Decay::PerChannel, ..one_head(100) }.draw();
+        let random = &mut Random::new(3);
+        case.call.log_decay = case.call.log_decay.map(|x| x.map(|_| random.pick(choices)));
+        case.call.beta = case.call.beta.map(|x| x.map(|beta| random.pick(&[beta, 0.0])));
+        let mut backward = Backward::of(case);
+        backward.d_out = backward.d_out.map(|x| x * size);
+        backward.d_final_state = backward.d_final_state.map(|x| x * size);
+        backward.check(target);
     }
 }
 

@@ -1,7 +1,7 @@
 // Copies into shared memory that are waited for together. All of a block's threads make the same calls.
 //
 // With kWgmma the warps take turns at issuing bulk copies, which cost them no time however busy the memory is.
-// `cp.async` does the rest: all on other GPUs, and on Hopper what is small or must be filled with zeros.
+// `cp.async` does the rest: all on other GPUs, and on Hopper the triangles, and what must be filled with zeros.
 #pragma once
 #include "attention/backward/panel.cuh"
 
@@ -23,63 +23,112 @@ struct Arrival {
     }
 };
 
+// The copies of one chunk.
 class Batch {
 public:
-    __device__ Batch(const Params& params, Arrival& arrival)
-        : params_(params), barrier_(arrival.barrier), warps_before_(kWgmma ? warp_index() : 0) {}
+    // Starts the copies that `list(batch)` adds. `warp` is the caller's `warp_index`.
+    template <class List>
+    __device__ static void request(const Params& params, Arrival& arrival, const Chunk& chunk, int warp, List list) {
+        const auto with_maps = [&](bool mapped) {
+            Batch batch(params, arrival, chunk, warp, mapped);
+            list(batch);
+            batch.close();
+        };
+        // One branch around all keeps the usual path short.
+        if (kWgmma && params.mapped && chunk.inputs == kChunkLen) {
+            with_maps(true);
+        } else {
+            with_maps(false);
+        }
+    }
 
-    // kCount panels of a chunk of one head, from panel `first` on.
-    template <Source kSource, int kCount>
-    __device__ void add(Panel* panels, const Chunk& chunk, int head, int first, int element_bytes = 2) {
-        const bool is_own = takes_turn();
-        if (kWgmma && params_.mapped && chunk.inputs == kChunkLen) {
-            return in_bulk(is_own, kCount, [&] {
+    // `count` panels of one head, from panel `first` on.
+    __device__ void add(Panel* panels, int count, Source source, int head, int first, int element_bytes = 2) {
+        if (mapped_) {
+            return in_bulk(count * sizeof(Panel), [&] {
 #pragma unroll
-                for (int i = 0; i < kCount; ++i) {
-                    const int at[] = {(first + i) * (2 * kPanelColumns / element_bytes), chunk.token, head, chunk.row};
-                    ptx::tma_load(panels + i, params_.maps[int(kSource)], at, barrier_);
+                for (int i = 0; i < count; ++i) {
+                    const int at[] = {(first + i) * (2 * kPanelColumns / element_bytes), chunk_.token, head,
+                                      chunk_.row};
+                    ptx::tma_load(panels + i, params_.maps[int(source)], at, barrier_);
                 }
             });
         }
-        const int columns = kSource < Source::kV ? params_.problem.key_dim : params_.problem.value_dim;
-        const Rows rows(tensor<kSource>(), chunk, head, columns, element_bytes);
+        const int columns = source < Source::kV ? params_.problem.key_dim : params_.problem.value_dim;
+        const Rows rows(tensor(source), chunk_, head, columns, element_bytes);
 #pragma unroll
-        for (int i = 0; i < kCount; ++i) rows.request(panels[i], first + i);
+        for (int i = 0; i < count; ++i) rows.request(panels[i], first + i);
     }
 
-    __device__ void add(GatePanel& gate, const Chunk& chunk, int head, int index) {
+    __device__ void add(GatePanel& gate, int head, int index) {
         if (GatePanel::is_wide(params_)) {
-            add<Source::kGate, 2>(gate.halves, chunk, head, 2 * index, 4);
+            add(gate.halves, 2, Source::kGate, head, 2 * index, 4);
         } else {
-            add<Source::kGate, 1>(gate.halves, chunk, head, index);
+            add(gate.halves, 1, Source::kGate, head, index);
         }
     }
 
-    // kCount panels, of which those past the first `existing`, one at least, become zeros.
-    template <int kCount>
-    __device__ void add(Panel* panels, const KeptPanel* kept, int existing) {
+    // `count` panels, of which those past the first `existing`, one at least, become zeros.
+    __device__ void add(Panel* panels, int count, const KeptPanel* kept, int existing) {
         if constexpr (kWgmma) {
-            const int count = smaller(existing, kCount);
-            in_bulk(takes_turn(), count, [&] { ptx::bulk_load(panels, kept, count * sizeof(Panel), barrier_); });
+            const u32 bytes = smaller(existing, count) * sizeof(Panel);
+            in_bulk(bytes, [&] { ptx::bulk_load(panels, kept, bytes, barrier_); });
         }
 #pragma unroll
-        for (int i = kWgmma ? 1 : 0; i < kCount; ++i) {
+        for (int i = kWgmma ? 1 : 0; i < count; ++i) {
             if (!kWgmma || i >= existing) kept[i].request(panels[i], !kWgmma && i < existing);
         }
     }
 
-    // With kWgmma, asks L2 for kCount times 64 columns.
-    template <Source kSource, int kCount>
-    __device__ void prefetch(const Chunk& chunk, int head, int first) {
-        if (!kWgmma || !params_.mapped) return;
-        in_bulk(takes_turn(), 0, [&] {
+    // A multiple of 16 bytes, and no more than 16 a thread.
+    __device__ void add_bytes(void* target, const void* source, u32 bytes) {
+        if constexpr (kWgmma) {
+            in_bulk(bytes, [&] { ptx::bulk_load(target, source, bytes, barrier_); });
+        } else if (const u32 own = thread_index(); own < bytes / sizeof(Piece)) {
+            ptx::cp_async(static_cast<Piece*>(target) + own, static_cast<const Piece*>(source) + own);
+        }
+    }
+
+    template <class T>
+    __device__ void add_struct(T& target, const T& source) {
+        static_assert(sizeof(T) % sizeof(Piece) == 0 && sizeof(T) <= kThreads * sizeof(Piece));
+        add_bytes(&target, &source, sizeof(T));
+    }
+
+    // Spares the warp whose turn it is.
+    __device__ void pass() { ++turns_; }
+
+    // Asks L2 for `count` times 64 columns, where TMA will copy them.
+    __device__ void prefetch(int count, Source source, int head, int first) {
+        if (!mapped_) return;
+        in_bulk(0, [&] {
             const int width =
-                kSource == Source::kGate && GatePanel::is_wide(params_) ? kPanelColumns / 2 : kPanelColumns;
+                source == Source::kGate && GatePanel::is_wide(params_) ? kPanelColumns / 2 : kPanelColumns;
 #pragma unroll 1
-            for (int column = kPanelColumns * first; column < kPanelColumns * (first + kCount); column += width) {
-                ptx::tma_prefetch(params_.maps[int(kSource)], {column, chunk.token, head, chunk.row});
+            for (int column = kPanelColumns * first; column < kPanelColumns * (first + count); column += width) {
+                ptx::tma_prefetch(params_.maps[int(source)], {column, chunk_.token, head, chunk_.row});
             }
         });
+    }
+
+private:
+    __device__ Batch(const Params& params, Arrival& arrival, const Chunk& chunk, int warp, bool mapped)
+        : params_(params), barrier_(arrival.barrier), chunk_(chunk), warp_(warp), mapped_(kWgmma && mapped) {}
+
+    __device__ const Tensor<4>& tensor(Source source) const {
+        if (source == Source::kQ) return params_.problem.q;
+        if (source == Source::kK) return params_.problem.k;
+        if (source == Source::kGate) return params_.problem.gates.log_decay;
+        const Scan& scan = params_.scans[source == Source::kV || source == Source::kWritten ? kForward : kReverse];
+        return source < Source::kWritten ? scan.values : scan.results;
+    }
+
+    // Calls `issue()` in one lane, if it is this warp's turn.
+    template <class Issue>
+    __device__ void in_bulk(u32 bytes, Issue issue) {
+        if (turns_++ % kWarps != warp_) return;
+        bytes_ += bytes;
+        if (ptx::elect_one()) issue();
     }
 
     __device__ void close() {
@@ -89,28 +138,10 @@ public:
         }
     }
 
-private:
-    template <Source kSource>
-    __device__ const Tensor<4>& tensor() const {
-        if constexpr (kSource == Source::kQ) return params_.problem.q;
-        if constexpr (kSource == Source::kK) return params_.problem.k;
-        if constexpr (kSource == Source::kGate) return params_.problem.gates.log_decay;
-        const Scan& scan = params_.scans[kSource == Source::kV || kSource == Source::kWritten ? kForward : kReverse];
-        return kSource < Source::kWritten ? scan.values : scan.results;
-    }
-
-    __device__ bool takes_turn() { return warps_before_-- % kWarps == 0; }
-
-    // Calls `issue()` in one lane, if it is this warp's turn.
-    template <class Issue>
-    __device__ void in_bulk(bool is_own, int panels, Issue issue) {
-        if (!is_own) return;
-        bytes_ += panels * sizeof(Panel);
-        if (ptx::elect_one()) issue();
-    }
-
     const Params& params_;
     ptx::Mbarrier& barrier_;
-    u32 warps_before_;  // until it is this warp's turn
-    u32 bytes_ = 0;
+    Chunk chunk_;
+    u32 warp_;
+    bool mapped_;
+    u32 turns_ = 0, bytes_ = 0;
 };

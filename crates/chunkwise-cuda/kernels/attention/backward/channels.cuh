@@ -1,47 +1,33 @@
 // A head's gradients under a decay per channel, exact for any gate. A warp has 16 channels down its rows, and all
 // of the chunk's tokens along its columns.
 //
-// As in `attention/levels.cuh`, a pair's level is the smallest aligned run of tokens that holds both. At each level,
-// q and k are weighted by the decay between their token and the middle of its run, which is at most 1. The decay's
-// gradient uses those same rounded values, so a pair's two terms in it cancel as exactly as f32 can.
+// A pair's decay is cut at anchors: q and k are weighted by the decay between their token and one. Where the decay is
+// mild, each block of 16 tokens has an anchor in its middle, which serves all pairs. Otherwise its two ends serve the
+// pairs between blocks, and those within it go by levels as in `attention/levels.cuh`, so that no weight is above 1.
+// The decay's gradient uses the same rounded values, so a pair's two terms in it cancel as exactly as f32 can.
 #pragma once
 #include "attention/backward/gate.cuh"
 #include "attention/backward/layout.cuh"
 
-// The gate's constants for a lane's two channels.
-struct ChannelConstants {
-    GateConstants of_row[2];
-
-    __device__ static int first_channel(const Task& task) {
-        return kPanelColumns * task.own_panel() + kBlock * warp_in_group() + row_in_block(0);
-    }
-
-    __device__ ChannelConstants(const Params& params, const Task& task) {
-#pragma unroll
-        for (int half = 0; half < 2; ++half) {
-            const int channel = smaller(first_channel(task) + 8 * half, params.problem.key_dim - 1);
-            of_row[half] = kPerChannel ? params.problem.gates.constants(task.first_head, channel) : GateConstants{};
-        }
-    }
-};
+// The decay of 8 tokens that still counts as mild. They stay above this if each is above e^-5, the usual declared
+// bound.
+constexpr float kLeastMildLog2 = -60.0f;
 
 class Channels {
 public:
     __device__ Channels(const Params& params, Shared& shared, const Task& task, GatePanel& gate,
-                        const ChannelConstants& constants, KeyGradients& gradients)
-        : params_(params), shared_(shared), task_(task), gate_(gate), constants_(constants), gradients_(gradients) {}
+                        KeyGradients& gradients)
+        : params_(params), shared_(shared), task_(task), gate_(gate), gradients_(gradients) {}
 
     // The scores and overlaps are stored, but not yet published.
     __device__ void run(KeySums& sums) {
         sum_decays();
         __syncthreads();
         add_state(sums);
+        const bool mild = is_mild();
 #pragma unroll 1
-        for (int level = 0; level < 4; ++level) add_within_blocks(level);
-        // These branches also keep the compiler from interleaving more work than the registers hold.
-        if (task_.chunk.inputs > kBlock) add_between_blocks<1>(0);
-        if (task_.chunk.inputs > 3 * kBlock) add_between_blocks<1>(2);
-        if (task_.chunk.inputs > 2 * kBlock) add_between_blocks<2>(0);
+        for (int level = mild ? 4 : 0; level < 4; ++level) add_within_blocks(level);
+        add_blocks(mild);
         store_beta();
         store_decay();
     }
@@ -50,6 +36,9 @@ private:
     // A lane's eight values of a block are in this of its two rows, and for this of its four tokens.
     __device__ static constexpr int row(int i) { return i / 2 % 2; }
     __device__ static constexpr int column(int i) { return i / 4 * 2 + i % 2; }
+
+    // Which of the task's channels that row is.
+    __device__ static int channel(int row) { return thread_index() / kWarpSize * kBlock + row_in_block(2 * row); }
 
     __device__ static int quad_lane() { return thread_index() % 4; }
     __device__ static float from_quad(float value, int lane) { return __shfl_sync(kFullWarp, value, lane, 4); }
@@ -63,18 +52,28 @@ private:
         });
     }
 
+    __device__ bool has(int block) const { return kBlock * block < task_.chunk.inputs; }
+
     __device__ Operand load(Panel* panels, int block) const {
         return PanelOperand::load_block<Major::kOuter>(panels[group_index()], block);
     }
 
-    __device__ float* wide_gate(int block, int i) const {
-        return gate_.wide_at(kBlock * block + column_in_block(i), kBlock * warp_in_group() + row_in_block(i));
+    // Calls `use(value, element)` for each value and its place in a gate of f32.
+    template <class Use>
+    __device__ void for_each_wide(PanelSums& sums, Use use) const {
+        // The shuffle keeps the compiler from holding the addresses in registers between two calls.
+        const u32 thread = __shfl_sync(kFullWarp, threadIdx.x, lane_index());
+        const u32 channel = thread / kWarpSize % kPanelBlocks * kBlock + thread % kWarpSize / 4, token = thread % 4 * 2;
+        sums.for_each([&](float& value, int block, int i) {
+            use(value,
+                gate_.wide_at(token + i % 2, channel + 8 * row(i))[(kBlock * block + i / 4 * 8) * kPanelColumns / 2]);
+        });
     }
 
     __device__ PanelSums read_gate() const {
         PanelSums raw;
         if (GatePanel::is_wide(params_)) {
-            raw.for_each([&](float& value, int block, int i) { value = *wide_gate(block, i); });
+            for_each_wide(raw, [](float& value, float element) { value = element; });
         } else {
             const PanelOperand narrow = PanelOperand::load<Major::kOuter>(gate_.halves[0]);
             raw.for_each([&](float& value, int block, int i) { value = narrow.blocks[block].at(i); });
@@ -102,9 +101,9 @@ private:
 
     __device__ void sum_decays() {
         through_ = read_gate();
+        const GateConstants constants[] = {shared_.constants[channel(0)], shared_.constants[channel(1)]};
         with_gating(params_.problem.gates, [&](auto gating) {
-            through_.for_each(
-                [&](float& value, int, int i) { value = gating.log2_decay(value, constants_.of_row[row(i)]); });
+            through_.for_each([&](float& value, int, int i) { value = gating.log2_decay(value, constants[row(i)]); });
         });
         clear_from(through_, task_.chunk.inputs);
 #pragma unroll
@@ -130,8 +129,8 @@ private:
                 const float d_q = sums.queries(block, i) * decay * (params_.problem.scale * q_norm(i));
                 const float read = sums.reads(block, i) * decay * read_factor(params_, k_norm(i));
                 const float written = sums.writes(block, i) * ptx::exp2(last_[row(i)] - through_(block, i)) * write(i);
-                gradients_.q(block, i) = d_q;
-                gradients_.k(block, i) = read + written;
+                d_q_(block, i) = d_q;
+                d_k_(block, i) = read + written;
                 written_[block][column(i)] += k.at(i) * written;
                 // What the last token carries into the state meets no decay.
                 const float carried = kBlock * block + i / 4 * 8 + i % 2 < last_token ? k.at(i) * written : 0.0f;
@@ -147,16 +146,14 @@ private:
         }
     }
 
-    // A block at one level.
+    // A block, times the decay between each token and its anchor.
     struct Weighted {
         Operand decay, q, k;
     };
 
-    // `middle(i)` is the running sum at the end of the first half of value i's run.
-    template <class Middle>
-    __device__ Weighted weigh(int block, Middle middle) {
-        Weighted weighted = {Operand::of([&](int i) { return ptx::exp2(-fabsf(through_(block, i) - middle(i))); }),
-                             load(shared_.keys.q, block), load(shared_.keys.k, block)};
+    template <class Log2Decay>
+    __device__ static Weighted weigh(const Operand& q, const Operand& k, Log2Decay log2_decay) {
+        Weighted weighted = {Operand::of([&](int i) { return ptx::exp2(log2_decay(i)); }), q, k};
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
             weighted.q.pairs[i] = ptx::fma_pairs<bf16>(weighted.q.pairs[i], weighted.decay.pairs[i], 0);
@@ -165,21 +162,21 @@ private:
         return weighted;
     }
 
-    // Takes the gradient of a weighted q, which is 0 in the first half of a run.
+    // Takes the gradient of a weighted q.
     __device__ void add_queries(int block, const Weighted& weighted, const BlockSum& sum) {
 #pragma unroll
         for (int i = 0; i < 8; ++i) {
-            gradients_.q(block, i) += sum(i) * weighted.decay.at(i);
+            d_q_(block, i) += sum(i) * weighted.decay.at(i);
             steps_(block, i) += sum(i) * weighted.q.at(i);
         }
     }
 
-    // The same for k. `is_earlier(i)` says whether it is in the first half, where it writes.
+    // The same for k. `is_earlier(i)` says whether it is the earlier of its pairs, and so writes.
     template <class IsEarlier>
     __device__ void add_keys(int block, const Weighted& weighted, const BlockSum& sum, IsEarlier is_earlier) {
 #pragma unroll
         for (int i = 0; i < 8; ++i) {
-            gradients_.k(block, i) += sum(i) * weighted.decay.at(i);
+            d_k_(block, i) += sum(i) * weighted.decay.at(i);
             if (is_earlier(i)) {
                 written_[block][column(i)] += sum(i) * weighted.k.at(i);
                 steps_(block, i) -= sum(i) * weighted.k.at(i);
@@ -210,6 +207,7 @@ private:
         KeyTiles& tiles = shared_.keys;
 #pragma unroll
         for (int block = 0; block < kPanelBlocks; ++block) {
+            if (block == 2 && !has(block)) break;
             float middles[4];
 #pragma unroll
             for (int pair = 0; pair < 4; ++pair) {
@@ -217,7 +215,8 @@ private:
                 const float first_half = through_(block, pair % 2 * 2 + 1);
                 middles[pair] = from_quad(level == 0 ? even : level == 3 ? first_half : odd, middle_lane);
             }
-            const Weighted weighted = weigh(block, [&](int i) { return middles[i / 2]; });
+            const Weighted weighted = weigh(load(tiles.q, block), load(tiles.k, block),
+                                            [&](int i) { return -fabsf(through_(block, i) - middles[i / 2]); });
             // Each token is in one half, so one product serves k as it reads and as it writes.
             RightOperand overlaps = pairs_of<Major::kInner>(tiles.overlaps, block, block);
             const RightOperand mirrored = pairs_of<Major::kOuter>(tiles.overlaps, block, block);
@@ -233,29 +232,80 @@ private:
         }
     }
 
-    // For the run that starts at block `first` and has kHalf blocks in each half.
-    template <int kHalf>
-    __device__ void add_between_blocks(int first) {
-        const int second = first + kHalf;
-        const float middles[] = {from_quad(through_(second - 1, 5), 3), from_quad(through_(second - 1, 7), 3)};
-        Weighted weighted[2 * kHalf];
+    // The last lane of each four has the running sums at the middles and the ends of the blocks.
+    __device__ bool is_mild() {
+        float widest = 0.0f;
 #pragma unroll
-        for (int n = 0; n < 2 * kHalf; ++n) weighted[n] = weigh(first + n, [&](int i) { return middles[row(i)]; });
+        for (int i = 0; i < 8 * kPanelBlocks; i += 2) {
+            widest = larger(widest, fabsf(through_.values[i + 1] - (i < 4 ? 0.0f : through_.values[i - 3])));
+        }
+        return __all_sync(kFullWarp, quad_lane() != 3 || widest < -kLeastMildLog2);
+    }
+
+    // Rounds a finished block at once, which frees registers.
+    __device__ static void settle(Operand& target, PanelSums& sums, int block) {
+        target = Operand::of([&](int i) { return sums(block, i); });
+        ptx::pin(target.pairs);
+    }
+
+    // The pairs between blocks, and under a mild decay those within them. A sum is taken from anchor to anchor.
+    __device__ void add_blocks(bool mild) {
         KeyTiles& tiles = shared_.keys;
+        // A block's tokens as the later and as the earlier of a pair, and the decay between the latter's anchors.
+        Weighted later[kPanelBlocks], earlier[kPanelBlocks];
+        float spans[kPanelBlocks][2], end[2] = {};
+        const auto decay = [&](BlockSum& sum, auto factor) {
 #pragma unroll
-        for (int own = 0; own < kHalf; ++own) {
-            BlockSum queries, reads, writes;
+            for (int i = 0; i < 8; ++i) sum.values[i] *= factor(row(i));
+        };
 #pragma unroll
-            for (int other = 0; other < kHalf; ++other) {
-                const Weighted &earlier = weighted[other], &later = weighted[kHalf + other];
-                queries.add(earlier.k, pairs_of<Major::kInner>(tiles.scores, second + own, first + other));
-                reads.add(earlier.k, pairs_of<Major::kInner>(tiles.overlaps, second + own, first + other));
-                writes.add(later.q, pairs_of<Major::kOuter>(tiles.scores, second + other, first + own));
-                writes.add(later.k, pairs_of<Major::kOuter>(tiles.overlaps, second + other, first + own));
+        for (int block = 0; block < kPanelBlocks; ++block) {
+            float start[2];
+#pragma unroll
+            for (int half = 0; half < 2; ++half) {
+                const float before = end[half];
+                end[half] = from_quad(chosen(mild, through_(block, 1 + 2 * half), through_(block, 5 + 2 * half)), 3);
+                start[half] = mild ? end[half] : before;
+                spans[block][half] = ptx::exp2(end[half] - before);
             }
-            add_queries(second + own, weighted[kHalf + own], queries);
-            add_keys(second + own, weighted[kHalf + own], reads, [](int) { return false; });
-            add_keys(first + own, weighted[own], writes, [](int) { return true; });
+            const Operand q = load(tiles.q, block), k = load(tiles.k, block);
+            later[block] = weigh(q, k, [&](int i) { return through_(block, i) - start[row(i)]; });
+            earlier[block] = weigh(q, k, [&](int i) { return end[row(i)] - through_(block, i); });
+            // These branches also keep the compiler from interleaving more work than the registers hold.
+            if (has(block)) {
+                BlockSum queries, reads;
+#pragma unroll
+                for (int other = 0; other <= block; ++other) {
+                    if (other == block && !mild) break;
+                    if (other > 0) {
+                        decay(queries, [&](int half) { return spans[other][half]; });
+                        decay(reads, [&](int half) { return spans[other][half]; });
+                    }
+                    queries.add(earlier[other].k, pairs_of<Major::kInner>(tiles.scores, block, other));
+                    reads.add(earlier[other].k, pairs_of<Major::kInner>(tiles.overlaps, block, other));
+                }
+                add_queries(block, later[block], queries);
+                add_keys(block, later[block], reads, [](int) { return false; });
+            }
+            settle(gradients_.q.blocks[block], d_q_, block);
+        }
+#pragma unroll
+        for (int block = 0; block < kPanelBlocks; ++block) {
+            if (has(block)) {
+                BlockSum writes;
+#pragma unroll
+                for (int other = kPanelBlocks - 1; other >= block; --other) {
+                    if (other == block && !mild) break;
+                    if (other + 1 < kPanelBlocks) {
+                        decay(writes,
+                              [&](int half) { return chosen(mild, spans[other + 1][half], spans[other][half]); });
+                    }
+                    writes.add(later[other].q, pairs_of<Major::kOuter>(tiles.scores, other, block));
+                    writes.add(later[other].k, pairs_of<Major::kOuter>(tiles.overlaps, other, block));
+                }
+                add_keys(block, earlier[block], writes, [](int) { return true; });
+            }
+            settle(gradients_.k.blocks[block], d_k_, block);
         }
     }
 
@@ -295,16 +345,17 @@ private:
         clear_from(steps_, task_.chunk.inputs);
         PanelSums raw = read_gate();
         float d_a_log = 0.0f, d_bias[2] = {};
+        const GateConstants constants[] = {shared_.constants[channel(0)], shared_.constants[channel(1)]};
         with_gating(params_.problem.gates, [&](auto gating) {
             steps_.for_each([&](float& value, int block, int i) {
-                const GateSlopes slopes = gating.slopes(raw(block, i), constants_.of_row[row(i)]);
+                const GateSlopes slopes = gating.slopes(raw(block, i), constants[row(i)]);
                 d_a_log += value * slopes.a_log;
                 value *= slopes.raw;
                 d_bias[row(i)] += value;
             });
         });
         if (GatePanel::is_wide(params_)) {
-            steps_.for_each([&](float value, int block, int i) { *wide_gate(block, i) = value; });
+            for_each_wide(steps_, [](float value, float& element) { element = value; });
         } else {
             steps_.rounded().store<Major::kOuter>(gate_.halves[0]);
         }
@@ -313,10 +364,10 @@ private:
         if (params_.bias_sums == nullptr) return;
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
-            const int channel = ChannelConstants::first_channel(task_) + 8 * half;
+            const int in_head = kPanelColumns * task_.first_panel + channel(half);
             const float sum = sum_lanes<1, 4>(d_bias[half]);
-            if (quad_lane() == 0 && channel < params_.problem.key_dim)
-                params_.bias_sums_of(task_.slot, task_.first_head)[channel] = sum;
+            if (quad_lane() == 0 && in_head < params_.problem.key_dim)
+                params_.bias_sums_of(task_.slot, task_.first_head)[in_head] = sum;
         }
     }
 
@@ -324,8 +375,8 @@ private:
     Shared& shared_;
     const Task& task_;
     GatePanel& gate_;
-    const ChannelConstants& constants_;
     KeyGradients& gradients_;
+    PanelSums d_q_, d_k_;
     PanelSums through_;                    // the base-2 log-decay from the chunk's start through each token
     float last_[2];                        // the same for the whole chunk
     PanelSums steps_;                      // the log-decay's gradient is their sum from its token on

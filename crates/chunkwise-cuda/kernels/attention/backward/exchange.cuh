@@ -1,6 +1,6 @@
 // Sums dq and dk over the value heads of a key head, which are the blocks of a cluster, and stores them.
 //
-// A thread has kUnits pieces of a chunk's dq and dk, and the blocks own them in turn. It sends each to the same thread
+// A thread has kUnits pieces of a chunk's dq and dk, of which each block owns a run. It sends each to the same thread
 // of its owner, which adds them up a chunk later, in the order of the heads. So blocks hardly wait for each other.
 #pragma once
 #include "attention/backward/product.cuh"
@@ -10,83 +10,111 @@
 class Exchange {
 public:
     // By one thread, before `join`.
-    __device__ void init(u32 heads) {
+    __device__ void init() {
         ptx::mbarrier_init(received_, 1);
-        ptx::mbarrier_init(emptied_, kWarps * heads);
+        ptx::mbarrier_init(emptied_, kWarps * kHeads);
         ptx::mbarrier_init_fence();
     }
 
     // After a barrier of the block.
-    __device__ static void join(u32 heads) {
-        if (heads == 1) return;
+    __device__ static void join() {
+        if constexpr (kHeads == 1) return;
         ptx::cluster_arrive();
         ptx::cluster_wait();
     }
 
     // Takes this warp's rows of a panel of dq and one of dk, for the chunk of this number.
-    __device__ void send(u32 heads, u32 number, Panel* panels) {
-        const u32 rank = ptx::cluster_rank();
-        if (heads > 1) {
-            const u32 owned = ceil_div<u32>(kUnits - rank, heads);
-            if (thread_index() == 0) ptx::mbarrier_arrive_expecting(received_, owned * (heads - 1) * sizeof(inbox_[0]));
+    __device__ void send(u32 number, Panel* panels) {
+        if constexpr (kHeads > 1) {
+            const u32 bytes = smaller(kUnits - kOwned * rank(), kOwned) * (kHeads - 1) * sizeof(inbox_[0][0]);
+            if (thread_index() == 0) ptx::mbarrier_arrive_expecting(received_, bytes);
             if (number > 0) ptx::mbarrier_wait(emptied_, (number - 1) % 2);
         }
-        Piece pieces[kUnits];
+        const int top = first_token(), left = channel(), thread = thread_index();
 #pragma unroll
-        for (int unit = 0; unit < kUnits; ++unit) {
-            pieces[unit] = *reinterpret_cast<Piece*>(panels[unit / kPasses].at(token(unit), channel()));
-        }
-        u32 owner = 0;
-#pragma unroll
-        for (int unit = 0; unit < kUnits; ++unit) {
-            Piece& place = inbox_[unit - owner + rank][thread_index()];
-            if (owner == rank) {
-                place = pieces[unit];
-            } else {
-                ptx::cluster_send(place, pieces[unit], received_, owner);
-            }
-            if (++owner == heads) owner = 0;
+        for (int ahead = kHeads - 1; ahead >= 0; --ahead) {
+            const u32 owner = (rank() + ahead) % kHeads;
+            Piece pieces[kOwned] = {};
+            for_each_unit(owner, [&](int i, u32 unit) {
+                pieces[i] = *reinterpret_cast<Piece*>(panels[unit / kPasses].at(top + tokens_down(unit), left));
+            });
+            for_each_unit(owner, [&](int i, u32) {
+                Piece& place = inbox_[rank()][i][thread];
+                if (ahead == 0) {
+                    place = pieces[i];
+                } else {
+                    ptx::cluster_send(place, pieces[i], received_, owner);
+                }
+            });
         }
         __syncwarp();
     }
 
     // Stores this block's part of that chunk.
     __device__ void store(const Params& params, u32 number, const Chunk& chunk, int key_head) {
-        using Eight = Packed<bf16, 8>;
-        const u32 heads = params.problem.group, rank = ptx::cluster_rank();
-        const int column = kPanelColumns * group_index() + channel();
-        if (heads > 1) ptx::mbarrier_wait(received_, number % 2);
-#pragma unroll 1
-        for (u32 unit = rank; unit < kUnits; unit += heads) {
-            float sums[8] = {};
-#pragma unroll 1
-            for (u32 head = 0; head < heads; ++head) {
-                const Eight part = Eight::load(reinterpret_cast<bf16*>(&inbox_[unit - rank + head][thread_index()]));
-#pragma unroll
-                for (int i = 0; i < 8; ++i) sums[i] += part[i];
-            }
+        const int top = first_token(), column = kPanelColumns * group_index() + channel();
+        if constexpr (kHeads > 1) ptx::mbarrier_wait(received_, number % 2);
+        Eight sums[kOwned] = {};
+        for_each_unit(rank(), [&](int i, u32) { sums[i] = sum_of(i); });
+        for_each_unit(rank(), [&](int i, u32 unit) {
             const Tensor<4>& tensor = params.d_keys[unit / kPasses];
-            Eight::rounded(sums).store(
-                tensor.at<bf16>(tensor.offset(chunk.row, chunk.token + token(unit), key_head) + column),
-                tensor.present() && token(unit) < chunk.inputs && column < params.problem.key_dim);
-        }
+            bf16* first = tensor.at<bf16>(tensor.offset(chunk.row, u32(chunk.token + top), key_head) + column);
+            sums[i].store(first + tokens_down(unit) * tensor.stride[1], tensor.present() &&
+                                                                            top + tokens_down(unit) < chunk.inputs &&
+                                                                            column < params.problem.key_dim);
+        });
     }
 
     // After `store`, unless that was the last.
-    __device__ void release(u32 heads) {
+    __device__ void release() {
         __syncwarp();
-        if (heads > 1 && lane_index() < heads) ptx::cluster_mbarrier_arrive(emptied_, lane_index());
+        if (kHeads > 1 && lane_index() < kHeads) ptx::cluster_mbarrier_arrive(emptied_, lane_index());
     }
 
 private:
-    // A warp takes four rows of a panel at a time.
-    static constexpr int kPasses = kBlock / 4, kUnits = 2 * kPasses;
-    static_assert(kMostHeads <= 4, "the inbox has a slot for every head of every owned unit");
+    using Eight = Packed<bf16, 8>;
 
-    __device__ static int token(u32 unit) { return kBlock * warp_in_group() + unit % kPasses * 4 + lane_index() / 8; }
+    // A warp takes four rows of a panel at a time.
+    static constexpr u32 kPasses = kBlock / 4, kUnits = 2 * kPasses, kOwned = (kUnits + kHeads - 1) / kHeads;
+
+    __device__ static u32 rank() { return ptx::cluster_rank() % kHeads; }
+    __device__ static int first_token() { return kBlock * warp_in_group() + lane_index() / 8; }
+    __device__ static u32 tokens_down(u32 unit) { return unit % kPasses * 4; }
     __device__ static int channel() { return lane_index() % 8 * 8; }
 
-    Piece inbox_[kUnits + 1][kThreads];
+    template <class Use>
+    __device__ static void for_each_unit(u32 owner, Use use) {
+#pragma unroll
+        for (int i = 0; i < int(kOwned); ++i) {
+            if (kUnits % kHeads == 0 || kOwned * owner + i < kUnits) use(i, kOwned * owner + i);
+        }
+    }
+
+    __device__ Eight sum_of(int index) {
+        const auto part = [&](int head) {
+            return Eight::load(reinterpret_cast<bf16*>(&inbox_[head][index][thread_index()]));
+        };
+        Eight first = part(0);
+        if constexpr (kHeads == 2) {
+            const Eight second = part(1);
+            const u32 ones = ptx::pack<bf16>(1.0f, 1.0f);
+#pragma unroll
+            for (int i = 0; i < Eight::kWords; ++i)
+                first.words[i] = ptx::fma_pairs<bf16>(first.words[i], ones, second.words[i]);
+        }
+        if constexpr (kHeads <= 2) return first;
+        float sums[8];
+        first.widen(sums);
+#pragma unroll
+        for (int head = 1; head < kHeads; ++head) {
+            const Eight next = part(head);
+#pragma unroll
+            for (int i = 0; i < 8; ++i) sums[i] += next[i];
+        }
+        return Eight::rounded(sums);
+    }
+
+    Piece inbox_[kHeads][kOwned][kThreads];
     ptx::Mbarrier received_;  // by the other blocks' pieces
     ptx::Mbarrier emptied_;   // by every warp of the cluster
 };

@@ -15,39 +15,54 @@ struct FinishParams {
 };
 static_assert(sizeof(FinishParams) == kParamBytes);
 
-__device__ inline void finish_beta(const FinishParams& params, const Chunk& chunk, int head, const Share* shares) {
-    const Problem& problem = params.backward.problem;
-    if (!params.results[kBeta].present()) return;
+// What a lane needs for its two tokens. All of it is asked for at once, since the kernel's time is memory's latency.
+struct TokenSums {
+    Fetched raw_beta[2] = {}, raw_decay[2] = {};
+    float beta[2] = {}, steps[2] = {}, whole = 0.0f;
+
+    __device__ TokenSums(const Params& params, const Chunk& chunk, int head, const Share* shares) {
+        const Gates& gates = params.problem.gates;
+        const bool per_head = !params.per_channel && gates.log_decay.present();
 #pragma unroll
-    for (int t = lane_index(); t < chunk.inputs; t += kWarpSize) {
-        const Token token = {problem, chunk.row, chunk.token + t, head};
-        float sum = 0.0f;
-        for (int i = 0; i < params.backward.shares_per_head; ++i) sum += shares[i].beta[t];
-        if (problem.gates.beta_is_logit) {
-            const float share = Gates::sigmoid(token.load(problem.gates.beta, 0));
-            sum *= problem.gates.sigmoid_scale * share * (1.0f - share);
+        for (int i = 0; i < 2; ++i) {
+            const int token = chunk.token + smaller(2 * lane_index() + i, chunk.inputs - 1);
+            if (gates.beta_is_logit) raw_beta[i] = gates.beta.fetch(gates.beta.offset(chunk.row, token, head));
+            if (per_head) raw_decay[i] = gates.log_decay.fetch(gates.log_decay.offset(chunk.row, token, head));
         }
-        token.store(params.results[kBeta], 0, sum);
+#pragma unroll 2
+        for (int part = 0; part < params.shares_per_head; ++part) {
+#pragma unroll
+            for (int i = 0; i < 2; ++i) {
+                const int token = 2 * lane_index() + i;
+                const float own_beta = shares[part].beta[token], step = per_head ? shares[part].decay[token] : 0.0f;
+                beta[i] += own_beta;
+                steps[i] += token < chunk.inputs ? step : 0.0f;
+            }
+#pragma unroll
+            for (const float& value : shares[part].whole) whole += per_head ? value : 0.0f;
+        }
+    }
+};
+
+__device__ inline void finish_beta(const FinishParams& params, const Chunk& chunk, int head, const TokenSums& sums) {
+    const Problem& problem = params.backward.problem;
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+        if (2 * lane_index() + i >= chunk.inputs) break;
+        const float share = Gates::sigmoid(problem.gates.beta.decode(sums.raw_beta[i]));
+        const float slope = problem.gates.beta_is_logit ? problem.gates.sigmoid_scale * share * (1.0f - share) : 1.0f;
+        Token{problem, chunk.row, chunk.token + 2 * lane_index() + i, head}.store(params.results[kBeta], 0,
+                                                                                  sums.beta[i] * slope);
     }
 }
 
 // For a decay per head. Returns this lane's part of the gradients of the bias and of a_log.
 __device__ inline GateSlopes finish_decay(const FinishParams& params, const Chunk& chunk, int head,
-                                          const Share* shares) {
+                                          const TokenSums& given) {
     const Problem& problem = params.backward.problem;
     const int lane = lane_index();
-    float steps[2] = {}, raw[2] = {}, whole = 0.0f;
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-        if (2 * lane + i < chunk.inputs)
-            raw[i] = Token{problem, chunk.row, chunk.token + 2 * lane + i, head}.load(problem.gates.log_decay, 0);
-    }
-    for (int part = 0; part < params.backward.shares_per_head; ++part) {
-#pragma unroll
-        for (int i = 0; i < 2; ++i) steps[i] += 2 * lane + i < chunk.inputs ? shares[part].decay[2 * lane + i] : 0.0f;
-#pragma unroll
-        for (float value : shares[part].whole) whole += value;
-    }
+    const float *steps = given.steps, whole = given.whole;
+    const GateConstants constants = problem.gates.constants(head, 0);
     float onwards = steps[0] + steps[1];
 #pragma unroll
     for (int step = 1; step < kWarpSize; step *= 2) {
@@ -61,7 +76,7 @@ __device__ inline GateSlopes finish_decay(const FinishParams& params, const Chun
 #pragma unroll
         for (int i = 0; i < 2; ++i) {
             if (2 * lane + i >= chunk.inputs) break;
-            const GateSlopes slopes = gating.slopes(raw[i], problem.gates.constants(head, 0));
+            const GateSlopes slopes = gating.slopes(problem.gates.log_decay.decode(given.raw_decay[i]), constants);
             Token{problem, chunk.row, chunk.token + 2 * lane + i, head}.store(params.results[kDecay], 0,
                                                                               d_decay[i] * slopes.raw);
             sums = {sums.raw + d_decay[i] * slopes.raw, sums.a_log + d_decay[i] * slopes.a_log};
@@ -81,12 +96,13 @@ __device__ inline void finish_chunk(const FinishParams& params, u32 slot, int he
             backward.bias_sums_of(slot, head)[channel_of(i)] = 0.0f;
         }
     } else {
-        finish_beta(params, chunk, head, shares);
+        const TokenSums given(backward, chunk, head, shares);
+        finish_beta(params, chunk, head, given);
         if (backward.per_channel) {
             if (lane_index() < backward.shares_per_head)
                 sums = {shares[lane_index()].whole[1], shares[lane_index()].whole[0]};
         } else if (problem.gates.log_decay.present()) {
-            sums = finish_decay(params, chunk, head, shares);
+            sums = finish_decay(params, chunk, head, given);
         }
     }
     if (params.head_sums == nullptr) return;

@@ -11,35 +11,32 @@
 #include "attention/backward/heads.cuh"
 #include "common/packed.cuh"
 
-// Walks over the block's stages in order, and starts loading each. There must be a barrier between two requests.
+// Walks over the block's stages in order, and starts loading each.
 class Loader {
 public:
-    __device__ void request_next(const Params& params, Shared& shared, int index) {
+    __device__ void request_next(const Params& params, Shared& shared, int index, int warp) {
         const Task task = shared.task(number_);
-        const Problem& problem = params.problem;
         if (!task.exists()) return ptx::cp_async_commit();
-        if (thread_index() == 0 && head_ + panel_ == 0) shared.task(number_ + 1) = task.next(params);
         const int head = task.first_head + head_;
         Stage& stage = shared.stages[index];
-        Batch batch(params, shared.loaded[index]);
-        batch.add<Source::kDOut, 1>(&stage.d_out, task.chunk, head, panel_);
-        batch.add<Source::kDv, 1>(&stage.d_v, task.chunk, head, panel_);
-        batch.add<Source::kWritten, 1>(&stage.written, task.chunk, head, panel_);
-        const auto add_states = [&](Panel* panels, Direction direction) {
-            const KeptPanel* kept = state_panels(params, direction, params.place_of(task.slot, head), panel_);
-            batch.add<kKeyPanels>(panels, kept + task.first_panel, panels_of(problem.key_dim) - task.first_panel);
-        };
-        add_states(stage.state, kForward);
-        add_states(stage.d_state, kReverse);
-        // The keys have no tiles until the task before has ended, and then no time for a trip to memory.
-        if (kStages > 1 && head_ + panel_ == 0) {
-            const int key_head = u32(head) / u32(problem.group);
-            batch.prefetch<Source::kQ, kKeyPanels>(task.chunk, key_head, task.first_panel);
-            batch.prefetch<Source::kK, kKeyPanels>(task.chunk, key_head, task.first_panel);
-            if constexpr (kPerChannel) batch.prefetch<Source::kGate, kKeyPanels>(task.chunk, head, task.first_panel);
-        }
-        batch.close();
-        if (++panel_ == panels_of(problem.value_dim)) {
+        Batch::request(params, shared.loaded[index], task.chunk, warp, [&](Batch& batch) {
+            batch.add(&stage.d_out, 1, Source::kDOut, head, panel_);
+            batch.add(&stage.d_v, 1, Source::kDv, head, panel_);
+            batch.add(&stage.written, 1, Source::kWritten, head, panel_);
+            const auto add_states = [&](Panel* panels, Direction direction) {
+                const KeptPanel* kept = state_panels(params, direction, params.place_of(task.slot, head), panel_);
+                batch.add(panels, kKeyPanels, kept + task.first_panel,
+                          panels_of(params.problem.key_dim) - task.first_panel);
+            };
+            add_states(stage.state, kForward);
+            add_states(stage.d_state, kReverse);
+            // The keys have no tiles until the task before has ended, and then no time for a trip to memory.
+            if (kStages == 1 || head_ + panel_ > 0) return;
+            batch.prefetch(kKeyPanels, Source::kQ, task.key_head, task.first_panel);
+            batch.prefetch(kKeyPanels, Source::kK, task.key_head, task.first_panel);
+            if constexpr (kPerChannel) batch.prefetch(kKeyPanels, Source::kGate, head, task.first_panel);
+        });
+        if (++panel_ == panels_of(params.problem.value_dim)) {
             panel_ = 0;
             if (++head_ == params.heads_per_task) {
                 head_ = 0;
@@ -55,50 +52,38 @@ private:
 
 // Starts loading what a head needs once its value columns are summed.
 template <class AnyTiles>
-__device__ inline void request_keys(const Params& params, Shared& shared, AnyTiles& tiles, const Task& task, int head) {
-    Batch batch(params, shared.keys_loaded);
-    request_struct(shared.notes, &params.records[params.place_of(task.slot, head)].notes);
-    if (kStages == 1 || head == task.first_head) {
-        const int key_head = u32(head) / u32(params.problem.group);
-        batch.add<Source::kQ, kKeyPanels>(tiles.q, task.chunk, key_head, task.first_panel);
-        batch.add<Source::kK, kKeyPanels>(tiles.k, task.chunk, key_head, task.first_panel);
+__device__ inline void request_keys(const Params& params, Shared& shared, AnyTiles& tiles, const Task& task, int head,
+                                    int warp) {
+    Batch::request(params, shared.keys_loaded, task.chunk, warp, [&](Batch& batch) {
+        batch.add_struct(shared.notes, params.records[params.place_of(task.slot, head)].notes);
+        if (kStages > 1 && head != task.first_head) return;
+        batch.add(tiles.q, kKeyPanels, Source::kQ, task.key_head, task.first_panel);
+        batch.add(tiles.k, kKeyPanels, Source::kK, task.key_head, task.first_panel);
         if constexpr (kPerChannel) {
 #pragma unroll
-            for (int i = 0; i < kKeyPanels; ++i) batch.add(tiles.gate[i], task.chunk, head, task.first_panel + i);
+            for (int i = 0; i < kKeyPanels; ++i) batch.add(tiles.gate[i], head, task.first_panel + i);
         }
-    }
-    batch.close();
-}
-
-__device__ inline void multiply(Stage& stage, KeySums& sums, PanelSums& pairs) {
-    Panel &state = stage.state[group_index()], &d_state = stage.d_state[group_index()];
-    sums.add_states(state, d_state);
-    begin_products(sums, pairs);
-    sums.add(stage.d_out, stage.d_v, stage.written, state, d_state);
-    add_pairs(pairs, stage.d_out, stage.d_v, stage.written);
-    commit_products();
-    finish_products(sums, pairs);
+    });
 }
 
 // The scores and overlaps are stored, but not yet published.
-__device__ inline void add_head(const Params& params, Shared& shared, const Task& task, int index, KeySums& sums,
-                                KeyGradients& gradients) {
+__device__ inline void add_head(const Params& params, Shared& shared, const Task& task, int index, int group,
+                                KeySums& sums, PanelSums& d_q, PanelSums& d_k) {
     KeyTiles& tiles = shared.keys;
     const Head head = {params,
                        shared.notes,
                        shared.own,
-                       tiles.q[group_index()],
-                       tiles.k[group_index()],
+                       tiles.q[group],
+                       tiles.k[group],
                        params.place_of(task.slot, index),
-                       task.own_panel(),
+                       task.first_panel + group,
                        task.chunk.inputs};
     head.weigh(sums);
     publish_panels();
     head.start_pairs(sums, tiles.scores, tiles.overlaps);
     head.finish_pairs(sums, [](int, float, float) {});
-    gradients.q.for_each([&](float& total, int block, int i) { total += sums.queries(block, i); });
-    gradients.k.for_each(
-        [&](float& total, int block, int i) { total += sums.reads(block, i) + sums.writes(block, i); });
+    d_q.for_each([&](float& total, int block, int i) { total += sums.queries(block, i); });
+    d_k.for_each([&](float& total, int block, int i) { total += sums.reads(block, i) + sums.writes(block, i); });
 }
 
 // Adds each token's own pair, takes the gradients through the norms, and stores them. 16 lanes have a row.
@@ -119,8 +104,8 @@ __device__ inline void store_gradients(const Params& params, Shared& shared, Any
     }
     __syncthreads();
     constexpr Major kMajor = kPerChannel ? Major::kOuter : Major::kInner;
-    gradients.q.rounded().store<kMajor>(tiles.q[group_index()]);
-    gradients.k.rounded().store<kMajor>(tiles.k[group_index()]);
+    gradients.q.store<kMajor>(tiles.q[group_index()]);
+    gradients.k.store<kMajor>(tiles.k[group_index()]);
     if constexpr (kPerChannel) {
 #pragma unroll
         for (int i = 0; i < kKeyPanels; ++i) {
@@ -129,7 +114,7 @@ __device__ inline void store_gradients(const Params& params, Shared& shared, Any
         }
     }
     __syncthreads();
-    const int head = u32(task.first_head) / u32(params.heads_per_task),
+    const int head = params.heads_per_task == 1 ? task.first_head : task.key_head,
               column = kPanelColumns * task.first_panel + left;
     const auto store = [&](const Tensor<4>& tensor, Panel* panels, Eight* own, Eight* other, TokenFactors& norms) {
         bf16* first = tensor.at<bf16>(tensor.offset(task.chunk.row, task.chunk.token + top, head) + column);
@@ -158,68 +143,88 @@ __device__ inline void store_gradients(const Params& params, Shared& shared, Any
 
 class Worker {
 public:
-    __device__ Worker(const Params& params, Shared& shared) : params_(params), shared_(shared) {
+    __device__ Worker(const Params& params, Shared& shared) : params_(params), shared_(shared), warp_(warp_index()) {
 #pragma unroll 1
         for (int stage = 0; kStages > 1 && stage < kStages; ++stage) {
             ptx::cp_async_commit();
-            loader_.request_next(params, shared, stage);
-            __syncthreads();
+            loader_.request_next(params, shared, stage, warp_);
         }
     }
 
     template <class AnyTiles>
-    __device__ void run(const Task& task, AnyTiles& tiles) {
-        const ChannelConstants constants(params_, task);
+    __device__ __forceinline__ void run(u32 number, AnyTiles& tiles) {
+        const Task& task = shared_.task(number);
         KeyGradients gradients;
+        PanelSums d_q, d_k;
 #pragma unroll 1
         for (int i = 0; i < (kPerChannel ? 1 : params_.heads_per_task); ++i) {
             const int head = task.first_head + i;
             KeySums sums;
-            PanelSums pairs;
-            sum_columns(task, head, sums, pairs);
-            store_pairs(params_, shared_.notes, pairs, group_index() == 0 ? tiles.scores : tiles.overlaps, shared_.own,
-                        i == 0);
+            PairSums pairs(warp_, PanelSums());
+            sum_columns(number, head, sums, pairs);
+            pairs.store(params_, shared_.notes, group() == 0 ? tiles.scores : tiles.overlaps, shared_.own, i == 0);
             if constexpr (kPerChannel) {
-                Channels(params_, shared_, task, tiles.gate[group_index()], constants, gradients).run(sums);
+                Channels(params_, shared_, task, tiles.gate[group()], gradients).run(sums);
             } else {
-                add_head(params_, shared_, task, head, sums, gradients);
+                add_head(params_, shared_, task, head, group(), sums, d_q, d_k);
             }
         }
+        if constexpr (!kPerChannel) gradients = {d_q.rounded(), d_k.rounded()};
         store_gradients(params_, shared_, tiles, task, gradients);
     }
 
 private:
+    __device__ int group() const { return u32(warp_) / kPanelBlocks; }
+
+    // What has to wait for memory or for divisions, and so is best done while products are in flight.
+    __device__ void run_errands(u32 number, int head) {
+        const Task& task = shared_.task(number);
+        if constexpr (kStages > 1) request_keys(params_, shared_, shared_.keys, task, head, warp_);
+        if (head != task.first_head) return;
+        if (thread_index() == kThreads - 1) shared_.plan(params_, number + Shared::kTasksAhead);
+        if (kPerChannel && thread_index() < kKeyPanels * kPanelColumns) {
+            const int channel =
+                smaller<int>(kPanelColumns * task.first_panel + thread_index(), params_.problem.key_dim - 1);
+            shared_.constants[thread_index()] = params_.problem.gates.constants(head, channel);
+        }
+    }
+
     // With two stages, each step closes two groups of copies: the head's keys or nothing, and then a stage.
-    __device__ void sum_columns(const Task& task, int head, KeySums& sums, PanelSums& pairs) {
+    __device__ void sum_columns(u32 number, int head, KeySums& sums, PairSums& pairs) {
         const int panels = panels_of(params_.problem.value_dim);
 #pragma unroll 1
         for (int panel = 0; panel < panels; ++panel) {
-            const int stage = steps_ % kStages;
+            const int index = steps_ % kStages;
             if constexpr (kStages == 1) {
                 __syncthreads();
-                loader_.request_next(params_, shared_, stage);
+                loader_.request_next(params_, shared_, index, warp_);
             }
             ptx::cp_async_wait<2 * (kStages - 1)>();
-            shared_.loaded[stage].wait(steps_++ / kStages);
+            shared_.loaded[index].wait(steps_++ / kStages);
             publish_panels();
-            if constexpr (kStages > 1) {
-                if (panel == 0) {
-                    request_keys(params_, shared_, shared_.keys, task, head);
-                } else {
-                    ptx::cp_async_commit();
-                }
+            Stage& stage = shared_.stages[index];
+            Panel &state = stage.state[group()], &d_state = stage.d_state[group()];
+            sums.add_states(state, d_state);
+            begin_products(sums, pairs);
+            sums.add(stage.d_out, stage.d_v, stage.written, state, d_state, true);
+            pairs.add(stage.d_out, stage.d_v, stage.written, true);
+            commit_products();
+            if (panel == 0) {
+                run_errands(number, head);
+            } else {
+                ptx::cp_async_commit();
             }
-            multiply(shared_.stages[stage], sums, pairs);
+            finish_products(sums, pairs);
             if constexpr (kStages > 1) {
                 if (panels == 1) ptx::cp_async_wait<0>();
                 ptx::cp_async_wait<2>();
                 __syncthreads();
-                loader_.request_next(params_, shared_, stage);
+                loader_.request_next(params_, shared_, index, warp_);
             }
         }
         if constexpr (kStages == 1) {
             __syncthreads();
-            request_keys(params_, shared_, shared_.keys, task, head);
+            request_keys(params_, shared_, shared_.keys, shared_.task(number), head, warp_);
             ptx::cp_async_wait<0>();
             __syncthreads();
         }
@@ -228,6 +233,7 @@ private:
 
     const Params& params_;
     Shared& shared_;
+    int warp_;
     Loader loader_;
     u32 steps_ = 0, heads_ = 0;
 };
@@ -235,12 +241,13 @@ private:
 extern "C" __global__ void __launch_bounds__(kThreads, 1) attention_backward(const __grid_constant__ Params params) {
     Shared& shared = ptx::shared_memory<Shared>();
     if (threadIdx.x == 0) {
-        shared.task(0) = Task::from(params, blockIdx.x);
+#pragma unroll 1
+        for (u32 number = 0; number < Shared::kTasksAhead; ++number) shared.plan(params, number);
         for (Arrival& arrival : shared.loaded) arrival.init();
         shared.keys_loaded.init();
     }
     __syncthreads();
     Worker worker(params, shared);
 #pragma unroll 1
-    for (u32 number = 0; shared.task(number).exists(); ++number) worker.run(shared.task(number), shared.keys);
+    for (u32 number = 0; shared.task(number).exists(); ++number) worker.run(number, shared.keys);
 }

@@ -20,7 +20,7 @@ struct Head {
     TokenNotes& notes;
     OwnPairs& own;
     Panel &q, &k;
-    i64 place;
+    u32 place;
     int panel;
     int inputs;
 

@@ -46,7 +46,7 @@ struct alignas(16) Task {
     u32 index;
     u32 slot;
     Chunk chunk;
-    int first_head;
+    int first_head, key_head;
     int first_panel;  // of the channels
 
     __device__ bool exists() const { return chunk.inputs > 0; }
@@ -62,20 +62,33 @@ struct alignas(16) Task {
             if (slot >= params.slots) return {};
             const Chunk chunk = params.chunk_in(slot);
             if (chunk.inputs == 0) continue;
-            return {index, slot, chunk, int(within / slices) * params.heads_per_task,
+            const u32 head = within / slices * params.heads_per_task;
+            return {index,
+                    slot,
+                    chunk,
+                    int(head),
+                    int(head / u32(params.problem.group)),
                     int(within % slices) * kKeyPanels};
         }
     }
-
-    __device__ Task next(const Params& params) const { return from(params, index + gridDim.x); }
 };
 
 struct Shared : Tiles<kStages> {
     TokenNotes notes;
     OwnPairs own;
     Arrival loaded[kStages], keys_loaded;
-    Task tasks[8];  // a ring, which runs ahead of the loads
+    GateConstants constants[kPerChannel ? kKeyPanels * kPanelColumns : 1];
+    Task tasks[4];  // a ring, which runs ahead of the loads
 
-    __device__ Task& task(u32 number) { return tasks[number % 8]; }
+    static constexpr u32 kTasksAhead = 3;
+
+    __device__ Task& task(u32 number) { return tasks[number % 4]; }
+
+    // By one thread, for each number in turn.
+    __device__ void plan(const Params& params, u32 number) {
+        const bool is_past_end = number > 0 && !task(number - 1).exists();
+        task(number) =
+            is_past_end ? Task{} : Task::from(params, number == 0 ? blockIdx.x : task(number - 1).index + gridDim.x);
+    }
 };
 static_assert(sizeof(Shared) <= kSharedBytes);

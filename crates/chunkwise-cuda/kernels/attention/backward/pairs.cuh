@@ -232,6 +232,6 @@ private:
 
     const Params& params_;
     Chunk chunk_;
-    i64 place_;
+    u32 place_;
     int head_, warp_;
 };

@@ -82,11 +82,19 @@ struct Triangle {
 
     __device__ PackedBlock& at(int row, int column) { return blocks[row * (row + 1) / 2 + column]; }
 
-    __device__ void request(Panel& panel) const {
+    // Callers with registers to spare pass `threadIdx.x`, which lets the compiler work out the offsets once.
+    __device__ void request(Panel& panel, u32 thread = thread_index()) const {
+        // Two bits for each block.
+        constexpr u32 kRows = 0b11'11'11'11'10'10'10'01'01'00, kColumns = 0b11'10'01'00'10'01'00'01'00'00;
 #pragma unroll
         for (u32 first = 0; first < kBlocks; first += kWarps) {
-            const u32 index = first + thread_index() / kWarpSize, row = (index >= 1) + (index >= 3) + (index >= 6);
-            if (index < kBlocks) blocks[index].request(panel, row, index - row * (row + 1) / 2);
+            const u32 index = first + thread / kWarpSize % kWarps;
+            const u32 row = kBlock * (kRows >> 2 * index & 3) + thread % 16;
+            const u32 piece = (2 * (kColumns >> 2 * index & 3) + thread / 16 % 2) ^ thread % 8;
+            if (index < kBlocks) {
+                ptx::cp_async(reinterpret_cast<Piece*>(&panel) + (8 * row + piece),
+                              reinterpret_cast<const Piece*>(blocks + first) + thread);
+            }
         }
     }
 };
@@ -109,7 +117,7 @@ struct TokenNotes {
 };
 
 // dbeta is found as beta times itself, so beta stays clear of 0 there. No f32 sum of ordinary terms can tell.
-constexpr float kLeastBeta = 0x1p-50f;
+constexpr float kLeastBeta = 0x1p-40f;
 
 // What `prepare.cu` finds for one chunk of one head.
 struct alignas(128) Record {
@@ -128,30 +136,21 @@ enum Decayed {
     kDecayedKinds
 };
 
-__device__ inline KeptPanel* decayed_panels(const Params& params, i64 place, Decayed kind) {
+__device__ inline KeptPanel* decayed_panels(const Params& params, u32 place, Decayed kind) {
     return params.decayed + (place * kDecayedKinds + kind) * panels_of(params.problem.key_dim);
 }
 
 // The panels along the keys of one panel of a state's value columns.
-__device__ inline KeptPanel* state_panels(const Params& params, Direction direction, i64 place, int value_panel) {
-    const i64 before = place * panels_of(params.problem.value_dim) + value_panel;
+__device__ inline KeptPanel* state_panels(const Params& params, Direction direction, u32 place, int value_panel) {
+    const u32 before = place * panels_of(params.problem.value_dim) + value_panel;
     return static_cast<KeptPanel*>(params.scans[direction].states) + before * panels_of(params.problem.key_dim);
 }
 
 // Copies of a `Triangle` never write what lies above its diagonal.
 __device__ inline void clear(Panel& panel) {
+#pragma unroll 1
     for (u32 i = threadIdx.x; i < sizeof(Panel) / sizeof(Piece); i += kThreads)
         reinterpret_cast<Piece*>(&panel)[i] = {};
-}
-
-// Starts copying a small struct.
-template <class T>
-__device__ inline void request_struct(T& target, const void* source) {
-    static_assert(sizeof(T) % sizeof(Piece) == 0 && sizeof(T) <= kThreads * sizeof(Piece));
-    if (thread_index() < sizeof(T) / sizeof(Piece)) {
-        ptx::cp_async(reinterpret_cast<Piece*>(&target) + thread_index(),
-                      static_cast<const Piece*>(source) + thread_index());
-    }
 }
 
 // A chunk of one head of a tensor whose rows are dense and start on 16 bytes. A panel takes 128 bytes of each.
@@ -213,7 +212,7 @@ struct GatePanel {
 
     __device__ static bool is_wide(const Params& params) { return params.problem.gates.log_decay.dtype == DType::kF32; }
 
-    __device__ float* wide_at(int token, int channel) {
+    __device__ float* wide_at(u32 token, u32 channel) {
         return reinterpret_cast<float*>(halves[channel / 32].at(token, channel % 32 * 2));
     }
 

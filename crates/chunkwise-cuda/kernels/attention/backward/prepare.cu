@@ -95,6 +95,10 @@ __device__ inline void store_factors(const Params& params, Shared& shared, HeadG
     }
 }
 
+__device__ inline bool inverts_quickly(const Params& params, const HeadGates& gates) {
+    return params.problem.normalize && !gates.overshoots;
+}
+
 // Stores this warp's row of A, and leaves that of N in shared memory.
 __device__ inline void weigh(const Params& params, Shared& shared, HeadGates& gates, const Pairs& pairs, int warp,
                              Record& record) {
@@ -123,15 +127,31 @@ __device__ inline void weigh(const Params& params, Shared& shared, HeadGates& ga
         record.a.at(warp, block).store(Operand::of([&](int i) {
             return pairs.scores[block](i) * weights(i) * q_norm[i / 2 % 2];
         }));
-        shared.below.at(warp, block).store(SplitOperand::of([&](int i) {
-            return pairs.overlaps[block](i) * weights(i) * k_norm[i / 2 % 2];
-        }));
+        const auto overlaps = [&](int i) { return pairs.overlaps[block](i) * weights(i) * k_norm[i / 2 % 2]; };
+        if (inverts_quickly(params, gates)) {
+            shared.below.at(warp, block).store(SplitOperand::of(overlaps, true), true);
+        } else {
+            shared.below.at(warp, block).store(SplitOperand::of(overlaps));
+        }
     }
     const BlockSum weights = weights_of(warp);
     record.a.at(warp, warp).store(Operand::of([&](int i) {
         return column_in_block(i) <= row_in_block(i) ? pairs.own.scores(i) * weights(i) * q_norm[i / 2 % 2] : 0.0f;
     }));
     shared.diagonal[warp].set([&](int i) { return pairs.own.overlaps(i) * weights(i) * k_norm[i / 2 % 2]; });
+}
+
+// Stores this warp's row of T.
+__device__ inline void invert(const Params& params, Shared& shared, HeadGates& gates, int warp, Record& record) {
+    const bool quick = inverts_quickly(params, gates);
+    shared.diagonal[warp].invert(quick);
+    __syncthreads();
+    const auto store_high = [&](int column, const SplitOperand& block) { record.t.at(warp, column).store(block.high); };
+    if (quick) return invert_row<true>(warp, shared.diagonal, shared.below, store_high);
+    invert_row(warp, shared.diagonal, shared.below, [&](int column, const SplitOperand& block) {
+        store_high(column, block);
+        if (gates.overshoots) record.t_low.at(warp, column).store(block.low);
+    });
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
@@ -156,14 +176,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
         HeadGates& gates = shared.gates[head];
         __syncthreads();
         weigh(params, shared, gates, pairs, warp, record);
-        if (params.delta_rule()) {
-            shared.diagonal[warp].invert();
-            __syncthreads();
-            invert_row(warp, shared.diagonal, shared.below, [&](int column, const SplitOperand& block) {
-                record.t.at(warp, column).store(block.high);
-                if (gates.overshoots) record.t_low.at(warp, column).store(block.low);
-            });
-        }
+        if (params.delta_rule()) invert(params, shared, gates, warp, record);
         if (warp < 2) store_factors(params, shared, gates, kWarpSize * warp + lane_index(), record);
     }
     if constexpr (kPerChannel && kWgmma) finish_stores();

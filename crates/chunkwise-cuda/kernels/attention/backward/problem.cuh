@@ -73,10 +73,10 @@ struct Params {
 
     __device__ bool delta_rule() const { return problem.gates.beta.present(); }
 
-    __device__ i64 place_of(u32 slot, int head) const { return i64(slot) * problem.value_heads + head; }
+    __device__ u32 place_of(u32 slot, int head) const { return slot * problem.value_heads + head; }
 
     __device__ float* bias_sums_of(u32 slot, int head) const {
-        return bias_sums + (place_of(slot, head) + slot) * problem.key_dim;
+        return bias_sums + i64(place_of(slot, head) + slot) * problem.key_dim;
     }
 
     // A packed sequence's slots follow from its own offset, at the price of one slot a sequence that may stay empty.
@@ -104,6 +104,24 @@ struct Params {
             sequence = slot / ceil_div<u32>(u32(sequences.tokens), kChunkLen);
         }
         return chunk_of(sequences.span(sequence), int(slot - first_slot(sequence)));
+    }
+};
+
+// The chunks of one sequence.
+struct Chunks {
+    int row, start, tokens;
+    u32 first_slot;
+
+    __device__ static Chunks of(const Params& params, u32 sequence) {
+        const Span span = params.problem.sequences.span(sequence);
+        return {int(span.row), int(span.start), int(span.len), params.first_slot(sequence)};
+    }
+
+    __device__ int count() const { return ceil_div<u32>(tokens, kChunkLen); }
+
+    __device__ Chunk operator[](int index) const {
+        const int before = kChunkLen * index;
+        return {row, start + before, smaller(tokens - before, kChunkLen)};
     }
 };
 

@@ -62,9 +62,16 @@ __device__ inline RightOperand load_right(Panel& panel, int summed, int other) {
                                                     : Operand::load_transposed(panel, summed, other));
 }
 
+struct Unset {};
+
 // A warp's rows of a panel of f32 sums. A `Major` names the axis of an operand that is summed along.
 struct PanelSums {
-    float values[8 * kPanelBlocks] = {};
+    float values[8 * kPanelBlocks];
+
+    __device__ PanelSums() : values{} {}
+
+    // For sums whose first product does not accumulate.
+    __device__ explicit PanelSums(Unset) {}
 
     __device__ float& operator()(int block, int i) { return values[8 * block + i]; }
 
@@ -80,11 +87,13 @@ struct PanelSums {
     }
 
     template <Major kRight>
-    __device__ void add(const PanelOperand& left, Panel& right) {
+    __device__ void add(const PanelOperand& left, Panel& right, bool accumulate = true) {
+        if (!kWgmma && !accumulate) *this = {};
 #pragma unroll
         for (int step = 0; step < kPanelBlocks; ++step) {
             if constexpr (kWgmma) {
-                ptx::wgmma<bf16, kRight>(values, left.blocks[step].pairs, descriptor<kRight>(right, step), true);
+                ptx::wgmma<bf16, kRight>(values, left.blocks[step].pairs, descriptor<kRight>(right, step),
+                                         accumulate || step > 0);
             } else {
                 add_step<kRight>(left.blocks[step], right, step);
             }
@@ -92,12 +101,13 @@ struct PanelSums {
     }
 
     template <Major kLeft, Major kRight>
-    __device__ void add(Panel& left, Panel& right) {
+    __device__ void add(Panel& left, Panel& right, bool accumulate = true) {
+        if (!kWgmma && !accumulate) *this = {};
 #pragma unroll(kWgmma ? kPanelBlocks : 1)
         for (int step = 0; step < kPanelBlocks; ++step) {
             if constexpr (kWgmma) {
                 ptx::wgmma<bf16, kLeft, kRight>(values, descriptor<kLeft>(left, step), descriptor<kRight>(right, step),
-                                                true);
+                                                accumulate || step > 0);
             } else {
                 add_step<kRight>(PanelOperand::load_block<kLeft>(left, step), right, step);
             }

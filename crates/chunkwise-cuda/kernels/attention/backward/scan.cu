@@ -42,7 +42,7 @@ struct Shared : Outbox<kWgmma> {
 static_assert(sizeof(Shared) <= kSharedBytes);
 
 struct Task {
-    i64 sequence;
+    u32 sequence;
     int head;
     int first_panel;  // of the value columns
 
@@ -55,34 +55,36 @@ public:
     __device__ Scanner(const Params& params, const Task& task)
         : params_(params),
           task_(task),
-          span_(params.problem.sequences.span(task.sequence)),
-          first_slot_(params.first_slot(task.sequence)),
-          chunks_(ceil_div<u32>(u32(span_.len), kChunkLen)) {}
+          chunks_(Chunks::of(params, task.sequence)),
+          steps_(chunks_.count()),
+          warp_(warp_index()),
+          key_head_(u32(task.head) / u32(params.problem.group)) {}
 
     __device__ void run(Shared& shared, State& state) const {
-        if (chunks_ == 0) return;
+        if (steps_ == 0) return;
         request(shared, 0, overshoots(0));
         bool next_overshoots = overshoots(1);
 #pragma unroll 1
-        for (int step = 0; step < chunks_; ++step) {
+        for (int step = 0; step < steps_; ++step) {
             const auto turn_over = [&](int done) {
                 if (done >= 0) store_results(shared, done);
                 if constexpr (kWgmma) __syncthreads();
-                if (step + 1 < chunks_) request(shared, step + 1, next_overshoots);
+                if (step + 1 < steps_) request(shared, step + 1, next_overshoots);
                 next_overshoots = overshoots(step + 2);
             };
             ptx::cp_async_wait<0>();
             shared.loaded[step % kStages].wait(step / kStages);
             publish_panels();
-            if constexpr (kStages > 1) turn_over(step - 1);
-            advance(shared, state, step);
+            advance(shared, state, step, [&] {
+                if constexpr (kStages > 1) turn_over(step - 1);
+            });
             if constexpr (kStages == 1) {
                 publish_panels();
                 turn_over(step);
             }
         }
         __syncthreads();
-        if constexpr (kStages > 1) store_results(shared, chunks_ - 1);
+        if constexpr (kStages > 1) store_results(shared, steps_ - 1);
         if constexpr (kWgmma) finish_stores();
     }
 
@@ -92,43 +94,43 @@ private:
     static constexpr Major kSolved = kReversed ? Major::kOuter : Major::kInner;
 
     __device__ const Scan& scan() const { return params_.scans[kDirection]; }
-    __device__ int index_at(int step) const { return kReversed ? chunks_ - 1 - step : step; }
-    __device__ Chunk chunk_at(int step) const { return Params::chunk_of(span_, index_at(step)); }
-    __device__ i64 place_at(int step) const { return params_.place_of(first_slot_ + index_at(step), task_.head); }
+    __device__ int index_at(int step) const { return kReversed ? steps_ - 1 - step : step; }
+    __device__ Chunk chunk_at(int step) const { return chunks_[index_at(step)]; }
+    __device__ u32 place_at(int step) const {
+        return params_.place_of(chunks_.first_slot + index_at(step), task_.head);
+    }
 
     __device__ bool overshoots(int step) const {
-        return params_.records[place_at(smaller(step, chunks_ - 1))].factors.overshoots;
+        return params_.records[place_at(smaller(step, steps_ - 1))].factors.overshoots;
     }
 
     __device__ void request(Shared& shared, int step, bool overshoots) const {
         const Problem& problem = params_.problem;
         Stage& stage = shared.stages[step % kStages];
-        const Chunk chunk = chunk_at(step);
-        const i64 place = place_at(step);
-        const Record& record = params_.records[place];
-        Batch batch(params_, shared.loaded[step % kStages]);
-        if constexpr (kPerChannel) {
-            const auto add = [&](Panel* panels, Decayed kind) {
-                batch.add<kKeyPanels>(panels, decayed_panels(params_, place, kind), panels_of(problem.key_dim));
-            };
-            add(stage.read_keys(), kReadKeys);
-            add(stage.carried_keys(), kCarriedKeys);
-            if constexpr (kReversed) add(stage.q, kReadQueries);
-        } else {
-            const int key_head = u32(task_.head) / u32(problem.group);
-            batch.add<Source::kK, kKeyPanels>(stage.read_keys(), chunk, key_head, 0);
-            if constexpr (kReversed) batch.add<Source::kQ, kKeyPanels>(stage.q, chunk, key_head, 0);
-        }
-        batch.add<kReversed ? Source::kDOut : Source::kV, kGroups>(stage.values, chunk, task_.head, task_.first_panel);
-        if constexpr (kReversed) record.a.request(stage.a);
-        if (params_.delta_rule()) record.t.request(stage.t);
-        if (overshoots) record.t_low.request(stage.t_low);
         StageFactors& factors = shared.factors[step % kStages];
-        request_struct(factors.tokens, &record.factors);
-        if (kPerChannel && 4 * threadIdx.x < kPanelColumns * panels_of(problem.key_dim)) {
-            request_struct(factors.channels, &record.channel_decay);
-        }
-        batch.close();
+        const u32 place = place_at(step);
+        const Record& record = params_.records[place];
+        const u32 thread = kKeyPanels > 2 ? thread_index() : threadIdx.x;
+        if constexpr (kReversed) record.a.request(stage.a, thread);
+        if (params_.delta_rule()) record.t.request(stage.t, thread);
+        if (overshoots) record.t_low.request(stage.t_low, thread);
+        Batch::request(params_, shared.loaded[step % kStages], chunk_at(step), warp_, [&](Batch& batch) {
+            if constexpr (kPerChannel) {
+                const int panels = panels_of(problem.key_dim);
+                const auto add = [&](Panel* keys, Decayed kind) {
+                    batch.add(keys, kKeyPanels, decayed_panels(params_, place, kind), panels);
+                };
+                add(stage.read_keys(), kReadKeys);
+                add(stage.carried_keys(), kCarriedKeys);
+                if constexpr (kReversed) add(stage.q, kReadQueries);
+                batch.add_bytes(&factors.channels, &record.channel_decay, panels * kPanelColumns * sizeof(float));
+            } else {
+                batch.add(stage.read_keys(), kKeyPanels, Source::kK, key_head_, 0);
+                if constexpr (kReversed) batch.add(stage.q, kKeyPanels, Source::kQ, key_head_, 0);
+            }
+            batch.add(stage.values, kGroups, kReversed ? Source::kDOut : Source::kV, task_.head, task_.first_panel);
+            batch.add_struct(factors.tokens, record.factors);
+        });
     }
 
     __device__ void store_results(Shared& shared, int step) const {
@@ -166,8 +168,10 @@ private:
         }
     }
 
-    // Keeps the state, and adds its product with the keys to `sums`.
-    __device__ void read_state(Shared& shared, State& state, PanelSums& sums, Panel* keys, int step) const {
+    // Keeps the state, and sets `sums` to its product with the keys. `errands()` fill the wait for that.
+    template <class Errands>
+    __device__ void read_state(Shared& shared, State& state, PanelSums& sums, Panel* keys, int step,
+                               Errands errands) const {
 #pragma unroll
         for (int first = 0; first < kKeyPanels; first += kPanelsAtOnce) {
             PanelOperand rounded[kPanelsAtOnce];
@@ -175,20 +179,22 @@ private:
             for (int i = 0; i < kPanelsAtOnce; ++i) rounded[i] = state.panels[first + i].rounded();
             begin_products(sums);
 #pragma unroll
-            for (int i = 0; i < kPanelsAtOnce; ++i) sums.add<Major::kInner>(rounded[i], keys[first + i]);
+            for (int i = 0; i < kPanelsAtOnce; ++i) sums.add<Major::kInner>(rounded[i], keys[first + i], first + i > 0);
             commit_products();
             keep<kWgmma>(shared, rounded, first, step);
+            if (first == 0) errands();
             finish_products(sums);
         }
     }
 
-    __device__ void advance(Shared& shared, State& state, int step) const {
+    template <class Errands>
+    __device__ void advance(Shared& shared, State& state, int step, Errands errands) const {
         Stage& stage = shared.stages[step % kStages];
         const StageFactors& all_factors = shared.factors[step % kStages];
         const ScanFactors& factors = all_factors.tokens;
         Panel& own_values = stage.values[threadIdx.x / kWarpgroupSize];
-        PanelSums sums;
-        read_state(shared, state, sums, kReversed ? stage.carried_keys() : stage.read_keys(), step);
+        PanelSums sums{Unset()};
+        read_state(shared, state, sums, kReversed ? stage.carried_keys() : stage.read_keys(), step, errands);
         state.decay(
             [&](int block, int i) { return kPerChannel ? all_factors.channels.of_block(block)(i) : factors.decay; });
         const PanelOperand values = PanelOperand::load<Major::kOuter>(own_values);
@@ -215,9 +221,8 @@ private:
 
     const Params& params_;
     Task task_;
-    Span span_;
-    u32 first_slot_;
-    int chunks_;
+    Chunks chunks_;
+    int steps_, warp_, key_head_;
 };
 
 __device__ inline void set_up(Shared& shared) {
@@ -231,7 +236,7 @@ __device__ inline void set_up(Shared& shared) {
         if (threadIdx.x < sizeof(channels) / sizeof(Piece)) reinterpret_cast<Piece*>(&channels)[threadIdx.x] = {};
         if (threadIdx.x == 0) shared.loaded[stage].init();
     }
-    __syncthreads();
+    publish_panels();
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)

@@ -15,13 +15,16 @@ struct KeySums {
     PanelSums queries, reads, writes;
     BlockSum states;  // its diagonal is the sum of S dS' for each of this warp's 16 channels
 
+    KeySums() = default;
+    __device__ explicit KeySums(Unset unset) : queries(unset), reads(unset), writes(unset) {}
+
     // Starts adding a panel of value columns. The states are transposed.
-    __device__ void add(Panel& d_out, Panel& d_v, Panel& written, Panel& state, Panel& d_state) {
-        const auto add = [](PanelSums& target, Panel& tokens, Panel& channels) {
+    __device__ void add(Panel& d_out, Panel& d_v, Panel& written, Panel& state, Panel& d_state, bool accumulate) {
+        const auto add = [&](PanelSums& target, Panel& tokens, Panel& channels) {
             if constexpr (kPerChannel) {
-                target.add<Major::kOuter, Major::kInner>(channels, tokens);
+                target.add<Major::kOuter, Major::kInner>(channels, tokens, accumulate);
             } else {
-                target.add<Major::kInner, Major::kOuter>(tokens, channels);
+                target.add<Major::kInner, Major::kOuter>(tokens, channels, accumulate);
             }
         };
         add(queries, d_out, state);
@@ -46,7 +49,7 @@ struct KeySums {
 
 // Oriented as the `KeySums` are.
 struct KeyGradients {
-    PanelSums q, k;
+    PanelOperand q, k;
 };
 
 // The factor on what a key reads, given its norm.
@@ -66,35 +69,61 @@ __device__ inline float beta_share(TokenNotes& notes, OwnPairs& own, int token, 
     return all * notes.k_norm[token] * ptx::reciprocal(notes.write[token]);
 }
 
-// Starts adding a panel of value columns: to do.W in warpgroup 0, and to dv.W in warpgroup 1.
-__device__ inline void add_pairs(PanelSums& pairs, Panel& d_out, Panel& d_v, Panel& written) {
-    pairs.add<Major::kInner, Major::kInner>(group_index() == 0 ? d_out : d_v, written);
-}
+// The sums do.W in warpgroup 0, and dv.W in warpgroup 1, for each pair of tokens.
+class PairSums {
+public:
+    // `warp` is the caller's `warp_index`.
+    __device__ PairSums(int warp, const PanelSums& start)
+        : sums_(start), has_scores_(warp < kPanelBlocks), row_(u32(warp) % kPanelBlocks) {}
 
-// Weighs do.W into the gradients of the raw q.k, or dv.W into those of k.k, and stores them.
-__device__ inline void store_pairs(const Params& params, TokenNotes& notes, PanelSums& pairs, Panel& target,
-                                   OwnPairs& own_pairs, bool is_first_head) {
-    const bool has_scores = group_index() == 0;
-    const int top = kBlock * warp_in_group() + row_in_block(0), ahead = top - column_in_block(0);
-    float norm[2], to[2], own[2] = {};
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-        const int token = top + 8 * half;
-        norm[half] = has_scores ? params.problem.scale * notes.q_norm[token] : read_factor(params, notes.k_norm[token]);
-        to[half] = notes.log2_decay[token];
+    // Starts adding a panel of value columns.
+    __device__ void add(Panel& d_out, Panel& d_v, Panel& written, bool accumulate) {
+        sums_.add<Major::kInner, Major::kInner>(has_scores_ ? d_out : d_v, written, accumulate);
     }
-    PanelOperand::of([&](int block, int i) {
-        const int half = i / 2 % 2, behind = kBlock * block + i / 4 * 8 + i % 2 - 8 * half;
-        const float value = pairs(block, i) * norm[half] * notes.write.of_block(block)(i);
-        if (i / 4 == half && behind == ahead) own[half] = value;
-        const float decay = kPerChannel ? 1.0f : ptx::exp2(to[half] - notes.log2_decay.of_block(block)(i));
-        return behind < ahead ? value * decay : 0.0f;
-    }).store<Major::kInner>(target);
-    if (!has_scores || !on_diagonal()) return;
+
+    __device__ void pin() { sums_.pin(); }
+
+    // Weighs them into the gradients of the raw q.k or k.k, and stores those.
+    __device__ void store(const Params& params, TokenNotes& notes, Panel& target, OwnPairs& own_pairs,
+                          bool is_first_head) {
+        const int top = kBlock * row_ + row_in_block(0), ahead = row_in_block(0) - column_in_block(0);
+        float norm[2], to[2], own[2] = {};
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-        const int token = top + 8 * half;
-        own_pairs.sum[token] = is_first_head ? own[half] : own_pairs.sum[token] + own[half];
-        own_pairs.term[token] = own[half] * notes.own[token];
+        for (int half = 0; half < 2; ++half) {
+            const float raw = (has_scores_ ? notes.q_norm : notes.k_norm)[top + 8 * half];
+            norm[half] = has_scores_ ? params.problem.scale * raw : read_factor(params, raw);
+            to[half] = notes.log2_decay[top + 8 * half];
+        }
+#pragma unroll
+        for (int block = 0; block < kPanelBlocks; ++block) {
+            const auto write = notes.write.of_block(block), from = notes.log2_decay.of_block(block);
+            const auto value = [&](int i) { return sums_(block, i) * norm[i / 2 % 2] * write(i); };
+            const auto decayed = [&](int i) {
+                return kPerChannel ? value(i) : value(i) * ptx::exp2(to[i / 2 % 2] - from(i));
+            };
+            Operand pairs = {};
+            if (block < row_) {
+                pairs = Operand::of(decayed);
+            } else if (block == row_) {
+                pairs =
+                    Operand::of([&](int i) { return i / 2 == 1 || (i / 2 != 2 && i % 2 < ahead) ? decayed(i) : 0.0f; });
+#pragma unroll
+                for (int half = 0; half < 2; ++half)
+                    own[half] = chosen(ahead == 0, value(6 * half), value(6 * half + 1));
+            }
+            pairs.store(target, kBlock * row_, kBlock * block);
+        }
+        if (!has_scores_ || !on_diagonal()) return;
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+            const int token = top + 8 * half;
+            own_pairs.sum[token] = is_first_head ? own[half] : own_pairs.sum[token] + own[half];
+            own_pairs.term[token] = own[half] * notes.own[token];
+        }
     }
-}
+
+private:
+    PanelSums sums_;
+    bool has_scores_;
+    int row_;
+};

@@ -4,6 +4,8 @@
 // Grid: one block per (sequence, value head), in a cluster for each key head. K and V are two panels each.
 // A warpgroup first takes its panel of value columns through a chunk, as in `scan.cu`, and then finds the gradients
 // of its panel of channels, as in `gradients.cu`. Each tile is loaded again as soon as a barrier has freed it.
+//
+// Options: kHeads, the value heads of a key head.
 #include "attention/backward/batch.cuh"
 #include "attention/backward/exchange.cuh"
 #include "attention/backward/heads.cuh"
@@ -33,12 +35,7 @@ static_assert(sizeof(Shared) <= kSharedBytes);
 class Sweep {
 public:
     __device__ Sweep(const Params& params, Shared& shared, u32 sequence, int head)
-        : params_(params),
-          shared_(shared),
-          span_(params.problem.sequences.span(sequence)),
-          first_slot_(params.first_slot(sequence)),
-          head_(head),
-          key_head_(u32(head) / u32(params.problem.group)) {}
+        : params_(params), shared_(shared), chunks_(Chunks::of(params, sequence)), head_(head), warp_(warp_index()) {}
 
     __device__ void run(State& state) const {
         if (!has(0)) return;
@@ -53,69 +50,66 @@ public:
             advance(state, index);
             differentiate(index);
         }
-        shared_.exchange.store(params_, index - 1, chunk(index - 1), key_head_);
+        shared_.exchange.store(params_, index - 1, chunks_[index - 1], key_head());
     }
 
 private:
-    __device__ bool has(int index) const { return kChunkLen * index < int(span_.len); }
+    __device__ bool has(int index) const { return kChunkLen * index < chunks_.tokens; }
+    __device__ u32 place(int index) const { return params_.place_of(chunks_.first_slot + index, head_); }
+    __device__ int key_head() const { return u32(head_) / kHeads; }
+    __device__ int group() const { return u32(warp_) / kPanelBlocks; }
 
-    __device__ Chunk chunk(int index) const {
-        const int before = kChunkLen * index;
-        return {int(span_.row), int(span_.start) + before, smaller(int(span_.len) - before, kChunkLen)};
+    template <class List>
+    __device__ void request(Arrival& arrival, int index, List list) const {
+        if (has(index)) Batch::request(params_, arrival, chunks_[index], warp_, list);
     }
 
-    __device__ i64 place(int index) const { return params_.place_of(first_slot_ + index, head_); }
-
     __device__ void request_keys(int index) const {
-        if (!has(index)) return;
-        const Record& record = params_.records[place(index)];
-        Batch batch(params_, shared_.keys_loaded);
-        batch.add<Source::kK, kKeyPanels>(shared_.k[index % 2], chunk(index), key_head_, 0);
-        if (params_.delta_rule()) record.t.request(shared_.t);
-        request_struct(shared_.factors[index % 2], &record.factors);
-        request_struct(shared_.notes[index % 2], &record.notes);
-        batch.close();
+        request(shared_.keys_loaded, index, [&](Batch& batch) {
+            const Record& record = params_.records[place(index)];
+            if (params_.delta_rule()) record.t.request(shared_.t);
+            batch.add(shared_.k[index % 2], kKeyPanels, Source::kK, key_head(), 0);
+            batch.add_struct(shared_.factors[index % 2], record.factors);
+            batch.add_struct(shared_.notes[index % 2], record.notes);
+        });
     }
 
     __device__ void request_values(int index) const {
-        if (!has(index)) return;
-        Batch values(params_, shared_.values_loaded);
-        values.add<Source::kV, kGroups>(shared_.values, chunk(index), head_, 0);
-        values.close();
-        Batch gradients(params_, shared_.gradients_loaded);
-        constexpr int kStatePanels = kGroups * kKeyPanels;
-        gradients.add<kStatePanels>(shared_.d_state[0], state_panels(params_, kReverse, place(index), 0), kStatePanels);
-        gradients.add<Source::kDOut, kGroups>(shared_.d_out, chunk(index), head_, 0);
-        gradients.add<Source::kDv, kGroups>(shared_.d_v, chunk(index), head_, 0);
-        gradients.close();
+        request(shared_.values_loaded, index,
+                [&](Batch& batch) { batch.add(shared_.values, kGroups, Source::kV, head_, 0); });
+        request(shared_.gradients_loaded, index, [&](Batch& batch) {
+            constexpr int kStatePanels = kGroups * kKeyPanels;
+            batch.pass();
+            batch.add(shared_.d_out, kGroups, Source::kDOut, head_, 0);
+            batch.add(shared_.d_v, kGroups, Source::kDv, head_, 0);
+            batch.add(shared_.d_state[0], kStatePanels, state_panels(params_, kReverse, place(index), 0), kStatePanels);
+        });
     }
 
     __device__ void request_queries(int index) const {
-        if (!has(index)) return;
-        Batch batch(params_, shared_.queries_loaded);
-        batch.add<Source::kQ, kKeyPanels>(shared_.q, chunk(index), key_head_, 0);
-        batch.close();
+        request(shared_.queries_loaded, index,
+                [&](Batch& batch) { batch.add(shared_.q, kKeyPanels, Source::kQ, key_head(), 0); });
     }
 
     // Leaves the state and W in shared memory, and takes the state through the chunk.
     __device__ void advance(State& state, int index) const {
         const ScanFactors& factors = shared_.factors[index % 2];
-        Panel *keys = shared_.k[index % 2], &values = shared_.values[group_index()];
+        Panel *keys = shared_.k[index % 2], &values = shared_.values[group()];
+        shared_.keys_loaded.wait(index);
         if (factors.overshoots) {
             params_.records[place(index)].t_low.request(shared_.pairs[0]);
             ptx::cp_async_commit();
             ptx::cp_async_wait<0>();
             publish_panels();
         }
-        PanelSums sums;
+        PanelSums sums{Unset()};
         const PanelOperand rounded[] = {state.panels[0].rounded(), state.panels[1].rounded()};
-        shared_.keys_loaded.wait(index);
         begin_products(sums);
 #pragma unroll
-        for (int i = 0; i < kKeyPanels; ++i) sums.add<Major::kInner>(rounded[i], keys[i]);
+        for (int i = 0; i < kKeyPanels; ++i) sums.add<Major::kInner>(rounded[i], keys[i], i > 0);
         commit_products();
 #pragma unroll
-        for (int i = 0; i < kKeyPanels; ++i) rounded[i].store<Major::kInner>(shared_.state[group_index()][i]);
+        for (int i = 0; i < kKeyPanels; ++i) rounded[i].store<Major::kInner>(shared_.state[group()][i]);
         finish_products(sums);
         state.decay([decay = factors.decay](int, int) { return decay; });
         shared_.values_loaded.wait(index);
@@ -133,24 +127,24 @@ private:
     }
 
     __device__ void sum_columns(KeySums& sums, int index) const {
-        const int own = group_index();
-        PanelSums pairs;
+        const int own = group();
+        PairSums pairs(warp_, PanelSums(Unset()));
         begin_products(sums, pairs);
 #pragma unroll
-        for (int i = 0; i < kGroups; ++i) add_pairs(pairs, shared_.d_out[i], shared_.d_v[i], shared_.values[i]);
+        for (int i = 0; i < kGroups; ++i) pairs.add(shared_.d_out[i], shared_.d_v[i], shared_.values[i], i > 0);
         commit_products();
 #pragma unroll
         for (int i = 0; i < kGroups; ++i) {
             sums.add(shared_.d_out[i], shared_.d_v[i], shared_.values[i], shared_.state[i][own],
-                     shared_.d_state[i][own]);
+                     shared_.d_state[i][own], i > 0);
         }
         commit_products();
         finish_products<1>(pairs);
-        store_pairs(params_, shared_.notes[index % 2], pairs, shared_.pairs[own], shared_.own, true);
+        pairs.store(params_, shared_.notes[index % 2], shared_.pairs[own], shared_.own, true);
         request_keys(index + 1);
         if (index > 0) {
-            shared_.exchange.store(params_, index - 1, chunk(index - 1), key_head_);
-            shared_.exchange.release(params_.problem.group);
+            shared_.exchange.store(params_, index - 1, chunks_[index - 1], key_head());
+            shared_.exchange.release();
         }
         finish_products(sums);
 #pragma unroll
@@ -158,17 +152,17 @@ private:
     }
 
     __device__ void differentiate(int index) const {
-        const int own = group_index();
-        KeySums sums;
+        const int own = group();
+        KeySums sums{Unset()};
         sum_columns(sums, index);
         const Head head = {
             params_, shared_.notes[index % 2], shared_.own, shared_.q[own], shared_.k[index % 2][own], place(index),
-            own,     chunk(index).inputs};
+            own,     chunks_[index].inputs};
         head.weigh(sums);
         shared_.queries_loaded.wait(index);
         publish_panels();
-        request_values(index + 1);
         head.start_pairs(sums, shared_.pairs[0], shared_.pairs[1]);
+        request_values(index + 1);
         head.finish_pairs(sums, [&](int token, float q_along, float k_along) {
             shared_.along[0][own][token] = q_along;
             shared_.along[1][own][token] = k_along;
@@ -179,11 +173,12 @@ private:
         request_queries(index + 1);
         const PanelOperand k = PanelOperand::load<Major::kInner>(head.k);
         sums.reads.for_each([&](float& sum, int block, int i) { sum += sums.writes(block, i); });
-        Panel* staged = shared_.state[own];
+        // Asked anew, or the compiler would keep the addresses of the state's stores in registers until here.
+        Panel* staged = shared_.state[u32(warp_index()) / kPanelBlocks];
         finished(sums.queries, q, k, head.notes.q_norm, shared_.along[0]).store<Major::kInner>(staged[0]);
         finished(sums.reads, k, q, head.notes.k_norm, shared_.along[1]).store<Major::kInner>(staged[1]);
         __syncwarp();
-        shared_.exchange.send(params_.problem.group, index, staged);
+        shared_.exchange.send(index, staged);
     }
 
     // Adds each token's own pair to the gradient of `vectors`, and takes it through the norm.
@@ -206,9 +201,8 @@ private:
 
     const Params& params_;
     Shared& shared_;
-    Span span_;
-    u32 first_slot_;
-    int head_, key_head_;
+    Chunks chunks_;
+    int head_, warp_;
 };
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
@@ -223,10 +217,10 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
         shared.values_loaded.init();
         shared.gradients_loaded.init();
         shared.queries_loaded.init();
-        shared.exchange.init(problem.group);
+        shared.exchange.init();
     }
     __syncthreads();
-    Exchange::join(problem.group);
+    Exchange::join();
     State state;
     state.load(problem, params.scans[kForward].first_state, sequence, head, group_index());
     Sweep(params, shared, sequence, head).run(state);

@@ -99,7 +99,17 @@ impl Tuned {
         }
         let per_channel = inputs.decay.is_some_and(|decay| decay.per_channel);
         let key_panels = inputs.key_dim.next_multiple_of(SLICE_CHANNELS) / PANEL_COLUMNS;
-        Self::fitting(per_channel, key_panels, facts.uses_wgmma(), facts.shared_bytes as usize)
+        let room = facts.shared_bytes as usize;
+        let tuned = Self::fitting(per_channel, key_panels, facts.uses_wgmma(), room)?;
+        let panels =
+            inputs.sequences.count * inputs.value_heads * inputs.value_dim.div_ceil(PANEL_COLUMNS);
+        let has_spare = 2 * panels <= facts.multiprocessors as usize;
+        Some(if has_spare { tuned.with_narrow_scans() } else { tuned })
+    }
+
+    /// A block of one warpgroup takes less time for a chunk, and gives the same bits.
+    fn with_narrow_scans(self) -> Self {
+        Self { scan: ScanShape { warpgroups: 1, ..self.scan }, ..self }
     }
 
     fn fitting(per_channel: bool, key_panels: usize, wgmma: bool, room: usize) -> Option<Self> {
@@ -150,7 +160,7 @@ impl Tuned {
 
     pub fn gradients(&self) -> Step {
         let (stage, keys) = (7, if self.per_channel { 10 } else { 6 });
-        let bytes = |panels: usize| panels * PANEL_BYTES + (3 << 10);
+        let bytes = |panels: usize| panels * PANEL_BYTES + (4 << 10);
         let (stages, shared_bytes) = match bytes(2 * stage + keys) {
             both if both <= self.room => (2, both),
             _ => (1, bytes(stage.max(keys))),
@@ -179,10 +189,10 @@ impl Tuned {
             && 2 * blocks >= unevenness * facts.multiprocessors as usize
     }
 
-    pub fn sweep(&self) -> Step {
+    pub fn sweep(&self, heads: usize) -> Step {
         let kernel = Kernel::new::<Params>(SWEEP_NAME, "attention/backward/sweep.cu")
             .int("kKeyPanels", self.key_panels)
-            .int("kMostHeads", SWEEP_HEADS);
+            .int("kHeads", heads);
         self.step(kernel, 2, self.room)
     }
 }
@@ -193,7 +203,9 @@ pub(crate) fn catalogue(arch: Arch) -> impl Iterator<Item = Kernel> {
     for per_channel in [false, true] {
         let [narrow, wide] = [2, 4].map(|panels| Tuned::fitting(per_channel, panels, wgmma, room));
         steps.extend(narrow.iter().flat_map(|tuned| [tuned.prepare(), tuned.gradients()]));
-        steps.extend(narrow.iter().filter(|_| wgmma && !per_channel).map(Tuned::sweep));
+        if let Some(tuned) = narrow.filter(|_| wgmma && !per_channel) {
+            steps.extend([tuned.sweep(2), tuned.sweep(3), tuned.with_narrow_scans().scan()]);
+        }
         steps.extend(narrow.iter().chain(&wide).map(Tuned::scan));
     }
     steps.into_iter().map(|step| step.kernel)

@@ -275,7 +275,8 @@ impl Pass {
         queue(&prepare, prepare.on_blocks(tuned.prepare_blocks(inputs, self.slots)))?;
         queue(&scan, scan.on_blocks(self.scan_blocks()))?;
         if self.sweeps {
-            let (sweep, cluster) = (tuned.sweep(), self.heads_per_task() as u32);
+            let (sweep, cluster) =
+                (tuned.sweep(self.heads_per_task()), self.heads_per_task() as u32);
             let launch = sweep.on_blocks(inputs.sequences.count * inputs.value_heads);
             return queue(&sweep, Launch { cluster, ..launch });
         }
