@@ -7,7 +7,7 @@ extern "C" __global__ void wide_stores(const __grid_constant__ Params params) {
     const u32 thread = threadIdx.x;
     u32* words = params.buffer<u32>(0) + 8 * thread;
     ptx::store_global<4>(words, {0, 1, 2, 3}, thread & 1);
-    ptx::store_global<2>(words + 4, {4, 5}, thread & 2);
+    ptx::store_global<2, ptx::Reuse::kLate>(words + 4, {4, 5}, thread & 2);
     ptx::store_global<1>(words + 6, {6}, thread & 4);
 }
 
