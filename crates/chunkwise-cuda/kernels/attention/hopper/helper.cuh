@@ -325,6 +325,7 @@ struct Helper {
         } else {
             stop();
         }
+        __syncwarp();  // the next turn overwrites row norms that other lanes have read
         ptx::mbarrier_arrive(station.notes.prepared);
         return extent.exists;
     }
