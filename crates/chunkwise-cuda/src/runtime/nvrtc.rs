@@ -3,7 +3,7 @@
 use std::ffi::{CString, c_char, c_int, c_void};
 use std::path::{Path, PathBuf};
 use std::ptr::null_mut;
-use std::sync::OnceLock;
+use std::sync::{Mutex, OnceLock, PoisonError};
 use std::{env, fmt};
 
 use chunkwise_core::{Error, Result};
@@ -49,6 +49,10 @@ impl Nvrtc {
     /// The compiler, or why there is none. A failed search is repeated on the next call.
     pub fn get() -> Result<&'static Self> {
         static FOUND: OnceLock<Nvrtc> = OnceLock::new();
+        // A second search would take the first one's library for the process's own, and keep it
+        // without its built-ins.
+        static SEARCH: Mutex<()> = Mutex::new(());
+        let _alone = SEARCH.lock().unwrap_or_else(PoisonError::into_inner);
         match FOUND.get() {
             Some(nvrtc) => Ok(nvrtc),
             None => Self::find().map(|nvrtc| FOUND.get_or_init(|| nvrtc)),
@@ -179,4 +183,24 @@ fn is_loaded(name: &Path) -> bool {
 #[cfg(not(target_os = "linux"))]
 fn is_loaded(_: &Path) -> bool {
     false
+}
+
+#[cfg(test)]
+mod tests {
+    use std::thread;
+    use std::time::Duration;
+
+    use super::*;
+
+    #[test]
+    fn threads_that_look_for_it_together_can_all_compile() {
+        let compile = |n: u64| {
+            thread::sleep(Duration::from_millis(n));
+            match Nvrtc::get() {
+                Ok(nvrtc) => drop(nvrtc.compile(&crate::copy::kernel(), Arch::HOPPER).unwrap()),
+                Err(error) => eprintln!("SKIPPED: {error}"),
+            }
+        };
+        thread::scope(|scope| (0..8).for_each(|n| drop(scope.spawn(move || compile(n)))));
+    }
 }
