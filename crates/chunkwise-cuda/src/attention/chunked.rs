@@ -129,8 +129,7 @@ impl<K: ChunkKernel> Plan for Chunked<'_, K> {
             && K::addresses(out)
             && inputs.value_dim.is_multiple_of(8);
         let multiprocessors = self.cuda.gpu.facts().multiprocessors as usize;
-        // SAFETY: the caller's contract.
-        let hand_overs = unsafe { self.hand_overs.reset(&self.cuda, scratch)? };
+        let (hand_overs, flags) = self.hand_overs.within(scratch);
         let launch = |param: ProblemParam, purpose| {
             let slices = match purpose {
                 Purpose::Summaries => 1,
@@ -144,18 +143,14 @@ impl<K: ChunkKernel> Plan for Chunked<'_, K> {
             // need one, and had copied what the kernel cannot address.
             unsafe { self.kernel.launch(&self.cuda, &problem, pass) }
         };
-        match &self.split {
+        let param = ProblemParam::from(&problem);
+        if let Some(split) = &self.split {
+            let param = param.only(self.lengths);
             // SAFETY: the caller's contract.
-            Some(split) => unsafe {
-                split.run(
-                    &self.cuda,
-                    inputs,
-                    ProblemParam::from(&problem).only(self.lengths),
-                    scratch,
-                    launch,
-                )
-            },
-            None => launch((&problem).into(), Purpose::Outputs),
+            return unsafe { split.run(&self.cuda, inputs, param, scratch, flags, launch) };
         }
+        // SAFETY: the caller's contract.
+        unsafe { flags.clear(&self.cuda)? };
+        launch(param, Purpose::Outputs)
     }
 }

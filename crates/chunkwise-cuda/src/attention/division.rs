@@ -58,12 +58,32 @@ pub(super) struct HandOversParam {
     ready: *mut u8,
 }
 
+/// The flags of the hand-overs. A launch needs them clear, and leaves them so.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(super) struct Flags {
+    first: *mut u8,
+    count: usize,
+}
+
+impl Flags {
+    /// # Safety
+    /// The scratch memory that they are in is alive.
+    pub unsafe fn clear(self, cuda: &Cuda<'_>) -> Result<()> {
+        if self.count == 0 {
+            return Ok(());
+        }
+        // SAFETY: the caller's contract.
+        unsafe { cuda.gpu.zero(cuda.stream, self.first, self.count * size_of::<u32>()) }
+    }
+}
+
 /// The place in scratch memory of the states that blocks hand on, or keep during an aside.
 pub(super) struct HandOvers {
     values: usize,
     kept: usize,
     flags: usize,
-    flag_bytes: usize,
+    flag_count: usize,
 }
 
 impl HandOvers {
@@ -72,22 +92,14 @@ impl HandOvers {
     pub fn new(senders: usize, keepers: usize, block: Block, scratch: &mut ScratchLayout) -> Self {
         let state_bytes = block.key_dim * block.columns * size_of::<f32>();
         let [values, kept] = [senders, keepers].map(|count| scratch.reserve(count * state_bytes));
-        let flag_bytes = senders * block.columns / 16 * size_of::<u32>();
-        Self { values, kept, flags: scratch.reserve(flag_bytes), flag_bytes }
+        let flag_count = senders * block.columns / 16;
+        Self { values, kept, flags: scratch.reserve(flag_count * size_of::<u32>()), flag_count }
     }
 
-    /// Queues the clearing of the flags. A launch leaves them clear.
-    ///
-    /// # Safety
-    /// `scratch` is the memory of the layout that `new` was given.
-    pub unsafe fn reset(&self, cuda: &Cuda<'_>, scratch: *mut u8) -> Result<HandOversParam> {
+    pub fn within(&self, scratch: *mut u8) -> (HandOversParam, Flags) {
         let [values, kept, ready] =
             [self.values, self.kept, self.flags].map(|at| scratch.wrapping_add(at));
-        if self.flag_bytes > 0 {
-            // SAFETY: the caller's contract.
-            unsafe { cuda.gpu.zero(cuda.stream, ready, self.flag_bytes)? };
-        }
-        Ok(HandOversParam { values, kept, ready })
+        (HandOversParam { values, kept, ready }, Flags { first: ready, count: self.flag_count })
     }
 }
 

@@ -4,6 +4,7 @@ use chunkwise_core::attention::AttentionInputs;
 use chunkwise_core::{DType, Result, ScratchLayout, Strided};
 
 use super::chunked::Block;
+use super::division::Flags;
 use super::lengths::Lengths;
 use super::params::{ProblemParam, SegmentsParam};
 use crate::{Cuda, Kernel, Launch};
@@ -27,6 +28,7 @@ struct Params {
     problem: ProblemParam,
     /// In the order of [`Split::offsets`].
     scratch: [*mut u8; 6],
+    flags: Flags,
     streams: i64,
     multiprocessors: i64,
     cost: f32,
@@ -146,22 +148,24 @@ impl Split {
         })
     }
 
-    /// Queues a whole call. `run` queues the chunked kernel, first for the summaries.
+    /// Queues a whole call, which starts by clearing `flags`. `run` queues the chunked kernel, first for the summaries.
     ///
     /// # Safety
-    /// `problem` is made of `inputs`, whose tensors are alive, and `scratch` is the memory of the
-    /// layout that `new` was given.
+    /// `problem` is made of `inputs`, whose tensors are alive, and `scratch`, with `flags` in it,
+    /// is the memory of the layout that `new` was given.
     pub unsafe fn run(
         &self,
         cuda: &Cuda<'_>,
         inputs: &AttentionInputs,
         problem: ProblemParam,
         scratch: *mut u8,
+        flags: Flags,
         run: impl Fn(ProblemParam, Purpose) -> Result<()>,
     ) -> Result<()> {
         let params = Params {
             problem,
             scratch: self.offsets.map(|offset| scratch.wrapping_add(offset)),
+            flags,
             streams: self.load.streams as i64,
             multiprocessors: self.load.multiprocessors as i64,
             cost: if self.slots > 0 { self.load.cost } else { f32::INFINITY },

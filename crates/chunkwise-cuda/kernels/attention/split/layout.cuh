@@ -36,7 +36,9 @@ struct Params {
     SplitSequence* split_sequences;
     float* zeros_and_identity;  // [V + K, K]
     float* summaries;           // [slots, HV, V + K, padded K]
-    i64 streams;                // per sequence
+    u32* flags;                 // `HandOvers::ready`
+    i64 flag_count;
+    i64 streams;  // per sequence
     i64 multiprocessors;
     float cost;  // the time of a split call, in units of one segment's
     int slice_columns;

@@ -7,6 +7,7 @@
 #include "attention/inverse.cuh"
 #include "attention/split/layout.cuh"
 #include "ptx/cp_async.cuh"
+#include "ptx/global.cuh"
 
 constexpr int kKeyBlocks = kKeyDim / kBlock;
 constexpr int kThreads = kKeyBlocks * kWarpSize;
@@ -14,26 +15,36 @@ constexpr int kBatchBlocks = 2;
 constexpr int kBatches = kKeyBlocks / kBatchBlocks;  // in one M
 constexpr int kRing = kKeyDim == 128 ? 4 : 2;        // divides kBatches, and fits 99 KB
 
+// A lane's part of a block of M.
+struct RawBlock {
+    Vector<float, 2> pairs[4];
+
+    // In the order of a right operand's quarters.
+    __device__ SplitOperand split() const {
+        return SplitOperand::of([&](int i) { return pairs[i % 2 * 2 + i / 2 % 2].at[i / 4]; });
+    }
+};
+
 // The weights in M of some rows of the state. Their order and padding keep a warp's reads in different banks.
 struct Batch {
     static constexpr int kRows = kBatchBlocks * kBlock;
+    static constexpr int kStride = kKeyDim + 8;
 
-    alignas(16) float rows[kRows][kKeyDim + 8];
+    alignas(16) float values[kRows * kStride];
 
-    __device__ float* at(u32 row, int column) {
-        return &rows[row / kBlock * kBlock + row % 4 * 4 + row / 4 % 4][column];
+    // It only moves the row's bits about, so a thread's part of a place can be worked out once, and added.
+    __device__ static constexpr u32 place(u32 row) {
+        return (row / kBlock * kBlock + row % 4 * 4 + row / 4 % 4) * kStride;
     }
 
-    __device__ SplitOperand operand(int block, int warp) {
-        const int lane = lane_index();
-        Vector<float, 2> pairs[4];
+    __device__ RawBlock load(int block, u32 own_place) const {
+        RawBlock raw;
 #pragma unroll
         for (int term = 0; term < 4; ++term) {
-            const float* pair = at(kBlock * block + lane % 4 * 4 + term, kBlock * warp + lane / 4 * 2);
-            pairs[term] = *reinterpret_cast<const Vector<float, 2>*>(pair);
+            raw.pairs[term] =
+                *reinterpret_cast<const Vector<float, 2>*>(values + own_place + place(kBlock * block + term));
         }
-        // In the order of a right operand's quarters.
-        return SplitOperand::of([&](int i) { return pairs[i % 2 * 2 + i / 2 % 2].at[i / 4]; });
+        return raw;
     }
 };
 
@@ -66,20 +77,38 @@ extern "C" __global__ void __launch_bounds__(kThreads) attention_split_link(cons
     // What M's padding holds reaches only padded rows of the state.
     constexpr int kPieces = kKeyDim / 4, kRowsAtOnce = kThreads / kPieces;
     const int piece_row = threadIdx.x / kPieces, piece_column = threadIdx.x % kPieces * 4;
+    const u32 piece_place = Batch::place(piece_row) + piece_column;
+    const float* pieces = summary_of(1) + (value_dim + piece_row) * kKeyDim + piece_column;
+    // Batches are started in order.
     const auto start_batch = [&](int segment, int batch) {
         if (segment < split.segments - 1) {
-            const float* m = summary_of(segment) + (value_dim + piece_row) * kKeyDim + piece_column;
 #pragma unroll
             for (int i = 0; i < Batch::kRows; i += kRowsAtOnce) {
                 const int below = batch * Batch::kRows + i;
-                ptx::cp_async(shared.ring[batch % kRing].at(i + piece_row, piece_column), m + below * kKeyDim,
-                              piece_row + below < key_dim ? 16 : 0);
+                ptx::cp_async(shared.ring[batch % kRing].values + piece_place + Batch::place(i),
+                              pieces + below * kKeyDim, below < key_dim - piece_row ? 16 : 0);
             }
         }
+        if (batch == kBatches - 1) pieces += per_slot;
         ptx::cp_async_commit();
     };
 #pragma unroll
     for (int batch = 0; batch < kRing - 1; ++batch) start_batch(1, batch);
+    // Waits for the oldest batch, and gives the place of the one before it to the newest.
+    const auto await_batch = [&](int segment, int batch) {
+        ptx::cp_async_wait<kRing - 2>();
+        __syncthreads();
+        start_batch(segment + (batch + kRing - 1) / kBatches, (batch + kRing - 1) % kBatches);
+    };
+
+    // The first summaries may have left L2. The head's blocks share out the asking.
+    constexpr int kLine = 32;
+    for (int segment = 2; segment < split.segments - 1; ++segment) {
+        for (int i = (blockIdx.x % groups * kThreads + threadIdx.x) * kLine; i < per_head;
+             i += groups * kThreads * kLine) {
+            ptx::prefetch(summary_of(segment) + i);
+        }
+    }
 
     // Values 2h, 2h + 4, 2h + 1 and 2h + 5 of a lane's eight are neighbours in memory.
     const auto quad_of = [&](int segment, int half) {
@@ -108,6 +137,13 @@ extern "C" __global__ void __launch_bounds__(kThreads) attention_split_link(cons
             }
         });
     }
+    // Registers are loaded a batch ahead, so that those loads overlap the arithmetic.
+    RawBlock ahead[kBatchBlocks];
+    const int lane = lane_index();
+    const u32 own_place = Batch::place(lane % 4 * 4) + kBlock * warp + lane / 4 * 2;
+    await_batch(1, 0);
+#pragma unroll
+    for (int block = 0; block < kBatchBlocks; ++block) ahead[block] = shared.ring[0].load(block, own_place);
     for (int segment = 0;; ++segment) {
         const BlockSum next_own = own_part(segment + 1);
         BlockSum carried[kBatchBlocks];
@@ -115,14 +151,19 @@ extern "C" __global__ void __launch_bounds__(kThreads) attention_split_link(cons
             shared.state[segment % 2][warp].store(SplitOperand::of(state));
 #pragma unroll 4
             for (int batch = 0; batch < kBatches; ++batch) {
-                ptx::cp_async_wait<kRing - 2>();
-                __syncthreads();
-                start_batch(segment + (batch + kRing - 1) / kBatches, (batch + kRing - 1) % kBatches);
+                await_batch(segment, batch + 1);
+                SplitOperand start[kBatchBlocks];
 #pragma unroll
                 for (int block = 0; block < kBatchBlocks; ++block) {
-                    const StoredBlock& start = shared.state[segment % 2][kBatchBlocks * batch + block];
-                    add_split_product(carried[block], start.load<ptx::Orientation::kAsStored>(),
-                                      shared.ring[batch % kRing].operand(block, warp));
+                    start[block] =
+                        shared.state[segment % 2][kBatchBlocks * batch + block].load<ptx::Orientation::kAsStored>(false,
+                                                                                                                  lane);
+                }
+#pragma unroll
+                for (int block = 0; block < kBatchBlocks; ++block) {
+                    const RawBlock raw = ahead[block];
+                    ahead[block] = shared.ring[(batch + 1) % kRing].load(block, own_place);
+                    add_split_product(carried[block], start[block], raw.split());
                 }
             }
         }

@@ -1,7 +1,8 @@
 // Lists the segments of a call. `layout.cuh` explains them.
 //
-// Grid: any. The first warp makes the lists, each lane for an equal share of the sequences, and all
-// threads write the state that summaries start from. Lengths here count steps of kStep tokens.
+// Grid: any. The first warp of every block works out the lists, each lane for an equal share of the sequences,
+// and the blocks take turns at writing a sequence's segments. All threads write the state that summaries start
+// from, and clear the flags of the hand-overs. Lengths here count steps of kStep tokens.
 #include "attention/split/layout.cuh"
 
 // The sum of `own` over the lanes before this one.
@@ -53,35 +54,43 @@ __device__ inline void make_lists(const Params& params) {
         const Span whole = problem.sequences.span(n);
         const int segments = segments_of(n), first_slot = int(cuts + split);
         if (segments == 1) {
-            params.all[next++] = {whole, n, kCallersState, kCallersState, 0};
+            if (blockIdx.x == 0) params.all[next] = {whole, n, kCallersState, kCallersState, 0};
+            ++next;
             continue;
         }
-        params.split_sequences[split++] = {n, first_slot, segments};
+        if (blockIdx.x == 0) params.split_sequences[split] = {n, first_slot, segments};
+        const auto listed_before = [&](int i) {
+            return i == 0 ? listed : listed + first_slices + (i - 1) * later_slices;
+        };
         // The first `longer` segments have one step more.
         const int steps = int(steps_of(n)), each = steps / segments, longer = steps % segments;
-        for (int i = 0; i < segments; ++i) {
+        for (int i = blockIdx.x; i < segments; i += gridDim.x) {
             const i64 start = (i64(i) * each + smaller(i, longer)) * kStep;
             const Span span = {whole.row, whole.start + start,
                                smaller(i64(each + (i < longer)) * kStep, whole.len - start)};
             const bool is_last = i == segments - 1;
             // Even the first starts from a copy, since the last may write the slot of a pool that it would read.
-            params.all[next++] = {span, n, first_slot + i, is_last ? kCallersState : int(kNoSlot), 0};
+            params.all[next + i] = {span, n, first_slot + i, is_last ? kCallersState : int(kNoSlot), 0};
             if (is_last) break;
-            ++cuts;
             for (int slice = 0; slice < (i == 0 ? first_slices : later_slices); ++slice) {
-                params.summarised[listed++] = {span, n, i == 0 ? kCallersState : 0, first_slot + i,
-                                               slice * params.slice_columns};
+                params.summarised[listed_before(i) + slice] = {span, n, i == 0 ? kCallersState : 0, first_slot + i,
+                                                               slice * params.slice_columns};
             }
         }
+        listed = listed_before(segments - 1);
+        next += segments;
+        cuts += segments - 1;
+        ++split;
     }
-    if (threadIdx.x == kWarpSize - 1) *params.counts = {listed, next, split};
+    if (blockIdx.x == 0 && threadIdx.x == kWarpSize - 1) *params.counts = {listed, next, split};
 }
 
 extern "C" __global__ void attention_split_plan(const __grid_constant__ Params params) {
     const int key_dim = params.problem.key_dim, value_dim = params.problem.value_dim;
-    for (int i = blockIdx.x * blockDim.x + threadIdx.x; i < (value_dim + key_dim) * key_dim;
-         i += gridDim.x * blockDim.x) {
+    const int first = blockIdx.x * blockDim.x + threadIdx.x, threads = gridDim.x * blockDim.x;
+    if (threadIdx.x < kWarpSize) make_lists(params);
+    for (int i = first; i < (value_dim + key_dim) * key_dim; i += threads) {
         params.zeros_and_identity[i] = i / key_dim == value_dim + i % key_dim ? 1.0f : 0.0f;
     }
-    if (blockIdx.x == 0 && threadIdx.x < kWarpSize) make_lists(params);
+    for (i64 i = first; i < params.flag_count; i += threads) params.flags[i] = 0;
 }
