@@ -35,7 +35,7 @@ impl Arithmetic for Single {
 pub(crate) struct Pairs(());
 
 impl Pairs {
-    /// Whether `level` comes with the instructions.
+    /// Whether `level` comes with the instructions, and they are faster than widening to f32.
     pub fn detect(level: Level) -> Option<Self> {
         native::detect(level).then_some(Self(()))
     }
@@ -81,12 +81,21 @@ impl Arithmetic for Pairs {
 #[cfg(target_arch = "x86_64")]
 mod native {
     use std::arch::x86_64::*;
+    use std::sync::LazyLock;
 
     use fearless_simd::Level;
     use fearless_simd::prelude::*;
 
+    /// Zen 5 issues as many dot products as multiply-adds. Emerald Rapids issues a quarter as many,
+    /// which made attention 1.7 times slower, so only AMD's count.
     pub fn detect(level: Level) -> bool {
-        level.as_avx512().is_some() && is_x86_feature_detected!("avx512bf16")
+        static IS_AMD: LazyLock<bool> = LazyLock::new(|| {
+            #[allow(unused_unsafe, reason = "newer compilers know that it is safe")]
+            // SAFETY: every x86-64 processor has the instruction.
+            let CpuidResult { ebx, ecx, edx, .. } = unsafe { __cpuid(0) };
+            [ebx, edx, ecx].map(u32::to_le_bytes).as_flattened() == b"AuthenticAMD"
+        });
+        level.as_avx512().is_some() && is_x86_feature_detected!("avx512bf16") && *IS_AMD
     }
 
     /// The other features are those of `fearless_simd::Avx512`, whose methods inline only with all.
