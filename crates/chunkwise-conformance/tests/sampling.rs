@@ -93,6 +93,10 @@ fn min_p_matches_the_reference(target: &Target) {
     for (shape, dtype) in shapes(target).into_iter().flat_map(|s| FLOATS.map(|dtype| (s, dtype))) {
         assert!(check_renorm(target, shape, &dense(dtype), &dense(dtype)).tuned);
     }
+    if target.is_cpu() && target.to_string().contains("AVX-512") {
+        // A result that bypasses the caches, in rows that start at every place in a line.
+        check_renorm(target, [16, 262_147], &dense(DType::F32), &dense(DType::F32));
+    }
 }
 
 fn min_p_takes_any_layout_and_output_type(target: &Target) {

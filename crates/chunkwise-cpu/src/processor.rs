@@ -1,7 +1,10 @@
-//! What kernels ask of the processor beside arithmetic: prefetching, and the rounding of subnormals.
+//! What kernels ask of the processor beside arithmetic: prefetching, stores that bypass the caches,
+//! and the rounding of subnormals.
 
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 use std::arch::asm;
+
+use fearless_simd::Simd;
 
 /// The size of a cache line, or less.
 pub(crate) const LINE_BYTES: usize = 64;
@@ -20,6 +23,37 @@ pub(crate) fn prefetch(address: *const u8) {
         asm!("prfm pldl2keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
     }
     let _ = address;
+}
+
+/// Writes zeros, if it can without first reading their lines into the caches.
+///
+/// # Safety
+/// The bytes are the caller's to write, and are not touched again before [`finish_streaming`].
+#[inline(always)]
+#[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
+pub(crate) unsafe fn stream_zeros<S: Simd>(simd: S, address: *mut u8, bytes: usize) {
+    // On Zen 5 this pays only where one store fills a line.
+    #[cfg(target_arch = "x86_64")]
+    if simd.level().as_avx512().is_some() && (address.addr() | bytes).is_multiple_of(LINE_BYTES) {
+        use std::arch::x86_64::{_mm512_setzero_ps, _mm512_stream_ps};
+        for line in 0..bytes / LINE_BYTES {
+            // SAFETY: the caller's contract, and the level has the instructions.
+            unsafe { _mm512_stream_ps(address.add(line * LINE_BYTES).cast(), _mm512_setzero_ps()) };
+        }
+        return;
+    }
+    // SAFETY: the caller's contract.
+    unsafe { address.write_bytes(0, bytes) }
+}
+
+/// Orders this thread's [`stream_zeros`] before whatever it does next.
+#[inline(always)]
+pub(crate) fn finish_streaming() {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 processor has the instruction.
+    unsafe {
+        asm!("sfence", options(nostack, preserves_flags));
+    }
 }
 
 /// Runs `work` with subnormal numbers counting as 0, and then restores the thread's mode.

@@ -1,5 +1,7 @@
 //! Min-p renormalisation.
 
+use std::ops::Range;
+
 use chunkwise_core::sampling::{MinPProblem, fraction_bits};
 use chunkwise_core::{Backend, Plan, Report, Result};
 use fearless_simd::prelude::*;
@@ -7,10 +9,14 @@ use fearless_simd::{Level, dispatch};
 
 use super::blocks::{BLOCK_LEN, Block, Blocks, power_of_two, sum_whole_parts};
 use crate::Cpu;
+use crate::processor::{LINE_BYTES, finish_streaming, stream_zeros};
 use crate::rows::Row;
 use crate::tasks::Tasks;
 
 const LEAST_DIVISOR: f32 = 1e-20;
+
+/// A result of this size would not stay in cache for its reader, so its zeros go past the caches.
+const LEAST_STREAMED_BYTES: usize = 16 << 20;
 
 struct MinPPlan<'e> {
     problem: MinPProblem,
@@ -68,6 +74,17 @@ fn map_kept<S: Simd>(
     }
 }
 
+/// The whole lines of `values` from the first that is not all zeros to the last. Usually that is one.
+#[inline(always)]
+fn without_outer_zeros(values: &[f32]) -> Range<usize> {
+    const LINE_LEN: usize = LINE_BYTES / size_of::<f32>();
+    let (lines, rest) = values.as_chunks::<LINE_LEN>();
+    let used = |line: &[f32; LINE_LEN]| line.iter().fold(0, |bits, x| bits | x.to_bits()) != 0;
+    let first = lines.iter().position(used).unwrap_or(lines.len());
+    let last = lines.iter().rposition(used).map_or(first, |last| last + 1);
+    first * LINE_LEN..if rest.is_empty() { last * LINE_LEN } else { values.len() }
+}
+
 /// # Safety
 /// The problem's tensors are alive in host memory, and this row of `out` is the caller's to write.
 #[inline(always)]
@@ -77,22 +94,35 @@ unsafe fn renormalize<S: Simd>(simd: S, problem: &MinPProblem, row: usize, scrat
     // SAFETY: the caller's contract.
     let (mut probs, min_p) = unsafe { (Blocks::new(&inputs.probs, row), inputs.min_p.at(row)) };
     let len = |block: usize| BLOCK_LEN.min(inputs.vocab - block * BLOCK_LEN);
-    let store = |block: usize, values: &Block| {
+    let store = |block: usize, values: &Block, part: Range<usize>| {
+        let (start, values) = (part.start, &values[..len(block)][part]);
         // SAFETY: the caller's contract, and the slice ends where the row does.
-        unsafe { Row::new(out, &[row, block * BLOCK_LEN], 1).store(simd, &values[..len(block)]) }
+        unsafe { Row::new(out, &[row, block * BLOCK_LEN + start], 1).store(simd, values) }
     };
     // Most of the result is zeros, and writing them during the first pass overlaps the reading.
     let (dense, size) = (out.is_dense_along(1), out.dtype().size());
     let out_row = out.address(&[row]);
-    let zero = |block| {
-        if dense {
-            // SAFETY: as for `store`.
-            unsafe { out_row.add(block * BLOCK_LEN * size).write_bytes(0, len(block) * size) }
-        } else {
-            store(block, &[0.0; BLOCK_LEN]);
+    let streamed = dense && out.len() * size >= LEAST_STREAMED_BYTES;
+    let zero = {
+        #[inline(always)]
+        |block| {
+            if streamed {
+                // SAFETY: as for `store`, and the streaming is finished before any of that.
+                unsafe {
+                    stream_zeros(simd, out_row.add(block * BLOCK_LEN * size), len(block) * size)
+                }
+            } else if dense {
+                // SAFETY: as for `store`.
+                unsafe { out_row.add(block * BLOCK_LEN * size).write_bytes(0, len(block) * size) }
+            } else {
+                store(block, &[0.0; BLOCK_LEN], 0..len(block));
+            }
         }
     };
     let maximum = probs.find_maxima(simd, maxima, zero).unwrap_or(f32::NAN);
+    if streamed {
+        finish_streaming();
+    }
     let cut = min_p * maximum;
     let mut results = [0.0; BLOCK_LEN];
 
@@ -125,6 +155,6 @@ unsafe fn renormalize<S: Simd>(simd: S, problem: &MinPProblem, row: usize, scrat
             #[inline(always)]
             |p| p / divisor,
         );
-        store(block, &results);
+        store(block, &results, without_outer_zeros(&results[..len(block)]));
     }
 }
