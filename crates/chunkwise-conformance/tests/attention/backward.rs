@@ -18,6 +18,7 @@ chunkwise_conformance::on_every_target!(
     fused_norm_gate_and_sigmoid,
     packed_sequences_with_empty_ones_and_padding,
     a_long_sequence,
+    heads_that_take_turns_at_the_scratch_memory,
     empty_calls,
     the_decay_gradient_survives_strong_decay,
     decays_per_channel_at_the_edge_of_mild,
@@ -25,6 +26,7 @@ chunkwise_conformance::on_every_target!(
     drawn_mixtures_of_options,
     a_nan_stays_in_its_sequence,
     same_bits_alone_and_under_any_schedule,
+    batch_invariant_gradients_ignore_the_neighbours,
 );
 
 fn one_head(tokens: usize) -> Recipe {
@@ -120,6 +122,16 @@ fn a_long_sequence(target: &Target) {
     for (decay, dtype) in [(Decay::PerHead, BF16), (Decay::PerChannel, F32)] {
         Backward::of(Recipe { decay, dtype, dims: [16, 16], ..one_head(tokens) }.draw())
             .check(target);
+    }
+}
+
+/// Even an empty sequence has scratch memory, here more in all than one multiprocessor is allowed.
+fn heads_that_take_turns_at_the_scratch_memory(target: &Target) {
+    let mut lengths = [0; 44];
+    (lengths[1], lengths[40]) = (70, 5);
+    for decay in [Decay::Fixed, Decay::PerHead, Decay::PerChannel] {
+        let recipe = Recipe { heads: [3, 6], dims: [8, 8], decay, fused: true, ..one_head(0) };
+        Backward::of(recipe.packed(&lengths, 2).draw()).check(&target.with_multiprocessors(1));
     }
 }
 
@@ -248,5 +260,26 @@ fn same_bits_alone_and_under_any_schedule(target: &Target) {
                 together[i].as_ref().unwrap(),
             );
         }
+    }
+}
+
+fn batch_invariant_gradients_ignore_the_neighbours(target: &Target) {
+    let target = &target.with_multiprocessors(4);
+    let recipe = Recipe { fused: true, ..one_head(0) };
+    let mut packed = Backward::of(recipe.packed(&[9, 70, 1, 0, 0, 3], 0).draw());
+    packed.case.batch_invariant = true;
+    let (mut alone, tokens) = (Backward::of(packed.case.clone()), 9..79);
+    alone.d_out = packed.d_out.clone();
+    for values in per_token(&mut alone.case.call).chain([&mut alone.d_out]) {
+        *values = values.slice(1, tokens.clone());
+    }
+    alone.case.call.state = alone.case.call.state.map(|x| x.slice(0, 1..2));
+    alone.d_final_state = packed.d_final_state.slice(0, 1..2);
+    alone.case.call.cu_seqlens = None;
+    let [alone, together] = [alone, packed].map(|x| x.run(target, [true; 8]).0);
+    for (i, name) in GRADIENTS.into_iter().enumerate().take(6) {
+        let (axis, range) = if name == "d_state" { (0, 1..2) } else { (1, tokens.clone()) };
+        let together = together[i].as_ref().unwrap().slice(axis, range);
+        assert_same_bits(name, alone[i].as_ref().unwrap(), &together);
     }
 }

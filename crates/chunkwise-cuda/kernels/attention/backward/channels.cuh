@@ -43,71 +43,82 @@ private:
     __device__ static int quad_lane() { return thread_index() % 4; }
     __device__ static float from_quad(float value, int lane) { return __shfl_sync(kFullWarp, value, lane, 4); }
 
-    // Zeroes the values of the tokens from `end` on.
-    __device__ static void clear_from(PanelSums& sums, int end) {
-        if (end == kChunkLen) return;
-        const int own_end = end - column_in_block(0);
-        sums.for_each([&](float& value, int block, int i) {
-            value = kBlock * block + i / 4 * 8 + i % 2 < own_end ? value : 0.0f;
-        });
-    }
-
     __device__ bool has(int block) const { return kBlock * block < task_.chunk.inputs; }
 
     __device__ Operand load(Panel* panels, int block) const {
         return PanelOperand::load_block<Major::kOuter>(panels[group_index()], block);
     }
 
-    // Calls `use(value, element)` for each value and its place in a gate of f32.
-    template <class Use>
-    __device__ void for_each_wide(PanelSums& sums, Use use) const {
-        // The shuffle keeps the compiler from holding the addresses in registers between two calls.
-        const u32 thread = __shfl_sync(kFullWarp, threadIdx.x, lane_index());
-        const u32 channel = thread / kWarpSize % kPanelBlocks * kBlock + thread % kWarpSize / 4, token = thread % 4 * 2;
-        sums.for_each([&](float& value, int block, int i) {
-            use(value,
-                gate_.wide_at(token + i % 2, channel + 8 * row(i))[(kBlock * block + i / 4 * 8) * kPanelColumns / 2]);
-        });
+    // Where value `i` of a block lies in a gate of f32.
+    __device__ float& wide_gate(int block, int i) const {
+        const u32 down = kBlock * block + i / 4 * 8;
+        return gate_.wide_at(column_in_block(i % 2), channel(row(i)) % kPanelColumns)[down * kPanelColumns / 2];
     }
 
-    __device__ PanelSums read_gate() const {
-        PanelSums raw;
+    __device__ BlockSum read_gate(int block) const {
+        BlockSum raw;
         if (GatePanel::is_wide(params_)) {
-            for_each_wide(raw, [](float& value, float element) { value = element; });
+#pragma unroll
+            for (int i = 0; i < 8; ++i) raw.values[i] = wide_gate(block, i);
         } else {
-            const PanelOperand narrow = PanelOperand::load<Major::kOuter>(gate_.halves[0]);
-            raw.for_each([&](float& value, int block, int i) { value = narrow.blocks[block].at(i); });
+            const Operand narrow = PanelOperand::load_block<Major::kOuter>(gate_.halves[0], block);
+#pragma unroll
+            for (int i = 0; i < 8; ++i) raw.values[i] = narrow.at(i);
         }
         return raw;
     }
 
-    // Replaces each value of a row by the sum of the values up to it, or with kFromEnd, from it on. Returns the total.
-    template <bool kFromEnd>
-    __device__ static float accumulate(PanelSums& sums, int half) {
-        float sum = 0.0f;
+    __device__ void write_gate(int block, const BlockSum& values) const {
+        if (GatePanel::is_wide(params_)) {
 #pragma unroll
-        for (int step = 0; step < 2 * kPanelBlocks; ++step) {
-            float* pair = sums.values + 4 * (kFromEnd ? 2 * kPanelBlocks - 1 - step : step) + 2 * half;
-            const float own = pair[0] + pair[1];
-            const float neighbour = __shfl_xor_sync(kFullWarp, own, 1),
-                        others = __shfl_xor_sync(kFullWarp, own + neighbour, 2);
-            const int place = kFromEnd ? 3 - quad_lane() : quad_lane();
+            for (int i = 0; i < 8; ++i) wide_gate(block, i) = values(i);
+        } else {
+            Operand::of(values).store_transposed(gate_.halves[0], kBlock * block, kBlock * warp_in_group());
+        }
+    }
+
+    // Zeroes the values past the chunk's end.
+    __device__ void clear_padding(BlockSum& values, int block) const {
+        if (task_.chunk.inputs == kChunkLen) return;
+        const int end = task_.chunk.inputs - kBlock * block - column_in_block(0);
+#pragma unroll
+        for (int i = 0; i < 8; ++i) values.values[i] = i / 4 * 8 + i % 2 < end ? values(i) : 0.0f;
+    }
+
+    // Replaces each value by the sum of its row up to it, or with kFromEnd, from it on. `sums` has that of other
+    // blocks.
+    template <bool kFromEnd>
+    __device__ static void accumulate(BlockSum& values, float (&sums)[2]) {
+        const int place = kFromEnd ? 3 - quad_lane() : quad_lane();
+#pragma unroll
+        for (int step = 0; step < 4; ++step) {
+            float *pair = values.values + 2 * (kFromEnd ? 3 - step : step), &sum = sums[(step + kFromEnd) % 2];
+            const float own = pair[0] + pair[1], neighbour = __shfl_xor_sync(kFullWarp, own, 1);
+            const float others = __shfl_xor_sync(kFullWarp, own + neighbour, 2);
             pair[kFromEnd] += sum + ((place & 1 ? neighbour : 0.0f) + (place & 2 ? others : 0.0f));
             pair[!kFromEnd] += pair[kFromEnd];
             sum += own + neighbour + others;
         }
-        return sum;
     }
 
+    // The two loops over the gate stay rolled, or the kernel would outgrow the instruction cache. Registers cannot be
+    // indexed, so they move along.
     __device__ void sum_decays() {
-        through_ = read_gate();
         const GateConstants constants[] = {shared_.constants[channel(0)], shared_.constants[channel(1)]};
-        with_gating(params_.problem.gates, [&](auto gating) {
-            through_.for_each([&](float& value, int, int i) { value = gating.log2_decay(value, constants[row(i)]); });
-        });
-        clear_from(through_, task_.chunk.inputs);
+#pragma unroll 1
+        for (int block = 0; block < kPanelBlocks; ++block) {
+            BlockSum decays = read_gate(block);
+            with_gating(params_.problem.gates, [&](auto gating) {
 #pragma unroll
-        for (int half = 0; half < 2; ++half) last_[half] = accumulate<false>(through_, half);
+                for (int i = 0; i < 8; ++i) decays.values[i] = gating.log2_decay(decays(i), constants[row(i)]);
+            });
+            clear_padding(decays, block);
+            accumulate<false>(decays, last_);
+#pragma unroll
+            for (int i = 0; i < 8 * (kPanelBlocks - 1); ++i) through_.values[i] = through_.values[i + 8];
+#pragma unroll
+            for (int i = 0; i < 8; ++i) through_(kPanelBlocks - 1, i) = decays(i);
+        }
     }
 
     __device__ void add_state(KeySums& sums) {
@@ -340,24 +351,28 @@ private:
 
     // Takes the decay's gradient through the gate, and leaves it in the gate's place.
     __device__ void store_decay() {
-#pragma unroll
-        for (int half = 0; half < 2; ++half) accumulate<true>(steps_, half);
-        clear_from(steps_, task_.chunk.inputs);
-        PanelSums raw = read_gate();
-        float d_a_log = 0.0f, d_bias[2] = {};
         const GateConstants constants[] = {shared_.constants[channel(0)], shared_.constants[channel(1)]};
-        with_gating(params_.problem.gates, [&](auto gating) {
-            steps_.for_each([&](float& value, int block, int i) {
-                const GateSlopes slopes = gating.slopes(raw(block, i), constants[row(i)]);
-                d_a_log += value * slopes.a_log;
-                value *= slopes.raw;
-                d_bias[row(i)] += value;
+        float onwards[2] = {}, d_a_log = 0.0f, d_bias[2] = {};
+#pragma unroll 1
+        for (int block = kPanelBlocks - 1; block >= 0; --block) {
+            const BlockSum raw = read_gate(block);
+            BlockSum gradient;
+#pragma unroll
+            for (int i = 0; i < 8; ++i) gradient.values[i] = steps_(kPanelBlocks - 1, i);
+#pragma unroll
+            for (int i = 8 * kPanelBlocks - 1; i >= 8; --i) steps_.values[i] = steps_.values[i - 8];
+            accumulate<true>(gradient, onwards);
+            clear_padding(gradient, block);
+            with_gating(params_.problem.gates, [&](auto gating) {
+#pragma unroll
+                for (int i = 0; i < 8; ++i) {
+                    const GateSlopes slopes = gating.slopes(raw(i), constants[row(i)]);
+                    d_a_log += gradient(i) * slopes.a_log;
+                    gradient.values[i] *= slopes.raw;
+                    d_bias[row(i)] += gradient(i);
+                }
             });
-        });
-        if (GatePanel::is_wide(params_)) {
-            for_each_wide(steps_, [](float value, float& element) { element = value; });
-        } else {
-            steps_.rounded().store<Major::kOuter>(gate_.halves[0]);
+            write_gate(block, gradient);
         }
         const float totals[] = {sum_lanes(d_a_log), sum_lanes(d_bias[0] + d_bias[1])};
         if (lane_index() < 2) share().whole[lane_index()] = lane_index() == 0 ? totals[0] : totals[1];
@@ -378,7 +393,7 @@ private:
     KeyGradients& gradients_;
     PanelSums d_q_, d_k_;
     PanelSums through_;                    // the base-2 log-decay from the chunk's start through each token
-    float last_[2];                        // the same for the whole chunk
+    float last_[2] = {};                   // the same for the whole chunk
     PanelSums steps_;                      // the log-decay's gradient is their sum from its token on
     float written_[kPanelBlocks][4] = {};  // k beta dw, summed over this lane's two channels
 };

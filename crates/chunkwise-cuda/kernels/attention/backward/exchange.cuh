@@ -8,7 +8,16 @@
 #include "ptx/cluster.cuh"
 
 class Exchange {
+    using Eight = Packed<bf16, 8>;
+
+    // A warp takes four rows of a panel at a time.
+    static constexpr u32 kPasses = kBlock / 4, kUnits = 2 * kPasses, kOwned = (kUnits + kHeads - 1) / kHeads;
+
 public:
+    struct Part {
+        Eight sums[kOwned];
+    };
+
     // By one thread, before `join`.
     __device__ void init() {
         ptx::mbarrier_init(received_, 1);
@@ -50,18 +59,21 @@ public:
         __syncwarp();
     }
 
-    // Stores this block's part of that chunk.
-    __device__ void store(const Params& params, u32 number, const Chunk& chunk, int key_head) {
-        const int top = first_token(), column = kPanelColumns * group_index() + channel();
+    // This block's part of that chunk.
+    __device__ Part collect(u32 number) {
         if constexpr (kHeads > 1) ptx::mbarrier_wait(received_, number % 2);
-        Eight sums[kOwned] = {};
-        for_each_unit(rank(), [&](int i, u32) { sums[i] = sum_of(i); });
+        Part part = {};
+        for_each_unit(rank(), [&](int i, u32) { part.sums[i] = sum_of(i); });
+        return part;
+    }
+
+    __device__ static void store(const Params& params, const Part& part, const Chunk& chunk, int key_head) {
+        const int top = first_token(), column = kPanelColumns * group_index() + channel();
         for_each_unit(rank(), [&](int i, u32 unit) {
             const Tensor<4>& tensor = params.d_keys[unit / kPasses];
             bf16* first = tensor.at<bf16>(tensor.offset(chunk.row, u32(chunk.token + top), key_head) + column);
-            sums[i].store(first + tokens_down(unit) * tensor.stride[1], tensor.present() &&
-                                                                            top + tokens_down(unit) < chunk.inputs &&
-                                                                            column < params.problem.key_dim);
+            const bool exists = top + tokens_down(unit) < chunk.inputs && column < params.problem.key_dim;
+            part.sums[i].store(first + tokens_down(unit) * tensor.stride[1], tensor.present() && exists);
         });
     }
 
@@ -72,11 +84,6 @@ public:
     }
 
 private:
-    using Eight = Packed<bf16, 8>;
-
-    // A warp takes four rows of a panel at a time.
-    static constexpr u32 kPasses = kBlock / 4, kUnits = 2 * kPasses, kOwned = (kUnits + kHeads - 1) / kHeads;
-
     __device__ static u32 rank() { return ptx::cluster_rank() % kHeads; }
     __device__ static int first_token() { return kBlock * warp_in_group() + lane_index() / 8; }
     __device__ static u32 tokens_down(u32 unit) { return unit % kPasses * 4; }

@@ -1,9 +1,10 @@
 // The last step of the backward pass: adds up the `Share`s, takes them through the gate and the sigmoid, and zeroes
 // the gradients of padding.
 //
-// Grid: any. Each warp takes (slot, value head) tasks in turn, with two tokens a lane.
+// Grid: any. Four lanes take a chunk of a value head, so that a warp's eight heads share each token's sector of memory.
 #include "attention/backward/gate.cuh"
 #include "attention/backward/plain.cuh"
+#include "common/packed.cuh"
 
 // The gradients that have a time axis.
 enum Result { kQ, kK, kV, kDecay, kBeta, kResults };
@@ -15,102 +16,135 @@ struct FinishParams {
 };
 static_assert(sizeof(FinishParams) == kParamBytes);
 
-// What a lane needs for its two tokens. All of it is asked for at once, since the kernel's time is memory's latency.
-struct TokenSums {
-    Fetched raw_beta[2] = {}, raw_decay[2] = {};
-    float beta[2] = {}, steps[2] = {}, whole = 0.0f;
+constexpr int kLanes = 4, kTokens = kChunkLen / kLanes;
 
-    __device__ TokenSums(const Params& params, const Chunk& chunk, int head, const Share* shares) {
-        const Gates& gates = params.problem.gates;
-        const bool per_head = !params.per_channel && gates.log_decay.present();
-#pragma unroll
-        for (int i = 0; i < 2; ++i) {
-            const int token = chunk.token + smaller(2 * lane_index() + i, chunk.inputs - 1);
-            if (gates.beta_is_logit) raw_beta[i] = gates.beta.fetch(gates.beta.offset(chunk.row, token, head));
-            if (per_head) raw_decay[i] = gates.log_decay.fetch(gates.log_decay.offset(chunk.row, token, head));
-        }
-#pragma unroll 2
-        for (int part = 0; part < params.shares_per_head; ++part) {
-#pragma unroll
-            for (int i = 0; i < 2; ++i) {
-                const int token = 2 * lane_index() + i;
-                const float own_beta = shares[part].beta[token], step = per_head ? shares[part].decay[token] : 0.0f;
-                beta[i] += own_beta;
-                steps[i] += token < chunk.inputs ? step : 0.0f;
-            }
-#pragma unroll
-            for (const float& value : shares[part].whole) whole += per_head ? value : 0.0f;
-        }
+// A lane's run of a chunk's tokens. All lanes make the same calls, whether or not they have tokens.
+class Run {
+public:
+    __device__ Run(const FinishParams& params, u32 place)
+        : params_(params), gates_(params.backward.problem.gates), first_(lane_index() % kLanes * kTokens) {
+        const Params& backward = params.backward;
+        slot_ = place / u32(backward.problem.value_heads);
+        head_ = place % u32(backward.problem.value_heads);
+        if (slot_ < backward.slots) chunk_ = backward.chunk_in(slot_);
+        shares_ = backward.shares + place * backward.shares_per_head;
+        parts_ = chunk_.inputs > 0 ? backward.shares_per_head : 0;
     }
-};
 
-__device__ inline void finish_beta(const FinishParams& params, const Chunk& chunk, int head, const TokenSums& sums) {
-    const Problem& problem = params.backward.problem;
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-        if (2 * lane_index() + i >= chunk.inputs) break;
-        const float share = Gates::sigmoid(problem.gates.beta.decode(sums.raw_beta[i]));
-        const float slope = problem.gates.beta_is_logit ? problem.gates.sigmoid_scale * share * (1.0f - share) : 1.0f;
-        Token{problem, chunk.row, chunk.token + 2 * lane_index() + i, head}.store(params.results[kBeta], 0,
-                                                                                  sums.beta[i] * slope);
-    }
-}
-
-// For a decay per head. Returns this lane's part of the gradients of the bias and of a_log.
-__device__ inline GateSlopes finish_decay(const FinishParams& params, const Chunk& chunk, int head,
-                                          const TokenSums& given) {
-    const Problem& problem = params.backward.problem;
-    const int lane = lane_index();
-    const float *steps = given.steps, whole = given.whole;
-    const GateConstants constants = problem.gates.constants(head, 0);
-    float onwards = steps[0] + steps[1];
-#pragma unroll
-    for (int step = 1; step < kWarpSize; step *= 2) {
-        const float later = __shfl_down_sync(kFullWarp, onwards, step);
-        if (lane + step < kWarpSize) onwards += later;
-    }
-    const float after = __shfl_down_sync(kFullWarp, onwards, 1);
-    const float d_decay[] = {whole + onwards, whole + (steps[1] + (lane + 1 < kWarpSize ? after : 0.0f))};
-    GateSlopes sums = {};
-    with_gating(problem.gates, [&](auto gating) {
-#pragma unroll
-        for (int i = 0; i < 2; ++i) {
-            if (2 * lane + i >= chunk.inputs) break;
-            const GateSlopes slopes = gating.slopes(problem.gates.log_decay.decode(given.raw_decay[i]), constants);
-            Token{problem, chunk.row, chunk.token + 2 * lane + i, head}.store(params.results[kDecay], 0,
-                                                                              d_decay[i] * slopes.raw);
-            sums = {sums.raw + d_decay[i] * slopes.raw, sums.a_log + d_decay[i] * slopes.a_log};
-        }
-    });
-    return sums;
-}
-
-__device__ inline void finish_chunk(const FinishParams& params, u32 slot, int head) {
-    const Params& backward = params.backward;
-    const Problem& problem = backward.problem;
-    const Chunk chunk = backward.chunk_in(slot);
-    const Share* shares = backward.shares + backward.place_of(slot, head) * backward.shares_per_head;
-    GateSlopes sums = {};
-    if (chunk.inputs == 0) {
-        for (int i = 0; backward.bias_sums != nullptr && channel_of(i) < problem.key_dim; ++i) {
-            backward.bias_sums_of(slot, head)[channel_of(i)] = 0.0f;
-        }
-    } else {
-        const TokenSums given(backward, chunk, head, shares);
-        finish_beta(params, chunk, head, given);
+    __device__ void finish() const {
+        const Params& backward = params_.backward;
+        if (params_.results[kBeta].present()) finish_beta();
+        GateSlopes sums = {};
         if (backward.per_channel) {
-            if (lane_index() < backward.shares_per_head)
-                sums = {shares[lane_index()].whole[1], shares[lane_index()].whole[0]};
-        } else if (problem.gates.log_decay.present()) {
-            sums = finish_decay(params, chunk, head, given);
+            for (int part = first_ / kTokens; part < parts_; part += kLanes) {
+                sums = {sums.raw + shares_[part].whole[1], sums.a_log + shares_[part].whole[0]};
+            }
+        } else if (gates_.log_decay.present()) {
+            sums = finish_decay();
+        }
+        sums = {sum_lanes<1, kLanes>(sums.raw), sum_lanes<1, kLanes>(sums.a_log)};
+        if (slot_ >= backward.slots) return;
+        if (params_.head_sums != nullptr && first_ == 0) {
+            float* of_slot = params_.head_sums + 2 * i64(slot_) * backward.problem.value_heads;
+            of_slot[head_] = sums.raw;
+            of_slot[backward.problem.value_heads + head_] = sums.a_log;
+        }
+        if (backward.bias_sums == nullptr || chunk_.inputs > 0) return;
+        for (int channel = first_ / kTokens; channel < backward.problem.key_dim; channel += kLanes) {
+            backward.bias_sums_of(slot_, head_)[channel] = 0.0f;
         }
     }
-    if (params.head_sums == nullptr) return;
-    sums = {sum_lanes(sums.raw), sum_lanes(sums.a_log)};
-    if (lane_index() < 2)
-        params.head_sums[(2 * i64(slot) + lane_index()) * problem.value_heads + head] =
-            lane_index() == 0 ? sums.raw : sums.a_log;
-}
+
+private:
+    using Values = float[kTokens];
+
+    __device__ bool has(int i) const { return first_ + i < chunk_.inputs; }
+
+    // Calls `use(i, element)` for each token that exists.
+    template <class Use>
+    __device__ void for_each(const Tensor<4>& tensor, Use use) const {
+        with_floats(tensor, tensor.offset(chunk_.row, chunk_.token + first_, head_), [&](auto* first) {
+#pragma unroll
+            for (int i = 0; i < kTokens; ++i) {
+                if (has(i)) use(i, first + i * tensor.stride[1]);
+            }
+        });
+    }
+
+    __device__ void load(const Tensor<4>& tensor, Values& values) const {
+        for_each(tensor, [&](int i, auto* element) { values[i] = ptx::to_float(*element); });
+    }
+
+    __device__ void store(Result result, const Values& values) const {
+        if (!params_.results[result].present()) return;
+        for_each(params_.results[result], [&](int i, auto* element) { store_rounded(element, values[i]); });
+    }
+
+    // Adds this run of a `Share`'s numbers.
+    __device__ void add(const float (&numbers)[kChunkLen], Values& sums) const {
+#pragma unroll
+        for (int quad = 0; quad < kTokens; quad += 4) {
+            const auto four = Packed<f32, 4>::load(numbers + first_ + quad);
+#pragma unroll
+            for (int i = 0; i < 4; ++i) sums[quad + i] += has(quad + i) ? four[i] : 0.0f;
+        }
+    }
+
+    __device__ void finish_beta() const {
+        Values logits = {}, sums = {};
+        if (gates_.beta_is_logit) load(gates_.beta, logits);
+#pragma unroll 2
+        for (int part = 0; part < parts_; ++part) add(shares_[part].beta, sums);
+#pragma unroll
+        for (int i = 0; i < kTokens; ++i) {
+            const float share = Gates::sigmoid(logits[i]);
+            if (gates_.beta_is_logit) sums[i] *= gates_.sigmoid_scale * share * (1.0f - share);
+        }
+        store(kBeta, sums);
+    }
+
+    // For a decay per head. Returns this lane's part of the gradients of the bias and of a_log.
+    __device__ GateSlopes finish_decay() const {
+        Values raw = {}, steps = {};
+        load(gates_.log_decay, raw);
+        float whole = 0.0f;
+#pragma unroll 2
+        for (int part = 0; part < parts_; ++part) {
+            add(shares_[part].decay, steps);
+            const auto four = Packed<f32, 4>::load(shares_[part].whole);
+            whole += (four[0] + four[1]) + (four[2] + four[3]);
+        }
+#pragma unroll
+        for (int i = kTokens - 2; i >= 0; --i) steps[i] += steps[i + 1];
+#pragma unroll
+        for (int lane = kLanes - 1; lane > 0; --lane) {
+            const float later = __shfl_sync(kFullWarp, steps[0], lane, kLanes);
+            whole += first_ < lane * kTokens ? later : 0.0f;
+        }
+        const GateConstants constants = gates_.constants(head_, 0);
+        GateSlopes sums = {};
+        with_gating(gates_, [&](auto gating) {
+#pragma unroll
+            for (int i = 0; i < kTokens; ++i) {
+                const GateSlopes slopes = gating.slopes(raw[i], constants);
+                const float d_decay = whole + steps[i];
+                steps[i] = d_decay * slopes.raw;
+                if (has(i)) sums = {sums.raw + steps[i], sums.a_log + d_decay * slopes.a_log};
+            }
+        });
+        store(kDecay, steps);
+        return sums;
+    }
+
+    const FinishParams& params_;
+    const Gates& gates_;
+    int first_;
+    u32 slot_;
+    int head_;
+    Chunk chunk_ = {};
+    const Share* shares_;
+    int parts_;
+};
 
 __device__ inline void zero_padding(const FinishParams& params) {
     const Problem& problem = params.backward.problem;
@@ -131,10 +165,11 @@ __device__ inline void zero_padding(const FinishParams& params) {
     });
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads)
+extern "C" __global__ void __launch_bounds__(kThreads, 4)
     attention_backward_finish(const __grid_constant__ FinishParams params) {
-    const u32 heads = params.backward.problem.value_heads;
-    for_each_task(i64(params.backward.slots) * heads,
-                  [&](i64 task) { finish_chunk(params, u32(task) / heads, u32(task) % heads); });
+    constexpr u32 kRuns = kWarpSize / kLanes;
+    const u32 places = params.backward.slots * params.backward.problem.value_heads;
+    for_each_task(ceil_div<u32>(places, kRuns),
+                  [&](u32 task) { Run(params, kRuns * task + lane_index() / kLanes).finish(); });
     if (params.backward.problem.sequences.packed()) zero_padding(params);
 }

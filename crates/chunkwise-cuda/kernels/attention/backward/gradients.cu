@@ -79,11 +79,12 @@ __device__ inline void add_head(const Params& params, Shared& shared, const Task
                        task.first_panel + group,
                        task.chunk.inputs};
     head.weigh(sums);
+    const auto q = PanelOperand::load<Major::kInner>(head.q), k = PanelOperand::load<Major::kInner>(head.k);
     publish_panels();
     head.start_pairs(sums, tiles.scores, tiles.overlaps);
-    head.finish_pairs(sums, [](int, float, float) {});
+    head.finish_pairs(sums, q, k, [](int, float, float) {});
     d_q.for_each([&](float& total, int block, int i) { total += sums.queries(block, i); });
-    d_k.for_each([&](float& total, int block, int i) { total += sums.reads(block, i) + sums.writes(block, i); });
+    d_k.for_each([&](float& total, int block, int i) { total += sums.reads(block, i); });
 }
 
 // Adds each token's own pair, takes the gradients through the norms, and stores them. 16 lanes have a row.
@@ -96,11 +97,11 @@ __device__ inline void store_gradients(const Params& params, Shared& shared, Any
     const auto read = [&](Panel* panels, int pass) {
         return Eight::load(panels[left / kPanelColumns].at(top + kDown * pass, left % kPanelColumns));
     };
-    Eight q[kPasses], k[kPasses];
+    Eight own[kPasses], other[kPasses];
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
-        q[pass] = read(tiles.q, pass);
-        k[pass] = read(tiles.k, pass);
+        own[pass] = read(tiles.q, pass);
+        other[pass] = read(tiles.k, pass);
     }
     __syncthreads();
     constexpr Major kMajor = kPerChannel ? Major::kOuter : Major::kInner;
@@ -116,7 +117,12 @@ __device__ inline void store_gradients(const Params& params, Shared& shared, Any
     __syncthreads();
     const int head = params.heads_per_task == 1 ? task.first_head : task.key_head,
               column = kPanelColumns * task.first_panel + left;
-    const auto store = [&](const Tensor<4>& tensor, Panel* panels, Eight* own, Eight* other, TokenFactors& norms) {
+    // For q, and then with the two exchanged, for k.
+#pragma unroll 1
+    for (int is_k = 0; is_k < 2; ++is_k) {
+        const Tensor<4>& tensor = params.d_keys[is_k];
+        Panel* panels = is_k ? tiles.k : tiles.q;
+        TokenFactors& norms = is_k ? shared.notes.k_norm : shared.notes.q_norm;
         bf16* first = tensor.at<bf16>(tensor.offset(task.chunk.row, task.chunk.token + top, head) + column);
 #pragma unroll
         for (int pass = 0; pass < kPasses; ++pass) {
@@ -135,10 +141,11 @@ __device__ inline void store_gradients(const Params& params, Shared& shared, Any
             Eight::rounded(gradient).store(
                 first + kDown * pass * tensor.stride[1],
                 tensor.present() && token < task.chunk.inputs && column < params.problem.key_dim);
+            const Eight done = own[pass];
+            own[pass] = other[pass];
+            other[pass] = done;
         }
-    };
-    store(params.d_keys[0], tiles.q, q, k, shared.notes.q_norm);
-    store(params.d_keys[1], tiles.k, k, q, shared.notes.k_norm);
+    }
 }
 
 class Worker {
@@ -162,7 +169,8 @@ public:
             KeySums sums;
             PairSums pairs(warp_, PanelSums());
             sum_columns(number, head, sums, pairs);
-            pairs.store(params_, shared_.notes, group() == 0 ? tiles.scores : tiles.overlaps, shared_.own, i == 0);
+            pairs.read_notes(params_, shared_.notes);
+            pairs.store(group() == 0 ? tiles.scores : tiles.overlaps, shared_.own, i == 0);
             if constexpr (kPerChannel) {
                 Channels(params_, shared_, task, tiles.gate[group()], gradients).run(sums);
             } else {
@@ -206,7 +214,8 @@ private:
             Panel &state = stage.state[group()], &d_state = stage.d_state[group()];
             sums.add_states(state, d_state);
             begin_products(sums, pairs);
-            sums.add(stage.d_out, stage.d_v, stage.written, state, d_state, true);
+            sums.add_reads(stage.d_out, stage.d_v, state, true);
+            sums.add_writes(stage.written, d_state, true);
             pairs.add(stage.d_out, stage.d_v, stage.written, true);
             commit_products();
             if (panel == 0) {

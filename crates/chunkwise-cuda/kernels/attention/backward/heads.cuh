@@ -63,15 +63,22 @@ struct Head {
         commit_products();
     }
 
-    // Completes the `Share`. Two lanes of each four call `use(token, q.dq, k.dk)`, without the token's own pair.
+    // Completes the `Share`, and leaves all of dk in `sums.reads`.
+    // Two lanes of each four call `use(token, q.dq, k.dk)`, without the token's own pair.
     template <class Use>
-    __device__ void finish_pairs(KeySums& sums, Use use) const {
+    __device__ void finish_pairs(KeySums& sums, const PanelOperand& queries, const PanelOperand& keys, Use use) const {
         finish_products<1>(sums.queries, sums.reads);
-        const Vector<float, 2> queried = row_dots(sums.queries, PanelOperand::load<Major::kInner>(q));
-        const PanelOperand keys = PanelOperand::load<Major::kInner>(k);
-        const Vector<float, 2> read = row_dots(sums.reads, keys);
+        Vector<float, 2> queried = row_dots(sums.queries, queries), read = {};
+        ptx::pin(queried.at);
+        // The branch also keeps the compiler from putting these off until after the wait.
+        if (params.delta_rule()) {
+            read = row_dots(sums.reads, keys);
+            ptx::pin(read.at);
+        }
         finish_products(sums.writes);
         const Vector<float, 2> written = row_dots(sums.writes, keys);
+        sums.reads.for_each([&](float& sum, int block, int i) { sum += sums.writes(block, i); });
+        sums.reads.pin();
         // Even lanes gather the first token, and odd ones the second.
         const bool is_odd = thread_index() % 2;
         const auto gathered = [&](const Vector<float, 2>& dots) {

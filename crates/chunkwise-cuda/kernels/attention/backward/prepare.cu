@@ -21,6 +21,7 @@ struct Shared {
     InverseScratch::Below below;
     HeadGates gates[kHeads];
     TokenFactors q_norm, k_norm, own;
+    u32 first_place, heads;  // kept here to spare registers
 };
 static_assert(sizeof(Shared) <= kSharedBytes);
 
@@ -167,12 +168,16 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     const int warp = (warp_index() + blockIdx.x) % kWarps;
     Pairs pairs(params, chunk, slot, first_head, warp);
     pairs.request(shared.tiles, 0);
+    if (threadIdx.x == 0) {
+        shared.first_place = params.place_of(slot, first_head);
+        shared.heads = heads;
+    }
     if (warp < heads) read_gates(params, chunk, first_head + warp, shared.gates[warp]);
     pairs.find(shared.tiles, reinterpret_cast<float*>(&shared.diagonal[warp]));
     find_norms(params, chunk, pairs.own, warp, shared);
 #pragma unroll 1
-    for (int head = 0; head < heads; ++head) {
-        Record& record = params.records[params.place_of(slot, first_head + head)];
+    for (u32 head = 0; head < shared.heads; ++head) {
+        Record& record = params.records[shared.first_place + head];
         HeadGates& gates = shared.gates[head];
         __syncthreads();
         weigh(params, shared, gates, pairs, warp, record);

@@ -28,7 +28,7 @@
 #include "ptx/tma.cuh"
 
 // What a part of a head's channels adds to the gradients that are sums over channels.
-struct Share {
+struct alignas(16) Share {
     float beta[kChunkLen];
     float decay[kChunkLen];  // per head: a token's gradient is the sum from that token on, plus all of `whole`
     float whole[4];          // with a decay per channel: the gradients of a_log and of the bias, and nothing more

@@ -18,18 +18,14 @@ struct KeySums {
     KeySums() = default;
     __device__ explicit KeySums(Unset unset) : queries(unset), reads(unset), writes(unset) {}
 
-    // Starts adding a panel of value columns. The states are transposed.
-    __device__ void add(Panel& d_out, Panel& d_v, Panel& written, Panel& state, Panel& d_state, bool accumulate) {
-        const auto add = [&](PanelSums& target, Panel& tokens, Panel& channels) {
-            if constexpr (kPerChannel) {
-                target.add<Major::kOuter, Major::kInner>(channels, tokens, accumulate);
-            } else {
-                target.add<Major::kInner, Major::kOuter>(tokens, channels, accumulate);
-            }
-        };
-        add(queries, d_out, state);
-        add(reads, d_v, state);
-        add(writes, written, d_state);
+    // These two start adding a panel of value columns. The states are transposed.
+    __device__ void add_reads(Panel& d_out, Panel& d_v, Panel& state, bool accumulate) {
+        add(queries, d_out, state, accumulate);
+        add(reads, d_v, state, accumulate);
+    }
+
+    __device__ void add_writes(Panel& written, Panel& d_state, bool accumulate) {
+        add(writes, written, d_state, accumulate);
     }
 
     __device__ void add_states(Panel& state, Panel& d_state) {
@@ -44,6 +40,15 @@ struct KeySums {
         queries.pin();
         reads.pin();
         writes.pin();
+    }
+
+private:
+    __device__ static void add(PanelSums& target, Panel& tokens, Panel& channels, bool accumulate) {
+        if constexpr (kPerChannel) {
+            target.add<Major::kOuter, Major::kInner>(channels, tokens, accumulate);
+        } else {
+            target.add<Major::kInner, Major::kOuter>(tokens, channels, accumulate);
+        }
     }
 };
 
@@ -83,23 +88,31 @@ public:
 
     __device__ void pin() { sums_.pin(); }
 
-    // Weighs them into the gradients of the raw q.k or k.k, and stores those.
-    __device__ void store(const Params& params, TokenNotes& notes, Panel& target, OwnPairs& own_pairs,
-                          bool is_first_head) {
-        const int top = kBlock * row_ + row_in_block(0), ahead = row_in_block(0) - column_in_block(0);
-        float norm[2], to[2], own[2] = {};
+    // Takes what `store` needs into registers.
+    __device__ void read_notes(const Params& params, TokenNotes& notes) {
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
-            const float raw = (has_scores_ ? notes.q_norm : notes.k_norm)[top + 8 * half];
-            norm[half] = has_scores_ ? params.problem.scale * raw : read_factor(params, raw);
-            to[half] = notes.log2_decay[top + 8 * half];
+            const float raw = (has_scores_ ? notes.q_norm : notes.k_norm)[token(half)];
+            norm_[half] = has_scores_ ? params.problem.scale * raw : read_factor(params, raw);
+            to_[half] = notes.log2_decay[token(half)];
+            own_dot_[half] = notes.own[token(half)];
         }
 #pragma unroll
         for (int block = 0; block < kPanelBlocks; ++block) {
-            const auto write = notes.write.of_block(block), from = notes.log2_decay.of_block(block);
-            const auto value = [&](int i) { return sums_(block, i) * norm[i / 2 % 2] * write(i); };
+            write_[block] = notes.write.of_block(block);
+            from_[block] = notes.log2_decay.of_block(block);
+        }
+    }
+
+    // Weighs them into the gradients of the raw q.k or k.k, and stores those.
+    __device__ void store(Panel& target, OwnPairs& own_pairs, bool is_first_head) {
+        const int ahead = row_in_block(0) - column_in_block(0);
+        float own[2] = {};
+#pragma unroll
+        for (int block = 0; block < kPanelBlocks; ++block) {
+            const auto value = [&](int i) { return sums_(block, i) * norm_[i / 2 % 2] * write_[block](i); };
             const auto decayed = [&](int i) {
-                return kPerChannel ? value(i) : value(i) * ptx::exp2(to[i / 2 % 2] - from(i));
+                return kPerChannel ? value(i) : value(i) * ptx::exp2(to_[i / 2 % 2] - from_[block](i));
             };
             Operand pairs = {};
             if (block < row_) {
@@ -116,14 +129,18 @@ public:
         if (!has_scores_ || !on_diagonal()) return;
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
-            const int token = top + 8 * half;
-            own_pairs.sum[token] = is_first_head ? own[half] : own_pairs.sum[token] + own[half];
-            own_pairs.term[token] = own[half] * notes.own[token];
+            float& sum = own_pairs.sum[token(half)];
+            sum = is_first_head ? own[half] : sum + own[half];
+            own_pairs.term[token(half)] = own[half] * own_dot_[half];
         }
     }
 
 private:
+    __device__ int token(int half) const { return kBlock * row_ + row_in_block(2 * half); }
+
     PanelSums sums_;
     bool has_scores_;
     int row_;
+    float norm_[2], to_[2], own_dot_[2];
+    TokenFactors::OfBlock write_[kPanelBlocks], from_[kPanelBlocks];
 };

@@ -4,6 +4,7 @@
 // Grid: one block per (sequence, value head), in a cluster for each key head. K and V are two panels each.
 // A warpgroup first takes its panel of value columns through a chunk, as in `scan.cu`, and then finds the gradients
 // of its panel of channels, as in `gradients.cu`. Each tile is loaded again as soon as a barrier has freed it.
+// A product with both operands in shared memory starves the warps' own loads from it, so those come before one.
 //
 // Options: kHeads, the value heads of a key head.
 #include "attention/backward/batch.cuh"
@@ -47,10 +48,11 @@ public:
         int index = 0;
 #pragma unroll 1
         for (; has(index); ++index) {
-            advance(state, index);
-            differentiate(index);
+            PairSums pairs(warp_, PanelSums(Unset()));
+            advance(state, pairs, index);
+            differentiate(pairs, index);
         }
-        shared_.exchange.store(params_, index - 1, chunks_[index - 1], key_head());
+        Exchange::store(params_, shared_.exchange.collect(index - 1), chunks_[index - 1], key_head());
     }
 
 private:
@@ -92,9 +94,10 @@ private:
     }
 
     // Leaves the state and W in shared memory, and takes the state through the chunk.
-    __device__ void advance(State& state, int index) const {
+    __device__ void advance(State& state, PairSums& pairs, int index) const {
         const ScanFactors& factors = shared_.factors[index % 2];
         Panel *keys = shared_.k[index % 2], &values = shared_.values[group()];
+        const PanelOperand rounded[] = {state.panels[0].rounded(), state.panels[1].rounded()};
         shared_.keys_loaded.wait(index);
         if (factors.overshoots) {
             params_.records[place(index)].t_low.request(shared_.pairs[0]);
@@ -103,7 +106,6 @@ private:
             publish_panels();
         }
         PanelSums sums{Unset()};
-        const PanelOperand rounded[] = {state.panels[0].rounded(), state.panels[1].rounded()};
         begin_products(sums);
 #pragma unroll
         for (int i = 0; i < kKeyPanels; ++i) sums.add<Major::kInner>(rounded[i], keys[i], i > 0);
@@ -120,59 +122,62 @@ private:
         state.add(written, keys);
         commit_products();
         sums.rounded().store<Major::kOuter>(values);
+        pairs.read_notes(params_, shared_.notes[index % 2]);
         ptx::cp_async_wait<0>();
         shared_.gradients_loaded.wait(index);
         publish_panels();
         finish_products(state);
     }
 
-    __device__ void sum_columns(KeySums& sums, int index) const {
+    __device__ void sum_columns(KeySums& sums, PairSums& pairs, int index) const {
         const int own = group();
-        PairSums pairs(warp_, PanelSums(Unset()));
-        begin_products(sums, pairs);
+        begin_products(pairs, sums.queries, sums.reads);
 #pragma unroll
         for (int i = 0; i < kGroups; ++i) pairs.add(shared_.d_out[i], shared_.d_v[i], shared_.values[i], i > 0);
         commit_products();
 #pragma unroll
-        for (int i = 0; i < kGroups; ++i) {
-            sums.add(shared_.d_out[i], shared_.d_v[i], shared_.values[i], shared_.state[i][own],
-                     shared_.d_state[i][own], i > 0);
-        }
+        for (int i = 0; i < kGroups; ++i)
+            sums.add_reads(shared_.d_out[i], shared_.d_v[i], shared_.state[i][own], i > 0);
         commit_products();
         finish_products<1>(pairs);
-        pairs.store(params_, shared_.notes[index % 2], shared_.pairs[own], shared_.own, true);
-        request_keys(index + 1);
+        pairs.store(shared_.pairs[own], shared_.own, true);
+        const Exchange::Part part = index > 0 ? shared_.exchange.collect(index - 1) : Exchange::Part{};
+        begin_products(sums.writes);
+#pragma unroll
+        for (int i = 0; i < kGroups; ++i) sums.add_writes(shared_.values[i], shared_.d_state[i][own], i > 0);
+        commit_products();
         if (index > 0) {
-            shared_.exchange.store(params_, index - 1, chunks_[index - 1], key_head());
+            Exchange::store(params_, part, chunks_[index - 1], key_head());
             shared_.exchange.release();
         }
+        request_keys(index + 1);
         finish_products(sums);
 #pragma unroll
         for (int i = 0; i < kGroups; ++i) sums.add_states(shared_.state[i][own], shared_.d_state[i][own]);
     }
 
-    __device__ void differentiate(int index) const {
+    __device__ void differentiate(PairSums& pairs, int index) const {
         const int own = group();
         KeySums sums{Unset()};
-        sum_columns(sums, index);
+        sum_columns(sums, pairs, index);
         const Head head = {
             params_, shared_.notes[index % 2], shared_.own, shared_.q[own], shared_.k[index % 2][own], place(index),
             own,     chunks_[index].inputs};
         head.weigh(sums);
         shared_.queries_loaded.wait(index);
+        auto q = PanelOperand::load<Major::kInner>(head.q), k = PanelOperand::load<Major::kInner>(head.k);
         publish_panels();
         head.start_pairs(sums, shared_.pairs[0], shared_.pairs[1]);
         request_values(index + 1);
-        head.finish_pairs(sums, [&](int token, float q_along, float k_along) {
+        head.finish_pairs(sums, q, k, [&](int token, float q_along, float k_along) {
             shared_.along[0][own][token] = q_along;
             shared_.along[1][own][token] = k_along;
         });
-        const PanelOperand q = PanelOperand::load<Major::kInner>(head.q);
+        // Loaded again, or the compiler would keep it widened in twice the registers.
+        q = PanelOperand::load<Major::kInner>(head.q);
         ptx::cp_async_wait<0>();
         publish_panels();
         request_queries(index + 1);
-        const PanelOperand k = PanelOperand::load<Major::kInner>(head.k);
-        sums.reads.for_each([&](float& sum, int block, int i) { sum += sums.writes(block, i); });
         // Asked anew, or the compiler would keep the addresses of the state's stores in registers until here.
         Panel* staged = shared_.state[u32(warp_index()) / kPanelBlocks];
         finished(sums.queries, q, k, head.notes.q_norm, shared_.along[0]).store<Major::kInner>(staged[0]);

@@ -15,6 +15,8 @@ pub(super) const PLAIN_NAME: &str = "attention_backward_plain";
 pub(super) const SLICE_CHANNELS: usize = 2 * PANEL_COLUMNS;
 /// The value columns that a plain kernel's warp has at a time.
 pub(super) const PLAIN_COLUMNS: usize = 8;
+/// The chunks that a warp of `finish.cu` has at a time.
+pub(super) const FINISHED_CHUNKS: usize = 8;
 const WARPGROUP: usize = 128;
 /// The most blocks in a cluster of `sweep.cu`.
 const SWEEP_HEADS: usize = 4;
@@ -61,7 +63,7 @@ impl Step {
     pub fn finish() -> Self {
         let name = "attention_backward_finish";
         let kernel = Kernel::new::<FinishParams>(name, "attention/backward/finish.cu");
-        Self::new(kernel, 2 * WARPGROUP, 0)
+        Self::new(kernel, WARPGROUP, 0)
     }
 }
 
@@ -132,7 +134,7 @@ impl Tuned {
     }
 
     pub fn prepare(&self) -> Step {
-        let (panels, resident) = if self.per_channel { (5, 2) } else { (4, 3) };
+        let (panels, resident) = if self.per_channel { (5, 2) } else { (4, 4) };
         let name = "attention_backward_prepare";
         let kernel = Kernel::new::<Params>(name, "attention/backward/prepare.cu")
             .int("kHeads", self.prepared_heads())
@@ -204,7 +206,8 @@ pub(crate) fn catalogue(arch: Arch) -> impl Iterator<Item = Kernel> {
         let [narrow, wide] = [2, 4].map(|panels| Tuned::fitting(per_channel, panels, wgmma, room));
         steps.extend(narrow.iter().flat_map(|tuned| [tuned.prepare(), tuned.gradients()]));
         if let Some(tuned) = narrow.filter(|_| wgmma && !per_channel) {
-            steps.extend([tuned.sweep(2), tuned.sweep(3), tuned.with_narrow_scans().scan()]);
+            steps.extend((1..=SWEEP_HEADS).map(|heads| tuned.sweep(heads)));
+            steps.push(tuned.with_narrow_scans().scan());
         }
         steps.extend(narrow.iter().chain(&wide).map(Tuned::scan));
     }

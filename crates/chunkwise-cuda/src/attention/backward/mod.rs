@@ -12,8 +12,9 @@ pub(super) use self::kernels::catalogue;
 use self::pass::Pass;
 use crate::Cuda;
 
-/// Beyond this much scratch memory, heads take turns at it, as long as each turn fills the GPU.
-const PASS_BYTES: usize = 1 << 30;
+/// Beyond this much scratch memory for each multiprocessor, heads take turns at it, as long as each
+/// turn fills the GPU.
+const PASS_BYTES: usize = 8 << 20;
 
 impl Backend<AttentionBackwardProblem> for Cuda<'_> {
     fn plan<'s>(self, problem: AttentionBackwardProblem) -> Result<Box<dyn Plan + 's>>
@@ -23,9 +24,11 @@ impl Backend<AttentionBackwardProblem> for Cuda<'_> {
         let facts = self.gpu.facts();
         let whole = Pass::new(problem, facts)?;
         let key_heads = problem.inputs.forward.key_heads;
+        let multiprocessors = facts.multiprocessors as usize;
         // With fewer blocks, scans leave multiprocessors idle for much of their time.
-        let most = whole.scan_blocks() / (facts.multiprocessors as usize * 3).div_ceil(2);
-        let count = whole.scratch_bytes().div_ceil(PASS_BYTES).min(most).min(key_heads);
+        let most = whole.scan_blocks() / (3 * multiprocessors).div_ceil(2);
+        let wanted = whole.scratch_bytes().div_ceil(PASS_BYTES * multiprocessors);
+        let count = wanted.min(most).min(key_heads);
         let passes = if count <= 1 {
             vec![whole]
         } else {

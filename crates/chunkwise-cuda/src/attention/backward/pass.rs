@@ -4,7 +4,7 @@ use chunkwise_core::attention::AttentionBackwardProblem;
 use chunkwise_core::{DType, Error, Report, Result, ScratchLayout, Strided};
 
 use super::kernels::{
-    PLAIN_COLUMNS, PLAIN_NAME, SLICE_CHANNELS, SWEEP_NAME, Step, TUNED_NAME, Tuned,
+    FINISHED_CHUNKS, PLAIN_COLUMNS, PLAIN_NAME, SLICE_CHANNELS, SWEEP_NAME, Step, TUNED_NAME, Tuned,
 };
 use super::params::{
     CHUNK_LEN, FinishParams, KeysParams, PANEL_BYTES, PANEL_COLUMNS, Params, RECORD_BYTES,
@@ -319,7 +319,8 @@ impl Pass {
             let head_sums = self.sums.of_heads(scratch);
             let params = FinishParams { backward, results: results.map(per_token), head_sums };
             let (finish, chunks) = (Step::finish(), self.slots.max(tokens.div_ceil(CHUNK_LEN)));
-            cuda.launch(&finish.kernel, &finish.on_warps(chunks * inputs.value_heads), &params)?;
+            let warps = (chunks * inputs.value_heads).div_ceil(FINISHED_CHUNKS);
+            cuda.launch(&finish.kernel, &finish.on_warps(warps), &params)?;
             self.sums.add_up(cuda, scratch)
         }
     }
