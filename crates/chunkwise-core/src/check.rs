@@ -33,12 +33,12 @@ pub fn dtype(name: &'static str, tensor: &Strided, allowed: &[DType]) -> Result<
 }
 
 /// Requires f32, bf16 or f16.
-pub fn float(name: &'static str, tensor: &Strided) -> Result<()> {
+pub(crate) fn float(name: &'static str, tensor: &Strided) -> Result<()> {
     dtype(name, tensor, &[DType::F32, DType::BF16, DType::F16])
 }
 
 /// Requires i32 or i64.
-pub fn index(name: &'static str, tensor: &Strided) -> Result<()> {
+pub(crate) fn index(name: &'static str, tensor: &Strided) -> Result<()> {
     dtype(name, tensor, &[DType::I32, DType::I64])
 }
 
@@ -50,13 +50,30 @@ pub fn on_device(expected: Device, tensors: &[Named<'_>]) -> Result<()> {
     })
 }
 
+/// Requires every given tensor to be floating, and on `device`.
+pub(crate) fn floats_on(device: Device, tensors: &[Named<'_>]) -> Result<()> {
+    given(tensors).try_for_each(|(name, tensor)| float(name, tensor))?;
+    on_device(device, tensors)
+}
+
+/// Requires a floating tensor of the shape `expected`, which `axes` spells out.
+pub(crate) fn shaped_float(
+    name: &'static str,
+    tensor: &Strided,
+    axes: &str,
+    expected: &[usize],
+) -> Result<()> {
+    float(name, tensor)?;
+    shape(name, tensor, axes, expected)
+}
+
 /// Requires a number that is neither infinite nor NaN.
-pub fn finite(name: &'static str, value: f32) -> Result<()> {
+pub(crate) fn finite(name: &'static str, value: f32) -> Result<()> {
     if value.is_finite() { Ok(()) } else { Err(Error::value(name, "finite", value)) }
 }
 
 /// Requires a finite number that is 0 or more.
-pub fn not_negative(name: &'static str, value: f32) -> Result<()> {
+pub(crate) fn not_negative(name: &'static str, value: f32) -> Result<()> {
     finite(name, value)?;
     if value >= 0.0 { Ok(()) } else { Err(Error::value(name, "0 or more", value)) }
 }

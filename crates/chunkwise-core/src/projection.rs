@@ -69,10 +69,7 @@ impl ProjectionInputs {
         let (x, weight, bias) = (x.into(), weight.into(), options.bias.map(Strided::from));
         let tensors: [Named<'_>; 3] =
             [("x", Some(&x)), ("weight", Some(&weight)), ("bias", bias.as_ref())];
-        for (name, tensor) in tensors {
-            tensor.map_or(Ok(()), |tensor| check::float(name, tensor))?;
-        }
-        check::on_device(x.device(), &tensors)?;
+        check::floats_on(x.device(), &tensors)?;
         if width == 0 {
             return Err(Error::value("width", "1 or more", width));
         }
@@ -128,8 +125,7 @@ impl ProjectionInputs {
     /// Validates the tensor that takes the result.
     pub fn with_output(self, out: ViewMut<'_>) -> Result<ProjectionProblem> {
         let out = Strided::from(out);
-        check::float("out", &out)?;
-        check::shape("out", &out, "[..., heads * width]", &self.output_spec().shape)?;
+        check::shaped_float("out", &out, "[..., heads * width]", &self.output_spec().shape)?;
         let written = [("out", Some(&out))];
         check::on_device(self.x.device(), &written)?;
         let (weight, bias) = &self.whole;

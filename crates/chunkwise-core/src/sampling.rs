@@ -195,14 +195,13 @@ impl MinPInputs {
 
     /// The output, where the caller has no other wish.
     pub fn output_spec(&self) -> TensorSpec {
-        TensorSpec::contiguous(self.probs.shape(), self.probs.dtype(), self.probs.device())
+        TensorSpec::like(&self.probs)
     }
 
     /// Validates the tensor that takes the result.
     pub fn with_output(self, out: ViewMut<'_>) -> Result<MinPProblem> {
         let out = Strided::from(out);
-        check::float("out", &out)?;
-        check::shape("out", &out, AXES, self.probs.shape())?;
+        check::shaped_float("out", &out, AXES, self.probs.shape())?;
         let written = [("out", Some(&out))];
         check::on_device(self.probs.device(), &written)?;
         let read = [("probs", Some(&self.probs)), ("min_p", self.min_p.tensor.as_ref())];

@@ -26,6 +26,11 @@ impl TensorSpec {
         Self { shape: shape.to_vec(), strides, dtype, device }
     }
 
+    /// A contiguous tensor with the shape, type and device of `tensor`.
+    pub(crate) fn like(tensor: &Strided) -> Self {
+        Self::contiguous(tensor.shape(), tensor.dtype(), tensor.device())
+    }
+
     /// The memory that it needs, or `usize::MAX` if no memory could hold it.
     pub fn bytes(&self) -> usize {
         self.shape.iter().fold(self.dtype.size(), |bytes, &size| bytes.saturating_mul(size))

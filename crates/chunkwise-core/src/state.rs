@@ -123,8 +123,7 @@ impl States {
         match (final_state.map(Strided::from), expected) {
             (None, None) => {}
             (Some(target), Some(expected)) => {
-                check::float(NAME, &target)?;
-                check::shape(NAME, &target, axes, expected)?;
+                check::shaped_float(NAME, &target, axes, expected)?;
                 self.target = Some(target);
             }
             (given, _) => {

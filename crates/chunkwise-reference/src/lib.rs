@@ -13,7 +13,7 @@ mod differences;
 pub mod norm;
 pub mod projection;
 pub mod sampling;
-pub mod scalar;
+mod scalar;
 pub mod step;
 
 pub use array::Array;

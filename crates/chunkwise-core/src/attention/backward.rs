@@ -96,11 +96,9 @@ impl AttentionBackwardInputs {
         }
         let forward = AttentionInputs::new(q, k, v, options)?;
         let (d_out, d_final_state) = (Strided::from(d_out), d_final_state.map(Strided::from));
-        check::float("d_out", &d_out)?;
-        check::shape("d_out", &d_out, "[B, T, HV, V]", forward.v.shape())?;
+        check::shaped_float("d_out", &d_out, "[B, T, HV, V]", forward.v.shape())?;
         if let Some(gradient) = &d_final_state {
-            check::float("d_final_state", gradient)?;
-            check::shape("d_final_state", gradient, STATE_AXES, &forward.state_shape())?;
+            check::shaped_float("d_final_state", gradient, STATE_AXES, &forward.state_shape())?;
         }
         let inputs = Self { forward, d_out, d_final_state };
         check::on_device(forward.v.device(), &inputs.upstream())?;
@@ -114,9 +112,9 @@ impl AttentionBackwardInputs {
     /// The gradient of each given input, with that input's type, where the caller has no other wish.
     pub fn gradient_specs(&self) -> AttentionGradients<TensorSpec> {
         let forward = &self.forward;
-        let like =
+        let shaped =
             |x: &Strided, shape: &[usize]| TensorSpec::contiguous(shape, x.dtype(), x.device());
-        let dense = |x: &Strided| like(x, x.shape());
+        let dense = TensorSpec::like;
         let gate = forward.decay.and_then(|decay| decay.gate);
         AttentionGradients {
             q: Some(dense(&forward.q)),
@@ -124,14 +122,14 @@ impl AttentionBackwardInputs {
             v: Some(dense(&forward.v)),
             log_decay: forward.decay.map(|decay| {
                 let axes = if decay.per_token { 0 } else { 2 }..3 + usize::from(decay.per_channel);
-                like(&decay.values, &decay.values.shape()[axes])
+                shaped(&decay.values, &decay.values.shape()[axes])
             }),
             beta: forward.beta.as_ref().map(dense),
             state: forward.states.source.as_ref().map(dense),
             a_log: gate.map(|gate| dense(&gate.a_log)),
             dt_bias: gate.and_then(|gate| {
                 let axes = 1 + usize::from(gate.bias_per_channel);
-                gate.dt_bias.map(|bias| like(&bias, &bias.shape()[..axes]))
+                gate.dt_bias.map(|bias| shaped(&bias, &bias.shape()[..axes]))
             }),
         }
     }
@@ -149,8 +147,7 @@ impl AttentionBackwardInputs {
                 let expected = format!("given only with `{}`", name.trim_start_matches("d_"));
                 return Err(Error::value(name, expected, "one without it"));
             };
-            check::float(name, tensor)?;
-            check::shape(name, tensor, axes, &spec.shape)?;
+            check::shaped_float(name, tensor, axes, &spec.shape)?;
         }
         let written: [_; 8] = std::array::from_fn(|i| (GRADIENTS[i].0, tensors[i].as_ref()));
         check::on_device(self.d_out.device(), &written)?;

@@ -58,7 +58,7 @@ pub struct AttentionOptions<'a> {
     /// Whether to return each sequence's final state.
     pub return_state: bool,
     /// Whether a sequence's bits must not depend on its neighbours or its offset. A GPU then splits
-    /// no sequence over time, and runs short ones on the kernel of long ones.
+    /// no sequence over time, and chooses each one's kernel by its own length.
     pub batch_invariant: bool,
 }
 
@@ -214,10 +214,7 @@ impl AttentionInputs {
             return_state: options.return_state,
         };
         states.check_shape(STATE_AXES, inputs.state_shape())?;
-        for (name, tensor) in inputs.floats() {
-            tensor.map_or(Ok(()), |tensor| check::float(name, tensor))?;
-        }
-        check::on_device(q.device(), &inputs.floats())?;
+        check::floats_on(q.device(), &inputs.floats())?;
         Ok(inputs)
     }
 
@@ -245,7 +242,7 @@ impl AttentionInputs {
 
     /// The output, where the caller has no other wish.
     pub fn output_spec(&self) -> TensorSpec {
-        TensorSpec::contiguous(self.v.shape(), self.v.dtype(), self.v.device())
+        TensorSpec::like(&self.v)
     }
 
     /// The returned state, if the call returns one.
@@ -261,8 +258,7 @@ impl AttentionInputs {
         final_state: Option<ViewMut<'_>>,
     ) -> Result<AttentionProblem> {
         let out = Strided::from(out);
-        check::float("out", &out)?;
-        check::shape("out", &out, "[B, T, HV, V]", self.v.shape())?;
+        check::shaped_float("out", &out, "[B, T, HV, V]", self.v.shape())?;
         let shape = self.state_shape();
         self.states.return_into(final_state, STATE_AXES, self.return_state.then_some(&shape))?;
         let written = [("out", Some(&out)), self.states.written()];

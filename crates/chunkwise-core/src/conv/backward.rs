@@ -76,11 +76,9 @@ impl ConvBackwardInputs {
         }
         let forward = ConvInputs::new(x, weight, options)?;
         let (d_out, d_final_state) = (Strided::from(d_out), d_final_state.map(Strided::from));
-        check::float("d_out", &d_out)?;
-        check::shape("d_out", &d_out, AXES, forward.x.shape())?;
+        check::shaped_float("d_out", &d_out, AXES, forward.x.shape())?;
         if let Some(gradient) = &d_final_state {
-            check::float("d_final_state", gradient)?;
-            check::shape("d_final_state", gradient, STATE_AXES, &forward.state_shape())?;
+            check::shaped_float("d_final_state", gradient, STATE_AXES, &forward.state_shape())?;
         }
         let inputs = Self { forward, d_out, d_final_state };
         check::on_device(forward.x.device(), &inputs.upstream())?;
@@ -94,13 +92,12 @@ impl ConvBackwardInputs {
     /// The gradient of each given input, with that input's type, where the caller has no other wish.
     pub fn gradient_specs(&self) -> ConvGradients<TensorSpec> {
         let forward = &self.forward;
-        let dense = |x: &Strided| TensorSpec::contiguous(x.shape(), x.dtype(), x.device());
         ConvGradients {
             x: Some(spec_like(&forward.x)),
-            weight: Some(dense(&forward.weight)),
-            bias: forward.bias.as_ref().map(dense),
+            weight: Some(TensorSpec::like(&forward.weight)),
+            bias: forward.bias.as_ref().map(TensorSpec::like),
             residual: forward.residual.as_ref().map(spec_like),
-            state: forward.states.source.as_ref().map(dense),
+            state: forward.states.source.as_ref().map(TensorSpec::like),
         }
     }
 
@@ -121,8 +118,7 @@ impl ConvBackwardInputs {
         let written: [_; 5] = std::array::from_fn(|i| (expected[i].0, tensors[i].as_ref()));
         for (tensor, (name, axes, shape)) in tensors.iter().zip(expected) {
             let Some(tensor) = tensor else { continue };
-            check::float(name, tensor)?;
-            check::shape(name, tensor, axes, shape)?;
+            check::shaped_float(name, tensor, axes, shape)?;
         }
         let gradients = ConvGradients::from_array(tensors);
         if gradients.state.is_some() && forward.states.source.is_none() {

@@ -144,7 +144,7 @@ pub fn is_time_fastest(tensor: &Strided) -> bool {
 
 /// A dense tensor with the shape, type and memory order of a `[B, T, D]` one.
 fn spec_like(tensor: &Strided) -> TensorSpec {
-    let mut spec = TensorSpec::contiguous(tensor.shape(), tensor.dtype(), tensor.device());
+    let mut spec = TensorSpec::like(tensor);
     if is_time_fastest(tensor) {
         (spec.strides[1], spec.strides[2]) = (1, spec.shape[1]);
     }
@@ -198,10 +198,7 @@ impl ConvInputs {
             return_state: options.return_state,
         };
         states.check_shape(STATE_AXES, inputs.state_shape())?;
-        for (name, tensor) in inputs.floats() {
-            tensor.map_or(Ok(()), |tensor| check::float(name, tensor))?;
-        }
-        check::on_device(x.device(), &inputs.floats())?;
+        check::floats_on(x.device(), &inputs.floats())?;
         Ok(inputs)
     }
 
@@ -251,8 +248,7 @@ impl ConvInputs {
         final_state: Option<ViewMut<'_>>,
     ) -> Result<ConvProblem> {
         let out = Strided::from(out);
-        check::float("out", &out)?;
-        check::shape("out", &out, AXES, self.x.shape())?;
+        check::shaped_float("out", &out, AXES, self.x.shape())?;
         let shape = self.state_shape();
         self.states.return_into(final_state, STATE_AXES, self.return_state.then_some(&shape))?;
         let written = [("out", Some(&out)), self.states.written()];

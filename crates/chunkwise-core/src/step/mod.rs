@@ -154,8 +154,7 @@ impl StepInputs {
     /// Validates the tensor that takes the result.
     pub fn with_output(self, out: ViewMut<'_>) -> Result<StepProblem> {
         let out = Strided::from(out);
-        check::float("out", &out)?;
-        check::shape("out", &out, OUTPUT_AXES, self.attention.v.shape())?;
+        check::shaped_float("out", &out, OUTPUT_AXES, self.attention.v.shape())?;
         check::on_device(self.conv.x.device(), &[("out", Some(&out))])?;
         let conv_state = ("conv_state", self.conv.states.target.as_ref());
         let written = [("out", Some(&out)), conv_state, self.attention.states.written()];

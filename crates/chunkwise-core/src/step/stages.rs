@@ -28,7 +28,7 @@ where
     pub fn new(backend: B, problem: StepProblem) -> Result<Self> {
         let mut scratch = ScratchLayout::default();
         let handed = [&problem.inputs.conv.x, &problem.inputs.attention.v].map(|like| {
-            let spec = TensorSpec::contiguous(like.shape(), like.dtype(), like.device());
+            let spec = TensorSpec::like(like);
             let offset = scratch.reserve(spec.bytes());
             (spec, offset)
         });

@@ -1,7 +1,11 @@
 //! The gated RMS norm: its options and their validation.
 
+mod rows;
+
+pub use rows::RowAxes;
+
 use crate::check::{self, Named};
-use crate::{Error, MAX_RANK, Result, Strided, TensorSpec, View, ViewMut};
+use crate::{Error, Result, Strided, TensorSpec, View, ViewMut};
 
 const AXES: &str = "of `x`";
 
@@ -117,61 +121,6 @@ pub struct NormBackwardProblem {
     pub gradients: NormGradients<Strided>,
 }
 
-/// Tensors of one shape `[..., D]`, described as `[D, ...]` with the axes of their rows fastest first,
-/// and with as few of those as their strides allow. All have [`MAX_RANK`] axes, the spare ones of size 1.
-#[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
-pub struct RowAxes<const N: usize> {
-    /// The tensors.
-    pub tensors: [Option<Strided>; N],
-    /// The size of each axis of rows.
-    pub sizes: [usize; MAX_RANK - 1],
-    /// How many of those are in use: 1 or more.
-    pub count: usize,
-}
-
-impl<const N: usize> RowAxes<N> {
-    /// Merges the axes of `tensors`, which all have the shape of `inputs.x`.
-    pub fn new(inputs: &NormInputs, tensors: [Option<&Strided>; N]) -> Result<Self> {
-        let columns = inputs.x.shape().len() - 1;
-        let stride = |axis: usize| tensors.map(|x| x.map_or(0, |x| x.strides()[axis]));
-        let (mut shape, mut strides, mut last) = ([1; MAX_RANK], [[0; N]; MAX_RANK], 0);
-        (shape[0], strides[0]) = (inputs.width, stride(columns));
-        for (axis, &size) in inputs.x.shape()[..columns].iter().enumerate().rev() {
-            if size == 1 {
-                continue;
-            }
-            if last == 0 || stride(axis) != strides[last].map(|inner| inner * shape[last]) {
-                last += 1;
-                strides[last] = stride(axis);
-            }
-            shape[last] *= size;
-        }
-        let mut merged = [None; N];
-        for (i, tensor) in tensors.into_iter().enumerate() {
-            let Some(x) = tensor else { continue };
-            let strides = strides.map(|axis| axis[i]);
-            merged[i] = Some(Strided::new(x.data(), x.dtype(), x.device(), &shape, &strides)?);
-        }
-        let [_, sizes @ ..] = shape;
-        Ok(Self { tensors: merged, sizes, count: last.max(1) })
-    }
-
-    /// The index of a row's first element.
-    pub fn index(&self, mut row: usize) -> [usize; MAX_RANK] {
-        let mut index = [0; MAX_RANK];
-        for (axis, size) in self.sizes[..self.count - 1].iter().enumerate() {
-            (index[1 + axis], row) = (row % size, row / size);
-        }
-        index[self.count] = row;
-        index
-    }
-}
-
-fn dense_like(tensor: &Strided) -> TensorSpec {
-    TensorSpec::contiguous(tensor.shape(), tensor.dtype(), tensor.device())
-}
-
 impl NormInputs {
     /// Validates everything but the tensor that takes the result.
     pub fn new(x: View<'_>, gate: View<'_>, options: NormOptions<'_>) -> Result<Self> {
@@ -213,7 +162,7 @@ impl NormInputs {
 
     /// The output, where the caller has no other wish.
     pub fn output_spec(&self) -> TensorSpec {
-        dense_like(&self.x)
+        TensorSpec::like(&self.x)
     }
 
     /// Validates the tensor that takes the result.
@@ -241,7 +190,9 @@ impl NormBackwardInputs {
 
     /// The gradient of each given input, with that input's type, where the caller has no other wish.
     pub fn gradient_specs(&self) -> NormGradients<TensorSpec> {
-        NormGradients::from_array(self.forward.read().map(|(_, tensor)| tensor.map(dense_like)))
+        NormGradients::from_array(
+            self.forward.read().map(|(_, tensor)| tensor.map(TensorSpec::like)),
+        )
     }
 
     /// Validates the tensors that take the gradients.
