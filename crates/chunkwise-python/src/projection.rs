@@ -61,5 +61,5 @@ pub fn interleaved_linear<'py>(
 #[pyfunction]
 pub fn projection_is_tuned(dtype: &Object<'_>, width: usize) -> Result<bool> {
     let dtype = Torch::get(dtype.py())?.element_type(dtype);
-    Ok(dtype.is_some_and(|dtype| InterleavedLinear::is_tuned_on_gpu(dtype, width)))
+    Ok(dtype.is_some_and(|dtype| chunkwise_cuda::projection_is_tuned(dtype, width)))
 }

@@ -5,8 +5,7 @@ use std::marker::PhantomData;
 use chunkwise_core::projection::ProjectionInputs;
 
 use crate::{
-    Context, DType, Interleaving, Plan, ProjectionOptions, Result, Tensor, TensorSpec, View,
-    ViewMut,
+    Context, Interleaving, Plan, ProjectionOptions, Result, Tensor, TensorSpec, View, ViewMut,
 };
 
 /// Computes one projection of `x`, `[..., in]`, out of a weight `[heads * period, in]` that stores
@@ -60,12 +59,6 @@ impl<'a> InterleavedLinear<'a> {
     ) -> Result<Self> {
         let inputs = ProjectionInputs::new(x, weight, interleaving, options)?;
         Ok(Self { inputs, borrows: PhantomData })
-    }
-
-    /// Whether a GPU runs a tuned kernel for this type of x, weight and output and this `width`,
-    /// given rows that are dense and start on multiples of 16 bytes.
-    pub fn is_tuned_on_gpu(dtype: DType, width: usize) -> bool {
-        chunkwise_cuda::projection_is_tuned(dtype, width)
     }
 
     /// The output that [`interleaved_linear`] would allocate.
