@@ -107,6 +107,7 @@ def test_a_tensor_on_another_device_is_a_value_error(gpu, op):
         ("linear_attention", "scale", "1", TypeError),
         ("linear_attention", "scale", torch.ones(()), TypeError),
         ("linear_attention", "scale", float("nan"), ValueError),
+        pytest.param("linear_attention", "scale", 10**400, ValueError, id="huge scale"),
         ("linear_attention", "qk_eps", None, TypeError),
         ("linear_attention", "gate", (torch.ones(2),), TypeError),
         ("linear_attention", "k", None, TypeError),

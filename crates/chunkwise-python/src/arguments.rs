@@ -23,7 +23,12 @@ pub fn number(name: &'static str, value: &Object<'_>) -> Result<f32> {
     if !value.is_instance_of::<PyFloat>() {
         refuse_tensor(name, EXPECTED, value)?;
     }
-    let number = value.extract::<f64>().map_err(|_| wrong_class(name, EXPECTED, value))?;
+    let number = value.extract::<f64>().map_err(|error| {
+        if error.is_instance_of::<PyOverflowError>(value.py()) {
+            return Error::value(name, "finite", "a number too large for a float").into();
+        }
+        wrong_class(name, EXPECTED, value)
+    })?;
     Ok(number as f32)
 }
 
