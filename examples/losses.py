@@ -36,10 +36,8 @@ class Run:
 
 def table(runs: list[Run]) -> str:
     """Each run's final loss and speed, and their ratios to the first run's."""
-    first, lines = (
-        runs[0],
-        [f"{'':20}{'bits per byte':>14}{'ratio':>8}{'tokens/s':>12}{'ratio':>8}"],
-    )
+    first = runs[0]
+    lines = [f"{'':20}{'bits per byte':>14}{'ratio':>8}{'tokens/s':>12}{'ratio':>8}"]
     for run in runs:
         bits, rate = run.final_bits, run.tokens_per_second
         lines.append(

@@ -106,11 +106,8 @@ class _LinearAttention(Operator[tuple[Tensor, Tensor | None]]):
         _, k, v, _, _, state, _, _, cu_seqlens = tensors
         if not options[-1]:
             return v.new_empty(v.shape), None
-        heads, key_dim, value_dim = (
-            (count_sequences(v, cu_seqlens), v.size(2)),
-            k.size(3),
-            v.size(3),
-        )
+        heads = count_sequences(v, cu_seqlens), v.size(2)
+        key_dim, value_dim = k.size(3), v.size(3)
         if state is not None and state.stride(2) == 1 and state.stride(3) > 1:
             final = v.new_empty(*heads, value_dim, key_dim, dtype=torch.float32).mT
         else:

@@ -22,10 +22,6 @@ pub fn set_batch_invariant(enabled: bool) -> bool {
     BATCH_INVARIANT.swap(enabled, Ordering::Relaxed)
 }
 
-pub fn is_batch_invariant() -> bool {
-    BATCH_INVARIANT.load(Ordering::Relaxed)
-}
-
 /// The tensors that both passes share. Those with a gradient come first.
 #[derive(FromPyObject)]
 pub struct Tensors<'py>(
@@ -51,19 +47,29 @@ pub struct Options<'py>(
     Object<'py>, // return_state
 );
 
-/// Borrows the fields of a Python `Gate`. There is no gate where `a_log` is `None`.
-pub fn borrow_gate<'a, 'py>(
+/// The options that a decoding step takes too: all but those about the state. There is no gate
+/// where `a_log` is `None`.
+pub fn borrow_options<'a, 'py>(
     call: &Call<'py>,
-    a_log: &'a Object<'py>,
-    dt_bias: &'a Object<'py>,
-    lower_bound: &Object<'py>,
-) -> Result<Option<Gate<'a>>> {
-    optional("a_log", a_log, |name, a_log| {
+    [log_decay, beta, a_log, dt_bias, cu_seqlens]: [&'a Object<'py>; 5],
+    [scale, normalize_qk, qk_eps, lower_bound, sigmoid_scale]: [&Object<'py>; 5],
+) -> Result<AttentionOptions<'a>> {
+    let mut options = AttentionOptions::default();
+    options.log_decay = call.optional("log_decay", log_decay)?;
+    options.beta = call.optional("beta", beta)?;
+    options.scale = optional("scale", scale, number)?;
+    options.normalize_qk = normalize_qk.is_truthy()?;
+    options.qk_eps = number("qk_eps", qk_eps)?;
+    options.gate = optional("a_log", a_log, |name, a_log| {
         let mut gate = Gate::new(call.input(name, a_log)?);
         gate.dt_bias = call.optional("dt_bias", dt_bias)?;
         gate.lower_bound = optional("lower_bound", lower_bound, number)?;
         Ok(gate)
-    })
+    })?;
+    options.beta_sigmoid_scale = optional("beta_sigmoid_scale", sigmoid_scale, number)?;
+    options.cu_seqlens = call.optional("cu_seqlens", cu_seqlens)?;
+    options.batch_invariant = BATCH_INVARIANT.load(Ordering::Relaxed);
+    Ok(options)
 }
 
 fn borrow<'a, 'py>(
@@ -73,18 +79,13 @@ fn borrow<'a, 'py>(
     state: &'a StateArgument<'py>,
 ) -> Result<([View<'a>; 3], AttentionOptions<'a>)> {
     let views = [call.input("q", q)?, call.input("k", k)?, call.input("v", v)?];
-    let mut options = AttentionOptions::default();
-    options.log_decay = call.optional("log_decay", log_decay)?;
-    options.beta = call.optional("beta", beta)?;
-    options.scale = optional("scale", scale, number)?;
-    options.normalize_qk = normalize_qk.is_truthy()?;
-    options.qk_eps = number("qk_eps", qk_eps)?;
-    options.gate = borrow_gate(call, a_log, dt_bias, lower_bound)?;
-    options.beta_sigmoid_scale = optional("beta_sigmoid_scale", sigmoid_scale, number)?;
-    options.cu_seqlens = call.optional("cu_seqlens", cu_seqlens)?;
+    let mut options = borrow_options(
+        call,
+        [log_decay, beta, a_log, dt_bias, cu_seqlens],
+        [scale, normalize_qk, qk_eps, lower_bound, sigmoid_scale],
+    )?;
     options.state = state.borrow(call)?;
     options.return_state = return_state.is_truthy()?;
-    options.batch_invariant = is_batch_invariant();
     Ok((views, options))
 }
 

@@ -98,6 +98,12 @@ impl Style {
     }
 }
 
+/// `None` or `"silu"`.
+pub fn conv_activation(name: &'static str, value: &Object<'_>) -> Result<ConvActivation> {
+    let silu = |name, value| choice(name, value, &[("silu", ConvActivation::Silu)]);
+    Ok(optional(name, value, silu)?.unwrap_or_default())
+}
+
 /// Refuses a state with more rows than x, which would pass as a pool with spare slots.
 fn check_one_state_per_row(x: &View<'_>, state: Option<&State<'_>>) -> Result<()> {
     let (Some(State::Pool(pool)), &[batch, _, _]) = (state, x.shape()) else { return Ok(()) };
@@ -123,8 +129,7 @@ fn borrow<'a, 'py>(
     options.state = state.borrow(call)?;
     options.cu_seqlens = call.optional("cu_seqlens", cu_seqlens)?;
     options.seq_idx = call.optional("seq_idx", seq_idx)?;
-    let silu = |name, value| choice(name, value, &[("silu", ConvActivation::Silu)]);
-    options.activation = optional("activation", activation, silu)?.unwrap_or_default();
+    options.activation = conv_activation("activation", activation)?;
     options.dilation = count("dilation", dilation)?;
     options.leading_id = style.leading_id;
     options.negative_ids_pad = style.negative_ids_pad;

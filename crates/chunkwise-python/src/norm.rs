@@ -8,16 +8,20 @@ use crate::call::Call;
 use crate::error::Result;
 use crate::torch::Object;
 
+/// `"silu"` or `"sigmoid"`.
+pub fn norm_activation(name: &'static str, value: &Object<'_>) -> Result<NormActivation> {
+    choice(name, value, &[("silu", NormActivation::Silu), ("sigmoid", NormActivation::Sigmoid)])
+}
+
 fn options<'a, 'py>(
     call: &Call<'py>,
     weight: &'a Object<'py>,
     activation: &Object<'py>,
     eps: &Object<'py>,
 ) -> Result<NormOptions<'a>> {
-    let activations = [("silu", NormActivation::Silu), ("sigmoid", NormActivation::Sigmoid)];
     let mut options = NormOptions::default();
     options.weight = call.optional("weight", weight)?;
-    options.activation = choice("activation", activation, &activations)?;
+    options.activation = norm_activation("activation", activation)?;
     options.eps = number("eps", eps)?;
     Ok(options)
 }

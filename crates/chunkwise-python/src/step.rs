@@ -1,14 +1,14 @@
 //! A layer's decoding step.
 
-use chunkwise::{ConvActivation, DecodeStep, NormActivation, StepOptions};
+use chunkwise::{DecodeStep, StepOptions};
 use pyo3::prelude::*;
 
-use crate::arguments::{choice, number, optional};
-use crate::attention::{borrow_gate, is_batch_invariant};
+use crate::arguments::number;
 use crate::call::Call;
 use crate::error::Result;
 use crate::state::StateArgument;
 use crate::torch::Object;
+use crate::{attention, conv, norm};
 
 /// The step's tensors and pools.
 #[derive(FromPyObject)]
@@ -60,22 +60,14 @@ pub fn decode_step<'py>(
 
     let mut options = StepOptions::default();
     options.conv_bias = call.optional("conv_bias", conv_bias)?;
-    let silu = |name, value| choice(name, value, &[("silu", ConvActivation::Silu)]);
-    options.conv_activation =
-        optional("conv_activation", conv_activation, silu)?.unwrap_or_default();
-    let attention = &mut options.attention;
-    attention.log_decay = call.optional("log_decay", log_decay)?;
-    attention.beta = call.optional("beta", beta)?;
-    attention.scale = optional("scale", scale, number)?;
-    attention.normalize_qk = normalize_qk.is_truthy()?;
-    attention.qk_eps = number("qk_eps", qk_eps)?;
-    attention.gate = borrow_gate(&call, a_log, dt_bias, lower_bound)?;
-    attention.beta_sigmoid_scale = optional("beta_sigmoid_scale", beta_sigmoid_scale, number)?;
-    attention.cu_seqlens = call.optional("cu_seqlens", cu_seqlens)?;
-    attention.batch_invariant = is_batch_invariant();
-    let activations = [("silu", NormActivation::Silu), ("sigmoid", NormActivation::Sigmoid)];
+    options.conv_activation = conv::conv_activation("conv_activation", conv_activation)?;
+    options.attention = attention::borrow_options(
+        &call,
+        [log_decay, beta, a_log, dt_bias, cu_seqlens],
+        [scale, normalize_qk, qk_eps, lower_bound, beta_sigmoid_scale],
+    )?;
     options.norm.weight = call.optional("norm_weight", norm_weight)?;
-    options.norm.activation = choice("norm_activation", norm_activation, &activations)?;
+    options.norm.activation = norm::norm_activation("norm_activation", norm_activation)?;
     options.norm.eps = number("norm_eps", norm_eps)?;
     call.in_place("out", out)?;
     call.needs_autograd()?;

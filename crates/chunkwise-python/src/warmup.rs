@@ -1,9 +1,10 @@
 //! Compiling a model's kernels ahead.
 
-use chunkwise::{AttentionVariant, ConvActivation, DType, Device, Operation, WarmupOptions};
+use chunkwise::{AttentionVariant, DType, Device, Operation, WarmupOptions};
 use pyo3::prelude::*;
 
 use crate::arguments::{choice, count, optional};
+use crate::conv::conv_activation;
 use crate::error::{Result, wrong_class, wrong_type};
 use crate::torch::{Object, Torch};
 
@@ -24,7 +25,7 @@ fn operations(name: &'static str, value: &Object<'_>) -> Result<Vec<Operation>> 
 pub fn warmup<'py>(
     variant: &Object<'py>,
     sizes: [Object<'py>; 5],
-    conv_activation: &Object<'py>,
+    activation: &Object<'py>,
     dtypes: [Object<'py>; 2],
     wanted: &Object<'py>,
     training: bool,
@@ -37,8 +38,7 @@ pub fn warmup<'py>(
     model.key_dim = count("key_dim", &sizes[2])?;
     model.value_dim = count("value_dim", &sizes[3])?;
     model.conv_width = count("conv_width", &sizes[4])?;
-    let silu = |name, value| choice(name, value, &[("silu", ConvActivation::Silu)]);
-    model.conv_activation = optional("conv_activation", conv_activation, silu)?.unwrap_or_default();
+    model.conv_activation = conv_activation("conv_activation", activation)?;
     model.dtype = element_type("dtype", &dtypes[0])?;
     model.state_dtype = element_type("state_dtype", &dtypes[1])?;
     model.operations = optional("operations", wanted, operations)?.unwrap_or(model.operations);

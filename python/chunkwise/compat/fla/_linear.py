@@ -56,10 +56,8 @@ def fused_recurrent_linear_attn(
     # The divisor is the same attention over values of 1, and z is its state.
     ones = v.new_ones(*v.shape[:3], 1)
     total, sums = attend(q, k, ones, None, scale, keys, True, cu_seqlens, reverse=reverse)
-    return (o / (total.float() + 1e-10)).to(o.dtype), (
-        final,
-        cast(Tensor, sums).permute(0, 3, 1, 2),
-    )
+    o = (o / (total.float() + 1e-10)).to(o.dtype)
+    return o, (final, cast(Tensor, sums).permute(0, 3, 1, 2))
 
 
 def chunk_retention(
