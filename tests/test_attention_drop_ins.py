@@ -103,6 +103,13 @@ def test_fla_normalizes_only_its_chunk_form_by_default_and_resumes():
     )
 
 
+def test_fla_normalizes_sums_beyond_the_range_of_float16():
+    keys, v = torch.full((1, 200, 1, 8), 16.0).half(), torch.ones(1, 200, 1, 8).half()
+    o, _ = fla.chunk_linear_attn(keys, keys, v)
+    assert o.dtype == torch.float16
+    assert_near(o, v)
+
+
 def test_fla_reverses_each_packed_sequence():
     q, k, v, g, _ = tokens()
     offsets, order = torch.tensor([0, 3, 3, 8]), [2, 1, 0, 7, 6, 5, 4, 3, 8]

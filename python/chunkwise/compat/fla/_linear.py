@@ -46,6 +46,10 @@ def fused_recurrent_linear_attn(
     """
     is_pair = normalize and isinstance(initial_state, tuple)
     state, keys = cast(Any, initial_state if is_pair else (initial_state, None))
+    widened = normalize and isinstance(v, Tensor) and v.dtype == torch.float16
+    if widened:
+        # The dividend and the divisor grow with the length, and would leave float16's range.
+        v = v.float()
     o, final = attend(q, k, v, None, scale, state, output_final_state, cu_seqlens, reverse=reverse)
     if not normalize:
         return o, final
@@ -56,7 +60,7 @@ def fused_recurrent_linear_attn(
     # The divisor is the same attention over values of 1, and z is its state.
     ones = v.new_ones(*v.shape[:3], 1)
     total, sums = attend(q, k, ones, None, scale, keys, True, cu_seqlens, reverse=reverse)
-    o = (o / (total.float() + 1e-10)).to(o.dtype)
+    o = (o / (total.float() + 1e-10)).to(torch.float16 if widened else o.dtype)
     return o, (final, cast(Tensor, sums).permute(0, 3, 1, 2))
 
 
