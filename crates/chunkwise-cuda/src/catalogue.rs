@@ -1,6 +1,6 @@
 //! The list of kernel variants, for compiling them without a GPU.
 
-use crate::{Arch, Kernel, attention, conv, norm, partials, projection, sampling, step};
+use crate::{Arch, Kernel, attention, conv, copy, norm, partials, projection, sampling, step};
 
 /// The kernels that plans for `arch` choose among. Where an option takes many values, such as a
 /// width, it lists the common and the extreme ones.
@@ -12,6 +12,6 @@ pub fn catalogue(arch: Arch) -> Vec<Kernel> {
     kernels.extend(conv::catalogue());
     kernels.extend(norm::catalogue());
     kernels.extend(step::catalogue(arch));
-    kernels.push(partials::kernel());
+    kernels.extend([copy::kernel(), partials::kernel()]);
     kernels
 }

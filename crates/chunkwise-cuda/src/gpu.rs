@@ -57,6 +57,16 @@ impl Facts {
     pub fn uses_wgmma(&self) -> bool {
         self.arch == Arch::HOPPER && !self.force_general
     }
+
+    /// The most blocks in a cluster, or 0 without clusters. 16 need more multiprocessors in a group
+    /// than a slice of a GPU may have.
+    pub(crate) fn largest_cluster(&self) -> usize {
+        match self.arch {
+            Arch::HOPPER if self.multiprocessors >= 100 => 16,
+            arch if arch >= Arch::HOPPER => 8,
+            _ => 0,
+        }
+    }
 }
 
 /// A CUDA stream. The default is the legacy default stream.

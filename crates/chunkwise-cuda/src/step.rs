@@ -86,15 +86,6 @@ impl Variant {
     }
 }
 
-/// The most blocks in a cluster. 16 need more multiprocessors in a group than a slice of a GPU may have.
-fn largest_cluster(facts: Facts) -> usize {
-    match facts.arch {
-        Arch::HOPPER if facts.multiprocessors >= 100 => 16,
-        arch if arch >= Arch::HOPPER => 8,
-        _ => 0,
-    }
-}
-
 pub(crate) fn catalogue(arch: Arch) -> Vec<Kernel> {
     let usual = Variant {
         slicing: Slicing::in_place(128, DType::F32, true),
@@ -109,7 +100,7 @@ pub(crate) fn catalogue(arch: Arch) -> Vec<Kernel> {
     let extreme = Variant { slicing, dtypes: [DType::F32; 3], state_len: MOST_STATE_LEN, ..usual };
     let fitting = [usual, extreme]
         .into_iter()
-        .filter(|x| x.cluster() <= largest_cluster(Facts::typical(arch)));
+        .filter(|x| x.cluster() <= Facts::typical(arch).largest_cluster());
     fitting.map(Variant::kernel).collect()
 }
 
@@ -137,7 +128,7 @@ impl<'g> Fused<'g> {
             group: attention.value_heads / attention.key_heads,
         };
         let blocks = sequences.count.checked_mul(attention.value_heads * variant.slices)?;
-        let fits = variant.cluster() <= largest_cluster(facts)
+        let fits = variant.cluster() <= facts.largest_cluster()
             && !attention.batch_invariant
             && sequences.offsets.is_none()
             && (1..=MOST_TOKENS).contains(&sequences.tokens)

@@ -37,22 +37,12 @@ impl Emulator {
 
     /// An H100, but for its number of multiprocessors.
     pub fn hopper(multiprocessors: u32) -> Self {
-        Self::new(Facts {
-            arch: Arch::HOPPER,
-            multiprocessors,
-            shared_bytes: 227 << 10,
-            force_general: false,
-        })
+        Self::new(Facts { multiprocessors, ..Facts::typical(Arch::HOPPER) })
     }
 
     /// The oldest architecture, with the least shared memory that any supported GPU has.
     pub fn ampere(multiprocessors: u32) -> Self {
-        Self::new(Facts {
-            arch: Arch::AMPERE,
-            multiprocessors,
-            shared_bytes: 99 << 10,
-            force_general: false,
-        })
+        Self::new(Facts { multiprocessors, shared_bytes: 99 << 10, ..Facts::typical(Arch::AMPERE) })
     }
 
     /// The same GPU and memory, with blocks, warps, lanes and copies in another order. Any eight

@@ -4,6 +4,7 @@ use chunkwise_core::attention::{AttentionInputs, AttentionProblem};
 use chunkwise_core::{DType, Plan, Report, Result, Strided};
 
 use super::lengths::Lengths;
+use super::padded_key_dim;
 use crate::operand::{Divisor, Operand, SlotTables, narrow};
 use crate::{Arch, Cuda, Facts, Kernel, Launch};
 
@@ -51,7 +52,7 @@ impl Slicing {
         let (source, target) = (inputs.states.source.as_ref(), inputs.states.target.as_ref());
         let plain = StateForm { dtype: DType::F32, keys_dense: false };
         (inputs.key_dim | inputs.value_dim).is_multiple_of(4).then_some(Self {
-            key_dim: inputs.key_dim.next_power_of_two().max(64),
+            key_dim: padded_key_dim(inputs),
             source: source.or(target).map_or(Some(plain), StateForm::of)?,
             target: target.or(source).map_or(Some(plain), StateForm::of)?,
         })

@@ -6,12 +6,11 @@ use chunkwise_core::{DType, Result, Strided};
 use super::chunked::{Block, ChunkKernel, Pass};
 use super::division::{Division, HandOversParam};
 use super::params::ProblemParam;
+use super::rows::{CHUNK_LEN, is_mappable, map_chunks};
 use super::split::Purpose;
-use crate::{Cuda, Facts, Kernel, Launch, Swizzle, TensorMap, TensorMapAxis, TensorMapSpec};
+use crate::{Cuda, Facts, Kernel, Launch, TensorMap};
 
 const SHARED_BYTES: usize = 227 << 10;
-const CHUNK_LEN: usize = 64;
-const PANEL_COLUMNS: usize = 64;
 const BLOCK: Block = Block { key_dim: 128, columns: 128, summary_cost: 0.6 };
 
 #[repr(C)]
@@ -61,21 +60,6 @@ pub(super) fn takes(inputs: &AttentionInputs, facts: Facts) -> bool {
         && inputs.decay.is_none_or(|decay| !decay.per_channel)
 }
 
-fn map(cuda: &Cuda<'_>, tensor: &Strided) -> Result<TensorMap> {
-    let axis = |axis: usize, box_size| TensorMapAxis {
-        size: tensor.shape()[axis],
-        // An axis of size 1 has stride 0, and any valid one will do in its place.
-        stride_bytes: if axis == 3 { 2 } else { (2 * tensor.strides()[axis]).max(16) },
-        box_size,
-    };
-    cuda.gpu.tensor_map(&TensorMapSpec {
-        data: tensor.data(),
-        dtype: tensor.dtype(),
-        axes: &[axis(3, PANEL_COLUMNS), axis(1, CHUNK_LEN), axis(2, 1), axis(0, 1)],
-        swizzle: Swizzle::Bytes128,
-    })
-}
-
 pub(super) struct Hopper;
 
 impl ChunkKernel for Hopper {
@@ -86,16 +70,15 @@ impl ChunkKernel for Hopper {
     }
 
     fn addresses(tensor: &Strided) -> bool {
-        let steps = |axis: usize| (1..1 << 39).contains(&tensor.strides()[axis]);
-        tensor.has_aligned_runs(3, 16)
-            && (0..3).all(|axis| tensor.shape()[axis] == 1 || steps(axis))
+        is_mappable(tensor)
     }
 
     unsafe fn launch(&self, cuda: &Cuda<'_>, problem: &AttentionProblem, pass: Pass) -> Result<()> {
         let AttentionProblem { inputs, out, .. } = problem;
-        let (q, k, v) = (map(cuda, &inputs.q)?, map(cuda, &inputs.k)?, map(cuda, &inputs.v)?);
+        let map = |tensor| map_chunks(cuda, tensor);
+        let (q, k, v) = (map(&inputs.q)?, map(&inputs.k)?, map(&inputs.v)?);
         let params = Params {
-            maps: [q, k, v, if pass.out_in_pieces { map(cuda, out)? } else { v }],
+            maps: [q, k, v, if pass.out_in_pieces { map(out)? } else { v }],
             problem: pass.problem,
             division: pass.division,
             hand_overs: pass.hand_overs,

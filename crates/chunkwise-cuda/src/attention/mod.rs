@@ -12,7 +12,7 @@ mod recurrent;
 mod rows;
 mod split;
 
-use chunkwise_core::attention::AttentionProblem;
+use chunkwise_core::attention::{AttentionInputs, AttentionProblem};
 use chunkwise_core::{Backend, Error, Plan, Result};
 
 use self::chunked::Chunked;
@@ -21,10 +21,16 @@ use self::general::General;
 use self::hopper::Hopper;
 use self::lengths::{ByLength, Lengths, decoded_lengths};
 use self::recurrent::Recurrent;
-use crate::{Arch, Cuda, Kernel, copy};
+use crate::{Arch, Cuda, Kernel};
 
 /// Kernels number the slices of all heads in 32 bits.
 const MAX_HEADS: usize = 1 << 24;
+/// What K is padded to by the kernels that need a power of two.
+const PADDED_KEY_DIMS: [usize; 3] = [64, 128, 256];
+
+fn padded_key_dim(inputs: &AttentionInputs) -> usize {
+    inputs.key_dim.next_power_of_two().max(PADDED_KEY_DIMS[0])
+}
 
 impl Backend<AttentionProblem> for Cuda<'_> {
     fn plan<'s>(self, problem: AttentionProblem) -> Result<Box<dyn Plan + 's>>
@@ -66,7 +72,7 @@ fn prefill(cuda: Cuda<'_>, problem: AttentionProblem, lengths: Lengths) -> Box<d
 
 pub(crate) fn catalogue(arch: Arch) -> Vec<Kernel> {
     let mut kernels: Vec<Kernel> = recurrent::catalogue().chain(decode::catalogue()).collect();
-    kernels.extend(general::catalogue(arch).chain([copy::kernel()]));
+    kernels.extend(general::catalogue(arch));
     kernels.extend(split::catalogue());
     kernels.extend(backward::catalogue(arch));
     if arch == Arch::HOPPER {

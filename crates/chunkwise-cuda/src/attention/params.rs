@@ -64,33 +64,6 @@ pub(super) struct ProblemParam {
 }
 
 impl ProblemParam {
-    /// The same problem, for those sequences alone.
-    pub fn only(self, lengths: Lengths) -> Self {
-        Self {
-            fewest_tokens: if lengths == Lengths::Long { MOST_TOKENS as u8 + 1 } else { 0 },
-            ..self
-        }
-    }
-
-    /// The same problem, in segments.
-    pub fn over(self, segments: SegmentsParam) -> Self {
-        Self { segments, ..self }
-    }
-
-    /// The problem that finds the summaries of segments: no output, and K more columns.
-    pub fn summarising(self, segments: SegmentsParam) -> Self {
-        let state_columns = self.value_dim + self.key_dim;
-        Self { segments, out: TensorParam::new(None), state_columns, ..self }
-    }
-}
-
-impl From<&AttentionProblem> for ProblemParam {
-    fn from(problem: &AttentionProblem) -> Self {
-        Self::new(&problem.inputs, Some(&problem.out))
-    }
-}
-
-impl ProblemParam {
     pub fn new(inputs: &AttentionInputs, out: Option<&Strided>) -> Self {
         let gate = inputs.decay.as_ref().and_then(|decay| decay.gate.as_ref());
         let lower_bound = gate.and_then(|gate| gate.lower_bound);
@@ -123,5 +96,30 @@ impl ProblemParam {
             normalize: inputs.norm_eps.is_some(),
             fewest_tokens: 0,
         }
+    }
+
+    /// The same problem, for those sequences alone.
+    pub fn only(self, lengths: Lengths) -> Self {
+        Self {
+            fewest_tokens: if lengths == Lengths::Long { MOST_TOKENS as u8 + 1 } else { 0 },
+            ..self
+        }
+    }
+
+    /// The same problem, in segments.
+    pub fn over(self, segments: SegmentsParam) -> Self {
+        Self { segments, ..self }
+    }
+
+    /// The problem that finds the summaries of segments: no output, and K more columns.
+    pub fn summarising(self, segments: SegmentsParam) -> Self {
+        let state_columns = self.value_dim + self.key_dim;
+        Self { segments, out: TensorParam::new(None), state_columns, ..self }
+    }
+}
+
+impl From<&AttentionProblem> for ProblemParam {
+    fn from(problem: &AttentionProblem) -> Self {
+        Self::new(&problem.inputs, Some(&problem.out))
     }
 }

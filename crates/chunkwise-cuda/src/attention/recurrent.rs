@@ -5,12 +5,12 @@ use chunkwise_core::{Plan, Report, Result};
 
 use super::lengths::Lengths;
 use super::params::ProblemParam;
+use super::{PADDED_KEY_DIMS, padded_key_dim};
 use crate::{Cuda, Kernel, Launch};
 
 const NAME: &str = "attention_recurrent";
 const THREADS: usize = 128;
 const COLUMNS: usize = 32;
-const PADDED_KEY_DIMS: [usize; 3] = [64, 128, 256];
 
 fn shared_bytes(key_dim: usize) -> usize {
     THREADS / 32 * (3 * key_dim + COLUMNS + 4) * size_of::<f32>()
@@ -46,7 +46,7 @@ impl Plan for Recurrent<'_> {
 
     unsafe fn run(&self, _: *mut u8) -> Result<()> {
         let inputs = &self.problem.inputs;
-        let key_dim = inputs.key_dim.next_power_of_two().max(PADDED_KEY_DIMS[0]);
+        let key_dim = padded_key_dim(inputs);
         // Offsets without a sequence still leave padding to be zeroed.
         let pairs = inputs.sequences.count.max(1).saturating_mul(inputs.value_heads);
         let tasks = pairs.saturating_mul(inputs.value_dim.div_ceil(COLUMNS));

@@ -4,7 +4,7 @@ use chunkwise_core::{Result, Strided};
 
 use crate::{Cuda, Swizzle, TensorMap, TensorMapAxis, TensorMapSpec};
 
-const CHUNK_LEN: usize = 64;
+pub(super) const CHUNK_LEN: usize = 64;
 const ROW_BYTES: usize = 128;
 
 pub(super) fn is_mappable(tensor: &Strided) -> bool {

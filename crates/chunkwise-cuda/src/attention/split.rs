@@ -7,6 +7,7 @@ use super::chunked::Block;
 use super::division::Flags;
 use super::lengths::Lengths;
 use super::params::{ProblemParam, SegmentsParam};
+use super::{PADDED_KEY_DIMS, padded_key_dim};
 use crate::{Cuda, Kernel, Launch};
 
 /// Tokens in a step, the unit of the lengths here. It is a multiple of every kernel's chunk.
@@ -19,7 +20,6 @@ const OVERHEAD: usize = 14;
 const SUMMARISED_SHARE: f32 = 0.75;
 const PLAN_THREADS: usize = 1024;
 const LINK_COLUMNS: usize = 16;
-const PADDED_KEY_DIMS: [usize; 3] = [64, 128, 256];
 /// The sizes of `Counts`, `Segment` and `SplitSequence`.
 const RECORD_BYTES: [usize; 3] = [24, 48, 16];
 
@@ -148,7 +148,8 @@ impl Split {
         })
     }
 
-    /// Queues a whole call, which starts by clearing `flags`. `run` queues the chunked kernel, first for the summaries.
+    /// Queues a whole call, which starts by clearing `flags`. `run` queues the chunked kernel,
+    /// first for the summaries.
     ///
     /// # Safety
     /// `problem` is made of `inputs`, whose tensors are alive, and `scratch`, with `flags` in it,
@@ -198,10 +199,6 @@ impl Split {
         let count = counts.wrapping_add(size_of::<i64>());
         run(problem.over(SegmentsParam::new(all, count, &summaries, &summaries)), Purpose::Outputs)
     }
-}
-
-fn padded_key_dim(inputs: &AttentionInputs) -> usize {
-    inputs.key_dim.next_power_of_two().max(PADDED_KEY_DIMS[0])
 }
 
 fn summary_columns(inputs: &AttentionInputs) -> usize {

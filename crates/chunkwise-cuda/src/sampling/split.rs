@@ -57,10 +57,8 @@ impl Split {
         let to_fill = 1 << (multiprocessors / rows.max(1)).max(1).ilog2();
         let worthwhile = 1 << (pieces / LEAST_PART_PIECES).max(1).ilog2();
         let parts = if clusters {
-            // Clusters of 16 need more multiprocessors in a group than a slice of a GPU may have.
-            let most = if facts.arch == Arch::HOPPER && multiprocessors >= 100 { 16 } else { 8 };
             let to_hold = pieces.div_ceil(PREFERRED_PART_PIECES).next_power_of_two();
-            usize::min(2 * to_fill, worthwhile).max(to_hold).min(most)
+            usize::min(2 * to_fill, worthwhile).max(to_hold).min(facts.largest_cluster())
         } else {
             // Sharing a row takes three launches here, so it must gain more than that.
             Some(usize::min(to_fill, worthwhile).min(32)).filter(|&parts| parts >= 4).unwrap_or(1)
