@@ -21,6 +21,7 @@
 //! target. Without a GPU the `gpu::` tests say that they skip; with `CHUNKWISE_REQUIRE_GPU` set they
 //! fail instead.
 
+mod form;
 mod layout;
 mod memory;
 mod random;
@@ -29,6 +30,7 @@ mod tensor;
 mod tolerance;
 
 pub use chunkwise_reference::Array;
+pub use form::Form;
 pub use layout::Layout;
 pub use random::Random;
 pub use target::Target;

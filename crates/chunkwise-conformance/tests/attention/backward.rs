@@ -1,9 +1,8 @@
 //! The backward pass.
 
-use chunkwise_conformance::{Array, FLOATS, Layout, Random, Target, assert_same_bits};
+use chunkwise_conformance::{Array, FLOATS, Form, Layout, Random, Target, assert_same_bits};
 use chunkwise_core::DType::{BF16, F16, F32, I64};
 
-use crate::case::Form;
 use crate::gradients::{Backward, GRADIENTS};
 use crate::isolation::per_token;
 use crate::recipe::{DECAYS, Decay, Recipe};

@@ -1,28 +1,11 @@
 //! One call of linear attention, on a target and in the reference.
 
-use chunkwise_conformance::{Array, Layout, Target, Tensor, Tolerance, assert_close, rounded};
+use chunkwise_conformance::{Array, Form, Target, Tensor, Tolerance, assert_close, rounded};
 use chunkwise_core::attention::{AttentionInputs, AttentionOptions, Gate};
 use chunkwise_core::{DType, Report, State, View, ViewMut};
 use chunkwise_reference::attention::Attention;
 
 use crate::recipe::Recipe;
-
-/// How one argument is held.
-#[derive(Clone, Debug)]
-pub struct Form {
-    pub dtype: DType,
-    pub layout: Layout,
-}
-
-impl Form {
-    pub fn dense(dtype: DType) -> Self {
-        Self { dtype, layout: Layout::dense() }
-    }
-
-    pub fn put<'t>(&self, target: &'t Target, values: &Array) -> Tensor<'t> {
-        target.input(values, self.dtype, &self.layout)
-    }
-}
 
 /// The values of a call, and the form of each tensor.
 #[derive(Clone)]
@@ -101,7 +84,7 @@ impl Case {
     pub fn run(&self, target: &Target) -> Outcome {
         let start = self.call.state.as_ref().map(|state| self.state.put(target, state));
         let shape = self.call.state_shape();
-        let mut end = self.final_state.as_ref().map(|x| target.output(&shape, x.dtype, &x.layout));
+        let mut end = self.final_state.as_ref().map(|x| x.output(target, &shape));
         let start = start.as_ref().map(|start| State::Start(start.view()));
         let (out, report) = self.run_with(target, start, end.as_mut().map(Tensor::view_mut));
         Outcome { out, state: end.as_ref().map(Tensor::read), report }
@@ -116,7 +99,7 @@ impl Case {
     ) -> (Array, Report) {
         self.with_arguments(target, state, |[q, k, v], mut options| {
             options.return_state = final_state.is_some();
-            let mut out = target.output(v.shape(), self.out.dtype, &self.out.layout);
+            let mut out = self.out.output(target, v.shape());
             let inputs = AttentionInputs::new(q, k, v, options).unwrap();
             let problem = inputs.with_outputs(out.view_mut(), final_state).unwrap();
             // SAFETY: it was just validated, from tensors of this target that outlive the call.

@@ -1,9 +1,9 @@
 //! A few tokens a sequence.
 
-use chunkwise_conformance::{Layout, Target, assert_same_bits};
+use chunkwise_conformance::{Form, Layout, Target, assert_same_bits};
 use chunkwise_core::DType::{BF16, F16, F32, I32, I64};
 
-use crate::case::{Case, Form};
+use crate::case::Case;
 use crate::recipe::{DECAYS, Decay, Recipe};
 
 fn keys_dense() -> Layout {

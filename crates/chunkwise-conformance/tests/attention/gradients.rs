@@ -1,10 +1,12 @@
 //! One call of the backward pass, on a target and in the reference.
 
-use chunkwise_conformance::{Array, Random, Target, Tensor, Tolerance, assert_close, rounded};
+use chunkwise_conformance::{
+    Array, Form, Random, Target, Tensor, Tolerance, assert_close, rounded,
+};
 use chunkwise_core::attention::{AttentionBackwardInputs, AttentionGradients};
 use chunkwise_core::{Report, State};
 
-use crate::case::{Case, Form};
+use crate::case::Case;
 
 pub const GRADIENTS: [&str; 8] =
     ["d_q", "d_k", "d_v", "d_log_decay", "d_beta", "d_state", "d_a_log", "d_dt_bias"];
@@ -46,7 +48,7 @@ impl Backward {
             let specs = inputs.gradient_specs().into_array();
             let mut tensors: [_; 8] = std::array::from_fn(|i| {
                 let (spec, form) = (specs[i].as_ref().filter(|_| wanted[i])?, &self.forms[i]);
-                Some(target.output(&spec.shape, form.dtype, &form.layout))
+                Some(form.output(target, &spec.shape))
             });
             let views = tensors.each_mut().map(|tensor| tensor.as_mut().map(Tensor::view_mut));
             let problem = inputs.with_outputs(AttentionGradients::from_array(views)).unwrap();

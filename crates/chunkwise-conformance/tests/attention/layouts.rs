@@ -1,9 +1,8 @@
 //! Views and types.
 
-use chunkwise_conformance::{Layout, Target};
+use chunkwise_conformance::{Form, Layout, Target};
 use chunkwise_core::DType::{BF16, F16, F32};
 
-use crate::case::Form;
 use crate::recipe::{Decay, Recipe};
 
 pub fn slices_of_a_fused_projection(target: &Target) {

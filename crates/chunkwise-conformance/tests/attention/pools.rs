@@ -1,12 +1,12 @@
 //! States in a server's pool.
 
 use chunkwise_conformance::{
-    Array, Layout, Random, Target, Tensor, assert_close, assert_same_bits, rounded,
+    Array, Form, Layout, Random, Target, Tensor, assert_close, assert_same_bits, rounded,
 };
 use chunkwise_core::DType::{BF16, F32, I64};
 use chunkwise_core::{Pool, State};
 
-use crate::case::{Case, Form};
+use crate::case::Case;
 use crate::recipe::{Decay, Recipe};
 
 const SLOTS: usize = 9;

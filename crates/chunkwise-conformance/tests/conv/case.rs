@@ -1,20 +1,13 @@
 //! A convolution with the types and layouts of its tensors, and running it.
 
 use chunkwise_conformance::{
-    Array, Layout, Random, Target, Tensor, Tolerance, assert_close, rounded,
+    Array, Form, Layout, Random, Target, Tensor, Tolerance, assert_close, rounded,
 };
 use chunkwise_core::conv::{
     ConvActivation, ConvBackwardInputs, ConvGradients, ConvInputs, ConvOptions, LeadingId,
 };
 use chunkwise_core::{DType, Pool, Report, State};
 use chunkwise_reference::conv::Conv;
-
-/// How a tensor is kept.
-#[derive(Clone, Debug)]
-pub struct Form {
-    pub dtype: DType,
-    pub layout: Layout,
-}
 
 /// The layout of a `[B, T, D]` tensor with dense tokens, or of a state with dense channels.
 pub fn swapped() -> Layout {
@@ -50,7 +43,7 @@ pub struct Case {
 impl Case {
     /// Dense, channel-last tensors of one type.
     pub fn of(conv: Conv, dtype: DType) -> Self {
-        let [x, out, weight, state] = [(); 4].map(|()| Form { dtype, layout: Layout::dense() });
+        let [x, out, weight, state] = [(); 4].map(|()| Form::dense(dtype));
         let (index_type, leading, raw_offsets) = (DType::I32, None, None);
         Self { conv, x, out, weight, state, return_state: false, index_type, leading, raw_offsets }
     }
@@ -123,7 +116,7 @@ impl Case {
 
     fn upload<'t>(&self, target: &'t Target) -> Arguments<'t> {
         let conv = &self.conv;
-        let input = |values: &Array, form: &Form| target.input(values, form.dtype, &form.layout);
+        let input = |values: &Array, form: &Form| form.put(target, values);
         let offsets = conv.cu_seqlens.as_ref().map(|offsets| {
             let offsets =
                 self.raw_offsets.clone().unwrap_or(offsets.iter().map(|&x| x as i64).collect());
@@ -164,9 +157,9 @@ impl Case {
     /// The output, the final state if one is returned, and the report.
     pub fn run(&self, target: &Target) -> (Array, Option<Array>, Report) {
         let arguments = self.upload(target);
-        let mut out = output(target, self.conv.x.shape(), &self.out);
+        let mut out = self.out.output(target, self.conv.x.shape());
         let mut state =
-            self.return_state.then(|| output(target, &self.conv.state_shape(), &self.state));
+            self.return_state.then(|| self.state.output(target, &self.conv.state_shape()));
         let problem =
             ConvInputs::new(arguments.x.view(), arguments.weight.view(), self.options(&arguments))
                 .and_then(|inputs| {
@@ -185,8 +178,8 @@ impl Case {
         tables: Option<&Tables<'_>>,
     ) -> (Array, Array) {
         let (arguments, count) = (self.upload(target), self.conv.spans().len());
-        let mut out = output(target, self.conv.x.shape(), &self.out);
-        let mut states = target.input(pool, self.state.dtype, &self.state.layout);
+        let mut out = self.out.output(target, self.conv.x.shape());
+        let mut states = self.state.put(target, pool);
         let by_store = |values: &[i64]| {
             target.indices(values, &[count, values.len() / count], self.index_type)
         };
@@ -231,9 +224,8 @@ impl Case {
         wanted: [bool; 5],
     ) -> ([Option<Array>; 5], Report) {
         let arguments = self.upload(target);
-        let d_out = target.input(d_out, self.out.dtype, &self.out.layout);
-        let d_final_state =
-            d_final_state.map(|x| target.input(x, self.state.dtype, &self.state.layout));
+        let d_out = self.out.put(target, d_out);
+        let d_final_state = d_final_state.map(|x| self.state.put(target, x));
         let inputs = ConvBackwardInputs::new(
             arguments.x.view(),
             arguments.weight.view(),
@@ -244,10 +236,7 @@ impl Case {
         .unwrap();
         let (specs, forms) = (inputs.gradient_specs().into_array(), self.gradient_forms());
         let mut tensors: [_; 5] = std::array::from_fn(|i| {
-            specs[i]
-                .as_ref()
-                .filter(|_| wanted[i])
-                .map(|spec| output(target, &spec.shape, &forms[i]))
+            specs[i].as_ref().filter(|_| wanted[i]).map(|spec| forms[i].output(target, &spec.shape))
         });
         let views = tensors.each_mut().map(|tensor| tensor.as_mut().map(Tensor::view_mut));
         // SAFETY: the problem was just validated, and its tensors are the target's.
@@ -257,7 +246,7 @@ impl Case {
     }
 
     fn gradient_forms(&self) -> [Form; 5] {
-        let bias = Form { dtype: self.weight.dtype, layout: Layout::dense() };
+        let bias = Form::dense(self.weight.dtype);
         [self.x.clone(), self.weight.clone(), bias, self.x.clone(), self.state.clone()]
     }
 
@@ -300,10 +289,6 @@ impl Case {
 }
 
 pub const GRADIENTS: [&str; 5] = ["d_x", "d_weight", "d_bias", "d_residual", "d_state"];
-
-fn output<'t>(target: &'t Target, shape: &[usize], form: &Form) -> Tensor<'t> {
-    target.output(shape, form.dtype, &form.layout)
-}
 
 struct Arguments<'t> {
     x: Tensor<'t>,
