@@ -23,6 +23,7 @@ chunkwise_conformance::on_every_target!(
     decays_per_channel_at_the_edge_of_mild,
     absent_states_and_upstream_of_stride_zero,
     drawn_mixtures_of_options,
+    offsets_out_of_range_are_clamped,
     a_nan_stays_in_its_sequence,
     same_bits_alone_and_under_any_schedule,
     batch_invariant_gradients_ignore_the_neighbours,
@@ -214,6 +215,26 @@ fn drawn_mixtures_of_options(target: &Target) {
 fn variants() -> [Recipe; 2] {
     let model = Recipe { fused: true, ..Recipe::default() };
     [model.clone(), Recipe { decay: Decay::PerChannel, dtype: F32, dims: [40, 24], ..model }]
+}
+
+/// The CPU refuses such offsets.
+fn offsets_out_of_range_are_clamped(target: &Target) {
+    const FAR: i64 = 1 << 40;
+    if target.is_cpu() {
+        return;
+    }
+    for recipe in variants() {
+        let mut backward = Backward::of(recipe.packed(&[70, 30, 0], 0).draw());
+        backward.case.index_type = I64;
+        backward.case.raw_offsets = Some(vec![-FAR, 70, 101, FAR]);
+        backward.check(target);
+        backward.case.call.cu_seqlens = Some(vec![5, 70, 80, 80]);
+        backward.case.raw_offsets = None;
+        backward.check(target);
+        // Offsets that fall have no right answer, but must stay inside the tensors and end.
+        backward.case.raw_offsets = Some(vec![0, FAR, -FAR, 90]);
+        backward.run(target, [true; 8]);
+    }
 }
 
 fn a_nan_stays_in_its_sequence(target: &Target) {

@@ -100,7 +100,7 @@ pub fn offsets_out_of_range_are_clamped(target: &Target) {
         return;
     }
     for (recipe, (index_type, far)) in
-        variants().into_iter().zip([(I32, 1 << 30), (I64, 1 << 40)].repeat(2))
+        variants().into_iter().zip([(I32, 1 << 30), (I64, 1 << 40)].into_iter().cycle())
     {
         let mut case = recipe.packed(&[70, 30, 0], 0).draw();
         (case.index_type, case.raw_offsets) = (index_type, Some(vec![-far, 70, 101, far]));
