@@ -12,8 +12,6 @@ pub struct TensorMap(pub [u64; 16]);
 pub enum Swizzle {
     /// Rows lie as they are.
     None,
-    /// Rows of 64 bytes: address bits 4 and 5 are xored with bits 7 and 8.
-    Bytes64,
     /// Rows of 128 bytes: address bits 4 to 6 are xored with bits 7 to 9.
     Bytes128,
 }

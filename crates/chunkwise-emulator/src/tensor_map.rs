@@ -48,7 +48,6 @@ impl Map {
             rank: spec.axes.len() as u32,
             swizzle: match spec.swizzle {
                 Swizzle::None => 16,
-                Swizzle::Bytes64 => 64,
                 Swizzle::Bytes128 => 128,
             },
         };

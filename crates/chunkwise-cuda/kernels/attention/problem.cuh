@@ -1,4 +1,4 @@
-// What every forward kernel of linear attention is given. Its twin is in `src/attention/params.rs`.
+// What the prefill and backward kernels of linear attention are given. Its twin is in `src/attention/params.rs`.
 #pragma once
 #include "common/sequences.cuh"
 #include "common/states.cuh"

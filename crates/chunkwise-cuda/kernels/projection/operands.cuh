@@ -69,17 +69,6 @@ private:
     }
 };
 
-// Calls `use` with the tensor's data as its own type. One test for many loads lets them be in flight together.
-template <int kRank, class Use>
-__device__ inline void with_type(const Tensor<kRank>& tensor, Use use) {
-    if (tensor.dtype == DType::kF32)
-        use(static_cast<const f32*>(tensor.data));
-    else if (tensor.dtype == DType::kBf16)
-        use(static_cast<const bf16*>(tensor.data));
-    else
-        use(static_cast<const f16*>(tensor.data));
-}
-
 struct TilePlace {
     i64 down, across;
 };

@@ -47,7 +47,7 @@ struct Fetcher {
 #pragma unroll
         for (int i = 0; i < kCount; ++i) values[i] = 0.0f;
         if (k >= inner) return;
-        with_type(tensor, [&](auto* data) {
+        tensor.visit([&](const auto* data) {
 #pragma unroll
             for (int i = 0; i < kCount; ++i) values[i] = ptx::to_float(data[offsets[i] + along]);
         });

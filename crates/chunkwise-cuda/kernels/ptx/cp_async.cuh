@@ -4,20 +4,11 @@
 
 namespace ptx {
 
-// Copies `source_bytes`, and fills the rest of kBytes with zeros. Both addresses are multiples of
-// kBytes. Only copies of 16 bytes bypass L1.
-template <int kBytes = 16>
-__device__ inline void cp_async(void* target, const void* source, u32 source_bytes = kBytes) {
-    static_assert(kBytes == 4 || kBytes == 8 || kBytes == 16);
-#define CW_COPY(CACHE)                                                                                 \
-    asm volatile("cp.async." CACHE ".shared.global [%0], [%1], %2, %3;" ::"r"(shared_address(target)), \
-                 "l"(__cvta_generic_to_global(source)), "n"(kBytes), "r"(source_bytes)                 \
-                 : "memory")
-    if constexpr (kBytes == 16)
-        CW_COPY("cg");
-    else
-        CW_COPY("ca");
-#undef CW_COPY
+// Copies `source_bytes` past L1, and fills the rest of 16 bytes with zeros. Both addresses are multiples of 16.
+__device__ inline void cp_async(void* target, const void* source, u32 source_bytes = 16) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(target)),
+                 "l"(__cvta_generic_to_global(source)), "r"(source_bytes)
+                 : "memory");
 }
 
 // Closes a group of this thread's copies.

@@ -19,11 +19,10 @@ __device__ inline void tma_load(void* target, const TensorMap& map, const int (&
                  "], [%2];" ::"r"(shared_address(target)),                                                            \
                  "l"(&map), "r"(shared_address(&barrier)), __VA_ARGS__                                                \
                  : "memory")
-    static_assert(kRank >= 2 && kRank <= 5);
+    static_assert(kRank >= 2 && kRank <= 4);
     CW_LOAD(2, "{%3, %4}", "r"(at[0]), "r"(at[1]));
     CW_LOAD(3, "{%3, %4, %5}", "r"(at[0]), "r"(at[1]), "r"(at[2]));
     CW_LOAD(4, "{%3, %4, %5, %6}", "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]));
-    CW_LOAD(5, "{%3, %4, %5, %6, %7}", "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]));
 #undef CW_LOAD
 }
 
@@ -42,11 +41,10 @@ __device__ inline void tma_store(const TensorMap& map, const int (&at)[kRank], c
     asm volatile("cp.async.bulk.tensor." #RANK "d.global.shared::cta.bulk_group [%0, " AT "], [%1];" ::"l"(&map), \
                  "r"(shared_address(source)), __VA_ARGS__                                                         \
                  : "memory")
-    static_assert(kRank >= 2 && kRank <= 5);
+    static_assert(kRank >= 2 && kRank <= 4);
     CW_STORE(2, "{%2, %3}", "r"(at[0]), "r"(at[1]));
     CW_STORE(3, "{%2, %3, %4}", "r"(at[0]), "r"(at[1]), "r"(at[2]));
     CW_STORE(4, "{%2, %3, %4, %5}", "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]));
-    CW_STORE(5, "{%2, %3, %4, %5, %6}", "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]));
 #undef CW_STORE
 }
 

@@ -33,7 +33,7 @@ struct BlockView {
         return at(row_in_block(0), column_in_block(0)) + (i / 2 % 2 * 8 * kStride + i / 4 * 8 + i % 2);
     }
 
-    // Unlike `Operand::store`, this needs no sm_90.
+    // Before sm_90 it is cheaper than `Operand::store`, which has to shuffle addresses.
     __device__ void store(const Operand& block) const {
         if constexpr (kArch >= 90) {
             block.store(*this, 0, 0);

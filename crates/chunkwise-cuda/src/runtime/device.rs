@@ -202,7 +202,6 @@ impl Gpu for DeviceHandle {
         };
         let swizzle = match spec.swizzle {
             Swizzle::None => Mode::CU_TENSOR_MAP_SWIZZLE_NONE,
-            Swizzle::Bytes64 => Mode::CU_TENSOR_MAP_SWIZZLE_64B,
             Swizzle::Bytes128 => Mode::CU_TENSOR_MAP_SWIZZLE_128B,
         };
         let _entered = self.enter()?;

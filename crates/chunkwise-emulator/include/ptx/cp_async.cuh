@@ -1,15 +1,14 @@
 #pragma once
 #include "ptx/shared.cuh"
 
-CW_HOOK(cp_async, void(void* target, const void* source, u32 bytes, u32 source_bytes))
+CW_HOOK(cp_async, void(void* target, const void* source, u32 source_bytes))
 CW_HOOK(cp_async_commit, void())
 CW_HOOK(cp_async_wait, void(u32 pending))
 
 namespace ptx {
 
-template <int kBytes = 16>
-CW_TWIN void cp_async(void* target, const void* source, u32 source_bytes = kBytes) {
-    hook_cp_async(target, source, kBytes, source_bytes);
+CW_TWIN void cp_async(void* target, const void* source, u32 source_bytes = 16) {
+    hook_cp_async(target, source, source_bytes);
 }
 
 CW_TWIN void cp_async_commit() { hook_cp_async_commit(); }

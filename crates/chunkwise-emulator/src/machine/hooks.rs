@@ -47,7 +47,7 @@ hooks! {
     cluster_mbarrier_arrive(barrier: usize, rank: u32);
     cluster_send(place: usize, value: usize, bytes: u32, barrier: usize, rank: u32);
 
-    cp_async(target: usize, source: usize, bytes: u32, source_bytes: u32);
+    cp_async(target: usize, source: usize, source_bytes: u32);
     cp_async_commit();
     cp_async_wait(pending: u32);
 

@@ -28,7 +28,7 @@ pub fn cp_async_copies_and_fills_with_zeros(rig: &Rig) {
     let (input, out) = (rig.buffer(&values), rig.output::<u8>(2048));
     let params = Params::new(&[input.data, out.data], &[]);
     rig.launch(&kernel!("copies", "thread_copies"), Launch::new(1, 64, 2048), params);
-    let is_read = |i: usize| i % 32 < i / 32 % 17 || (16..28).contains(&(i % 32));
+    let is_read = |i: usize| i % 32 < i / 32 % 17 || i % 32 >= 16;
     let expected: Vec<u8> = (0..2048).map(|i| if is_read(i) { values[i] } else { 0 }).collect();
     assert_same("bytes", &out.read(), &expected);
 }
@@ -47,8 +47,7 @@ const STRIDES: [usize; 3] = [1, 104, 1400];
 const LEN: usize = 3 * 1400;
 
 /// Each swizzle with the width of its boxes, which have 10 rows and 2 planes.
-const BOXES: [(Swizzle, usize); 3] =
-    [(Swizzle::None, 24), (Swizzle::Bytes64, 32), (Swizzle::Bytes128, 64)];
+const BOXES: [(Swizzle, usize); 2] = [(Swizzle::None, 24), (Swizzle::Bytes128, 64)];
 
 /// For each element of a box's image in shared memory, its index in a tensor of these `sizes`.
 fn sources(swizzle: Swizzle, width: usize, at: [i32; 3], sizes: [i32; 3]) -> Vec<Option<usize>> {
@@ -57,7 +56,6 @@ fn sources(swizzle: Swizzle, width: usize, at: [i32; 3], sizes: [i32; 3]) -> Vec
         // The box starts two lines of 128 bytes into the pattern.
         let piece = match swizzle {
             Swizzle::None => column / 8,
-            Swizzle::Bytes64 => (column / 8) ^ ((row / 2 + 2) % 4),
             Swizzle::Bytes128 => (column / 8) ^ ((row + 2) % 8),
         };
         let index = [at[0] + column as i32, at[1] + row as i32 % 10, at[2] + row as i32 / 10];
@@ -123,7 +121,7 @@ pub fn bad_tensor_maps_are_refused(rig: &Rig) {
     assert!(accepts(16, [columns, rows], Swizzle::Bytes128));
     assert!(accepts(0, [[8, 1, 64], [1 << 32, 0, 256]], Swizzle::None));
     assert!(!accepts(8, [columns, rows], Swizzle::None));
-    assert!(!accepts(0, [columns, rows], Swizzle::Bytes64));
+    assert!(!accepts(0, [[128, 1, 128], rows], Swizzle::Bytes128));
     assert!(!accepts(0, [[128, 1, 4], rows], Swizzle::None));
     for bad in [
         [0, 128, 4],

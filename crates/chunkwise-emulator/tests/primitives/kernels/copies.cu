@@ -17,7 +17,7 @@ extern "C" __global__ void wide_loads(const __grid_constant__ Params params) {
     params.buffer<Piece>(1)[threadIdx.x] = ptx::load_once(params.buffer<Piece>(0) + (blockDim.x - 1 - threadIdx.x));
 }
 
-// Thread t copies 32 bytes as 16 (of which it reads t % 17), 8 and 4 and 4, in two groups.
+// Thread t copies 32 bytes in two groups. Of the first 16 it reads t % 17.
 extern "C" __global__ void thread_copies(const __grid_constant__ Params params) {
     uint4* shared = ptx::shared_memory<uint4[128]>();
     const u32 own = 2 * threadIdx.x, other = 126 - own;
@@ -25,9 +25,7 @@ extern "C" __global__ void thread_copies(const __grid_constant__ Params params) 
     u8* target = reinterpret_cast<u8*>(shared + own);
     ptx::cp_async(target, source, threadIdx.x % 17);
     ptx::cp_async_commit();
-    ptx::cp_async<8>(target + 16, source + 16);
-    ptx::cp_async<4>(target + 24, source + 24);
-    ptx::cp_async<4>(target + 28, source + 28, 0);
+    ptx::cp_async(target + 16, source + 16);
     ptx::cp_async_commit();
     ptx::cp_async_wait<1>();
     params.buffer<uint4>(1)[own] = shared[own];

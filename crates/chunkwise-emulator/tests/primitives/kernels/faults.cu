@@ -29,9 +29,10 @@ extern "C" __global__ void accesses(const __grid_constant__ Params params) {
     if (fault != 9) __syncthreads();
     shared[thread] = 0;  // reuse
     __syncthreads();
-    ptx::cp_async<4>(shared + thread, global + thread);  // copy
+    if (thread % 4 == 0) ptx::cp_async(shared + thread, global + thread);  // copy
     ptx::cp_async_commit();
     if (fault != 10) ptx::cp_async_wait<0>();
+    __syncwarp();
     global[thread - (fault == 11 && !thread)] = z + near + far + shared[thread] + thread / (fault != 12);  // write
 }
 
