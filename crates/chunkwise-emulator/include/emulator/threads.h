@@ -1,16 +1,11 @@
-// CUDA's keywords, and the built-ins by which threads know and meet each other.
+// CUDA's keywords, and the built-ins by which threads know and meet each other, as far as the kernels use them.
 #pragma once
 #include "emulator/instrument.h"
 
-#define __host__
 #define __device__
 #define __global__ inline
-#define __constant__
 #define __forceinline__ inline
-#define __noinline__
 #define __launch_bounds__(...)
-#define __align__(BYTES) __attribute__((aligned(BYTES)))
-#define __builtin_assume(CONDITION) ((CONDITION) ? void() : hook_trap("an assumption does not hold"))
 
 namespace emulator {
 
@@ -26,7 +21,6 @@ struct Exchange {
 struct LaunchBounds {
     u32 threads = 0;
     u32 blocks = 1;
-    u32 cluster = 0;
 };
 
 struct Dim3 {
@@ -38,7 +32,7 @@ struct Dim3 {
 CW_HOOK(coordinate, u32(emulator::Coordinate))
 CW_HOOK(exchange, void(u32 lanes, emulator::Exchange*))
 CW_HOOK(sync_warp, void(u32 lanes))
-CW_HOOK(sync_block, void(u32* vote))
+CW_HOOK(sync_block, void())
 CW_HOOK(before_atomic, void(const void* address))
 CW_HOOK(atomic, void(const void* address, u64 bytes))
 
@@ -79,20 +73,6 @@ CW_UNCHECKED __attribute__((noinline)) Result fold(u32 lanes, T value, Result re
     return result;
 }
 
-template <class T, class Update>
-CW_UNCHECKED __attribute__((noinline)) T atomic(T* address, Update update) {
-    hook_before_atomic.function(__builtin_return_address(0), address);
-    hook_atomic.function(__builtin_return_address(0), address, sizeof(T));
-    const T old = *address;
-    *address = update(old);
-    return old;
-}
-
-template <class T>
-struct Same {
-    using Type = T;
-};
-
 }  // namespace emulator
 
 #define threadIdx (emulator::Dim3{emulator::coordinate(emulator::Coordinate::kThread), 0, 0})
@@ -100,21 +80,8 @@ struct Same {
 #define blockDim (emulator::Dim3{emulator::coordinate(emulator::Coordinate::kThreads), 1, 1})
 #define gridDim (emulator::Dim3{emulator::coordinate(emulator::Coordinate::kBlocks), 1, 1})
 
-CW_TWIN void __trap() { hook_trap("the kernel trapped"); }
-inline void __threadfence() {}
-inline void __threadfence_block() {}
-inline void __nanosleep(u32) {}
 CW_TWIN void __syncwarp(u32 lanes = kFullWarp) { hook_sync_warp(lanes); }
-
-CW_TWIN int __syncthreads_count(int vote) {
-    u32 count = vote != 0;
-    hook_sync_block(&count);
-    return count;
-}
-
-CW_TWIN void __syncthreads() { __syncthreads_count(0); }
-CW_TWIN int __syncthreads_or(int vote) { return __syncthreads_count(vote) != 0; }
-CW_TWIN int __syncthreads_and(int vote) { return __syncthreads_count(!vote) == 0; }
+CW_TWIN void __syncthreads() { hook_sync_block(); }
 
 template <class T>
 CW_TWIN T __shfl_sync(u32 lanes, T value, int source, int width = 32) {
@@ -146,44 +113,19 @@ CW_TWIN u32 __ballot_sync(u32 lanes, int vote) {
 CW_TWIN int __any_sync(u32 lanes, int vote) { return __ballot_sync(lanes, vote) != 0; }
 CW_TWIN int __all_sync(u32 lanes, int vote) { return __ballot_sync(lanes, !vote) == 0; }
 
-template <class T>
-CW_TWIN u32 __match_any_sync(u32 lanes, T value) {
-    static_assert(T(1) / 2 == 0, "only integers are matched");
-    return emulator::fold(lanes, value, 0u, [=](u32 same, T x, u32 lane) { return same | u32(x == value) << lane; });
+CW_TWIN u32 __reduce_add_sync(u32 lanes, u32 value) {
+    return emulator::fold(lanes, value, 0u, [](u32 sum, u32 x, u32) { return sum + x; });
 }
 
-#define CW_REDUCE(NAME, T, START, STEP)                                                    \
-    CW_TWIN T __reduce_##NAME##_sync(u32 lanes, T value) {                                 \
-        return emulator::fold(lanes, value, T(START), [](T a, T b, u32) { return STEP; }); \
-    }
-CW_REDUCE(add, u32, 0, a + b)
-CW_REDUCE(add, i32, 0, a + b)
-CW_REDUCE(min, u32, value, smaller(a, b))
-CW_REDUCE(min, i32, value, smaller(a, b))
-CW_REDUCE(max, u32, value, larger(a, b))
-CW_REDUCE(max, i32, value, larger(a, b))
-CW_REDUCE(and, u32, value, (a & b))
-CW_REDUCE(or, u32, 0, a | b)
-CW_REDUCE(xor, u32, 0, a ^ b)
-#undef CW_REDUCE
+CW_TWIN u32 __reduce_max_sync(u32 lanes, u32 value) {
+    return emulator::fold(lanes, value, 0u, [](u32 most, u32 x, u32) { return larger(most, x); });
+}
 
-#define CW_ATOMIC(NAME, UPDATE)                                                  \
-    template <class T>                                                           \
-    CW_TWIN T atomic##NAME(T* address, typename emulator::Same<T>::Type value) { \
-        return emulator::atomic(address, [=](T old) -> T { return UPDATE; });    \
-    }
-CW_ATOMIC(Add, old + value)
-CW_ATOMIC(Sub, old - value)
-CW_ATOMIC(Min, smaller(old, value))
-CW_ATOMIC(Max, larger(old, value))
-CW_ATOMIC(And, (old & value))
-CW_ATOMIC(Or, old | value)
-CW_ATOMIC(Xor, old ^ value)
-CW_ATOMIC(Exch, value)
-CW_ATOMIC(Inc, old >= value ? 0 : old + 1)
-#undef CW_ATOMIC
-
-template <class T>
-CW_TWIN T atomicCAS(T* address, typename emulator::Same<T>::Type expected, typename emulator::Same<T>::Type value) {
-    return emulator::atomic(address, [=](T old) { return old == expected ? value : old; });
+// No kernel of the library has an atomic. The emulator's own tests watch the order of threads through this one.
+CW_UNCHECKED __attribute__((noinline)) inline u32 atomicAdd(u32* address, u32 value) {
+    hook_before_atomic.function(__builtin_return_address(0), address);
+    hook_atomic.function(__builtin_return_address(0), address, sizeof value);
+    const u32 old = *address;
+    *address = old + value;
+    return old;
 }

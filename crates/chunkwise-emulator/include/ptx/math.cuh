@@ -15,7 +15,7 @@ inline float log2(float x) { return log2f(emulator::flushed(x)); }
 
 inline float reciprocal(float x) { return emulator::flushed(1 / emulator::flushed(x)); }
 
-inline float reciprocal_sqrt(float x) { return rsqrtf(emulator::flushed(x)); }
+inline float reciprocal_sqrt(float x) { return 1 / sqrtf(emulator::flushed(x)); }
 
 inline float max_or_nan(float a, float b) { return a != a || b != b ? __uint_as_float(0x7fffffff) : fmaxf(a, b); }
 

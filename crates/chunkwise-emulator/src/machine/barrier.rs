@@ -1,7 +1,7 @@
 //! A block's sixteen barriers and the cluster's one. They count whole warps.
 
 use super::race::Clock;
-use super::state::{Cluster, Wait, lanes_of};
+use super::state::{Cluster, Wait};
 use super::warp::{ALL_LANES, Collective, Gathering};
 use super::{Outcome, ensure};
 
@@ -11,24 +11,17 @@ pub struct Barrier {
     pub expected: Option<u32>,
     pub arrived: u32,
     waiting: Vec<usize>,
-    /// The addresses of the votes of `__syncthreads_count`.
-    votes: Vec<usize>,
     clock: Clock,
 }
 
 impl Cluster {
-    pub fn sync_block(&mut self, vote: usize) -> Outcome {
+    pub fn sync_block(&mut self) -> Outcome {
         static SYNC: Collective = Collective {
             name: "__syncthreads",
             whole_warp: false,
-            execute: |cluster, Gathering { lanes, .. }| {
-                let warp = &cluster.warps[cluster.caller.warp];
-                let votes = lanes_of(lanes).map(|lane| warp.threads[lane].operands);
-                cluster.blocks[warp.rank].barriers[0].votes.extend(votes);
-                cluster.arrive(0, None, lanes)
-            },
+            execute: |cluster, Gathering { lanes, .. }| cluster.arrive(0, None, lanes),
         };
-        self.gather(&SYNC, ALL_LANES, vote, [0; 3])
+        self.gather(&SYNC, ALL_LANES, 0, [0; 3])
     }
 
     pub fn named_barrier(&mut self, id: u32, threads: u32, wait: bool) -> Outcome {
@@ -66,13 +59,7 @@ impl Cluster {
         if barrier.arrived < barrier.expected.unwrap_or(block.live_warps) {
             return;
         }
-        let Barrier { waiting, votes, clock, .. } = std::mem::take(barrier);
-        let votes = votes.into_iter().map(std::ptr::with_exposed_provenance_mut::<u32>);
-        // SAFETY: each vote is on the stack of a thread that waits here.
-        unsafe {
-            let count = votes.clone().map(|vote| *vote).sum();
-            votes.for_each(|vote| *vote = count);
-        }
+        let Barrier { waiting, clock, .. } = std::mem::take(barrier);
         for warp in waiting {
             self.warps[warp].clock.join(&clock);
             self.wake(warp..warp + 1, Wait::Barrier(id));

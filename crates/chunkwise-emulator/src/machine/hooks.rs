@@ -36,7 +36,7 @@ hooks! {
     sync_warp(lanes: u32);
     set_registers(registers: u32, grow: bool);
 
-    sync_block(vote: usize);
+    sync_block();
     named_barrier(id: u32, threads: u32, wait: bool);
     cluster_arrive();
     cluster_wait();

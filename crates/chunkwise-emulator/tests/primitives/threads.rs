@@ -23,8 +23,6 @@ pub fn lanes_shuffle_vote_and_reduce(rig: &Rig) {
             1,
             sum(&x),
             *x.iter().max().unwrap(),
-            *x.iter().min_by_key(|&&x| x as i32).unwrap(),
-            ballot(&|other| other % 3 == x[lane] % 3),
             sum(&x[lane / 16 * 16..][..16]),
             1,
             if lane < 20 { 0xfffff } else { u32::MAX },
@@ -37,7 +35,7 @@ pub fn barriers_do_not_wait_for_warps_that_ended(rig: &Rig) {
     let out = rig.output::<[u32; 4]>(96);
     let params = Params::new(&[out.data], &[]);
     rig.launch(&kernel!("threads", "barriers"), Launch::new(1, 150, 4 * 97), params);
-    let expected: Vec<_> = (0..96).map(|thread| [95 - thread, 48, 48, 1150]).collect();
+    let expected: Vec<_> = (0..96).map(|thread| [95 - thread, 48, 150, 1]).collect();
     assert_same("threads", &out.read(), &expected);
 }
 

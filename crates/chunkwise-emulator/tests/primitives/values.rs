@@ -79,22 +79,17 @@ pub fn built_ins_treat_edge_values_as_cuda_does(rig: &Rig) {
         let larger = numbers().max_by(f32::total_cmp).unwrap().to_bits();
         let (joined, swapped) =
             (u64::from(a) << 32 | u64::from(b), u64::from(b) << 32 | u64::from(a));
-        let ([_, _, a2, a3], [_, _, b2, b3]) = (a.to_le_bytes(), b.to_le_bytes());
         [
             larger.into(),
             numbers().min_by(f32::total_cmp).unwrap().to_bits().into(),
             if numbers().count() == 2 { larger.into() } else { 0x7fff_ffff },
             if x.is_nan() { 1 << 63 } else { x as u64 },
-            (x.round_ties_even() as i32 as u32).into(),
             (joined as f32).to_bits().into(),
-            (u64::from(a) * u64::from(b)) >> 32,
             ((u128::from(joined) * u128::from(swapped)) >> 64) as u64,
-            u32::from_le_bytes([b2, a2, b3, a3]).into(),
             if a == 0 { 0 } else { u64::from(a.trailing_zeros()) + 1 },
-            a.leading_zeros().into(),
             a.count_ones().into(),
         ]
     };
-    let expected: Vec<[u64; 12]> = input.iter().map(expected).collect();
+    let expected: Vec<[u64; 8]> = input.iter().map(expected).collect();
     assert_same("built-ins", &map_rows(rig, "built_ins", &input, 0), &expected);
 }

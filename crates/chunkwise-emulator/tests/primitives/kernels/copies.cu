@@ -13,13 +13,12 @@ extern "C" __global__ void wide_stores(const __grid_constant__ Params params) {
 
 // Reverses the 16-byte pieces of buffer 0 into buffer 1.
 extern "C" __global__ void wide_loads(const __grid_constant__ Params params) {
-    using Piece = Vector<u32, 4>;
     params.buffer<Piece>(1)[threadIdx.x] = ptx::load_once(params.buffer<Piece>(0) + (blockDim.x - 1 - threadIdx.x));
 }
 
 // Thread t copies 32 bytes in two groups. Of the first 16 it reads t % 17.
 extern "C" __global__ void thread_copies(const __grid_constant__ Params params) {
-    uint4* shared = ptx::shared_memory<uint4[128]>();
+    Piece* shared = ptx::shared_memory<Piece[128]>();
     const u32 own = 2 * threadIdx.x, other = 126 - own;
     const u8* source = params.buffer<u8>(0) + 16 * own;
     u8* target = reinterpret_cast<u8*>(shared + own);
@@ -28,10 +27,10 @@ extern "C" __global__ void thread_copies(const __grid_constant__ Params params) 
     ptx::cp_async(target + 16, source + 16);
     ptx::cp_async_commit();
     ptx::cp_async_wait<1>();
-    params.buffer<uint4>(1)[own] = shared[own];
+    params.buffer<Piece>(1)[own] = shared[own];
     ptx::cp_async_wait<0>();
     __syncthreads();
-    params.buffer<uint4>(1)[other + 1] = shared[other + 1];
+    params.buffer<Piece>(1)[other + 1] = shared[other + 1];
 }
 
 // Both move a box of numbers[3] elements at numbers[0 to 2], and its image in shared memory is buffer 0.

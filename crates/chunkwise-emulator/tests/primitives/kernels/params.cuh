@@ -2,6 +2,8 @@
 #include "config.cuh"
 #include "ptx/tma.cuh"
 
+using Piece = Vector<u32, 4>;
+
 struct Params {
     void* data[3];
     int numbers[4];

@@ -6,7 +6,7 @@
 
 extern "C" __global__ void lanes(const __grid_constant__ Params params) {
     const u32 lane = threadIdx.x, x = params.buffer<u32>(0)[lane];
-    u32* out = params.buffer<u32>(1) + 14 * lane;
+    u32* out = params.buffer<u32>(1) + 12 * lane;
     out[0] = __shfl_sync(kFullWarp, x, 3 * lane + 1);
     out[1] = __shfl_sync(kFullWarp, x, 11, 8);
     out[2] = __shfl_xor_sync(kFullWarp, u64(x) << 32, 5) >> 32;
@@ -16,15 +16,13 @@ extern "C" __global__ void lanes(const __grid_constant__ Params params) {
     out[6] = __any_sync(kFullWarp, lane == 9) + 2 * __all_sync(kFullWarp, lane != 9);
     out[7] = __reduce_add_sync(kFullWarp, x);
     out[8] = __reduce_max_sync(kFullWarp, x);
-    out[9] = __reduce_min_sync(kFullWarp, int(x));
-    out[10] = __match_any_sync(kFullWarp, x % 3);
-    out[11] = __reduce_add_sync(lane < 16 ? 0xffffu : 0xffff0000u, x);
-    out[12] = __popc(__ballot_sync(kFullWarp, ptx::elect_one()));
+    out[9] = __reduce_add_sync(lane < 16 ? 0xffffu : 0xffff0000u, x);
+    out[10] = __popc(__ballot_sync(kFullWarp, ptx::elect_one()));
     if (lane >= 20) return;
-    out[13] = __ballot_sync(0xfffffu, true);
+    out[11] = __ballot_sync(0xfffffu, true);
 }
 
-// The last two warps leave at once. The others reverse their numbers, and count the odd ones twice.
+// The last two warps leave at once. The others reverse their numbers, and count the odd ones.
 extern "C" __global__ void barriers(const __grid_constant__ Params params) {
     u32* shared = ptx::shared_memory<u32[97]>();
     const u32 thread = threadIdx.x;
@@ -34,8 +32,8 @@ extern "C" __global__ void barriers(const __grid_constant__ Params params) {
     __syncthreads();
     const u32 other = shared[95 - thread];
     atomicAdd(&shared[96], other % 2);
-    const u32 odd = __syncthreads_count(other % 2);
-    params.buffer<uint4>(0)[thread] = {other, odd, shared[96], blockDim.x + 1000 * gridDim.x};
+    __syncthreads();
+    params.buffer<Piece>(0)[thread] = {{other, shared[96], blockDim.x, gridDim.x}};
 }
 
 // Warpgroup 0 loads rows of 128 values into a ring. Warpgroup 1 sums them, and passes each

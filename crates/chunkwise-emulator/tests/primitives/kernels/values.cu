@@ -23,23 +23,20 @@ extern "C" __global__ void fma_pairs(const __grid_constant__ Params params) {
 
 extern "C" __global__ void special(const __grid_constant__ Params params) {
     const float x = params.buffer<float>(0)[blockIdx.x];
-    params.buffer<float4>(1)[blockIdx.x] = {ptx::exp2(x), ptx::log2(x), ptx::reciprocal(x), ptx::reciprocal_sqrt(x)};
+    const Vector<float, 4> results = {{ptx::exp2(x), ptx::log2(x), ptx::reciprocal(x), ptx::reciprocal_sqrt(x)}};
+    params.buffer<Vector<float, 4>>(1)[blockIdx.x] = results;
 }
 
 extern "C" __global__ void built_ins(const __grid_constant__ Params params) {
-    const float2 in = __ldg(params.buffer<float2>(0) + blockIdx.x);
-    const u32 a = __float_as_uint(in.x), b = __float_as_uint(in.y);
-    u64* out = params.buffer<u64>(1) + 12 * blockIdx.x;
-    out[0] = __float_as_uint(fmaxf(in.x, in.y));
-    out[1] = __float_as_uint(fminf(in.x, in.y));
-    out[2] = __float_as_uint(ptx::max_or_nan(in.x, in.y));
-    out[3] = __float2ull_rz(in.x);
-    out[4] = u32(__float2int_rn(in.x));
-    out[5] = __float_as_uint(__ull2float_rn(u64(a) << 32 | b));
-    out[6] = __umulhi(a, b);
-    out[7] = __umul64hi(u64(a) << 32 | b, u64(b) << 32 | a);
-    out[8] = __byte_perm(a, b, 0x3726);
-    out[9] = __ffs(a);
-    out[10] = __clz(a);
-    out[11] = __popc(a);
+    const float x = params.buffer<float>(0)[2 * blockIdx.x], y = params.buffer<float>(0)[2 * blockIdx.x + 1];
+    const u32 a = __float_as_uint(x), b = __float_as_uint(y);
+    u64* out = params.buffer<u64>(1) + 8 * blockIdx.x;
+    out[0] = __float_as_uint(fmaxf(x, y));
+    out[1] = __float_as_uint(fminf(x, y));
+    out[2] = __float_as_uint(ptx::max_or_nan(x, y));
+    out[3] = __float2ull_rz(x);
+    out[4] = __float_as_uint(__ull2float_rn(u64(a) << 32 | b));
+    out[5] = __umul64hi(u64(a) << 32 | b, u64(b) << 32 | a);
+    out[6] = __ffs(a);
+    out[7] = __popc(a);
 }
