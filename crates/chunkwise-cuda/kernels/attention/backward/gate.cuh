@@ -2,6 +2,8 @@
 #pragma once
 #include "attention/levels.cuh"
 
+enum class GateKind { kNone, kSoftplus, kBounded };
+
 // The log-decay's derivatives by the raw value, which is also that by the bias, and by a_log.
 struct GateSlopes {
     float raw, a_log;
@@ -34,6 +36,33 @@ struct Gating {
         }
         return decay > kLeastLog2Decay ? slopes : GateSlopes{};
     }
+};
+
+// Turns values of `log_decay` into decays, for a block of one head's tokens and channels.
+template <GateKind kKind>
+class ChannelGate {
+public:
+    // Tokens from `tokens` on must have the value 0, and do not decay.
+    __device__ ChannelGate(const Gates& gates, float rate, int tokens) : rate_(rate) {
+        const float weight = kKind == GateKind::kBounded ? kLog2E * gates.lower_bound : -rate;
+#pragma unroll
+        for (int odd = 0; odd < 2; ++odd) weight_[odd] = token_at(row_in_block(2 * odd)) < tokens ? weight : 0.0f;
+    }
+
+    // The decay for value `i` of this lane's eight.
+    __device__ float operator()(int i, float raw, float bias) const {
+        if constexpr (kKind == GateKind::kNone) {
+            return ptx::exp2(kLog2E * raw);
+        } else if constexpr (kKind == GateKind::kBounded) {
+            return ptx::exp2(weight_[i / 2 % 2] * ptx::reciprocal(1.0f + ptx::exp2(-kLog2E * rate_ * (raw + bias))));
+        } else {
+            return ptx::exp2(weight_[i / 2 % 2] * softplus_base_2(kLog2E * (raw + bias)));
+        }
+    }
+
+private:
+    float rate_;
+    float weight_[2];
 };
 
 // Calls `use` with the `Gating` that applies, so that a loop branches only once.
