@@ -26,7 +26,10 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let mut table = String::from("&[\n");
     for file in files {
         let name = file.strip_prefix(&root)?.to_string_lossy().replace('\\', "/");
-        writeln!(table, "({name:?}, include_str!({file:?})),")?;
+        // No absolute path: where a target folder is shared, cargo may reuse this table for a copy
+        // of the crate elsewhere, after this one is gone.
+        let path = format!(r#"concat!(env!("CARGO_MANIFEST_DIR"), "/kernels/", {name:?})"#);
+        writeln!(table, "({name:?}, include_str!({path})),")?;
     }
     Ok(fs::write(Path::new(&env::var("OUT_DIR")?).join("sources.rs"), table + "]")?)
 }
