@@ -1,6 +1,8 @@
 //! The backward pass.
 
-use chunkwise_conformance::{Array, FLOATS, Form, Layout, Random, Target, assert_same_bits};
+use chunkwise_conformance::{
+    Array, FLOATS, Form, Layout, Random, Target, Tolerance, assert_close, assert_same_bits, rounded,
+};
 use chunkwise_core::DType::{BF16, F16, F32, I64};
 
 use crate::gradients::{Backward, GRADIENTS};
@@ -20,6 +22,7 @@ chunkwise_conformance::on_every_target!(
     heads_that_take_turns_at_the_scratch_memory,
     empty_calls,
     the_decay_gradient_survives_strong_decay,
+    a_fixed_decay_s_gradient_sees_unrounded_states,
     decays_per_channel_at_the_edge_of_mild,
     absent_states_and_upstream_of_stride_zero,
     drawn_mixtures_of_options,
@@ -77,7 +80,7 @@ fn enough_sequences_to_fill_a_gpu(target: &Target) {
     for (recipe, most_beta) in [
         (model.clone(), 2.0),
         (Recipe { heads: [2, 2], dims: [72, 100], ..model.clone() }, 1.0),
-        (Recipe { heads: [1, 3], fused: false, decay: Decay::Fixed, ..model.clone() }, 1.0),
+        (Recipe { heads: [1, 3], fused: false, decay: Decay::None, ..model.clone() }, 1.0),
         (Recipe { heads: [2, 4], delta: false, ..model }, 1.0),
     ] {
         let mut lengths = vec![200, 0, 64];
@@ -158,6 +161,22 @@ fn the_decay_gradient_survives_strong_decay(target: &Target) {
                 Backward::of(case.clone()).check(target);
             }
         }
+    }
+}
+
+/// Where nothing is written or read, the states' product is all of that gradient.
+fn a_fixed_decay_s_gradient_sees_unrounded_states(target: &Target) {
+    for dims in [[60, 17], [136, 130]] {
+        let recipe = Recipe { decay: Decay::Fixed, delta: false, dims, ..Recipe::default() };
+        let mut case = recipe.packed(&[70, 0, 64], 0).draw();
+        case.call.v = case.call.v.map(|_| 0.0);
+        let mut backward = Backward::of(case);
+        backward.d_out = backward.d_out.map(|_| 0.0);
+        let d_final_state = rounded(&backward.d_final_state, F32);
+        let expected = backward.case.reference().backward(&backward.d_out, Some(&d_final_state));
+        let [_, _, _, actual, ..] = backward.run(target, [true; 8]).0;
+        let tolerance = Tolerance::attention_gradient(Tolerance::attention(F32), true);
+        assert_close("d_log_decay", &actual.unwrap(), &expected.log_decay.unwrap(), tolerance);
     }
 }
 

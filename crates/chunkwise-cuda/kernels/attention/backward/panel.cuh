@@ -140,10 +140,15 @@ __device__ inline KeptPanel* decayed_panels(const Params& params, u32 place, Dec
     return params.decayed + (place * kDecayedKinds + kind) * panels_of(params.problem.key_dim);
 }
 
+enum Part { kHigh, kLow };
+
 // The panels along the keys of one panel of a state's value columns.
-__device__ inline KeptPanel* state_panels(const Params& params, Direction direction, u32 place, int value_panel) {
+__device__ inline KeptPanel* state_panels(const Params& params, Direction direction, u32 place, int value_panel,
+                                          Part part = kHigh) {
+    const Scan& scan = params.scans[direction];
     const u32 before = place * panels_of(params.problem.value_dim) + value_panel;
-    return static_cast<KeptPanel*>(params.scans[direction].states) + before * panels_of(params.problem.key_dim);
+    return static_cast<KeptPanel*>(part == kHigh ? scan.states : scan.low_parts) +
+           before * panels_of(params.problem.key_dim);
 }
 
 // Copies of a `Triangle` never write what lies above its diagonal.

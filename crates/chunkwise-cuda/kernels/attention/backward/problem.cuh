@@ -44,6 +44,7 @@ struct Scan {
     Tensor<4> first_state, last_state;  // either may be absent
     Tensor<4> values, results;          // v and W, or do and dv; W is v itself without the delta rule
     void* states;                       // transposed, for each slot and head: as the scan entered that chunk
+    void* low_parts;                    // what rounding took from those, where `refine.cu` runs
 };
 
 struct Chunk {

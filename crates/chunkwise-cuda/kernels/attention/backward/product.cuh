@@ -79,6 +79,12 @@ struct PanelSums {
         return PanelOperand::of([&](int block, int i) { return values[8 * block + i]; });
     }
 
+    // What `rounded` loses.
+    __device__ PanelOperand low_part() const {
+        const PanelOperand high = rounded();
+        return PanelOperand::of([&](int block, int i) { return values[8 * block + i] - high.blocks[block].at(i); });
+    }
+
     // Calls `use(value, block, i)` for each value.
     template <class Use>
     __device__ void for_each(Use use) {

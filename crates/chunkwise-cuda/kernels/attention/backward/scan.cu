@@ -3,7 +3,7 @@
 // Grid: one block per (direction, sequence, value head, run of value panels); before `sweep.cu`, only the reverse ones.
 // Each warpgroup has one panel of value columns. With two stages, a chunk loads while another is used.
 //
-// Options: kPerChannel, kKeyPanels (to which K is padded with zeros), kStages, kWgmma.
+// Options: kPerChannel, kKeyPanels (to which K is padded with zeros), kStages, kWgmma, kKeepsLowParts.
 #include "attention/backward/batch.cuh"
 #include "attention/backward/state.cuh"
 
@@ -144,9 +144,9 @@ private:
 
     // Stores panels of the state from `first` on, for the kernel that finds the gradients.
     template <bool kInBulk>
-    __device__ void keep(Outbox<kInBulk>& outbox, const PanelOperand* rounded, int first, int step) const {
+    __device__ void keep(Outbox<kInBulk>& outbox, const PanelOperand* rounded, int first, int step, Part part) const {
         if (task_.own_panel() >= panels_of(params_.problem.value_dim)) return;
-        KeptPanel* kept = state_panels(params_, kDirection, place_at(step), task_.own_panel()) + first;
+        KeptPanel* kept = state_panels(params_, kDirection, place_at(step), task_.own_panel(), part) + first;
         const auto for_each_panel = [&](auto use) {
 #pragma unroll
             for (int i = 0; i < kPanelsAtOnce; ++i) {
@@ -175,13 +175,18 @@ private:
 #pragma unroll
         for (int first = 0; first < kKeyPanels; first += kPanelsAtOnce) {
             PanelOperand rounded[kPanelsAtOnce];
+            if constexpr (kKeepsLowParts) {
+#pragma unroll
+                for (int i = 0; i < kPanelsAtOnce; ++i) rounded[i] = state.panels[first + i].low_part();
+                keep<kWgmma>(shared, rounded, first, step, kLow);
+            }
 #pragma unroll
             for (int i = 0; i < kPanelsAtOnce; ++i) rounded[i] = state.panels[first + i].rounded();
             begin_products(sums);
 #pragma unroll
             for (int i = 0; i < kPanelsAtOnce; ++i) sums.add<Major::kInner>(rounded[i], keys[first + i], first + i > 0);
             commit_products();
-            keep<kWgmma>(shared, rounded, first, step);
+            keep<kWgmma>(shared, rounded, first, step, kHigh);
             if (first == 0) errands();
             finish_products(sums);
         }

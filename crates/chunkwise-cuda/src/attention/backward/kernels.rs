@@ -147,10 +147,11 @@ impl Tuned {
         slots * inputs.key_heads * group.div_ceil(self.prepared_heads())
     }
 
-    pub fn scan(&self) -> Step {
+    pub fn scan(&self, keeps_low_parts: bool) -> Step {
         let kernel = Kernel::new::<Params>("attention_backward_scan", "attention/backward/scan.cu")
             .int("kKeyPanels", self.key_panels)
-            .int("kStages", self.scan.stages);
+            .int("kStages", self.scan.stages)
+            .flag("kKeepsLowParts", keeps_low_parts);
         let shared_bytes = self.scan.shared_bytes(self.per_channel, self.key_panels, self.wgmma);
         self.step(kernel, self.scan.warpgroups, shared_bytes)
     }
@@ -170,6 +171,11 @@ impl Tuned {
         let kernel = Kernel::new::<Params>(TUNED_NAME, "attention/backward/gradients.cu")
             .int("kStages", stages);
         self.step(kernel, 2, shared_bytes)
+    }
+
+    pub fn refine(&self) -> Step {
+        let name = "attention_backward_refine";
+        self.step(Kernel::new::<Params>(name, "attention/backward/refine.cu"), 1, 16)
     }
 
     pub fn uses_tma(&self) -> bool {
@@ -207,9 +213,12 @@ pub(crate) fn catalogue(arch: Arch) -> impl Iterator<Item = Kernel> {
         steps.extend(narrow.iter().flat_map(|tuned| [tuned.prepare(), tuned.gradients()]));
         if let Some(tuned) = narrow.filter(|_| wgmma && !per_channel) {
             steps.extend((1..=SWEEP_HEADS).map(|heads| tuned.sweep(heads)));
-            steps.push(tuned.with_narrow_scans().scan());
+            steps.push(tuned.with_narrow_scans().scan(false));
         }
-        steps.extend(narrow.iter().chain(&wide).map(Tuned::scan));
+        steps.extend(narrow.iter().chain(&wide).map(|tuned| tuned.scan(false)));
+        if let Some(tuned) = narrow.filter(|_| !per_channel) {
+            steps.extend([tuned.scan(true), tuned.refine()]);
+        }
     }
     steps.into_iter().map(|step| step.kernel)
 }

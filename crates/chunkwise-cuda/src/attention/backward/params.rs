@@ -19,6 +19,7 @@ pub(super) struct ScanParam {
     pub values: TensorParam<4>,
     pub results: TensorParam<4>,
     pub states: *mut u8,
+    pub low_parts: *mut u8,
 }
 
 #[repr(C)]

@@ -34,6 +34,7 @@ fn is_writable(tensor: &Strided, dtype: DType) -> bool {
 /// Offsets of the arrays that have an entry for each slot and head.
 struct Arrays {
     states: [usize; 2],
+    low_parts: [usize; 2],
     records: usize,
     decayed: usize,
     shares: usize,
@@ -44,6 +45,8 @@ pub(super) struct Pass {
     tuned: Option<Tuned>,
     /// Whether `sweep.cu` stands in for the forward scan and `gradients.cu`.
     sweeps: bool,
+    /// Whether `refine.cu` runs, for the gradient of a fixed decay.
+    refines: bool,
     multiprocessors: usize,
     per_channel: bool,
     /// The places for chunks, of which packed sequences may leave some empty.
@@ -115,7 +118,9 @@ impl Pass {
             && !unfit(gradients.q, kept_type)
             && !unfit(gradients.k, kept_type);
         let d_keys = (!finishes_keys).then(|| [(); 2].map(|()| rows(key_dim, kept_type)));
-        let sweeps = finishes_keys && tuned.is_some_and(|x| x.prefers_sweep(inputs, facts));
+        let refines = is_tuned && gradients.log_decay.is_some_and(|x| x.shape().len() == 1);
+        let sweeps =
+            finishes_keys && !refines && tuned.is_some_and(|x| x.prefers_sweep(inputs, facts));
         let written = inputs.beta.filter(|_| !sweeps).map(|_| rows(value_dim, kept_type));
 
         let [key_panels, value_panels] = [key_dim, value_dim].map(|x| x.div_ceil(PANEL_COLUMNS));
@@ -128,6 +133,7 @@ impl Pass {
         let mut array = |bytes: usize| scratch.reserve(slots * inputs.value_heads * bytes);
         let arrays = Arrays {
             states: [array(if sweeps { 0 } else { state_bytes }), array(state_bytes)],
+            low_parts: [(); 2].map(|()| array(if refines { state_bytes } else { 0 })),
             records: array(if is_tuned { RECORD_BYTES } else { 0 }),
             decayed: array(if is_tuned && per_channel { 3 * key_panels * PANEL_BYTES } else { 0 }),
             shares: array(shares_per_head * SHARE_BYTES),
@@ -136,6 +142,7 @@ impl Pass {
             problem,
             tuned,
             sweeps,
+            refines,
             multiprocessors: facts.multiprocessors as usize,
             per_channel,
             slots,
@@ -228,6 +235,7 @@ impl Pass {
             values: TensorParam::new(&forward.v),
             results: TensorParam::new(&written),
             states: scratch.wrapping_add(self.arrays.states[0]),
+            low_parts: scratch.wrapping_add(self.arrays.low_parts[0]),
         };
         let reverse_scan = ScanParam {
             first_state: TensorParam::new(&inputs.d_final_state),
@@ -235,6 +243,7 @@ impl Pass {
             values: TensorParam::new(&inputs.d_out),
             results: TensorParam::new(&d_v),
             states: scratch.wrapping_add(self.arrays.states[1]),
+            low_parts: scratch.wrapping_add(self.arrays.low_parts[1]),
         };
         let d_channels = gradients.log_decay.filter(|_| self.per_channel);
         Ok(Params {
@@ -271,7 +280,7 @@ impl Pass {
             queue(&scan, scan.on_warps(self.scan_tasks(PLAIN_COLUMNS)))?;
             return queue(&gradients, gradients.on_warps(chunks * self.shares_per_head));
         };
-        let (prepare, scan) = (tuned.prepare(), tuned.scan());
+        let (prepare, scan) = (tuned.prepare(), tuned.scan(self.refines));
         queue(&prepare, prepare.on_blocks(tuned.prepare_blocks(inputs, self.slots)))?;
         queue(&scan, scan.on_blocks(self.scan_blocks()))?;
         if self.sweeps {
@@ -282,7 +291,12 @@ impl Pass {
         }
         let gradients = tuned.gradients();
         let tasks = chunks / self.heads_per_task() * inputs.key_dim.div_ceil(SLICE_CHANNELS);
-        queue(&gradients, gradients.on_blocks(tasks.min(self.multiprocessors)))
+        queue(&gradients, gradients.on_blocks(tasks.min(self.multiprocessors)))?;
+        if self.refines {
+            let refine = tuned.refine();
+            queue(&refine, refine.on_blocks(chunks))?;
+        }
+        Ok(())
     }
 
     /// Queues the pass.
