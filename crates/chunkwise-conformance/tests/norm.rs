@@ -98,9 +98,13 @@ impl Case {
 }
 
 fn widths_of_whole_pieces_are_tuned(target: &Target) {
-    for (shape, dtype) in
-        [([3, 45, 128], BF16), ([2, 11, 192], F32), ([1, 300, 8], F16), ([1, 3, 4104], F16)]
-    {
+    for (shape, dtype) in [
+        ([3, 45, 128], BF16),
+        ([2, 11, 192], F32),
+        ([1, 300, 8], F16),
+        ([1, 3, 4104], F16),
+        ([1, 3, 6152], BF16),
+    ] {
         let case = Case::new(&shape, dtype).with(|case| case.norm.silu = dtype != F32);
         assert_eq!(case.check(target), !target.is_cpu());
     }

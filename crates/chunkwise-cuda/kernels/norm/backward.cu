@@ -13,7 +13,10 @@ static_assert(sizeof(Shared) <= kSharedBytes);
 
 using Columns = float[kPieces][kRun];
 
-__device__ inline void run_rows(const Params<5>& params, u64 task, const Columns& weight, Columns& d_weight) {
+// The widest rows leave no registers to keep it in, so they read it from the cache at each use.
+constexpr bool kKeepsWeight = kPieces * kRun < 32;
+
+__device__ inline void run_rows(const Params<5>& params, u64 task, Columns& weight, Columns& d_weight) {
     Piece x[kRows][kPieces], gate[kRows][kPieces], d_out[kRows][kPieces];
     i64 offsets[kRows][5];
     int widths[kRows];
@@ -31,6 +34,7 @@ __device__ inline void run_rows(const Params<5>& params, u64 task, const Columns
 #pragma unroll
         for (int column = 0; column < kPieces * kRun; ++column) {
             const int p = column / kRun, i = column % kRun;
+            if (!kKeepsWeight && i == 0) load_weight(weight[p], params, p);
             sums[2 * r] += x[r][p][i] * x[r][p][i];
             sums[2 * r + 1] += d_out[r][p][i] * Activation(gate[r][p][i]).value * weight[p][i] * x[r][p][i];
         }
@@ -42,6 +46,7 @@ __device__ inline void run_rows(const Params<5>& params, u64 task, const Columns
 #pragma unroll
         for (int p = 0; p < kPieces; ++p) {
             if (column_of(p) >= widths[r]) continue;
+            if constexpr (!kKeepsWeight) load_weight(weight[p], params, p);
             float d_x[kRun], d_gate[kRun];
 #pragma unroll
             for (int i = 0; i < kRun; ++i) {
@@ -65,7 +70,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     norm_backward(const __grid_constant__ Params<5> params) {
     Columns weight, d_weight = {};
 #pragma unroll
-    for (int p = 0; p < kPieces; ++p) load_weight(weight[p], params, p);
+    for (int p = 0; kKeepsWeight && p < kPieces; ++p) load_weight(weight[p], params, p);
     for (u64 task = blockIdx.x; task * kRows * kTeams < u64(params.rows); task += gridDim.x) {
         run_rows(params, task, weight, d_weight);
     }
