@@ -43,8 +43,6 @@ pub(super) struct Pass {
     /// Whether the output has the inputs' type, and is made of whole pieces of 16 bytes that
     /// [`ChunkKernel::addresses`].
     pub out_in_pieces: bool,
-    /// Whether the kernel before it is one of a [`Split`]'s, which let the next one start early.
-    pub follows_split: bool,
 }
 
 /// A persistent kernel that follows `kernels/attention/schedule.cuh`.
@@ -139,15 +137,8 @@ impl<K: ChunkKernel> Plan for Chunked<'_, K> {
             };
             let work = work(inputs, slices, self.split.is_some());
             let (division, blocks) = Division::new(work, multiprocessors);
-            let pass = Pass {
-                purpose,
-                problem: param,
-                division,
-                hand_overs,
-                blocks,
-                out_in_pieces,
-                follows_split: self.split.is_some(),
-            };
+            let pass =
+                Pass { purpose, problem: param, division, hand_overs, blocks, out_in_pieces };
             // SAFETY: the caller's contract, and `new` reserved a hand-over for each block that may
             // need one, and had copied what the kernel cannot address.
             unsafe { self.kernel.launch(&self.cuda, &problem, pass) }

@@ -86,7 +86,6 @@ impl ChunkKernel for Hopper {
         };
         let kernel = kernel(inputs.v.dtype(), inputs.beta.is_some(), pass.purpose);
         let launch = Launch::new(pass.blocks, threads(pass.purpose) as u32, SHARED_BYTES as u32);
-        let launch = Launch { programmatic: pass.follows_split, ..launch };
         // SAFETY: the caller's contract, and the kernel bounds the offsets and slots.
         unsafe { cuda.launch(&kernel, &launch, &params) }
     }

@@ -18,7 +18,6 @@
 // Options: Input (bf16 or f16), kDeltaRule, kOutputs (off for the summaries of a split call, which need no q).
 #include "attention/hopper/chain.cuh"
 #include "attention/hopper/helper.cuh"
-#include "ptx/dependent.cuh"
 #include "ptx/warp.cuh"
 
 constexpr int kStateRegisters = kOutputs ? 192 : 144;
@@ -36,7 +35,6 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) attention_hopper(const
         ptx::mbarrier_init_fence();
     }
     __syncthreads();
-    ptx::wait_for_earlier_kernels();
     if (warp_index() < kStateWarps) {
         ptx::grow_registers<kStateRegisters>();
         Chain{params, warp_index(), {}}.run(shared);

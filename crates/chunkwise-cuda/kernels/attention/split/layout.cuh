@@ -11,7 +11,7 @@
 //   4. The chunked kernel runs all segments from those starts.
 //
 // The first launch also leaves out the sequences that the decoding kernel takes. A call that needs only that has no
-// second or third. The first and third let the Hopper kernel start early, which waits for them before it reads.
+// second or third.
 #pragma once
 #include "attention/problem.cuh"
 #include "config.cuh"

@@ -7,7 +7,6 @@
 #include "attention/inverse.cuh"
 #include "attention/split/layout.cuh"
 #include "ptx/cp_async.cuh"
-#include "ptx/dependent.cuh"
 #include "ptx/global.cuh"
 
 constexpr int kKeyBlocks = kKeyDim / kBlock;
@@ -59,7 +58,6 @@ static_assert(sizeof(Shared) == kSharedBytes);
 __device__ inline int key_in_block(int i) { return lane_index() % 4 * 4 + i % 2 * 2 + i / 4; }
 
 extern "C" __global__ void __launch_bounds__(kThreads) attention_split_link(const __grid_constant__ Params params) {
-    if constexpr (kArch >= 90) ptx::allow_next_kernel();
     Shared& shared = ptx::shared_memory<Shared>();
     const Problem& problem = params.problem;
     const int key_dim = problem.key_dim, value_dim = problem.value_dim, warp = threadIdx.x / kWarpSize;

@@ -4,7 +4,6 @@
 // and the blocks take turns at writing a sequence's segments. All threads write the state that summaries start
 // from, and clear the flags of the hand-overs. Lengths here count steps of kStep tokens.
 #include "attention/split/layout.cuh"
-#include "ptx/dependent.cuh"
 
 // The sum of `own` over the lanes before this one.
 __device__ inline i64 sum_before(i64 own) {
@@ -87,7 +86,6 @@ __device__ inline void make_lists(const Params& params) {
 }
 
 extern "C" __global__ void attention_split_plan(const __grid_constant__ Params params) {
-    if constexpr (kArch >= 90) ptx::allow_next_kernel();
     const int key_dim = params.problem.key_dim, value_dim = params.problem.value_dim;
     const int first = blockIdx.x * blockDim.x + threadIdx.x, threads = gridDim.x * blockDim.x;
     if (threadIdx.x < kWarpSize) make_lists(params);
