@@ -1,5 +1,6 @@
 """Threads, processes, streams and graphs."""
 
+import ctypes
 import os
 import subprocess
 import sys
@@ -64,6 +65,24 @@ def test_fresh_threads_may_call_at_once(device):
     with ThreadPoolExecutor(4) as threads:
         results = list(threads.map(lambda arguments: layer(*arguments), inputs))
     assert all(torch.equal(got, layer(*x)) for got, x in zip(results, inputs, strict=True))
+
+
+def test_a_thread_without_a_context_keeps_the_first_gpus(gpu):
+    driver, (x, taps) = ctypes.CDLL("libcuda.so.1"), layer_inputs()
+    out = torch.empty_like(x)
+
+    def current_context():
+        context = ctypes.c_void_p()
+        assert driver.cuCtxGetCurrent(ctypes.byref(context)) == 0
+        return context.value
+
+    def call():
+        before = current_context()
+        chunkwise.causal_conv(x, taps, out=out)
+        return before, current_context()
+
+    with ThreadPoolExecutor(1) as thread:
+        assert thread.submit(call).result() == (None, current_context())
 
 
 def test_other_threads_run_during_a_call():

@@ -26,6 +26,7 @@ pub struct Description {
 /// A GPU that kernels can run on. Each is opened once, and stays open.
 pub struct DeviceHandle {
     facts: Facts,
+    ordinal: usize,
     context: sys::CUcontext,
     functions: RwLock<HashMap<Kernel, sys::CUfunction>>,
 }
@@ -123,7 +124,7 @@ impl DeviceHandle {
         let (device, mut context) = (find(ordinal)?, null_mut());
         // SAFETY: `find` gave the device.
         unsafe { call!(cuDevicePrimaryCtxRetain(&mut context, device))? };
-        Ok(Self { facts, context, functions: RwLock::default() })
+        Ok(Self { facts, ordinal, context, functions: RwLock::default() })
     }
 
     pub(super) fn enter(&self) -> Result<Entered> {
@@ -131,6 +132,12 @@ impl DeviceHandle {
         // SAFETY: the context was retained and is never released.
         unsafe {
             call!(cuCtxGetCurrent(&mut current))?;
+            // Borrowing a context for each launch is slow on a thread that has none, such as torch's
+            // for backward passes. The CUDA runtime would leave the first GPU's there too.
+            if current.is_null() && self.ordinal == 0 {
+                call!(cuCtxSetCurrent(self.context))?;
+                current = self.context;
+            }
             if current != self.context {
                 call!(cuCtxPushCurrent_v2(self.context))?;
             }
