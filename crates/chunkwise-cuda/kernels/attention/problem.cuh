@@ -46,6 +46,8 @@ struct Gates {
 
 // As the slot of a segment's start or end: the state that the caller has for the sequence.
 constexpr int kCallersState = -2;
+// As the slot of a start: V columns of zeros, and then the identity.
+constexpr int kIdentity = -3;
 
 // A stretch of a sequence, and the slots of the states at its ends. `split/layout.cuh` explains them.
 struct Segment {
@@ -58,7 +60,7 @@ struct Segment {
 struct Segments {
     const Segment* list;  // null where each sequence is one segment
     const i64* count;
-    Tensor<4> starts, ends;
+    Tensor<4> states;
 };
 
 struct Problem {

@@ -29,10 +29,11 @@ struct StatePart {
 #pragma unroll
             for (float& value : values) value = 0.0f;
             const Segment segment = problem.segment(chunk.segment);
+            if (segment.start_slot == kIdentity) set_identity(chunk.column + kBlock * part - problem.value_dim);
             const Place place =
                 segment.start_slot == kCallersState
                     ? Place{problem.states.source, problem.states.start_slot(segment.sequence), problem.value_dim}
-                    : Place{problem.segments.starts, segment.start_slot, problem.state_columns};
+                    : Place{problem.segments.states, segment.start_slot, problem.state_columns};
             move<Way::kIn>(problem, place, chunk, part);
         }
         if (from & Link::kAside) store(hand_overs.kept, index_of(blockIdx.x, part));
@@ -50,7 +51,7 @@ struct StatePart {
                 if (states.store_after(segment.sequence, store, segment.span.len) != chunk.next_store) continue;
                 const Place place =
                     is_callers ? Place{states.target, states.store_slot(segment.sequence, store), problem.value_dim}
-                               : Place{problem.segments.ends, segment.end_slot, problem.state_columns};
+                               : Place{problem.segments.states, segment.end_slot, problem.state_columns};
                 move<Way::kOut>(problem, place, chunk, part);
             }
         }
@@ -75,6 +76,15 @@ private:
 
     __device__ static u32 index_of(u32 block, int part) { return block * (kSliceColumns / kBlock) + part; }
 
+    // `first` is the column of the identity at which this part starts.
+    __device__ void set_identity(int first) {
+        const int lead = first + row_in_block(0) - column_in_block(0);
+#pragma unroll
+        for (int i = 0; i < 8 * kKeyBlocks; ++i) {
+            values[i] = lead == kBlock * (i / 8) + i / 4 % 2 * 8 + i % 2 - i / 2 % 2 * 8 ? 1.0f : 0.0f;
+        }
+    }
+
     __device__ void load(const Vector<float, 4>* scratch, u32 index) {
         const Vector<float, 4>* quads = scratch + (index * kQuads * kWarpSize + lane_index());
 #pragma unroll
@@ -97,7 +107,7 @@ private:
     // Moves each value that the place has into or out of the registers.
     template <Way kWay>
     __device__ void move(const Problem& problem, const Place& place, const Chunk& chunk, int part) {
-        if (place.slot == kNoSlot) return;
+        if (place.slot < 0) return;
         const auto use = [](float& value, auto* element) {
             if constexpr (kWay == Way::kIn)
                 value = ptx::to_float(*element);

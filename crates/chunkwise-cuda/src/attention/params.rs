@@ -26,18 +26,16 @@ struct GatesParam {
 pub(super) struct SegmentsParam {
     list: *const u8,
     count: *const u8,
-    starts: TensorParam<4>,
-    ends: TensorParam<4>,
+    states: TensorParam<4>,
 }
 
 impl SegmentsParam {
-    pub fn new(list: *const u8, count: *const u8, starts: &Strided, ends: &Strided) -> Self {
-        Self { list, count, starts: TensorParam::new(starts), ends: TensorParam::new(ends) }
+    pub fn new(list: *const u8, count: *const u8, states: &Strided) -> Self {
+        Self { list, count, states: TensorParam::new(states) }
     }
 
     fn whole_sequences() -> Self {
-        let (null, absent) = (std::ptr::null(), TensorParam::new(None));
-        Self { list: null, count: null, starts: absent, ends: absent }
+        Self { list: std::ptr::null(), count: std::ptr::null(), states: TensorParam::new(None) }
     }
 }
 

@@ -18,7 +18,7 @@ const SHORTEST: usize = 8;
 const OVERHEAD: usize = 14;
 /// The share of a sequence that is summarised: the last segment is not, and the first has no M.
 const SUMMARISED_SHARE: f32 = 0.75;
-const PLAN_THREADS: usize = 1024;
+const PLAN_BLOCKS: usize = 32;
 const LINK_COLUMNS: usize = 16;
 /// The sizes of `Counts`, `Segment` and `SplitSequence`.
 const RECORD_BYTES: [usize; 3] = [24, 48, 16];
@@ -27,7 +27,7 @@ const RECORD_BYTES: [usize; 3] = [24, 48, 16];
 struct Params {
     problem: ProblemParam,
     /// In the order of [`Split::offsets`].
-    scratch: [*mut u8; 6],
+    scratch: [*mut u8; 5],
     flags: Flags,
     streams: i64,
     multiprocessors: i64,
@@ -101,9 +101,8 @@ pub(super) struct Split {
     load: Load,
     slots: usize,
     slice_columns: usize,
-    /// Of the counts, the summarised segments, all segments, the split sequences, the state that
-    /// summaries start from, and the summaries.
-    offsets: [usize; 6],
+    /// Of the counts, the summarised segments, all segments, the split sequences, and the summaries.
+    offsets: [usize; 5],
 }
 
 impl Split {
@@ -137,7 +136,6 @@ impl Split {
             slots * summary_columns(inputs).div_ceil(columns) * segment,
             slots.saturating_add(inputs.sequences.count).saturating_mul(segment),
             slots * split_sequence,
-            state,
             slots * inputs.value_heads * state,
         ];
         Some(Self {
@@ -172,32 +170,28 @@ impl Split {
             cost: if self.slots > 0 { self.load.cost } else { f32::INFINITY },
             slice_columns: self.slice_columns as i32,
         };
-        let [counts, summarised, all, _, start, summaries] = params.scratch;
+        let [counts, summarised, all, _, summaries] = params.scratch;
         let (heads, key_dim, columns) =
             (inputs.value_heads, inputs.key_dim, summary_columns(inputs));
         let padded = padded_key_dim(inputs);
-        let states = |data, per_head: usize, per_column| {
-            let shape = [self.slots, heads, key_dim, columns];
-            let strides = [heads * per_head, per_head, 1, per_column];
-            Strided::new(data, DType::F32, inputs.v.device(), &shape, &strides)
-        };
-        let start = states(start, 0, key_dim)?;
-        let summaries = states(summaries, columns * padded, padded)?;
-        let plan = Launch::new((columns * key_dim).div_ceil(PLAN_THREADS), PLAN_THREADS as u32, 0);
+        let shape = [self.slots, heads, key_dim, columns];
+        let strides = [heads * columns * padded, columns * padded, 1, padded];
+        let summaries = Strided::new(summaries, DType::F32, inputs.v.device(), &shape, &strides)?;
+        let plan = Launch::new(PLAN_BLOCKS, 32, 0);
         let sequences = inputs.sequences.count.min(self.slots / 2);
         let blocks = sequences * heads * inputs.value_dim.div_ceil(LINK_COLUMNS);
         let link = Launch::new(blocks, 2 * padded as u32, link_shared_bytes(padded) as u32);
 
         // SAFETY: the caller's contract, and the kernel lists no more than `Load::slots` allows for.
         unsafe { cuda.launch(&plan_kernel(), &plan, &params)? };
-        let segments = SegmentsParam::new(summarised, counts, &start, &summaries);
+        let segments = SegmentsParam::new(summarised, counts, &summaries);
         if self.slots > 0 {
             run(problem.summarising(segments), Purpose::Summaries)?;
         }
         // SAFETY: as above, and it reads only summaries that were just written.
         unsafe { cuda.launch(&link_kernel(padded), &link, &params)? };
         let count = counts.wrapping_add(size_of::<i64>());
-        run(problem.over(SegmentsParam::new(all, count, &summaries, &summaries)), Purpose::Outputs)
+        run(problem.over(SegmentsParam::new(all, count, &summaries)), Purpose::Outputs)
     }
 }
 

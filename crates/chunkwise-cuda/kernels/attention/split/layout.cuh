@@ -34,9 +34,8 @@ struct Params {
     Segment* summarised;
     Segment* all;
     SplitSequence* split_sequences;
-    float* zeros_and_identity;  // [V + K, K]
-    float* summaries;           // [slots, HV, V + K, padded K]
-    u32* flags;                 // `HandOvers::ready`
+    float* summaries;  // [slots, HV, V + K, padded K]
+    u32* flags;        // `HandOvers::ready`
     i64 flag_count;
     i64 streams;  // per sequence
     i64 multiprocessors;

@@ -1,13 +1,14 @@
 // Lists the segments of a call. `layout.cuh` explains them.
 //
-// Grid: any. The first warp of every block works out the lists, each lane for an equal share of the sequences,
-// and the blocks take turns at writing a sequence's segments. All threads write the state that summaries start
-// from, and clear the flags of the hand-overs. Lengths here count steps of kStep tokens.
+// Grid: any number of blocks of one warp. Each works out the lists, a lane for an equal share of the sequences,
+// and they take turns at writing a sequence's segments. They also clear the flags of the hand-overs. Lengths here
+// count steps of kStep tokens. Fetching instructions takes most of the time, so loops stay rolled.
 #include "attention/split/layout.cuh"
 
 // The sum of `own` over the lanes before this one.
 __device__ inline i64 sum_before(i64 own) {
     i64 through = own;
+#pragma unroll 1
     for (int step = 1; step < kWarpSize; step *= 2) {
         const i64 earlier = __shfl_up_sync(kFullWarp, through, step);
         if (int(threadIdx.x) >= step) through += earlier;
@@ -19,40 +20,48 @@ __device__ inline void make_lists(const Params& params) {
     const Problem& problem = params.problem;
     const i64 per_lane = ceil_div<i64>(problem.sequences.count, kWarpSize);
     const i64 first = threadIdx.x * per_lane, end = smaller(first + per_lane, problem.sequences.count);
-    const auto is_taken = [&](i64 n) { return problem.sequences.span(n).len >= problem.fewest_tokens; };
-    const auto steps_of = [&](i64 n) { return is_taken(n) ? ceil_div<i64>(problem.sequences.span(n).len, kStep) : 0; };
+    const auto is_taken = [&](const Span& span) { return span.len >= problem.fewest_tokens; };
+    const auto steps_of = [&](const Span& span) { return is_taken(span) ? ceil_div<u32>(u32(span.len), kStep) : 0; };
 
-    i64 total = 0, longest = 0, own_taken = 0;
+    i64 total = 0, own_taken = 0;
+    u32 longest = 0;
+#pragma unroll 1
     for (i64 n = first; n < end; ++n) {
-        own_taken += is_taken(n);
-        total += steps_of(n);
-        longest = larger(longest, steps_of(n));
+        const Span span = problem.sequences.span(n);
+        own_taken += is_taken(span);
+        total += steps_of(span);
+        longest = larger(longest, steps_of(span));
     }
+#pragma unroll 1
     for (int step = 1; step < kWarpSize; step *= 2) {
         total += __shfl_xor_sync(kFullWarp, total, step);
         longest = larger(longest, __shfl_xor_sync(kFullWarp, longest, step));
     }
     // The host sizes the summaries by this same rule.
-    const i64 ideal = larger<i64>(ceil_div(total * params.streams, params.multiprocessors), kShortest);
+    const i64 ideal = larger<i64>(ceil_div<u64>(total * params.streams, params.multiprocessors), kShortest);
     const bool pays = longest > params.cost * ideal + kOverhead;
-    const auto segments_of = [&](i64 n) {
-        return pays && !problem.states.is_padding(n) ? int(larger<i64>((steps_of(n) + ideal / 2) / ideal, 1)) : 1;
+    const auto segments_of = [&](i64 n, u32 steps) {
+        return pays && !problem.states.is_padding(n) ? int(larger((steps + u32(ideal) / 2) / u32(ideal), 1u)) : 1;
     };
 
     // A summary is listed once for each of its slices.
-    const int first_slices = ceil_div(problem.value_dim, params.slice_columns);
-    const int later_slices = ceil_div(problem.value_dim + problem.key_dim, params.slice_columns);
+    const int first_slices = ceil_div<u32>(problem.value_dim, params.slice_columns);
+    const int later_slices = ceil_div<u32>(problem.value_dim + problem.key_dim, params.slice_columns);
     i64 own_split = 0, own_cuts = 0;
+#pragma unroll 1
     for (i64 n = first; pays && n < end; ++n) {
-        own_split += segments_of(n) > 1;
-        own_cuts += segments_of(n) - 1;
+        const int segments = segments_of(n, steps_of(problem.sequences.span(n)));
+        own_split += segments > 1;
+        own_cuts += segments - 1;
     }
     i64 split = sum_before(own_split), cuts = sum_before(own_cuts), next = sum_before(own_taken) + cuts;
     i64 listed = split * first_slices + (cuts - split) * later_slices;
+#pragma unroll 1
     for (i64 n = first; n < end; ++n) {
-        if (!is_taken(n)) continue;
         const Span whole = problem.sequences.span(n);
-        const int segments = segments_of(n), first_slot = int(cuts + split);
+        if (!is_taken(whole)) continue;
+        const u32 steps = steps_of(whole);
+        const int segments = segments_of(n, steps), first_slot = int(cuts + split);
         if (segments == 1) {
             if (blockIdx.x == 0) params.all[next] = {whole, n, kCallersState, kCallersState, 0};
             ++next;
@@ -63,7 +72,8 @@ __device__ inline void make_lists(const Params& params) {
             return i == 0 ? listed : listed + first_slices + (i - 1) * later_slices;
         };
         // The first `longer` segments have one step more.
-        const int steps = int(steps_of(n)), each = steps / segments, longer = steps % segments;
+        const int each = steps / segments, longer = steps % segments;
+#pragma unroll 1
         for (int i = blockIdx.x; i < segments; i += gridDim.x) {
             const i64 start = (i64(i) * each + smaller(i, longer)) * kStep;
             const Span span = {whole.row, whole.start + start,
@@ -72,9 +82,10 @@ __device__ inline void make_lists(const Params& params) {
             // Even the first starts from a copy, since the last may write the slot of a pool that it would read.
             params.all[next + i] = {span, n, first_slot + i, is_last ? kCallersState : int(kNoSlot), 0};
             if (is_last) break;
+#pragma unroll 1
             for (int slice = 0; slice < (i == 0 ? first_slices : later_slices); ++slice) {
-                params.summarised[listed_before(i) + slice] = {span, n, i == 0 ? kCallersState : 0, first_slot + i,
-                                                               slice * params.slice_columns};
+                params.summarised[listed_before(i) + slice] = {span, n, i == 0 ? kCallersState : kIdentity,
+                                                               first_slot + i, slice * params.slice_columns};
             }
         }
         listed = listed_before(segments - 1);
@@ -86,11 +97,8 @@ __device__ inline void make_lists(const Params& params) {
 }
 
 extern "C" __global__ void attention_split_plan(const __grid_constant__ Params params) {
-    const int key_dim = params.problem.key_dim, value_dim = params.problem.value_dim;
-    const int first = blockIdx.x * blockDim.x + threadIdx.x, threads = gridDim.x * blockDim.x;
-    if (threadIdx.x < kWarpSize) make_lists(params);
-    for (int i = first; i < (value_dim + key_dim) * key_dim; i += threads) {
-        params.zeros_and_identity[i] = i / key_dim == value_dim + i % key_dim ? 1.0f : 0.0f;
-    }
-    for (i64 i = first; i < params.flag_count; i += threads) params.flags[i] = 0;
+    const int first = blockIdx.x * kWarpSize + threadIdx.x;
+#pragma unroll 1
+    for (i64 i = first; i < params.flag_count; i += gridDim.x * kWarpSize) params.flags[i] = 0;
+    make_lists(params);
 }
