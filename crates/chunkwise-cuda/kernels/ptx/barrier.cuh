@@ -1,4 +1,4 @@
-// Synchronisation inside a block. All but the named barriers need sm_90.
+// Synchronisation inside a block. The two fences, and expecting bytes, need sm_90.
 #pragma once
 #include "ptx/shared.cuh"
 
@@ -42,7 +42,13 @@ __device__ inline void mbarrier_wait(Mbarrier& barrier, u32 parity) {
         "{\n"
         ".reg .pred done;\n"
         "again:\n"
+#if __CUDA_ARCH__ >= 900
         "mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+#else
+        // This one returns at once, so a waiting warp sleeps to leave the others their turns.
+        "mbarrier.test_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+        "@!done nanosleep.u32 32;\n"
+#endif
         "@!done bra again;\n"
         "}" ::"r"(shared_address(&barrier)),
         "r"(parity)

@@ -36,7 +36,7 @@ public:
                     state_[part].give(problem, params_.hand_overs, stage.chunk, first_part() + part);
                 }
             }
-            Released::send(helper);
+            ptx::mbarrier_arrive(shared.notes[helper].released);
         }
     }
 

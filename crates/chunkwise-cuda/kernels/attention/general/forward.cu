@@ -27,6 +27,8 @@ constexpr int kThreads = (kChainWarps + kHelpers) * kWarpSize;
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1) attention_general(const __grid_constant__ Params params) {
     Shared& shared = ptx::shared_memory<Shared>();
+    if (threadIdx.x < kHelpers) ptx::mbarrier_init(shared.notes[threadIdx.x].released, kChainWarps * kWarpSize);
+    __syncthreads();
     const int warp = warp_index();
     if (warp < kChainWarps) {
         Chain(params, warp).run(shared);

@@ -20,7 +20,7 @@ public:
             ptx::cp_async_wait<0>();
             __syncwarp();
             if (!stage.chunk.extent.exists) {
-                if (kDepth > 1 && turn > 0) Released::wait(index_);
+                if (kDepth > 1 && turn > 0) wait_for_release(turn - 1);
                 Prepared::send(index_);
                 return;
             }
@@ -28,7 +28,7 @@ public:
             const TokenGates gates = gates_.finish(problem.gates, stage.chunk);
             const ChunkSums sums = find_products(stage, notes(), problem.gates);
             if constexpr (kDepth > 1) {
-                if (turn > 0) Released::wait(index_);
+                if (turn > 0) wait_for_release(turn - 1);
                 request(stage_of(turn + 1), kHelpers);
             }
             const float carry = find_factors(stage, sums, gates);
@@ -36,7 +36,7 @@ public:
             solve(stage, carry);
             Prepared::send(index_);
             if constexpr (kDepth == 1) {
-                Released::wait(index_);
+                wait_for_release(turn);
                 request(stage, kHelpers);
             }
         }
@@ -45,6 +45,8 @@ public:
 private:
     __device__ Stage& stage_of(u32 turn) const { return shared_.stages[turn % kDepth][index_]; }
     __device__ Notes& notes() const { return shared_.notes[index_]; }
+
+    __device__ void wait_for_release(u32 turn) const { ptx::mbarrier_wait(notes().released, turn % 2); }
 
     // Moves on by `chunks`, and starts loading that chunk.
     __device__ void request(Stage& stage, int chunks) {

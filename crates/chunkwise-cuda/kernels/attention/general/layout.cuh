@@ -63,6 +63,8 @@ struct Notes {
     PerToken write;                        // beta times k's norm
     PerToken log2_decay;                   // the head's, from the chunk's start
     Vector<float, 2> bias[kKeyBlocks][8];  // for the two channels that a lane has in `LogDecays`
+    // chain -> helper: a stage is free. compute-sanitizer cannot follow a named barrier at which several warps arrive.
+    ptx::Mbarrier released;
 };
 
 struct Shared {
@@ -71,15 +73,11 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= kSharedBytes);
 
-// A named barrier between one helper and all chain warps.
-template <int kFirstId>
-struct Signal {
+// helper -> chain: a stage is ready. A helper waits for each release before it sends the next of these, so neither
+// signal can overtake itself.
+struct Prepared {
     static constexpr int kThreads = (kChainWarps + 1) * kWarpSize;
 
-    __device__ static void send(int helper) { ptx::named_barrier_arrive(kFirstId + helper, kThreads); }
-    __device__ static void wait(int helper) { ptx::named_barrier_sync(kFirstId + helper, kThreads); }
+    __device__ static void send(int helper) { ptx::named_barrier_arrive(1 + helper, kThreads); }
+    __device__ static void wait(int helper) { ptx::named_barrier_sync(1 + helper, kThreads); }
 };
-
-// A helper waits for each release before it sends the next `Prepared`, so neither signal can overtake itself.
-using Prepared = Signal<1>;             // helper -> chain
-using Released = Signal<1 + kHelpers>;  // chain -> helper

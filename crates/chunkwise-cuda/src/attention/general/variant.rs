@@ -59,7 +59,7 @@ impl Variant {
 
     /// A helper's stages and its `Notes`.
     fn helper_bytes(&self, depth: usize) -> usize {
-        depth * self.stage_bytes() + 4 * (4 * CHUNK_LEN + self.slice.key_dim)
+        depth * self.stage_bytes() + 4 * (4 * CHUNK_LEN + self.slice.key_dim) + 16
     }
 
     fn helpers(&self) -> usize {
