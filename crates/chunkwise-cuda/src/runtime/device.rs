@@ -132,8 +132,8 @@ impl DeviceHandle {
         // SAFETY: the context was retained and is never released.
         unsafe {
             call!(cuCtxGetCurrent(&mut current))?;
-            // Borrowing a context for each launch is slow on a thread that has none, such as torch's
-            // for backward passes. The CUDA runtime would leave the first GPU's there too.
+            // This spares a push and a pop at each launch on a thread with no context, such as
+            // torch's for backward passes. The CUDA runtime would leave the first GPU's there too.
             if current.is_null() && self.ordinal == 0 {
                 call!(cuCtxSetCurrent(self.context))?;
                 current = self.context;
