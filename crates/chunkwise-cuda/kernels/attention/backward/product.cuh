@@ -79,9 +79,8 @@ struct PanelSums {
         return PanelOperand::of([&](int block, int i) { return values[8 * block + i]; });
     }
 
-    // What `rounded` loses.
-    __device__ PanelOperand low_part() const {
-        const PanelOperand high = rounded();
+    // What is lost in `high`, which is `rounded()`.
+    __device__ PanelOperand low_part(const PanelOperand& high) const {
         return PanelOperand::of([&](int block, int i) { return values[8 * block + i] - high.blocks[block].at(i); });
     }
 

@@ -177,7 +177,10 @@ private:
             PanelOperand rounded[kPanelsAtOnce];
             if constexpr (kKeepsLowParts) {
 #pragma unroll
-                for (int i = 0; i < kPanelsAtOnce; ++i) rounded[i] = state.panels[first + i].low_part();
+                for (int i = 0; i < kPanelsAtOnce; ++i) {
+                    const PanelSums& panel = state.panels[first + i];
+                    rounded[i] = panel.low_part(panel.rounded());
+                }
                 keep<kWgmma>(shared, rounded, first, step, kLow);
             }
 #pragma unroll

@@ -74,7 +74,7 @@ __device__ inline void solve(PanelSums& sums, Panel& t, Panel& t_low, bool overs
     const PanelOperand high = sums.rounded();
     if (overshoots) {
         // Errors hardly fade now, so add the low parts of both operands.
-        const auto low = PanelOperand::of([&](int block, int i) { return sums(block, i) - high.blocks[block].at(i); });
+        const PanelOperand low = sums.low_part(high);
         begin_products(sums);
         sums.add<kMajor>(low, t);
         sums.add<kMajor>(high, t_low);
