@@ -178,18 +178,18 @@ impl Split {
         let strides = [heads * columns * padded, columns * padded, 1, padded];
         let summaries = Strided::new(summaries, DType::F32, inputs.v.device(), &shape, &strides)?;
         let plan = Launch::new(PLAN_BLOCKS, 32, 0);
-        let sequences = inputs.sequences.count.min(self.slots / 2);
-        let blocks = sequences * heads * inputs.value_dim.div_ceil(LINK_COLUMNS);
-        let link = Launch::new(blocks, 2 * padded as u32, link_shared_bytes(padded) as u32);
 
         // SAFETY: the caller's contract, and the kernel lists no more than `Load::slots` allows for.
         unsafe { cuda.launch(&plan_kernel(), &plan, &params)? };
-        let segments = SegmentsParam::new(summarised, counts, &summaries);
         if self.slots > 0 {
+            let segments = SegmentsParam::new(summarised, counts, &summaries);
             run(problem.summarising(segments), Purpose::Summaries)?;
+            let sequences = inputs.sequences.count.min(self.slots / 2);
+            let blocks = sequences * heads * inputs.value_dim.div_ceil(LINK_COLUMNS);
+            let link = Launch::new(blocks, 2 * padded as u32, link_shared_bytes(padded) as u32);
+            // SAFETY: as above, and it reads only summaries that were just written.
+            unsafe { cuda.launch(&link_kernel(padded), &link, &params)? };
         }
-        // SAFETY: as above, and it reads only summaries that were just written.
-        unsafe { cuda.launch(&link_kernel(padded), &link, &params)? };
         let count = counts.wrapping_add(size_of::<i64>());
         run(problem.over(SegmentsParam::new(all, count, &summaries)), Purpose::Outputs)
     }
