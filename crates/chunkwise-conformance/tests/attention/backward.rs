@@ -89,6 +89,13 @@ fn enough_sequences_to_fill_a_gpu(target: &Target) {
         case.call.beta_sigmoid_scale = case.call.beta_sigmoid_scale.and(Some(most_beta));
         assert_eq!(Backward::of(case).check(target).kernel, "attention_backward_sweep");
     }
+    // So does a fixed decay, unless its own gradient is wanted.
+    let mut lengths = vec![200, 0, 64];
+    lengths.resize(blocks.div_ceil(3).max(3), 3);
+    let fixed = Recipe { heads: [1, 3], decay: Decay::Fixed, ..Recipe::default() };
+    let wanted = GRADIENTS.map(|name| name != "d_log_decay");
+    let report = Backward::of(fixed.packed(&lengths, 5).draw()).check_some(target, wanted);
+    assert_eq!(report.kernel, "attention_backward_sweep");
 }
 
 fn fused_norm_gate_and_sigmoid(target: &Target) {

@@ -60,7 +60,12 @@ impl Backward {
 
     /// Requires the reference's gradients.
     pub fn check(&self, target: &Target) -> Report {
-        let (case, (actual, report)) = (&self.case, self.run(target, [true; 8]));
+        self.check_some(target, [true; 8])
+    }
+
+    /// The same, for the `wanted` ones.
+    pub fn check_some(&self, target: &Target, wanted: [bool; 8]) -> Report {
+        let (case, (actual, report)) = (&self.case, self.run(target, wanted));
         assert!(report.tuned || !target.is_cpu(), "{report:?}");
         let given = rounded(&self.d_out, case.out.dtype);
         let d_out = Array::from_fn(case.call.v.shape(), |at| {
@@ -73,7 +78,11 @@ impl Backward {
         let expected =
             [Some(d.q), Some(d.k), Some(d.v), d.log_decay, d.beta, d_state, d.a_log, d.dt_bias];
         for (i, name) in GRADIENTS.into_iter().enumerate() {
-            assert_eq!(actual[i].is_some(), expected[i].is_some(), "whether there is {name}");
+            assert_eq!(
+                actual[i].is_some(),
+                wanted[i] && expected[i].is_some(),
+                "whether there is {name}"
+            );
             let (Some(actual), Some(expected)) = (&actual[i], &expected[i]) else { continue };
             let (forward, summed) = (case.tolerance(&self.forms[i]), expected.shape().len() < 3);
             let tolerance = Tolerance::attention_gradient(forward, summed);
