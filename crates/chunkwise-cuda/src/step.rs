@@ -13,7 +13,7 @@ const NAME: &str = "step_fused";
 const MOST_TAPS: usize = 4;
 const MOST_STATE_LEN: usize = 8;
 /// For each multiprocessor. One launch saves latency, but moves states more slowly: on an H100 with 32
-/// heads of 128 x 128, 4 sequences take 12.3 µs against 14.2 in stages, and 16 take 38.7 against 31.9.
+/// heads of 128 x 128, it is faster than the stages for 4 sequences, and a fifth slower for 16.
 const MOST_BLOCKS: usize = 4;
 
 /// `Convolution`.

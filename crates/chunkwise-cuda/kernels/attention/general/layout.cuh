@@ -63,7 +63,7 @@ struct Notes {
     PerToken write;                        // beta times k's norm
     PerToken log2_decay;                   // the head's, from the chunk's start
     Vector<float, 2> bias[kKeyBlocks][8];  // for the two channels that a lane has in `LogDecays`
-    // chain -> helper: a stage is free. compute-sanitizer cannot follow a named barrier at which several warps arrive.
+    // chain -> helper: a stage is free. With a named barrier here, compute-sanitizer's racecheck reports hazards.
     ptx::Mbarrier released;
 };
 
