@@ -56,7 +56,8 @@ pub fn long_sequences_with_few_heads(target: &Target) {
     let target = &target.with_multiprocessors(12);
     let one_head = Recipe { heads: [1, 1], ..Recipe::default() };
     let gla = Recipe { decay: Decay::PerChannel, delta: false, dims: [40, 24], ..one_head.clone() };
-    for recipe in [one_head.packed(&[3, 2900, 0], 5), gla.packed(&[800, 2900], 0)] {
+    let wide = Recipe { dims: [200, 40], tokens: 4000, batch: 1, ..one_head.clone() };
+    for recipe in [one_head.packed(&[3, 2900, 0], 5), gla.packed(&[800, 2900], 0), wide] {
         let mut case = recipe.draw();
         // The state must outlive several segments. A few betas are above 1.
         let call = &mut case.call;

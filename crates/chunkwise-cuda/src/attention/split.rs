@@ -44,8 +44,8 @@ fn plan_kernel() -> Kernel {
 
 /// The size of the link's `Shared`.
 fn link_shared_bytes(key_dim: usize) -> usize {
-    let ring_rows = if key_dim == 128 { 128 } else { 64 };
-    (2 * LINK_COLUMNS * key_dim + ring_rows * (key_dim + 8)) * size_of::<f32>()
+    let ring_rows = if key_dim <= 128 { key_dim } else { 64 };
+    (2 * LINK_COLUMNS + ring_rows) * key_dim * size_of::<f32>()
 }
 
 fn link_kernel(key_dim: usize) -> Kernel {

@@ -1,181 +1,200 @@
 // Finds the state that each segment starts from. `layout.cuh` explains it.
 //
-// Grid: one block per (split sequence that there may be, value head, 16 columns of the state). Each
-// warp has 16 of the state's rows, transposed. Operands are split, so sums keep 16 bits.
+// Grid: one block per (split sequence that there may be, value head, 16 columns of the state). A pair of warps has
+// 32 of the state's rows, transposed. Each of the two sums over half of M, and keeps 8 of the columns.
+// Each copies its own part of M into a ring, so that the block meets only twice for a segment. Operands are split, so
+// sums keep 16 bits.
 //
 // Options: kKeyDim, the K that the rows of summaries are padded to.
 #include "attention/inverse.cuh"
 #include "attention/split/layout.cuh"
 #include "ptx/cp_async.cuh"
-#include "ptx/global.cuh"
 
 constexpr int kKeyBlocks = kKeyDim / kBlock;
 constexpr int kThreads = kKeyBlocks * kWarpSize;
-constexpr int kBatchBlocks = 2;
-constexpr int kBatches = kKeyBlocks / kBatchBlocks;  // in one M
-constexpr int kRing = kKeyDim == 128 ? 4 : 2;        // divides kBatches, and fits 99 KB
+constexpr int kOwnBlocks = kKeyBlocks / 2;              // of the summed axis, for one warp
+constexpr int kRing = kKeyDim <= 128 ? kOwnBlocks : 2;  // divides kOwnBlocks, and fits 99 KB
 
-// A lane's part of a block of M.
-struct RawBlock {
-    Vector<float, 2> pairs[4];
+// Eight neighbouring rows of one column of the state: a lane's part.
+struct Piece {
+    Vector<float, 4> quads[2];
 
-    // In the order of a right operand's quarters.
-    __device__ SplitOperand split() const {
-        return SplitOperand::of([&](int i) { return pairs[i % 2 * 2 + i / 2 % 2].at[i / 4]; });
-    }
+    __device__ float& operator[](int row) { return quads[row / 4].at[row % 4]; }
 };
 
-// The weights in M of some rows of the state. Their order and padding keep a warp's reads in different banks.
-struct Batch {
-    static constexpr int kRows = kBatchBlocks * kBlock;
-    static constexpr int kStride = kKeyDim + 8;
+// The weights in M of 16 rows of the old state, four for each `group` of lanes, in 32 rows of the new.
+struct Weights {
+    Vector<float, 4> quads[4][4][8];
 
-    alignas(16) float values[kRows * kStride];
+    // The order keeps a warp's reads in different banks.
+    __device__ Vector<float, 4>& at(int row, int group, int quad) { return quads[row][group][quad ^ 2 * group]; }
 
-    // It only moves the row's bits about, so a thread's part of a place can be worked out once, and added.
-    __device__ static constexpr u32 place(u32 row) {
-        return (row / kBlock * kBlock + row % 4 * 4 + row / 4 % 4) * kStride;
-    }
-
-    __device__ RawBlock load(int block, u32 own_place) const {
-        RawBlock raw;
+    // The right operands for each 16 of the new rows.
+    __device__ void load(SplitOperand (&operands)[2], int lane) {
+        Vector<float, 4> rows[4];
 #pragma unroll
-        for (int term = 0; term < 4; ++term) {
-            raw.pairs[term] =
-                *reinterpret_cast<const Vector<float, 2>*>(values + own_place + place(kBlock * block + term));
+        for (int row = 0; row < 4; ++row) rows[row] = at(row, lane % 4, lane / 4);
+#pragma unroll
+        for (int part = 0; part < 2; ++part) {
+            operands[part] = SplitOperand::of([&](int i) { return rows[i % 4].at[2 * part + i / 4]; });
         }
-        return raw;
     }
 };
 
 struct Shared {
-    StoredBlock state[2][kKeyBlocks];
-    Batch ring[kRing];
+    StoredBlock state[kKeyBlocks];
+    Vector<float, 4> partners_sums[2][kThreads];
+    Weights rings[kKeyBlocks][kRing];
 };
 static_assert(sizeof(Shared) == kSharedBytes);
 
-// The row of the state that value `i` of a block stands for. This order gives each lane neighbours in memory.
-__device__ inline int key_in_block(int i) { return lane_index() % 4 * 4 + i % 2 * 2 + i / 4; }
-
-extern "C" __global__ void __launch_bounds__(kThreads) attention_split_link(const __grid_constant__ Params params) {
-    Shared& shared = ptx::shared_memory<Shared>();
-    const Problem& problem = params.problem;
-    const int key_dim = problem.key_dim, value_dim = problem.value_dim, warp = threadIdx.x / kWarpSize;
-    const u32 groups = ceil_div(value_dim, kBlock), pair = blockIdx.x / groups;
-    if (pair / problem.value_heads >= params.counts->split_sequences) return;
-    const SplitSequence split = params.split_sequences[pair / problem.value_heads];
-    const int head = pair % problem.value_heads;
-    const int top = blockIdx.x % groups * kBlock + row_in_block(0), left = kBlock * warp + key_in_block(0);
-    const auto column = [&](int i) { return top + i / 2 % 2 * 8; };
-    const auto key = [&](int i) { return left + i % 2 * 2 + i / 4; };
-    const auto exists = [&](int i) { return key(i) < key_dim && column(i) < value_dim; };
-    const i64 per_head = (value_dim + key_dim) * kKeyDim, per_slot = per_head * problem.value_heads;
-    float* const summaries = params.summaries + split.first_slot * per_slot + head * per_head;
-    const auto summary_of = [&](int segment) { return summaries + segment * per_slot; };
-
-    // Neighbouring threads copy neighbouring pieces, which is several times faster than each fetching its own.
-    // What M's padding holds reaches only padded rows of the state.
-    constexpr int kPieces = kKeyDim / 4, kRowsAtOnce = kThreads / kPieces;
-    const int piece_row = threadIdx.x / kPieces, piece_column = threadIdx.x % kPieces * 4;
-    const u32 piece_place = Batch::place(piece_row) + piece_column;
-    const float* pieces = summary_of(1) + (value_dim + piece_row) * kKeyDim + piece_column;
-    // Batches are started in order.
-    const auto start_batch = [&](int segment, int batch) {
-        if (segment < split.segments - 1) {
-#pragma unroll
-            for (int i = 0; i < Batch::kRows; i += kRowsAtOnce) {
-                const int below = batch * Batch::kRows + i;
-                ptx::cp_async(shared.ring[batch % kRing].values + piece_place + Batch::place(i),
-                              pieces + below * kKeyDim, below < key_dim - piece_row ? 16 : 0);
-            }
-        }
-        if (batch == kBatches - 1) pieces += per_slot;
-        ptx::cp_async_commit();
-    };
-#pragma unroll
-    for (int batch = 0; batch < kRing - 1; ++batch) start_batch(1, batch);
-    // Waits for the oldest batch, and gives the place of the one before it to the newest.
-    const auto await_batch = [&](int segment, int batch) {
-        ptx::cp_async_wait<kRing - 2>();
-        __syncthreads();
-        start_batch(segment + (batch + kRing - 1) / kBatches, (batch + kRing - 1) % kBatches);
-    };
-
-    // The first summaries may have left L2. The head's blocks share out the asking.
-    constexpr int kLine = 32;
-    for (int segment = 2; segment < split.segments - 1; ++segment) {
-        for (int i = (blockIdx.x % groups * kThreads + threadIdx.x) * kLine; i < per_head;
-             i += groups * kThreads * kLine) {
-            ptx::prefetch(summary_of(segment) + i);
-        }
+// One warp's way through a sequence's summaries.
+class Linker {
+public:
+    __device__ Linker(const Params& params, const SplitSequence& split, int head, int first_column)
+        : problem_(params.problem),
+          lane_(threadIdx.x % kWarpSize),
+          pair_(threadIdx.x / kWarpSize / 2),
+          half_(threadIdx.x / kWarpSize % 2),
+          column_(first_column + 8 * half_ + lane_ / 4),
+          row_(32 * pair_ + lane_ % 4 * 8),
+          summarised_(split.segments - 1) {
+        const i64 per_head = (problem_.value_dim + problem_.key_dim) * kKeyDim;
+        per_slot_ = per_head * problem_.value_heads;
+        summaries_ = params.summaries + split.first_slot * per_slot_ + head * per_head;
+        const int weight_row = kBlock * kOwnBlocks * half_ + lane_ / 8 * 8;
+        weights_ = summaries_ + ((problem_.value_dim + weight_row) * kKeyDim + 32 * pair_ + lane_ % 8 * 4);
+        weight_rows_ = problem_.key_dim - weight_row;
     }
 
-    // Values 2h, 2h + 4, 2h + 1 and 2h + 5 of a lane's eight are neighbours in memory.
-    const auto quad_of = [&](int segment, int half) {
-        return reinterpret_cast<Vector<float, 4>*>(summary_of(segment) + column(2 * half) * kKeyDim + left);
-    };
-    const auto own_part = [&](int segment) {
-        BlockSum own;
-#pragma unroll
-        for (int half = 0; half < 2; ++half) {
-            if (!exists(2 * half) || segment >= split.segments - 1) continue;
-            const Vector<float, 4> quad = *quad_of(segment, half);
-#pragma unroll
-            for (int j = 0; j < 4; ++j) own.values[2 * half + j / 2 + j % 2 * 4] = quad.at[j];
-        }
-        return own;
-    };
-    BlockSum own = own_part(0);
-
-    BlockSum state;
-    if (const i64 slot = problem.states.start_slot(split.sequence); slot != kNoSlot) {
-        const Tensor<4>& source = problem.states.source;
+    __device__ Piece callers_state(i64 sequence, int head) const {
+        Piece state = {};
+        const i64 slot = problem_.states.start_slot(sequence);
+        if (slot == kNoSlot) return state;
+        const Tensor<4>& source = problem_.states.source;
         source.visit([&](auto* data) {
 #pragma unroll
             for (int i = 0; i < 8; ++i) {
-                if (exists(i)) state.values[i] = ptx::to_float(data[source.offset(slot, head, key(i), column(i))]);
+                if (exists(i)) state[i] = ptx::to_float(data[source.offset(slot, head, row_ + i, column_)]);
             }
         });
+        return state;
     }
-    // Registers are loaded a batch ahead, so that those loads overlap the arithmetic.
-    RawBlock ahead[kBatchBlocks];
-    const int lane = lane_index();
-    const u32 own_place = Batch::place(lane % 4 * 4) + kBlock * warp + lane / 4 * 2;
-    await_batch(1, 0);
+
+    // A segment's N.
+    __device__ Piece load(int segment) const { return segment < summarised_ && exists(0) ? place(segment) : Piece{}; }
+
+    __device__ void store(int segment, const Piece& start) const {
+        if (exists(0)) place(segment) = start;
+    }
+
+    // Zeroes the padding, which no summary has written.
+    __device__ void clean(Piece& state) const {
 #pragma unroll
-    for (int block = 0; block < kBatchBlocks; ++block) ahead[block] = shared.ring[0].load(block, own_place);
-    for (int segment = 0;; ++segment) {
-        const BlockSum next_own = own_part(segment + 1);
-        BlockSum carried[kBatchBlocks];
-        if (segment > 0 && segment < split.segments - 1) {
-            shared.state[segment % 2][warp].store(SplitOperand::of(state));
-#pragma unroll 4
-            for (int batch = 0; batch < kBatches; ++batch) {
-                await_batch(segment, batch + 1);
-                SplitOperand start[kBatchBlocks];
+        for (int i = 0; i < 8; ++i) state[i] = exists(i) ? state[i] : 0.0f;
+    }
+
+    // Starts copying this warp's `block` of a segment's M. Neighbouring lanes take neighbouring pieces, which is
+    // several times faster than each fetching its own. What M's padding holds reaches only padded rows of the state.
+    __device__ void fetch(int segment, int block) const {
+        const int below = block / 2 * 32 + block % 2 * 4, rows = segment < summarised_ ? weight_rows_ : 0;
+        const float* first = weights_ + segment * per_slot_;
 #pragma unroll
-                for (int block = 0; block < kBatchBlocks; ++block) {
-                    start[block] =
-                        shared.state[segment % 2][kBatchBlocks * batch + block].load<ptx::Orientation::kAsStored>(false,
-                                                                                                                  lane);
-                }
-#pragma unroll
-                for (int block = 0; block < kBatchBlocks; ++block) {
-                    const RawBlock raw = ahead[block];
-                    ahead[block] = shared.ring[(batch + 1) % kRing].load(block, own_place);
-                    add_split_product(carried[block], start[block], raw.split());
-                }
-            }
+        for (int i = 0; i < 4; ++i) {
+            ptx::cp_async(&ring(block).at(i, lane_ / 8, lane_ % 8), first + (below + i) * kKeyDim,
+                          below + i < rows ? 16 : 0);
         }
+        ptx::cp_async_commit();
+    }
+
+    // Makes `state` M `state` + `own`. The ring has the start of this segment's M, and then that of the next.
+    __device__ void carry(Piece& state, Piece own, int segment) const {
+        Shared& shared = ptx::shared_memory<Shared>();
+        publish(state, shared);
+        BlockSum sums[2];
 #pragma unroll
-        for (int i = 0; i < 4; i += 2) {
-            if (exists(i)) *quad_of(segment, i / 2) = {{state(i), state(i + 4), state(i + 1), state(i + 5)}};
-        }
+        for (int block = 0; block < kOwnBlocks; ++block) {
+            SplitOperand right[2];
+            ptx::cp_async_wait<kRing - 1>();
+            __syncwarp();
+            ring(block).load(right, lane_);
+            __syncwarp();
+            fetch(segment + (block + kRing) / kOwnBlocks, (block + kRing) % kOwnBlocks);
+            if (block == 0) __syncthreads();
+            // The columns that this warp keeps come out on top.
+            const SplitOperand left =
+                shared.state[kOwnBlocks * half_ + block].load<ptx::Orientation::kAsStored>(false, lane_ ^ 8 * half_);
 #pragma unroll
-        for (int i = 0; i < 8; ++i) {
-            state.values[i] = exists(i) ? own(i) + (carried[0](i) + carried[1](i)) : 0.0f;
+            for (int part = 0; part < 2; ++part) add_split_product(sums[part], left, right[part]);
         }
+        const auto sum = [&](int row, bool is_own) {
+            return sums[row / 2 % 2](row % 2 * 4 + row / 4 + (is_own ? 0 : 2));
+        };
+        Piece partners;
+#pragma unroll
+        for (int i = 0; i < 8; ++i) partners[i] = sum(i, false);
+#pragma unroll
+        for (int i = 0; i < 2; ++i) shared.partners_sums[i][threadIdx.x ^ kWarpSize] = partners.quads[i];
+        __syncthreads();
+#pragma unroll
+        for (int i = 0; i < 2; ++i) partners.quads[i] = shared.partners_sums[i][threadIdx.x];
+#pragma unroll
+        for (int i = 0; i < 8; ++i) state[i] = own[i] + (sum(i, true) + partners[i]);
+    }
+
+private:
+    __device__ Weights& ring(int block) const {
+        return ptx::shared_memory<Shared>().rings[2 * pair_ + half_][block % kRing];
+    }
+
+    __device__ bool exists(int i) const { return row_ + i < problem_.key_dim && column_ < problem_.value_dim; }
+
+    __device__ Piece& place(int segment) const {
+        return *reinterpret_cast<Piece*>(summaries_ + segment * per_slot_ + (column_ * kKeyDim + row_));
+    }
+
+    // Stores this lane's part of two left operands.
+    __device__ void publish(Piece& state, Shared& shared) const {
+        const SplitOperand split = SplitOperand::of([&](int i) { return state[i]; });
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+            StoredBlock& block = shared.state[2 * pair_ + i / 2];
+            const int row = 8 * (half_ + i % 2 * 2) + lane_ / 4;
+            block.high[row].at[lane_ % 4] = split.high.pairs[i];
+            block.low[row].at[lane_ % 4] = split.low.pairs[i];
+        }
+    }
+
+    const Problem& problem_;
+    int lane_, pair_, half_;
+    int column_, row_;  // of this lane's `Piece`
+    int summarised_;    // segments
+    i64 per_slot_;
+    float* summaries_;      // the first segment's
+    const float* weights_;  // this lane's first in that
+    int weight_rows_;       // from there to M's end
+};
+
+extern "C" __global__ void __launch_bounds__(kThreads) attention_split_link(const __grid_constant__ Params params) {
+    const Problem& problem = params.problem;
+    const u32 groups = ceil_div(problem.value_dim, kBlock), group = blockIdx.x % groups;
+    const u32 head = blockIdx.x / groups % problem.value_heads, index = blockIdx.x / groups / problem.value_heads;
+    if (index >= params.counts->split_sequences) return;
+    const SplitSequence split = params.split_sequences[index];
+    const Linker linker(params, split, head, kBlock * group);
+
+#pragma unroll
+    for (int block = 0; block < kRing; ++block) linker.fetch(1, block);
+    // The first segment started from the true state, so its N is the second's start.
+    Piece state = linker.load(0), own = linker.load(1);
+    linker.store(0, linker.callers_state(split.sequence, head));
+#pragma unroll 1
+    for (int segment = 1;; ++segment) {
+        linker.clean(state);
+        const Piece next_own = linker.load(segment + 1);
+        linker.store(segment, state);
         if (segment == split.segments - 1) return;
+        linker.carry(state, own, segment);
         own = next_own;
     }
 }
