@@ -29,6 +29,7 @@ Results = TypeVar("Results", bound=Arguments)
 _LIBRARY = torch.library.Library("chunkwise", "DEF")
 _TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
 _NO_POOL = (None, None, None, None, -1)
+_has_transforms = torch._C._are_functorch_transforms_active
 
 
 class Operator(Generic[Results]):
@@ -83,7 +84,6 @@ class Operator(Generic[Results]):
     def __init__(self) -> None:
         self._count = len(self.tensors)
         self._end = self._count + len(self.options.split(","))
-        self._is_saved = [name not in self.unsaved for name in self.tensors]
         self._pool_indices = [self.tensors.index(name) for name in self.pools]
         methods: dict[str, Any] = {
             "forward": self._forward,
@@ -91,12 +91,16 @@ class Operator(Generic[Results]):
         }
         members = {key: staticmethod(method) for key, method in methods.items()}
         self._function: Any = type(self.name, (torch.autograd.Function,), members)
+        # `apply` is a wrapper around this, for the sake of `torch.func`.
+        self._apply = vars(torch._C._FunctionBase)["apply"].__get__(None, self._function)
         self._register()
 
     def __call__(self, tensors: Arguments, options: Arguments, out: Tensor | None) -> Results:
         """Records the call for autograd, or for the compiler that is tracing it."""
         if not is_compiling():
-            return cast(Results, self._function.apply(*tensors, *options))
+            apply = self._function.apply if _has_transforms() else self._apply
+            recorded: Results = apply(*tensors, options)
+            return recorded
         if out is None and not any(isinstance(x, Pool) for x in tensors):
             results = self._new(*tensors, *options)
             return cast(Results, (results[0], results[1] if len(results) > 1 else None))
@@ -110,23 +114,26 @@ class Operator(Generic[Results]):
     # Autograd. The eager function and the registered one share `_save` and `_backward`.
 
     def _forward(self, ctx: Any, *inputs: Any) -> Any:
-        results = self.run(inputs[: self._count], inputs[self._count :], None)
-        self._save(ctx, inputs, results)
+        tensors, options = inputs[:-1], inputs[-1]
+        results = self.run(tensors, options, None)
+        self._save(ctx, tensors, options, results[0])
         return results
 
-    def _save(self, ctx: Any, inputs: Arguments, output: Arguments) -> None:
-        saved = zip(inputs, self._is_saved, strict=False)
-        ctx.save_for_backward(*[x if is_saved else None for x, is_saved in saved])
-        ctx.options, ctx.output_shape = inputs[self._count :], output[0].shape
+    def _save(self, ctx: Any, tensors: Arguments, options: Arguments, output: Tensor) -> None:
+        if self.unsaved:
+            named = zip(self.tensors, tensors, strict=True)
+            tensors = tuple(None if name in self.unsaved else x for name, x in named)
+        ctx.save_for_backward(*tensors)
+        ctx.options, ctx.output_shape = options, output.shape
         ctx.set_materialize_grads(False)
 
     def _backward(
         self, run: Backward, ctx: Any, d_out: Tensor | None, d_final: Tensor | None = None
     ) -> Arguments:
-        tensors = ctx.saved_tensors
+        tensors, needs = ctx.saved_tensors, ctx.needs_input_grad
         if d_out is None:
             d_out = tensors[0].new_zeros(()).expand(ctx.output_shape)
-        wanted = list(ctx.needs_input_grad[: self.differentiable or self._count])
+        wanted = list(needs[: self.differentiable or self._count])
         gradients = self.gradients(run, tensors, ctx.options, d_out, d_final, wanted)
         return *gradients, *[None] * (self._end - len(gradients))
 
@@ -138,6 +145,11 @@ class Operator(Generic[Results]):
         d_final: Tensor | None,
         wanted: list[bool],
     ) -> Gradients:
+        try:
+            if gradients := self.run_backward(tensors, options, d_out, d_final, wanted):
+                return gradients
+        except TypeError:
+            pass  # A lazy gradient is rare, and the extension notices one faster than `in_memory`.
         d_out, d_final = in_memory(d_out), None if d_final is None else in_memory(d_final)
         run = partial(self.run_backward, tensors, options, d_out, d_final, wanted)
         return first_derivative(self.name, run, *tensors, d_out, d_final)
@@ -176,7 +188,9 @@ class Operator(Generic[Results]):
         torch.library.register_autograd(
             self._new,
             lambda ctx, upstream: self._backward(self._traced, ctx, *upstream),
-            setup_context=self._save,
+            setup_context=lambda ctx, inputs, output: self._save(
+                ctx, *self._split(inputs), output[0]
+            ),
             lib=_LIBRARY,
         )
         torch.library.register_autograd(self._new_gradients, self._refuse, lib=_LIBRARY)

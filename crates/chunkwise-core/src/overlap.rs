@@ -70,9 +70,18 @@ pub(crate) fn overlap(a: &Strided, b: &Strided) -> bool {
     can_sum_to(axes(a).chain(axes(b)).chain([within_elements]).collect(), end(b) - 1 - start_a)
 }
 
+/// Whether each axis steps over all that the later ones reach, as most tensors' do.
+fn has_nested_axes(tensor: &Strided) -> bool {
+    let mut axes = tensor.shape().iter().zip(tensor.strides()).rev().filter(|axis| *axis.0 > 1);
+    let widen = |reach: usize, (size, &stride): (&usize, &usize)| {
+        (stride > reach).then(|| reach + (size - 1) * stride)
+    };
+    axes.try_fold(0, widen).is_some()
+}
+
 /// Whether two indices of a tensor name one element.
 pub(crate) fn overlaps_itself(tensor: &Strided) -> bool {
-    if tensor.is_empty() {
+    if tensor.is_empty() || has_nested_axes(tensor) {
         return false;
     }
     let mut terms: Vec<Term> = axes(tensor).collect();

@@ -1,6 +1,7 @@
 //! The identity of a kernel: its source file and compile-time options.
 
 use std::fmt::{self, Write};
+use std::hash::{Hash, Hasher};
 
 use chunkwise_core::DType;
 
@@ -9,7 +10,7 @@ use crate::Arch;
 /// The name under which a kernel includes its [`Kernel::config`].
 pub const CONFIG_HEADER: &str = "config.cuh";
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Constant {
     Int(i64),
     Flag(bool),
@@ -18,7 +19,7 @@ enum Constant {
 
 /// One variant of a kernel, whose entry point is
 /// `extern "C" __global__ void NAME(const __grid_constant__ Params params)`.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Kernel {
     /// The entry point.
     pub name: &'static str,
@@ -35,7 +36,7 @@ pub struct Kernel {
 impl Kernel {
     /// A tuned kernel whose parameter struct is the `#[repr(C)]` type `P`.
     pub fn new<P>(name: &'static str, path: &'static str) -> Self {
-        let constants = Vec::with_capacity(8);
+        let constants = Vec::with_capacity(12);
         Self { name, path, param_bytes: size_of::<P>(), tuned: true, constants, own_source: None }
     }
 
@@ -90,6 +91,20 @@ impl Kernel {
             .expect("writing to a string cannot fail");
         }
         text
+    }
+}
+
+/// Every launch looks its kernel up, so this leaves out the options' names and hashes their values as one.
+impl Hash for Kernel {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        let values = self.constants.iter().map(|&(_, constant)| match constant {
+            Constant::Int(value) => value,
+            Constant::Flag(value) => value.into(),
+            Constant::Type(dtype) => dtype as i64,
+        });
+        let folded =
+            values.fold(0i64, |folded, value| folded.wrapping_mul(1021).wrapping_add(value));
+        (self.name, folded).hash(state);
     }
 }
 

@@ -108,7 +108,7 @@ pub fn linear_attention<'py>(
     out: &Object<'py>,
 ) -> Result<Option<(Object<'py>, Option<Object<'py>>)>> {
     let Tensors(_, _, like, _, _, state, ..) = &tensors;
-    let call = Call::new(like.py(), "linear_attention")?;
+    let call = Call::new("linear_attention", like)?;
     let state = StateArgument::new(&call, state)?;
     let ([q, k, v], options) = borrow(&call, &tensors, &options, &state)?;
     call.in_place("out", out)?;
@@ -117,10 +117,10 @@ pub fn linear_attention<'py>(
     }
     let orient = if is_transposed(options.state.as_ref()) { transposed } else { |state| state };
     let attention = LinearAttention::new(q, k, v, options)?;
-    let o = call.out_or_new(out, || attention.output_spec(), like)?;
-    let last = call.allocate_optional(attention.state_spec().map(orient), like)?;
+    let o = call.out_or_new(out, || attention.output_spec())?;
+    let last = call.allocate_optional(attention.state_spec().map(orient))?;
     let context = call.context(v.device())?;
-    call.run(attention.plan(call.result(&o)?, call.optional_result(&last)?, &context)?, like)?;
+    call.run(attention.plan(call.result(&o)?, call.optional_result(&last)?, &context)?)?;
     Ok(Some((o, last)))
 }
 
@@ -131,7 +131,7 @@ pub fn check_linear_attention<'py>(
     options: Options<'py>,
     out: &Object<'py>,
 ) -> Result<()> {
-    let call = Call::new(tensors.0.py(), "linear_attention")?;
+    let call = Call::new("linear_attention", &tensors.0)?;
     let state = StateArgument::new(&call, &tensors.5)?;
     let ([q, k, v], options) = borrow(&call, &tensors, &options, &state)?;
     let (attention, out) = (LinearAttention::new(q, k, v, options)?, call.in_place("out", out)?);
@@ -150,7 +150,7 @@ pub fn linear_attention_backward<'py>(
     wanted: [Object<'py>; 8],
 ) -> Result<Option<[Option<Object<'py>>; 8]>> {
     let Tensors(_, _, like, _, _, state, ..) = &tensors;
-    let call = Call::new(like.py(), "linear_attention_backward")?;
+    let call = Call::new("linear_attention_backward", like)?;
     let state = StateArgument::new(&call, state)?;
     let ([q, k, v], options) = borrow(&call, &tensors, &options, &state)?;
     let d_out = call.input("d_out", d_out)?;
@@ -159,8 +159,8 @@ pub fn linear_attention_backward<'py>(
         return Ok(None);
     }
     let backward = LinearAttentionBackward::new(q, k, v, options, d_out, d_final_state)?;
-    let gradients = call.allocate_wanted(backward.gradient_specs().into_array(), wanted, like)?;
+    let gradients = call.allocate_wanted(backward.gradient_specs().into_array(), wanted)?;
     let views = AttentionGradients::from_array(call.results(&gradients)?);
-    call.run(backward.plan(views, &call.context(v.device())?)?, like)?;
+    call.run(backward.plan(views, &call.context(v.device())?)?)?;
     Ok(Some(gradients))
 }

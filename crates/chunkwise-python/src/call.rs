@@ -1,6 +1,6 @@
 //! The steps that every operation shares: borrow tensors, allocate results, run a plan.
 
-use std::cell::{Cell, RefCell};
+use std::cell::{Cell, OnceCell, RefCell};
 
 use chunkwise::{Context, DType, Device, Error, Plan, TensorSpec, View, ViewMut};
 use pyo3::exceptions::PyNotImplementedError;
@@ -8,9 +8,10 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyBool;
 
+use crate::allocator::Allocator;
 use crate::arguments::optional;
 use crate::error::Result;
-use crate::tensor::{self, Layout};
+use crate::tensor::Layout;
 use crate::threads::Threads;
 use crate::torch::{Object, Torch};
 use crate::trace;
@@ -20,6 +21,8 @@ pub struct Call<'py> {
     pub torch: &'static Torch,
     py: Python<'py>,
     op: &'static str,
+    like: Object<'py>,
+    allocator: OnceCell<Allocator<'py>>,
     threads: Threads,
     records_gradients: bool,
     records_tangents: bool,
@@ -30,14 +33,18 @@ pub struct Call<'py> {
 }
 
 impl<'py> Call<'py> {
-    /// Begins a call of the function that `trace` knows as `op`.
-    pub fn new(py: Python<'py>, op: &'static str) -> Result<Self> {
+    /// Begins a call of the function that `trace` knows as `op`. It allocates on the device of the
+    /// argument `like`.
+    pub fn new(op: &'static str, like: &Object<'py>) -> Result<Self> {
+        let py = like.py();
         let torch = Torch::get(py)?;
         let dual_level = torch.forward_ad.bind(py).getattr(intern!(py, "_current_level"));
         Ok(Self {
             torch,
             py,
             op,
+            like: like.clone(),
+            allocator: OnceCell::new(),
             threads: Threads(torch.pool),
             records_gradients: torch.is_grad_enabled.bind(py).call0()?.is_truthy()?,
             records_tangents: dual_level.and_then(|level| level.extract::<i64>()).unwrap_or(0) >= 0,
@@ -109,18 +116,18 @@ impl<'py> Call<'py> {
         Err(Error::value(name, expected, format!("`{cause}` that requires one")).into())
     }
 
-    /// Allocates a result on the device of the argument `like`.
-    pub fn allocate(&self, spec: &TensorSpec, like: &Object<'py>) -> Result<Object<'py>> {
-        tensor::allocate(self.torch, spec, like)
+    /// Allocates a result, once the arguments have been borrowed.
+    fn allocate(&self, spec: &TensorSpec) -> Result<Object<'py>> {
+        if let Some(allocator) = self.allocator.get() {
+            return allocator.allocate(spec);
+        }
+        let allocator = Allocator::new(self.torch, &self.like)?;
+        self.allocator.get_or_init(|| allocator).allocate(spec)
     }
 
     /// Allocates a result that the call may not have.
-    pub fn allocate_optional(
-        &self,
-        spec: Option<TensorSpec>,
-        like: &Object<'py>,
-    ) -> Result<Option<Object<'py>>> {
-        spec.map(|spec| self.allocate(&spec, like)).transpose()
+    pub fn allocate_optional(&self, spec: Option<TensorSpec>) -> Result<Option<Object<'py>>> {
+        spec.map(|spec| self.allocate(&spec)).transpose()
     }
 
     /// Allocates the gradients that exist and are wanted. Each wish is a `bool`, or the tensor
@@ -129,12 +136,11 @@ impl<'py> Call<'py> {
         &self,
         specs: [Option<TensorSpec>; N],
         wanted: [Object<'py>; N],
-        like: &Object<'py>,
     ) -> Result<[Option<Object<'py>>; N]> {
         let mut tensors = [const { None }; N];
         for ((tensor, spec), wanted) in tensors.iter_mut().zip(specs).zip(wanted) {
             *tensor = match wanted.cast::<PyBool>().map(|wish| wish.is_true()) {
-                Ok(wanted) => self.allocate_optional(spec.filter(|_| wanted), like)?,
+                Ok(wanted) => self.allocate_optional(spec.filter(|_| wanted))?,
                 Err(_) => Some(wanted.clone()),
             };
         }
@@ -146,9 +152,8 @@ impl<'py> Call<'py> {
         &self,
         out: &Object<'py>,
         spec: impl FnOnce() -> TensorSpec,
-        like: &Object<'py>,
     ) -> Result<Object<'py>> {
-        if out.is_none() { self.allocate(&spec(), like) } else { Ok(out.clone()) }
+        if out.is_none() { self.allocate(&spec()) } else { Ok(out.clone()) }
     }
 
     /// Borrows a tensor from [`Call::allocate`], or one that [`Call::in_place`] has accepted.
@@ -184,17 +189,16 @@ impl<'py> Call<'py> {
         Ok(context)
     }
 
-    /// Runs a plan without the GIL, with scratch memory on the device of the argument `like`.
-    pub fn run(&self, mut plan: Plan<'_>, like: &Object<'py>) -> Result<()> {
+    /// Runs a plan without the GIL, with scratch memory from torch.
+    pub fn run(&self, mut plan: Plan<'_>) -> Result<()> {
         let bytes = plan.scratch_bytes();
-        // The spec's device is not used: `like` has the say.
         let spec = (bytes > 0).then(|| TensorSpec::contiguous(&[bytes], DType::U8, Device::Cpu));
-        let scratch = self.allocate_optional(spec, like)?;
+        let scratch = self.allocate_optional(spec)?;
         let scratch = self.optional_result(&scratch)?;
         for (_, tensor) in self.written.borrow().iter() {
             self.torch.increment_version.bind(self.py).call1(((tensor,),))?;
         }
         self.py.detach(|| plan.run(scratch))?;
-        Ok(trace::record(self.op, &plan, like)?)
+        Ok(trace::record(self.op, &plan, &self.like)?)
     }
 }

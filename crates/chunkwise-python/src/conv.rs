@@ -145,7 +145,7 @@ pub fn causal_conv<'py>(
     out: &Object<'py>,
 ) -> Result<Option<(Object<'py>, Option<Object<'py>>)>> {
     let Tensors(like, _, _, _, state, ..) = &tensors;
-    let (call, style) = (Call::new(like.py(), "causal_conv")?, Style::new(&options)?);
+    let (call, style) = (Call::new("causal_conv", like)?, Style::new(&options)?);
     let mut state = StateArgument::new(&call, state)?;
     if style.shifts_state {
         state = state.into_pool();
@@ -162,10 +162,10 @@ pub fn causal_conv<'py>(
         return Ok(None);
     }
     let conv = CausalConv::new(x, weight, options)?;
-    let y = call.out_or_new(out, || style.output_spec(conv.output_spec()), like)?;
-    let last = call.allocate_optional(conv.state_spec(), like)?;
+    let y = call.out_or_new(out, || style.output_spec(conv.output_spec()))?;
+    let last = call.allocate_optional(conv.state_spec())?;
     let (y_view, last_view) = (style.write(call.result(&y)?)?, call.optional_result(&last)?);
-    call.run(conv.plan(y_view, last_view, &call.context(x.device())?)?, like)?;
+    call.run(conv.plan(y_view, last_view, &call.context(x.device())?)?)?;
     Ok(Some((y, last)))
 }
 
@@ -176,7 +176,7 @@ pub fn check_causal_conv<'py>(
     options: Options<'py>,
     out: &Object<'py>,
 ) -> Result<()> {
-    let (call, style) = (Call::new(tensors.0.py(), "causal_conv")?, Style::new(&options)?);
+    let (call, style) = (Call::new("causal_conv", &tensors.0)?, Style::new(&options)?);
     let state = StateArgument::new(&call, &tensors.4)?;
     let (x, weight, options) = borrow(&call, &tensors, &options, &style, &state)?;
     let (conv, out) = (CausalConv::new(x, weight, options)?, call.in_place("out", out)?);
@@ -195,7 +195,7 @@ pub fn causal_conv_backward<'py>(
     wanted: [Object<'py>; 5],
 ) -> Result<Option<[Option<Object<'py>>; 5]>> {
     let Tensors(like, _, _, _, state, ..) = &tensors;
-    let (call, style) = (Call::new(like.py(), "causal_conv_backward")?, Style::new(&options)?);
+    let (call, style) = (Call::new("causal_conv_backward", like)?, Style::new(&options)?);
     let state = StateArgument::new(&call, state)?;
     let (x, weight, options) = borrow(&call, &tensors, &options, &style, &state)?;
     let d_out = style.read("d_out", call.input("d_out", d_out)?)?;
@@ -207,10 +207,10 @@ pub fn causal_conv_backward<'py>(
     let mut specs = backward.gradient_specs();
     specs.x = specs.x.map(|spec| style.spec(spec));
     specs.residual = specs.residual.map(|spec| style.spec(spec));
-    let gradients = call.allocate_wanted(specs.into_array(), wanted, like)?;
+    let gradients = call.allocate_wanted(specs.into_array(), wanted)?;
     let mut views = ConvGradients::from_array(call.results(&gradients)?);
     views.x = views.x.map(|view| style.write(view)).transpose()?;
     views.residual = views.residual.map(|view| style.write(view)).transpose()?;
-    call.run(backward.plan(views, &call.context(x.device())?)?, like)?;
+    call.run(backward.plan(views, &call.context(x.device())?)?)?;
     Ok(Some(gradients))
 }

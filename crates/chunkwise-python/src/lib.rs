@@ -4,6 +4,7 @@
 //! returns `None` without running where autograd must record the call. The Python layer then calls
 //! it again from inside an autograd function, so a call without gradients pays for none of that.
 
+mod allocator;
 mod arguments;
 mod attention;
 mod call;

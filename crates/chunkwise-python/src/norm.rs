@@ -36,7 +36,7 @@ pub fn gated_rms_norm<'py>(
     eps: &Object<'py>,
     out: &Object<'py>,
 ) -> Result<Option<Object<'py>>> {
-    let call = Call::new(x.py(), "gated_rms_norm")?;
+    let call = Call::new("gated_rms_norm", x)?;
     let (values, gate) = (call.input("x", x)?, call.input("gate", gate)?);
     let options = options(&call, weight, activation, eps)?;
     call.in_place("out", out)?;
@@ -44,8 +44,8 @@ pub fn gated_rms_norm<'py>(
         return Ok(None);
     }
     let norm = GatedRmsNorm::new(values, gate, options)?;
-    let y = call.out_or_new(out, || norm.output_spec(), x)?;
-    call.run(norm.plan(call.result(&y)?, &call.context(values.device())?)?, x)?;
+    let y = call.out_or_new(out, || norm.output_spec())?;
+    call.run(norm.plan(call.result(&y)?, &call.context(values.device())?)?)?;
     Ok(Some(y))
 }
 
@@ -60,15 +60,15 @@ pub fn gated_rms_norm_backward<'py>(
     d_out: &Object<'py>,
     wanted: [Object<'py>; 3],
 ) -> Result<Option<[Option<Object<'py>>; 3]>> {
-    let call = Call::new(x.py(), "gated_rms_norm_backward")?;
+    let call = Call::new("gated_rms_norm_backward", x)?;
     let (values, gate) = (call.input("x", x)?, call.input("gate", gate)?);
     let (options, d_out) = (options(&call, weight, activation, eps)?, call.input("d_out", d_out)?);
     if call.needs_autograd()? {
         return Ok(None);
     }
     let backward = GatedRmsNormBackward::new(values, gate, options, d_out)?;
-    let gradients = call.allocate_wanted(backward.gradient_specs().into_array(), wanted, x)?;
+    let gradients = call.allocate_wanted(backward.gradient_specs().into_array(), wanted)?;
     let views = NormGradients::from_array(call.results(&gradients)?);
-    call.run(backward.plan(views, &call.context(values.device())?)?, x)?;
+    call.run(backward.plan(views, &call.context(values.device())?)?)?;
     Ok(Some(gradients))
 }

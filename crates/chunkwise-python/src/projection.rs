@@ -37,7 +37,7 @@ pub fn interleaved_linear<'py>(
     heads: &Object<'py>,
     out: &Object<'py>,
 ) -> Result<Option<Object<'py>>> {
-    let call = Call::new(x.py(), "interleaved_linear")?;
+    let call = Call::new("interleaved_linear", x)?;
     let (tokens, weight) = (call.input("x", x)?, call.input("weight", weight)?);
     let interleaving = Interleaving {
         offset: count("offset", offset)?,
@@ -52,8 +52,8 @@ pub fn interleaved_linear<'py>(
         return Ok(None);
     }
     let projection = InterleavedLinear::new(tokens, weight, interleaving, options)?;
-    let y = call.out_or_new(out, || projection.output_spec(), x)?;
-    call.run(projection.plan(call.result(&y)?, &call.context(tokens.device())?)?, x)?;
+    let y = call.out_or_new(out, || projection.output_spec())?;
+    call.run(projection.plan(call.result(&y)?, &call.context(tokens.device())?)?)?;
     Ok(Some(y))
 }
 

@@ -31,7 +31,7 @@ pub fn min_p_renorm<'py>(
     pdl: &Object<'py>,
     out: &Object<'py>,
 ) -> Result<Option<Object<'py>>> {
-    let call = Call::new(probs.py(), "min_p_renorm")?;
+    let call = Call::new("min_p_renorm", probs)?;
     let (rows, min_p) = (call.input("probs", probs)?, per_row(&call, "min_p", min_p, number)?);
     let mut options = MinPOptions::default();
     options.pdl = pdl.is_truthy()?;
@@ -40,8 +40,8 @@ pub fn min_p_renorm<'py>(
         return Ok(None);
     }
     let renorm = MinPRenorm::new(rows, min_p, options)?;
-    let kept = call.out_or_new(out, || renorm.output_spec(), probs)?;
-    call.run(renorm.plan(call.result(&kept)?, &call.context(rows.device())?)?, probs)?;
+    let kept = call.out_or_new(out, || renorm.output_spec())?;
+    call.run(renorm.plan(call.result(&kept)?, &call.context(rows.device())?)?)?;
     Ok(Some(kept))
 }
 
@@ -56,7 +56,7 @@ pub fn sample<'py>(
     pdl: &Object<'py>,
     out: &Object<'py>,
 ) -> Result<Object<'py>> {
-    let call = Call::new(logits.py(), "sample")?;
+    let call = Call::new("sample", logits)?;
     let rows = call.input("logits", logits)?;
     let seed = per_row(&call, "seed", seed, wrapping_integer)?;
     let mut options = SampleOptions::default();
@@ -66,7 +66,7 @@ pub fn sample<'py>(
     options.pdl = pdl.is_truthy()?;
     call.in_place("out", out)?;
     let draw = Sample::new(rows, seed, options)?;
-    let ids = call.out_or_new(out, || draw.output_spec(), logits)?;
-    call.run(draw.plan(call.result(&ids)?, &call.context(rows.device())?)?, logits)?;
+    let ids = call.out_or_new(out, || draw.output_spec())?;
+    call.run(draw.plan(call.result(&ids)?, &call.context(rows.device())?)?)?;
     Ok(ids)
 }

@@ -51,7 +51,7 @@ pub fn decode_step<'py>(
     let Tensors(.., log_decay, beta, a_log, dt_bias, cu_seqlens, norm_weight) = &tensors;
     let Options(conv_activation, scale, normalize_qk, qk_eps, lower_bound, ..) = &options;
     let Options(.., beta_sigmoid_scale, norm_activation, norm_eps) = &options;
-    let call = Call::new(x.py(), "decode_step")?;
+    let call = Call::new("decode_step", x)?;
     let (conv_state, state) =
         (StateArgument::new(&call, conv_state)?, StateArgument::new(&call, state)?);
     let (packed, conv_weight) = (call.input("x", x)?, call.input("conv_weight", conv_weight)?);
@@ -73,7 +73,7 @@ pub fn decode_step<'py>(
     call.needs_autograd()?;
 
     let step = DecodeStep::new(packed, conv_weight, output_gate, conv_pool, pool, options)?;
-    let y = call.out_or_new(out, || step.output_spec(), x)?;
-    call.run(step.plan(call.result(&y)?, &call.context(packed.device())?)?, x)?;
+    let y = call.out_or_new(out, || step.output_spec())?;
+    call.run(step.plan(call.result(&y)?, &call.context(packed.device())?)?)?;
     Ok((y,))
 }

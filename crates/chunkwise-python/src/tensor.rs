@@ -1,11 +1,10 @@
-//! Reading a torch tensor's address and layout, and allocating new ones.
+//! Reading a torch tensor's address and layout.
 
-use chunkwise::{DType, Device, Error, TensorSpec, View, ViewMut};
+use chunkwise::{DType, Device, Error, View, ViewMut};
 use dlpark::ffi::{DLDataTypeCode, DLDeviceType, DLTensor};
 use pyo3::exceptions::PyValueError;
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyTuple};
 
 use crate::error::{Exception, Result, wrong_class, wrong_type};
 use crate::torch::{Object, Torch};
@@ -26,8 +25,7 @@ impl<'a> Layout<'a> {
     /// Reads the argument `name`, refusing all that is not a plain tensor of a supported type.
     pub fn of_argument(torch: &Torch, name: &'static str, value: &'a Object<'_>) -> Result<Self> {
         let py = value.py();
-        let class = value.get_type_ptr().cast();
-        if class != torch.tensor_class.as_ptr() && class != torch.parameter_class.as_ptr() {
+        if !torch.is_plain(value) {
             check_subclass(torch, name, value)?;
         }
         if torch.is_neg.bind(py).call1((value,))?.is_truthy()? {
@@ -76,31 +74,12 @@ impl<'a> Layout<'a> {
         view.map_err(|error| bad_layout(name, &error))
     }
 
-    fn matches(&self, spec: &TensorSpec) -> bool {
-        let mut axes = self.shape.iter().zip(self.strides).zip(&spec.strides);
-        self.dtype == spec.dtype
-            && self.shape == spec.shape
-            && axes.all(|((&size, stride), wanted)| size == 1 || stride == wanted)
+    pub fn device(&self) -> Device {
+        self.device
     }
 }
 
 const _: () = assert!(size_of::<usize>() == size_of::<i64>(), "sizes are read in place");
-
-/// Takes an uninitialised tensor from torch's allocator, on the device of the argument `like`.
-pub fn allocate<'py>(torch: &Torch, spec: &TensorSpec, like: &Object<'py>) -> Result<Object<'py>> {
-    let py = like.py();
-    let template = Layout::of(torch, "like", like)?;
-    // Parsing arguments is much of an allocation's cost, and this form has the fewest.
-    if template.matches(spec) {
-        return Ok(torch.empty_like.bind(py).call1((like,))?);
-    }
-    let keywords = (template.dtype != spec.dtype).then(|| PyDict::new(py));
-    if let Some(keywords) = &keywords {
-        keywords.set_item(intern!(py, "dtype"), torch.dtype(spec.dtype)?)?;
-    }
-    let layout = (PyTuple::new(py, &spec.shape)?, PyTuple::new(py, &spec.strides)?);
-    Ok(like.call_method(intern!(py, "new_empty_strided"), layout, keywords.as_ref())?)
-}
 
 fn element_type(tensor: &DLTensor) -> Option<DType> {
     match (tensor.dtype.code, tensor.dtype.bits, tensor.dtype.lanes) {

@@ -9,6 +9,7 @@ use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::PyCapsule;
 
+use crate::allocator::Shortcut;
 use crate::threads::TorchPool;
 
 pub type Object<'py> = Bound<'py, PyAny>;
@@ -17,13 +18,13 @@ pub struct Torch {
     exchange: Exchange,
     dtypes: Vec<(DType, Py<PyAny>)>,
     pub pool: Option<TorchPool>,
+    pub shortcut: Option<Shortcut>,
     pub tensor_class: Py<PyAny>,
-    pub parameter_class: Py<PyAny>,
+    parameter_class: Py<PyAny>,
     pub pool_class: Py<PyAny>,
     pub forward_ad: Py<PyAny>,
     pub is_grad_enabled: Py<PyAny>,
     pub is_neg: Py<PyAny>,
-    pub empty_like: Py<PyAny>,
     pub increment_version: Py<PyAny>,
 }
 
@@ -57,17 +58,23 @@ impl Torch {
             exchange: Exchange::of(tensor_class.bind(py))?,
             dtypes: dtypes.collect::<PyResult<_>>()?,
             pool: TorchPool::find(&item("torch._C", "__file__")?.extract::<PathBuf>(py)?),
+            shortcut: Shortcut::find(py).ok(),
             parameter_class: item("torch.nn", "Parameter")?,
             pool_class: item("chunkwise._arguments", "Pool")?,
             forward_ad: item("torch.autograd", "forward_ad")?,
             is_grad_enabled: item("torch", "is_grad_enabled")?,
             is_neg: tensor_class.getattr(py, "is_neg")?,
-            empty_like: item("torch", "empty_like")?,
             // The public function only wraps the private one, at twice the cost.
             increment_version: item("torch._C", "_increment_version")
                 .or_else(|_| item("torch.autograd.graph", "increment_version"))?,
             tensor_class,
         })
+    }
+
+    /// Whether `value` is a `Tensor` or a `Parameter`, and of no subclass.
+    pub fn is_plain(&self, value: &Object<'_>) -> bool {
+        let class = value.get_type_ptr().cast();
+        class == self.tensor_class.as_ptr() || class == self.parameter_class.as_ptr()
     }
 
     pub fn dtype(&self, dtype: DType) -> PyResult<&Py<PyAny>> {
