@@ -99,14 +99,16 @@ class Attention:
     def decode(self) -> Workload:
         """Updates a pool of `[V, K]` states in place, so only the first call can be checked."""
         arguments = self.draw()
-        shape = self.batch, self.value_heads, self.value_dim, self.key_dim
+        count = len(self.lengths) or self.batch
+        span = slice(min(SAMPLE_TOKENS, *self.lengths[:1], self.tokens))
+        shape = count, self.value_heads, self.value_dim, self.key_dim
         states = normal(*shape, dtype=torch.float32).mT
-        start, pool = states.contiguous(), chunkwise.Pool(states, torch.arange(self.batch))
+        start, pool = states.contiguous(), chunkwise.Pool(states, torch.arange(count))
         return Workload(
             lambda: self.run(arguments, state=pool),
-            lambda o: (o[:1], exact(head_of(arguments, slice(1)), start[:1])),
-            size_of([*tensors_of(arguments), states, states]),
-            peers=self.peers(arguments, start),
+            lambda o: (o[:1, span], exact(head_of(arguments, span), start[:1])),
+            size_of([*tensors_of(arguments), arguments["v"], states, states]),
+            peers={} if self.lengths else self.peers(arguments, start),
         )
 
     def run(self, arguments: dict[str, Any], **more: Any) -> Tensor:

@@ -8,6 +8,7 @@ import torch
 from benchmarks import streaming
 from benchmarks.attention import Attention
 from benchmarks.layer import qwen_layer
+from benchmarks.step import decode_step
 from benchmarks.workload import Case
 
 GDN = Attention("gdn", 8, 4096)
@@ -18,6 +19,15 @@ SHORT = Attention("gdn", 1, 2048, value_heads=16)
 OLMO = Attention("gdn", 8, 4096, 30, 30, 96, 192)
 STEP = Attention("gdn", 16, 1)
 RAGGED = (5000, 17, 2300, 9000, 640, 1, 3900, 256, 7100, 90, 1464, 3000)
+# The lengths in a server's batch: plain decoding, drafts, and a prompt alone or beside decoding.
+PACKED = {
+    "16x1": (1,) * 16,
+    "16x4": (4,) * 16,
+    "1x2048": (2048,),
+    "1x2048+64x1": (2048, *[1] * 64),
+    "1x1700+255x1": (1700, *[1] * 255),
+}
+SERVED = {name: Attention("gdn", 1, sum(sizes), lengths=sizes) for name, sizes in PACKED.items()}
 
 GPU: dict[str, Case] = {
     "prefill.gdn.8x4096": GDN.prefill,
@@ -40,9 +50,18 @@ GPU: dict[str, Case] = {
     "decode.gdn.16": STEP.decode,
     "decode.gdn.256": replace(STEP, batch=256).decode,
     "decode.kda.16": replace(KDA, batch=16, tokens=1).decode,
+    **{f"packed.{name}": batch.decode for name, batch in SERVED.items()},
+    "step.1x1": partial(decode_step, replace(STEP, batch=1)),
+    "step.1x4": partial(decode_step, replace(STEP, batch=1, tokens=4)),
+    "step.4x1": partial(decode_step, replace(STEP, batch=4)),
+    "step.16x1": partial(decode_step, STEP),
     "invariant.prefill.gdn.8x4096": replace(GDN, batch_invariant=True).prefill,
     "invariant.prefill.gdn.1x32768": replace(LONG, batch_invariant=True).prefill,
     "invariant.decode.gdn.16": replace(STEP, batch_invariant=True).decode,
+    **{
+        f"invariant.packed.{name}": replace(batch, batch_invariant=True).decode
+        for name, batch in SERVED.items()
+    },
     "conv.8x4096x8192": partial(streaming.conv, 8, 4096, 8192, 4),
     "conv.8x4096x8192.training": partial(streaming.conv_training, 8, 4096, 8192, 4),
     "conv.8x4096x2048.7_taps": partial(streaming.conv, 8, 4096, 2048, 7, time_last=True),

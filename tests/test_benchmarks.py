@@ -12,6 +12,7 @@ from benchmarks import __main__ as command
 from benchmarks import cases, report
 from benchmarks.attention import Attention
 from benchmarks.measure import OURS, measure
+from benchmarks.step import decode_step
 from benchmarks.timing import Limits
 
 LIMITS = Limits(1e10, 1e11)
@@ -25,6 +26,13 @@ def small(variant="gdn", tokens=40):
 def test_every_phase_of_every_variant_passes_its_check(variant):
     for case in small(variant).prefill, small(variant).training, small(variant, 1).decode:
         assert OURS in measure("case", case, LIMITS).timings
+
+
+def test_a_packed_batch_and_both_forms_of_the_step_pass_their_checks():
+    packed = Attention("gdn", 1, 9, 1, 2, 16, 16, lengths=(7, 1, 1))
+    assert list(measure("case", packed.decode, LIMITS).timings) == [OURS]
+    step = measure("case", lambda: decode_step(small(tokens=3)), LIMITS)
+    assert list(step.timings) == [OURS, "three calls"]
 
 
 def test_a_wrong_answer_gets_no_time_and_a_peer_s_error_stays_text():
