@@ -86,7 +86,7 @@ struct Column {
     template <class Use>
     __device__ void for_each(const Problem& p, const Tensor<4>& tensor, i64 slot, int head, int column, Use use) {
         if (slot == kNoSlot || column >= p.value_dim) return;
-        tensor.visit([&](auto* data) {
+        tensor.visit(0, [&](auto* data) {
             data += tensor.offset(slot, head, 0, column);
 #pragma unroll
             for (int i = 0; i < 4 * kQuads; ++i) {

@@ -44,16 +44,3 @@ struct alignas(sizeof(T) * N) Packed {
         for (int i = 0; i < N; ++i) values[i] = (*this)[i];
     }
 };
-
-// Calls `use` with the address of an element as a pointer to its type. One branch around many accesses keeps them
-// all in flight together, which a branch in each does not.
-template <int kRank, class Use>
-__device__ inline void with_floats(const Tensor<kRank>& tensor, i64 offset, Use use) {
-    if (tensor.dtype == DType::kF32) {
-        use(tensor.template at<f32>(offset));
-    } else if (tensor.dtype == DType::kBf16) {
-        use(tensor.template at<bf16>(offset));
-    } else {
-        use(tensor.template at<f16>(offset));
-    }
-}

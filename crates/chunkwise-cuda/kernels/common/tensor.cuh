@@ -41,15 +41,16 @@ struct Tensor {
     // Of an element of a floating type.
     __device__ const void* address(i64 offset) const { return at<u16>(dtype == DType::kF32 ? 2 * offset : offset); }
 
-    // Calls `use` with `data` as a pointer to its floating type, so that a loop branches only once.
+    // Calls `use` with the address of an element as a pointer to its floating type. One branch around many accesses
+    // keeps them all in flight together, which a branch in each does not.
     template <class Use>
-    __device__ void visit(Use use) const {
+    __device__ void visit(i64 offset, Use use) const {
         if (dtype == DType::kF32) {
-            use(at<float>(0));
+            use(at<float>(offset));
         } else if (dtype == DType::kBf16) {
-            use(at<bf16>(0));
+            use(at<bf16>(offset));
         } else {
-            use(at<f16>(0));
+            use(at<f16>(offset));
         }
     }
 

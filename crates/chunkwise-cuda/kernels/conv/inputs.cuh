@@ -119,7 +119,7 @@ struct Filter {
             }
         }
         if (!loaded) {
-            with_floats(inputs.weight, inputs.weight.offset(channel), [&](const auto* first) {
+            inputs.weight.visit(inputs.weight.offset(channel), [&](const auto* first) {
 #pragma unroll
                 for (int c = 0; c < N; ++c) {
 #pragma unroll
@@ -132,7 +132,7 @@ struct Filter {
 #pragma unroll
         for (int c = 0; c < N; ++c) bias[c] = 0;
         if (inputs.bias.present()) {
-            with_floats(inputs.bias, inputs.bias.offset(channel), [&](const auto* first) {
+            inputs.bias.visit(inputs.bias.offset(channel), [&](const auto* first) {
 #pragma unroll
                 for (int c = 0; c < N; ++c) bias[c] = ptx::to_float(first[inputs.bias.offset(c)]);
             });

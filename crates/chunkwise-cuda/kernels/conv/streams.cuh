@@ -202,7 +202,7 @@ private:
         float* cell = along_time ? storage_.steps[lane] : &storage_.steps[0][lane];
         const int cell_stride = along_time ? 1 : kWarpSize + 1;
         const i64 offset = strip_.origin(tensor_) + first * pitch + lane * (along_time ? pitch : across);
-        with_floats(tensor_, offset, [&](auto* element) {
+        tensor_.visit(offset, [&](auto* element) {
 #pragma unroll
             for (int i = 0; i < kWarpSize; ++i, element += stride)
                 visit(start + i < count, cell[i * cell_stride], element);

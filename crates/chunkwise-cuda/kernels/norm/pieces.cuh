@@ -25,7 +25,7 @@ __device__ inline void load_weight(float (&weight)[kRun], const Params<kTensors>
     if (params.dense_weight) {
         Piece::load(params.weight.template at<T>(column)).widen(weight);
     } else if (params.weight.present()) {
-        with_floats(params.weight, params.weight.offset(column), [&](const auto* first) {
+        params.weight.visit(params.weight.offset(column), [&](const auto* first) {
 #pragma unroll
             for (int i = 0; i < kRun; ++i) weight[i] = ptx::to_float(first[params.weight.offset(i)]);
         });

@@ -16,7 +16,7 @@ __device__ void load(float (&values)[kGroupLen][kDepth], const Tensor<kRank>& te
                      i64 count, i64 first, i64 inner) {
     const i64 stride = tensor.stride[kRank - 1];
     const int left = smaller<i64>(inner - first, kDepth * kWarpSize);
-    tensor.visit([&](const auto* data) {
+    tensor.visit(0, [&](const auto* data) {
 #pragma unroll
         for (int row = 0; row < kGroupLen; ++row) {
             const auto* source = data + rows[row] + first * stride;

@@ -47,7 +47,7 @@ struct Fetcher {
 #pragma unroll
         for (int i = 0; i < kCount; ++i) values[i] = 0.0f;
         if (k >= inner) return;
-        tensor.visit([&](const auto* data) {
+        tensor.visit(0, [&](const auto* data) {
 #pragma unroll
             for (int i = 0; i < kCount; ++i) values[i] = ptx::to_float(data[offsets[i] + along]);
         });

@@ -163,7 +163,7 @@ struct Window {
     template <int kRank, int kCount, class Use>
     __device__ void for_each(const Tensor<kRank>& tensor, float (&values)[kCount], Use use) const {
         const int top = row_in_block(0), left = column_in_block(0);
-        tensor.visit([&](auto* data) {
+        tensor.visit(0, [&](auto* data) {
 #pragma unroll
             for (int half = 0; half < 2; ++half) {
                 if (top + 8 * half >= rows) break;

@@ -63,7 +63,7 @@ private:
     // Calls `use(i, element)` for each token that exists.
     template <class Use>
     __device__ void for_each(const Tensor<4>& tensor, Use use) const {
-        with_floats(tensor, tensor.offset(chunk_.row, chunk_.token + first_, head_), [&](auto* first) {
+        tensor.visit(tensor.offset(chunk_.row, chunk_.token + first_, head_), [&](auto* first) {
 #pragma unroll
             for (int i = 0; i < kTokens; ++i) {
                 if (has(i)) use(i, first + i * tensor.stride[1]);

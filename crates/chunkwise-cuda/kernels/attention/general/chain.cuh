@@ -145,7 +145,7 @@ private:
         const Tensor<4>& tensor = params_.problem.out;
         const int top = chunk.column + column_of(0) + row_in_block(0), left = token_at(column_in_block(0));
         const i64 first = tensor.offset(chunk.row, chunk.token + left, chunk.head, top);
-        tensor.visit([&](auto* data) {
+        tensor.visit(0, [&](auto* data) {
 #pragma unroll
             for (int i = 0; i < 8 * kParts; ++i) {
                 const int column = kBlock * (i / 8) + i / 2 % 2 * 8, token = i % 2 * 2 + i / 4 % 2;

@@ -72,7 +72,7 @@ public:
         const i64 slot = problem_.states.start_slot(sequence);
         if (slot == kNoSlot) return state;
         const Tensor<4>& source = problem_.states.source;
-        source.visit([&](auto* data) {
+        source.visit(0, [&](auto* data) {
 #pragma unroll
             for (int i = 0; i < 8; ++i) {
                 if (exists(i)) state[i] = ptx::to_float(data[source.offset(slot, head, row_ + i, column_)]);
