@@ -1,4 +1,4 @@
-// Copies into shared memory that are waited for together. All of a block's threads make the same calls.
+// Copies into shared memory that are waited for together. All the threads that copy make the same calls.
 //
 // With kWgmma the warps take turns at issuing bulk copies, which cost them no time however busy the memory is.
 // `cp.async` does the rest: all on other GPUs, and on Hopper the triangles, and what must be filled with zeros.

@@ -1,5 +1,5 @@
 // Panels of 64 x 64 bf16 values, the unit in which the tuned kernels move and multiply, and what they keep in
-// scratch memory. All of a block's threads take part in a copy.
+// scratch memory. A block's first kThreads threads all take part in a copy.
 #pragma once
 #include "attention/backward/problem.cuh"
 #include "ptx/barrier.cuh"

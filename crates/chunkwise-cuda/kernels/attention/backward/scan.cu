@@ -1,13 +1,18 @@
 // The second step of the backward pass: the two scans of `problem.cuh`, side by side.
 //
 // Grid: one block per (direction, sequence, value head, run of value panels); before `sweep.cu`, only the reverse ones.
-// Each warpgroup has one panel of value columns. With two stages, a chunk loads while another is used.
+// Each of kGroups warpgroups has one panel of value columns. With several stages, chunks load while another is used.
 //
-// Options: kPerChannel, kKeyPanels (to which K is padded with zeros), kStages, kWgmma, kKeepsLowParts.
+// The block's first kThreads threads do its copies. With kPorters they are one further warpgroup, which does nothing
+// else: the copies take about as many instructions as the arithmetic, for which every later chunk waits.
+//
+// Options: kPerChannel, kKeyPanels (to which K is padded with zeros), kGroups, kStages, kPorters, kWgmma,
+// kKeepsLowParts.
 #include "attention/backward/batch.cuh"
 #include "attention/backward/state.cuh"
 
-constexpr int kGroups = kThreads / kWarpgroupSize;
+constexpr int kAllThreads = (kPorters + kGroups) * kWarpgroupSize;
+static_assert(kPorters ? kThreads == kWarpgroupSize && kStages > 1 : kThreads <= kAllThreads && kStages <= 2);
 // How many panels of the state are rounded at a time. More would not fit the registers.
 constexpr int kPanelsAtOnce = kKeyPanels > 2 ? 1 : 2;
 static_assert(kKeyPanels % kPanelsAtOnce == 0);
@@ -41,12 +46,23 @@ struct Shared : Outbox<kWgmma> {
 };
 static_assert(sizeof(Shared) <= kSharedBytes);
 
+__device__ inline int own_group() { return group_index() - kPorters; }
+
 struct Task {
+    Direction direction;
     u32 sequence;
     int head;
     int first_panel;  // of the value columns
 
-    __device__ int own_panel() const { return first_panel + threadIdx.x / kWarpgroupSize; }
+    // The reverse scan is the longer one, so it goes first.
+    __device__ static Task of(const Problem& problem, u32 block) {
+        const u32 runs = ceil_div<u32>(panels_of(problem.value_dim), kGroups), heads = problem.value_heads;
+        const u32 tasks = u32(problem.sequences.count) * heads * runs;
+        const u32 index = block % tasks, pair = index / runs;
+        return {block < tasks ? kReverse : kForward, pair / heads, int(pair % heads), int(index % runs) * kGroups};
+    }
+
+    __device__ int own_panel() const { return first_panel + own_group(); }
 };
 
 template <Direction kDirection>
@@ -57,11 +73,58 @@ public:
           task_(task),
           chunks_(Chunks::of(params, task.sequence)),
           steps_(chunks_.count()),
-          warp_(warp_index()),
           key_head_(u32(task.head) / u32(params.problem.group)) {}
 
+    // The arithmetic, and without porters the copies too.
     __device__ void run(Shared& shared, State& state) const {
         if (steps_ == 0) return;
+        if constexpr (kPorters) {
+#pragma unroll 1
+            for (int step = 0; step < steps_; ++step) {
+                shared.loaded[step % kStages].wait(step / kStages);
+                meet();
+                advance(shared, state, step, [] {});
+            }
+            meet();
+        } else {
+            run_alone(shared, state);
+        }
+        if constexpr (kWgmma) finish_stores();
+    }
+
+    // The porters' part. Each meeting gives the others a stage, and takes the last one back.
+    __device__ void fetch_and_store(Shared& shared) const {
+        if (steps_ == 0) return;
+        bool next_overshoots = overshoots(0);
+#pragma unroll 1
+        for (int step = 1 - kStages; step <= steps_; ++step) {
+            if (step >= 0) {
+                ptx::cp_async_wait<larger(kStages - 2, 0)>();
+                meet();
+            }
+            if (step > 0) store_results(shared, step - 1);
+            ptx::named_barrier_sync(kPortersBarrier, kThreads);
+            if (const int next = step + kStages - 1; next < steps_) {
+                request(shared, next, next_overshoots);
+                next_overshoots = overshoots(next + 1);
+            } else {
+                ptx::cp_async_commit();
+            }
+        }
+    }
+
+private:
+    static constexpr bool kReversed = kDirection == kReverse;
+    // The axis of T that is summed along.
+    static constexpr Major kSolved = kReversed ? Major::kOuter : Major::kInner;
+    static constexpr int kMeetingBarrier = 1, kPortersBarrier = 2;
+
+    __device__ static void meet() {
+        if constexpr (kWgmma) ptx::async_proxy_fence();
+        ptx::named_barrier_sync(kMeetingBarrier, kAllThreads);
+    }
+
+    __device__ void run_alone(Shared& shared, State& state) const {
         request(shared, 0, overshoots(0));
         bool next_overshoots = overshoots(1);
 #pragma unroll 1
@@ -85,14 +148,9 @@ public:
         }
         __syncthreads();
         if constexpr (kStages > 1) store_results(shared, steps_ - 1);
-        if constexpr (kWgmma) finish_stores();
     }
 
-private:
-    static constexpr bool kReversed = kDirection == kReverse;
-    // The axis of T that is summed along.
-    static constexpr Major kSolved = kReversed ? Major::kOuter : Major::kInner;
-
+    __device__ bool copies() const { return kPorters || kThreads == kAllThreads || warp_index() < kWarps; }
     __device__ const Scan& scan() const { return params_.scans[kDirection]; }
     __device__ int index_at(int step) const { return kReversed ? steps_ - 1 - step : step; }
     __device__ Chunk chunk_at(int step) const { return chunks_[index_at(step)]; }
@@ -105,16 +163,17 @@ private:
     }
 
     __device__ void request(Shared& shared, int step, bool overshoots) const {
+        if (!copies()) return;
         const Problem& problem = params_.problem;
         Stage& stage = shared.stages[step % kStages];
         StageFactors& factors = shared.factors[step % kStages];
         const u32 place = place_at(step);
         const Record& record = params_.records[place];
-        const u32 thread = kKeyPanels > 2 ? thread_index() : threadIdx.x;
+        const u32 thread = kKeyPanels > 2 || kGroups > 2 ? thread_index() : threadIdx.x;
         if constexpr (kReversed) record.a.request(stage.a, thread);
         if (params_.delta_rule()) record.t.request(stage.t, thread);
         if (overshoots) record.t_low.request(stage.t_low, thread);
-        Batch::request(params_, shared.loaded[step % kStages], chunk_at(step), warp_, [&](Batch& batch) {
+        Batch::request(params_, shared.loaded[step % kStages], chunk_at(step), warp_index(), [&](Batch& batch) {
             if constexpr (kPerChannel) {
                 const int panels = panels_of(problem.key_dim);
                 const auto add = [&](Panel* keys, Decayed kind) {
@@ -134,7 +193,7 @@ private:
     }
 
     __device__ void store_results(Shared& shared, int step) const {
-        if (!kReversed && !params_.delta_rule()) return;
+        if (!copies() || (!kReversed && !params_.delta_rule())) return;
         const Rows rows(scan().results, chunk_at(step), task_.head, params_.problem.value_dim);
 #pragma unroll
         for (int group = 0; group < kGroups; ++group) {
@@ -154,7 +213,7 @@ private:
             }
         };
         if constexpr (kInBulk) {
-            Panel* staged = outbox.kept[group_index()];
+            Panel* staged = outbox.kept[own_group()];
             finish_stores();
             for_each_panel([&](int i) { rounded[i].store<Major::kInner>(staged[i]); });
             start_stores([&] { for_each_panel([&](int i) { kept[i].store_row(staged[i], warp_in_group()); }); });
@@ -200,7 +259,7 @@ private:
         Stage& stage = shared.stages[step % kStages];
         const StageFactors& all_factors = shared.factors[step % kStages];
         const ScanFactors& factors = all_factors.tokens;
-        Panel& own_values = stage.values[threadIdx.x / kWarpgroupSize];
+        Panel& own_values = stage.values[own_group()];
         PanelSums sums{Unset()};
         read_state(shared, state, sums, kReversed ? stage.carried_keys() : stage.read_keys(), step, errands);
         state.decay(
@@ -230,12 +289,12 @@ private:
     const Params& params_;
     Task task_;
     Chunks chunks_;
-    int steps_, warp_, key_head_;
+    int steps_, key_head_;
 };
 
 __device__ inline void set_up(Shared& shared) {
 #pragma unroll 1
-    for (int stage = 0; stage < kStages; ++stage) {
+    for (int stage = 0; stage < kStages && threadIdx.x < kThreads; ++stage) {
         clear(shared.stages[stage].a);
         clear(shared.stages[stage].t);
         clear(shared.stages[stage].t_low);
@@ -247,23 +306,27 @@ __device__ inline void set_up(Shared& shared) {
     publish_panels();
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads, 1)
+extern "C" __global__ void __launch_bounds__(kAllThreads, 1)
     attention_backward_scan(const __grid_constant__ Params params) {
     Shared& shared = ptx::shared_memory<Shared>();
     const Problem& problem = params.problem;
-    const u32 runs = ceil_div<u32>(panels_of(problem.value_dim), kGroups), heads = problem.value_heads;
-    const u32 tasks = u32(problem.sequences.count) * heads * runs;
-    // The reverse scan is the longer one, so it goes first.
-    const Direction direction = blockIdx.x < tasks ? kReverse : kForward;
-    const u32 index = blockIdx.x % tasks, pair = index / runs;
-    const Task task = {pair / heads, int(pair % heads), int(index % runs) * kGroups};
-    State state;
+    const Task task = Task::of(problem, blockIdx.x);
     set_up(shared);
-    state.load(problem, params.scans[direction].first_state, task.sequence, task.head, task.own_panel());
-    if (direction == kReverse) {
-        Scanner<kReverse>(params, task).run(shared, state);
+    const auto with_scanner = [&](auto use) {
+        if (task.direction == kReverse) {
+            use(Scanner<kReverse>(params, task));
+        } else {
+            use(Scanner<kForward>(params, task));
+        }
+    };
+    if (kPorters && warp_index() < kWarps) {
+        with_scanner([&](const auto& scanner) { scanner.fetch_and_store(shared); });
     } else {
-        Scanner<kForward>(params, task).run(shared, state);
+        State state;
+        state.load(problem, params.scans[task.direction].first_state, task.sequence, task.head, task.own_panel());
+        with_scanner([&](const auto& scanner) { scanner.run(shared, state); });
+        // Found anew, or it would wait in registers.
+        const Task done = Task::of(problem, ptx::opaque(blockIdx.x));
+        state.store(problem, params.scans[done.direction].last_state, done.sequence, done.head, done.own_panel());
     }
-    state.store(problem, params.scans[direction].last_state, task.sequence, task.head, task.own_panel());
 }

@@ -81,8 +81,11 @@ pub(super) struct Tuned {
 
 #[derive(Clone, Copy, Debug)]
 struct ScanShape {
+    /// Those that have a panel of value columns each.
     warpgroups: usize,
     stages: usize,
+    /// Whether one more warpgroup does the copies.
+    porters: bool,
 }
 
 impl ScanShape {
@@ -102,23 +105,33 @@ impl Tuned {
         let per_channel = inputs.decay.is_some_and(|decay| decay.per_channel);
         let key_panels = inputs.key_dim.next_multiple_of(SLICE_CHANNELS) / PANEL_COLUMNS;
         let room = facts.shared_bytes as usize;
-        let tuned = Self::fitting(per_channel, key_panels, facts.uses_wgmma(), room)?;
-        let panels =
-            inputs.sequences.count * inputs.value_heads * inputs.value_dim.div_ceil(PANEL_COLUMNS);
+        let value_panels = inputs.value_dim.div_ceil(PANEL_COLUMNS);
+        let panels = inputs.sequences.count * inputs.value_heads * value_panels;
+        // A block of one warpgroup takes less time for a chunk. Any width gives the same bits.
         let has_spare = 2 * panels <= facts.multiprocessors as usize;
-        Some(if has_spare { tuned.with_narrow_scans() } else { tuned })
+        let widest = if has_spare { 1 } else { [1, 2, 3, 2][value_panels - 1] };
+        Self::fitting(per_channel, key_panels, facts.uses_wgmma(), room, widest)
     }
 
-    /// A block of one warpgroup takes less time for a chunk, and gives the same bits.
-    fn with_narrow_scans(self) -> Self {
-        Self { scan: ScanShape { warpgroups: 1, ..self.scan }, ..self }
-    }
-
-    fn fitting(per_channel: bool, key_panels: usize, wgmma: bool, room: usize) -> Option<Self> {
-        let shapes = [(2, 2), (2, 1), (1, 1)].into_iter();
-        let mut shapes = shapes.map(|(warpgroups, stages)| ScanShape { warpgroups, stages });
-        let scan =
-            shapes.find(|shape| shape.shared_bytes(per_channel, key_panels, wgmma) <= room)?;
+    /// With the best scans that fit, of up to `widest` warpgroups.
+    fn fitting(
+        per_channel: bool,
+        key_panels: usize,
+        wgmma: bool,
+        room: usize,
+        widest: usize,
+    ) -> Option<Self> {
+        // The registers hold three warpgroups only with a small state.
+        let holds_three = wgmma && key_panels == 2;
+        let scan = [(3, 2), (2, 2), (2, 1), (1, 3), (1, 2), (1, 1)]
+            .into_iter()
+            .map(|(warpgroups, stages)| {
+                let porters = holds_three && warpgroups < 3 && stages > 1;
+                ScanShape { warpgroups, stages, porters }
+            })
+            .filter(|shape| shape.warpgroups <= widest && (shape.warpgroups < 3 || holds_three))
+            .filter(|shape| shape.stages < 3 || shape.porters)
+            .find(|shape| shape.shared_bytes(per_channel, key_panels, wgmma) <= room)?;
         Some(Self { per_channel, wgmma, room, key_panels, scan })
     }
 
@@ -148,12 +161,17 @@ impl Tuned {
     }
 
     pub fn scan(&self, keeps_low_parts: bool) -> Step {
+        let ScanShape { warpgroups, stages, porters } = self.scan;
         let kernel = Kernel::new::<Params>("attention_backward_scan", "attention/backward/scan.cu")
             .int("kKeyPanels", self.key_panels)
-            .int("kStages", self.scan.stages)
+            .int("kGroups", warpgroups)
+            .int("kStages", stages)
+            .flag("kPorters", porters)
             .flag("kKeepsLowParts", keeps_low_parts);
         let shared_bytes = self.scan.shared_bytes(self.per_channel, self.key_panels, self.wgmma);
-        self.step(kernel, self.scan.warpgroups, shared_bytes)
+        let copying = if porters { 1 } else { warpgroups.min(2) };
+        let step = self.step(kernel, copying, shared_bytes);
+        Step { threads: (warpgroups + usize::from(porters)) * WARPGROUP, ..step }
     }
 
     /// The value columns of one block of the scans.
@@ -209,11 +227,13 @@ pub(crate) fn catalogue(arch: Arch) -> impl Iterator<Item = Kernel> {
     let mut steps = vec![Step::plain_scan(), Step::plain_gradients(), Step::keys(), Step::finish()];
     let (wgmma, room) = (arch == Arch::HOPPER, arch.shared_bytes());
     for per_channel in [false, true] {
-        let [narrow, wide] = [2, 4].map(|panels| Tuned::fitting(per_channel, panels, wgmma, room));
+        let fitting = |panels, widest| Tuned::fitting(per_channel, panels, wgmma, room, widest);
+        let [narrow, wide] = [2, 4].map(|panels| fitting(panels, 2));
         steps.extend(narrow.iter().flat_map(|tuned| [tuned.prepare(), tuned.gradients()]));
         if let Some(tuned) = narrow.filter(|_| wgmma && !per_channel) {
             steps.extend((1..=SWEEP_HEADS).map(|heads| tuned.sweep(heads)));
-            steps.push(tuned.with_narrow_scans().scan(false));
+            let others = [1, 3].into_iter().filter_map(|widest| fitting(2, widest));
+            steps.extend(others.map(|tuned| tuned.scan(false)));
         }
         steps.extend(narrow.iter().chain(&wide).map(|tuned| tuned.scan(false)));
         if let Some(tuned) = narrow.filter(|_| !per_channel) {
