@@ -14,6 +14,7 @@ chunkwise_conformance::on_every_target!(
     lengths_around_a_chunk,
     every_member_of_the_family,
     any_head_size,
+    scans_of_every_width,
     grouped_heads,
     enough_sequences_to_fill_a_gpu,
     fused_norm_gate_and_sigmoid,
@@ -62,6 +63,23 @@ fn any_head_size(target: &Target) {
     for (n, dims) in sizes.into_iter().enumerate() {
         let (decay, dtype) = ([Decay::PerHead, Decay::PerChannel][n % 2], [BF16, BF16, F32][n % 3]);
         Backward::of(Recipe { dims, dtype, decay, ..one_head(67) }.draw()).check(target);
+    }
+}
+
+/// A block takes one, two or three panels of 64 value columns, here through more chunks than it has
+/// stages. Few heads would all take the narrowest.
+fn scans_of_every_width(target: &Target) {
+    let multiprocessors = target.facts().map_or(0, |facts| facts.multiprocessors as usize);
+    let mut lengths = vec![270, 64];
+    lengths.resize((multiprocessors / 4 + 1).max(2), 0);
+    for (columns, decay) in [
+        (40, Decay::PerHead),
+        (40, Decay::PerChannel),
+        (128, Decay::PerHead),
+        (150, Decay::PerHead),
+    ] {
+        let recipe = Recipe { dims: [24, columns], decay, ..one_head(0) };
+        Backward::of(recipe.packed(&lengths, 0).draw()).check(target);
     }
 }
 

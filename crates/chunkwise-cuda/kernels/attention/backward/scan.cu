@@ -16,6 +16,7 @@ static_assert(kPorters ? kThreads == kWarpgroupSize && kStages > 1 : kThreads <=
 // How many panels of the state are rounded at a time. More would not fit the registers.
 constexpr int kPanelsAtOnce = kKeyPanels > 2 ? 1 : 2;
 static_assert(kKeyPanels % kPanelsAtOnce == 0);
+static_assert(!kPorters || (kWgmma && kKeyPanels == kPanelsAtOnce && !kKeepsLowParts));
 
 struct Stage {
     Panel q[kKeyPanels], k[kPerChannel ? 2 : 1][kKeyPanels];  // k as it reads the state, and as it is carried into it
@@ -33,7 +34,8 @@ struct StageFactors {
 
 template <bool kWanted>
 struct Outbox {
-    Panel kept[kGroups][kPanelsAtOnce];  // the state, on its way out in bulk
+    // The state, on its way out in bulk. Porters store one while the next is made.
+    Panel kept[1 + kPorters][kGroups][kPanelsAtOnce];
 };
 
 template <>
@@ -84,32 +86,35 @@ public:
                 shared.loaded[step % kStages].wait(step / kStages);
                 meet();
                 advance(shared, state, step, [] {});
+                ptx::async_proxy_fence();
             }
             meet();
         } else {
             run_alone(shared, state);
         }
-        if constexpr (kWgmma) finish_stores();
     }
 
     // The porters' part. Each meeting gives the others a stage, and takes the last one back.
-    __device__ void fetch_and_store(Shared& shared) const {
+    template <class AnyShared>
+    __device__ void fetch_and_store(AnyShared& shared) const {
         if (steps_ == 0) return;
         bool next_overshoots = overshoots(0);
 #pragma unroll 1
         for (int step = 1 - kStages; step <= steps_; ++step) {
-            if (step >= 0) {
-                ptx::cp_async_wait<larger(kStages - 2, 0)>();
-                meet();
+            // The fence would also wait for newer copies, so it comes before the next request.
+            if constexpr (kStages == 2) land();
+            if (step >= 0) meet();
+            if constexpr (kStages > 2) land();
+            if (step > 0) {
+                store_states(shared.kept[(step - 1) % 2], step - 1);
+                store_results(shared, step - 1);
             }
-            if (step > 0) store_results(shared, step - 1);
             ptx::named_barrier_sync(kPortersBarrier, kThreads);
             if (const int next = step + kStages - 1; next < steps_) {
                 request(shared, next, next_overshoots);
                 next_overshoots = overshoots(next + 1);
-            } else {
-                ptx::cp_async_commit();
             }
+            finish_stores();
         }
     }
 
@@ -119,9 +124,12 @@ private:
     static constexpr Major kSolved = kReversed ? Major::kOuter : Major::kInner;
     static constexpr int kMeetingBarrier = 1, kPortersBarrier = 2;
 
-    __device__ static void meet() {
-        if constexpr (kWgmma) ptx::async_proxy_fence();
-        ptx::named_barrier_sync(kMeetingBarrier, kAllThreads);
+    __device__ static void meet() { ptx::named_barrier_sync(kMeetingBarrier, kAllThreads); }
+
+    // Readies this thread's copies for the products that follow the next meeting.
+    __device__ static void land() {
+        ptx::cp_async_wait<0>();
+        ptx::async_proxy_fence();
     }
 
     __device__ void run_alone(Shared& shared, State& state) const {
@@ -148,6 +156,7 @@ private:
         }
         __syncthreads();
         if constexpr (kStages > 1) store_results(shared, steps_ - 1);
+        if constexpr (kWgmma) finish_stores();
     }
 
     __device__ bool copies() const { return kPorters || kThreads == kAllThreads || warp_index() < kWarps; }
@@ -201,6 +210,15 @@ private:
         }
     }
 
+    // The porters' last warps have a group each.
+    __device__ void store_states(Panel (&staged)[kGroups][kPanelsAtOnce], int step) const {
+        const int group = kWarps - 1 - warp_index(), panel = task_.first_panel + group;
+        if (group >= kGroups || panel >= panels_of(params_.problem.value_dim) || !ptx::elect_one()) return;
+        ptx::bulk_store(state_panels(params_, kDirection, place_at(step), panel), staged[group],
+                        panels_of(params_.problem.key_dim) * sizeof(Panel));
+        ptx::tma_store_commit();
+    }
+
     // Stores panels of the state from `first` on, for the kernel that finds the gradients.
     template <bool kInBulk>
     __device__ void keep(Outbox<kInBulk>& outbox, const PanelOperand* rounded, int first, int step, Part part) const {
@@ -212,8 +230,12 @@ private:
                 if (first + i < panels_of(params_.problem.key_dim)) use(i);
             }
         };
-        if constexpr (kInBulk) {
-            Panel* staged = outbox.kept[own_group()];
+        if constexpr (kInBulk && kPorters) {
+#pragma unroll
+            for (int i = 0; i < kPanelsAtOnce; ++i)
+                rounded[i].store<Major::kInner>(outbox.kept[step % 2][own_group()][i]);
+        } else if constexpr (kInBulk) {
+            Panel* staged = outbox.kept[0][own_group()];
             finish_stores();
             for_each_panel([&](int i) { rounded[i].store<Major::kInner>(staged[i]); });
             start_stores([&] { for_each_panel([&](int i) { kept[i].store_row(staged[i], warp_in_group()); }); });
@@ -320,7 +342,9 @@ extern "C" __global__ void __launch_bounds__(kAllThreads, 1)
         }
     };
     if (kPorters && warp_index() < kWarps) {
-        with_scanner([&](const auto& scanner) { scanner.fetch_and_store(shared); });
+        with_scanner([&](const auto& scanner) {
+            if constexpr (kPorters) scanner.fetch_and_store(shared);
+        });
     } else {
         State state;
         state.load(problem, params.scans[task.direction].first_state, task.sequence, task.head, task.own_panel());

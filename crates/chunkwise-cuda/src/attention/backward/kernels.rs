@@ -71,6 +71,8 @@ impl Step {
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Tuned {
     per_channel: bool,
+    /// Whether `refine.cu` runs, for the gradient of a fixed decay.
+    pub refines: bool,
     wgmma: bool,
     /// The most shared memory that a block may use.
     room: usize,
@@ -88,51 +90,61 @@ struct ScanShape {
     porters: bool,
 }
 
+/// The fields of each [`ScanShape`], the best first.
+const SCAN_SHAPES: [(usize, usize, bool); 8] = [
+    (3, 2, false),
+    (2, 2, true),
+    (2, 2, false),
+    (2, 1, false),
+    (1, 3, true),
+    (1, 2, true),
+    (1, 2, false),
+    (1, 1, false),
+];
+
 impl ScanShape {
     fn shared_bytes(self, per_channel: bool, key_panels: usize, wgmma: bool) -> usize {
         let stage = (2 + usize::from(per_channel)) * key_panels + self.warpgroups + 3;
-        let outbox = if wgmma { 4 / key_panels * self.warpgroups } else { 0 };
+        let outboxes = usize::from(wgmma) + usize::from(self.porters);
+        let outbox = outboxes * (4 / key_panels) * self.warpgroups;
         (self.stages * stage + outbox) * PANEL_BYTES + (3 << 10)
     }
 }
 
 impl Tuned {
     /// `None` where only the plain kernels will do.
-    pub fn choose(inputs: &AttentionInputs, facts: Facts) -> Option<Self> {
+    pub fn choose(inputs: &AttentionInputs, refines: bool, facts: Facts) -> Option<Self> {
         if [inputs.q, inputs.k, inputs.v].iter().any(|x| x.dtype() == DType::F32) {
             return None;
         }
         let per_channel = inputs.decay.is_some_and(|decay| decay.per_channel);
         let key_panels = inputs.key_dim.next_multiple_of(SLICE_CHANNELS) / PANEL_COLUMNS;
-        let room = facts.shared_bytes as usize;
         let value_panels = inputs.value_dim.div_ceil(PANEL_COLUMNS);
         let panels = inputs.sequences.count * inputs.value_heads * value_panels;
         // A block of one warpgroup takes less time for a chunk. Any width gives the same bits.
         let has_spare = 2 * panels <= facts.multiprocessors as usize;
         let widest = if has_spare { 1 } else { [1, 2, 3, 2][value_panels - 1] };
-        Self::fitting(per_channel, key_panels, facts.uses_wgmma(), room, widest)
+        Self::fitting(per_channel, refines, key_panels, widest, facts)
     }
 
     /// With the best scans that fit, of up to `widest` warpgroups.
     fn fitting(
         per_channel: bool,
+        refines: bool,
         key_panels: usize,
-        wgmma: bool,
-        room: usize,
         widest: usize,
+        facts: Facts,
     ) -> Option<Self> {
-        // The registers hold three warpgroups only with a small state.
-        let holds_three = wgmma && key_panels == 2;
-        let scan = [(3, 2), (2, 2), (2, 1), (1, 3), (1, 2), (1, 1)]
+        let (wgmma, room) = (facts.uses_wgmma(), facts.shared_bytes as usize);
+        // Only these leave registers for a third warpgroup, and time for the porters' stores.
+        let is_light = wgmma && key_panels == 2 && !refines;
+        let scan = SCAN_SHAPES
             .into_iter()
-            .map(|(warpgroups, stages)| {
-                let porters = holds_three && warpgroups < 3 && stages > 1;
-                ScanShape { warpgroups, stages, porters }
-            })
-            .filter(|shape| shape.warpgroups <= widest && (shape.warpgroups < 3 || holds_three))
-            .filter(|shape| shape.stages < 3 || shape.porters)
+            .map(|(warpgroups, stages, porters)| ScanShape { warpgroups, stages, porters })
+            .filter(|shape| shape.warpgroups <= widest)
+            .filter(|shape| is_light || (shape.warpgroups < 3 && !shape.porters))
             .find(|shape| shape.shared_bytes(per_channel, key_panels, wgmma) <= room)?;
-        Some(Self { per_channel, wgmma, room, key_panels, scan })
+        Some(Self { per_channel, refines, wgmma, room, key_panels, scan })
     }
 
     fn step(&self, kernel: Kernel, warpgroups: usize, shared_bytes: usize) -> Step {
@@ -160,14 +172,14 @@ impl Tuned {
         slots * inputs.key_heads * group.div_ceil(self.prepared_heads())
     }
 
-    pub fn scan(&self, keeps_low_parts: bool) -> Step {
+    pub fn scan(&self) -> Step {
         let ScanShape { warpgroups, stages, porters } = self.scan;
         let kernel = Kernel::new::<Params>("attention_backward_scan", "attention/backward/scan.cu")
             .int("kKeyPanels", self.key_panels)
             .int("kGroups", warpgroups)
             .int("kStages", stages)
             .flag("kPorters", porters)
-            .flag("kKeepsLowParts", keeps_low_parts);
+            .flag("kKeepsLowParts", self.refines);
         let shared_bytes = self.scan.shared_bytes(self.per_channel, self.key_panels, self.wgmma);
         let copying = if porters { 1 } else { warpgroups.min(2) };
         let step = self.step(kernel, copying, shared_bytes);
@@ -225,19 +237,22 @@ impl Tuned {
 
 pub(crate) fn catalogue(arch: Arch) -> impl Iterator<Item = Kernel> {
     let mut steps = vec![Step::plain_scan(), Step::plain_gradients(), Step::keys(), Step::finish()];
-    let (wgmma, room) = (arch == Arch::HOPPER, arch.shared_bytes());
+    let facts = Facts::typical(arch);
     for per_channel in [false, true] {
-        let fitting = |panels, widest| Tuned::fitting(per_channel, panels, wgmma, room, widest);
-        let [narrow, wide] = [2, 4].map(|panels| fitting(panels, 2));
+        let fitting =
+            |refines, panels, widest| Tuned::fitting(per_channel, refines, panels, widest, facts);
+        let [narrow, wide] = [2, 4].map(|panels| fitting(false, panels, 2));
         steps.extend(narrow.iter().flat_map(|tuned| [tuned.prepare(), tuned.gradients()]));
-        if let Some(tuned) = narrow.filter(|_| wgmma && !per_channel) {
-            steps.extend((1..=SWEEP_HEADS).map(|heads| tuned.sweep(heads)));
-            let others = [1, 3].into_iter().filter_map(|widest| fitting(2, widest));
-            steps.extend(others.map(|tuned| tuned.scan(false)));
+        steps.extend(narrow.iter().chain(&wide).map(Tuned::scan));
+        if let Some(tuned) = narrow.filter(|tuned| tuned.wgmma) {
+            steps.extend(fitting(false, 2, 1).iter().map(Tuned::scan));
+            if !per_channel {
+                steps.extend(fitting(false, 2, 3).iter().map(Tuned::scan));
+                steps.extend((1..=SWEEP_HEADS).map(|heads| tuned.sweep(heads)));
+            }
         }
-        steps.extend(narrow.iter().chain(&wide).map(|tuned| tuned.scan(false)));
-        if let Some(tuned) = narrow.filter(|_| !per_channel) {
-            steps.extend([tuned.scan(true), tuned.refine()]);
+        if let Some(tuned) = fitting(true, 2, 2).filter(|_| !per_channel) {
+            steps.extend([tuned.scan(), tuned.refine()]);
         }
     }
     steps.into_iter().map(|step| step.kernel)

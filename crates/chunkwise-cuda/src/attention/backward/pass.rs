@@ -45,8 +45,6 @@ pub(super) struct Pass {
     tuned: Option<Tuned>,
     /// Whether `sweep.cu` stands in for the forward scan and `gradients.cu`.
     sweeps: bool,
-    /// Whether `refine.cu` runs, for the gradient of a fixed decay.
-    refines: bool,
     multiprocessors: usize,
     per_channel: bool,
     /// The places for chunks, of which packed sequences may leave some empty.
@@ -84,7 +82,8 @@ impl Pass {
             );
             return Err(Error::shape("v", expected, inputs.v.shape()));
         }
-        let tuned = Tuned::choose(inputs, facts);
+        let of_fixed_decay = gradients.log_decay.is_some_and(|x| x.shape().len() == 1);
+        let tuned = Tuned::choose(inputs, of_fixed_decay, facts);
         let is_tuned = tuned.is_some();
         let channel_decay = inputs.decay.filter(|x| x.per_channel).map(|decay| decay.values);
         let per_channel = channel_decay.is_some();
@@ -118,7 +117,7 @@ impl Pass {
             && !unfit(gradients.q, kept_type)
             && !unfit(gradients.k, kept_type);
         let d_keys = (!finishes_keys).then(|| [(); 2].map(|()| rows(key_dim, kept_type)));
-        let refines = is_tuned && gradients.log_decay.is_some_and(|x| x.shape().len() == 1);
+        let refines = is_tuned && of_fixed_decay;
         let sweeps =
             finishes_keys && !refines && tuned.is_some_and(|x| x.prefers_sweep(inputs, facts));
         let written = inputs.beta.filter(|_| !sweeps).map(|_| rows(value_dim, kept_type));
@@ -142,7 +141,6 @@ impl Pass {
             problem,
             tuned,
             sweeps,
-            refines,
             multiprocessors: facts.multiprocessors as usize,
             per_channel,
             slots,
@@ -280,7 +278,7 @@ impl Pass {
             queue(&scan, scan.on_warps(self.scan_tasks(PLAIN_COLUMNS)))?;
             return queue(&gradients, gradients.on_warps(chunks * self.shares_per_head));
         };
-        let (prepare, scan) = (tuned.prepare(), tuned.scan(self.refines));
+        let (prepare, scan) = (tuned.prepare(), tuned.scan());
         queue(&prepare, prepare.on_blocks(tuned.prepare_blocks(inputs, self.slots)))?;
         queue(&scan, scan.on_blocks(self.scan_blocks()))?;
         if self.sweeps {
@@ -292,7 +290,7 @@ impl Pass {
         let gradients = tuned.gradients();
         let tasks = chunks / self.heads_per_task() * inputs.key_dim.div_ceil(SLICE_CHANNELS);
         queue(&gradients, gradients.on_blocks(tasks.min(self.multiprocessors)))?;
-        if self.refines {
+        if tuned.refines {
             let refine = tuned.refine();
             queue(&refine, refine.on_blocks(chunks))?;
         }
