@@ -72,8 +72,9 @@ def linear_attention(
         from chunkwise._distributed.attention import split_attention
 
         return split_attention(tensors, options, out, group), None
-    results = None if is_compiling() else _native.linear_attention(tensors, options, out)
-    return results or OPERATOR(tensors, options, out)
+    if is_compiling():
+        return OPERATOR(tensors, options, out)
+    return _native.linear_attention(tensors, options, out) or OPERATOR.record(tensors, options)
 
 
 def set_batch_invariant(enabled: bool) -> bool:

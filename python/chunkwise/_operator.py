@@ -85,6 +85,8 @@ class Operator(Generic[Results]):
         self._count = len(self.tensors)
         self._end = self._count + len(self.options.split(","))
         self._pool_indices = [self.tensors.index(name) for name in self.pools]
+        self._wanted = slice(self.differentiable or self._count)
+        self._no_gradients = (None,) * (self._end - self._wanted.stop)
         methods: dict[str, Any] = {
             "forward": self._forward,
             "backward": partial(self._backward, self._eager),
@@ -98,13 +100,17 @@ class Operator(Generic[Results]):
     def __call__(self, tensors: Arguments, options: Arguments, out: Tensor | None) -> Results:
         """Records the call for autograd, or for the compiler that is tracing it."""
         if not is_compiling():
-            apply = self._function.apply if _has_transforms() else self._apply
-            recorded: Results = apply(*tensors, options)
-            return recorded
+            return self.record(tensors, options)
         if out is None and not any(isinstance(x, Pool) for x in tensors):
             results = self._new(*tensors, *options)
             return cast(Results, (results[0], results[1] if len(results) > 1 else None))
         return self._trace_in_place(tensors, options, out)
+
+    def record(self, tensors: Arguments, options: Arguments) -> Results:
+        """Runs the call under autograd."""
+        apply = self._function.apply if _has_transforms() else self._apply
+        results: Results = apply(*tensors, options)
+        return results
 
     def name_options(self, options: Arguments) -> dict[str, object]:
         """The options by their names."""
@@ -116,26 +122,28 @@ class Operator(Generic[Results]):
     def _forward(self, ctx: Any, *inputs: Any) -> Any:
         tensors, options = inputs[:-1], inputs[-1]
         results = self.run(tensors, options, None)
-        self._save(ctx, tensors, options, results[0])
+        self._save(ctx, tensors, options, results)
         return results
 
-    def _save(self, ctx: Any, tensors: Arguments, options: Arguments, output: Tensor) -> None:
+    def _save(self, ctx: Any, tensors: Arguments, options: Arguments, results: Arguments) -> None:
         if self.unsaved:
             named = zip(self.tensors, tensors, strict=True)
             tensors = tuple(None if name in self.unsaved else x for name, x in named)
         ctx.save_for_backward(*tensors)
-        ctx.options, ctx.output_shape = options, output.shape
-        ctx.set_materialize_grads(False)
+        ctx.options = options
+        if len(results) > 1 and results[1] is not None:
+            # Often only one of the two has a gradient, and zeros for the other would take memory.
+            ctx.output_shape = results[0].shape
+            ctx.set_materialize_grads(False)
 
     def _backward(
         self, run: Backward, ctx: Any, d_out: Tensor | None, d_final: Tensor | None = None
     ) -> Arguments:
-        tensors, needs = ctx.saved_tensors, ctx.needs_input_grad
+        tensors, wanted = ctx.saved_tensors, [*ctx.needs_input_grad[self._wanted]]
         if d_out is None:
             d_out = tensors[0].new_zeros(()).expand(ctx.output_shape)
-        wanted = list(needs[: self.differentiable or self._count])
         gradients = self.gradients(run, tensors, ctx.options, d_out, d_final, wanted)
-        return *gradients, *[None] * (self._end - len(gradients))
+        return *gradients, *self._no_gradients
 
     def _eager(
         self,
@@ -188,9 +196,7 @@ class Operator(Generic[Results]):
         torch.library.register_autograd(
             self._new,
             lambda ctx, upstream: self._backward(self._traced, ctx, *upstream),
-            setup_context=lambda ctx, inputs, output: self._save(
-                ctx, *self._split(inputs), output[0]
-            ),
+            setup_context=lambda ctx, inputs, output: self._save(ctx, *self._split(inputs), output),
             lib=_LIBRARY,
         )
         torch.library.register_autograd(self._new_gradients, self._refuse, lib=_LIBRARY)

@@ -1,6 +1,6 @@
 //! The checks that every operation's validation is made of.
 
-use crate::overlap::{overlap, overlaps_itself};
+use crate::overlap::{byte_range, meet, overlap, overlaps_itself};
 use crate::{DType, Device, Error, Result, Strided};
 
 /// A tensor argument and its name, or `None` where the caller left it out.
@@ -80,12 +80,17 @@ pub(crate) fn not_negative(name: &'static str, value: f32) -> Result<()> {
 
 /// Requires that no `written` tensor overlaps itself, another written one, or one that is `read`.
 pub fn disjoint(written: &[Named<'_>], read: &[Named<'_>]) -> Result<()> {
+    // Most pairs are told apart by their ranges, so each is found once.
+    let all = given(written).chain(given(read));
+    let mut ranged = Vec::with_capacity(written.len() + read.len());
+    ranged.extend(all.map(|(name, tensor)| (name, tensor, byte_range(tensor))));
     for (position, (name, tensor)) in given(written).enumerate() {
         if overlaps_itself(tensor) {
             return Err(Error::Overlap { name, other: "itself".to_owned() });
         }
-        let mut others = given(written).skip(position + 1).chain(given(read));
-        if let Some((other, _)) = others.find(|(_, other)| overlap(tensor, other)) {
+        let range = &ranged[position].2;
+        let mut near = ranged[position + 1..].iter().filter(|other| meet(range, &other.2));
+        if let Some((other, ..)) = near.find(|other| overlap(tensor, other.1)) {
             return Err(Error::Overlap { name, other: format!("`{other}`") });
         }
     }

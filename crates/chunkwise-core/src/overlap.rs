@@ -3,6 +3,8 @@
 //! Comparing address ranges would refuse interleaved slices of one buffer, which share no byte.
 //! So each question becomes "is `sum(step * count)` ever `target`, with every count bounded?".
 
+use std::ops::Range;
+
 use crate::Strided;
 
 /// Search steps before we give up and assume an overlap. Slices of one buffer take a handful.
@@ -58,16 +60,26 @@ fn search(terms: &[Term], target: u128, budget: &mut u32) -> bool {
     })
 }
 
+/// From a tensor's first byte to its last.
+pub(crate) fn byte_range(tensor: &Strided) -> Range<u128> {
+    let start = tensor.data().addr() as u128;
+    start..start + tensor.span_bytes() as u128
+}
+
+pub(crate) fn meet(a: &Range<u128>, b: &Range<u128>) -> bool {
+    a.start.max(b.start) < a.end.min(b.end)
+}
+
 /// Whether two tensors on one device share a byte.
 pub(crate) fn overlap(a: &Strided, b: &Strided) -> bool {
-    let end = |tensor: &Strided| tensor.data().addr() as u128 + tensor.span_bytes() as u128;
-    let (start_a, start_b) = (a.data().addr() as u128, b.data().addr() as u128);
-    if a.is_empty() || b.is_empty() || end(a) <= start_b || end(b) <= start_a {
+    let (range_a, range_b) = (byte_range(a), byte_range(b));
+    if !meet(&range_a, &range_b) {
         return false;
     }
     // Walk up from the first byte of `a` and down from the last byte of `b`.
     let within_elements = Term { step: 1, most: (a.dtype().size() + b.dtype().size() - 2) as u128 };
-    can_sum_to(axes(a).chain(axes(b)).chain([within_elements]).collect(), end(b) - 1 - start_a)
+    let terms = axes(a).chain(axes(b)).chain([within_elements]);
+    can_sum_to(terms.collect(), range_b.end - 1 - range_a.start)
 }
 
 /// Whether each axis steps over all that the later ones reach, as most tensors' do.

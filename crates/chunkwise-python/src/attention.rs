@@ -109,6 +109,9 @@ pub fn linear_attention<'py>(
 ) -> Result<Option<(Object<'py>, Option<Object<'py>>)>> {
     let Tensors(_, _, like, _, _, state, ..) = &tensors;
     let call = Call::new("linear_attention", like)?;
+    if state.is_none() && out.is_none() && call.is_surely_recorded(like)? {
+        return Ok(None);
+    }
     let state = StateArgument::new(&call, state)?;
     let ([q, k, v], options) = borrow(&call, &tensors, &options, &state)?;
     call.in_place("out", out)?;

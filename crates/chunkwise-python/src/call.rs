@@ -102,6 +102,16 @@ impl<'py> Call<'py> {
         Ok(())
     }
 
+    /// Whether this one argument shows that autograd must record a call that writes nothing in
+    /// place. That spares reading the others twice.
+    pub fn is_surely_recorded(&self, value: &Object<'py>) -> Result<bool> {
+        Ok(self.records_gradients
+            && !self.records_tangents
+            && self.torch.is_plain(value)
+            && value.getattr(intern!(self.py, "requires_grad"))?.is_truthy()?
+            && Layout::of(self.torch, "value", value).is_ok())
+    }
+
     /// Whether a tensor borrowed so far needs a gradient.
     pub fn needs_gradient(&self) -> bool {
         self.first_with_gradient.get().is_some()
