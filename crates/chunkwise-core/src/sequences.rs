@@ -5,7 +5,7 @@ use std::ops::Range;
 use crate::{Device, Error, Result, Strided, View, check};
 
 /// The sequences of a call: one per batch row, or packed into a single row by offsets.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Sequences {
     /// B.

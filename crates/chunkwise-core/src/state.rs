@@ -46,7 +46,7 @@ impl<'a> Pool<'a> {
 }
 
 /// A pool's validated tables. In GPU memory their values are unchecked.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Slots {
     /// The number of slots in the pool.
@@ -65,7 +65,7 @@ pub struct Slots {
 
 /// The state traffic of a call. Without a pool, sequence `n` reads `source[n]` and writes
 /// `target[n]`; with one, `source` and `target` are both the pool.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct States {
     /// Where starting states are, or `None` for zeros.

@@ -138,6 +138,21 @@ pub trait Gpu: Sync {
     /// # Safety
     /// The range is writable memory of this GPU.
     unsafe fn zero(&self, stream: Stream, data: *mut u8, bytes: usize) -> Result<()>;
+
+    /// Keeps what `queue` puts on the stream that it is given, and runs none of it. `None` where
+    /// that cannot be done.
+    fn capture(&self, _queue: &dyn Fn(Stream) -> Result<()>) -> Option<Box<dyn Graph>> {
+        None
+    }
+}
+
+/// Launches that are queued as one.
+pub trait Graph: Send + Sync {
+    /// Queues them, unless the stream is itself being captured. Says whether it did.
+    ///
+    /// # Safety
+    /// As for each of the launches.
+    unsafe fn launch(&self, stream: Stream) -> Result<bool>;
 }
 
 /// The CUDA back end: a GPU, and the stream that work is queued on.

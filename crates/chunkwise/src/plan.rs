@@ -2,8 +2,8 @@
 
 use chunkwise_core::{Backend, SCRATCH_ALIGNMENT, Strided, check};
 use chunkwise_cpu::{Cpu, DefaultThreads};
-use chunkwise_cuda::Cuda;
 use chunkwise_cuda::runtime::DeviceHandle;
+use chunkwise_cuda::{Cuda, Repeatable, Repeats};
 
 use crate::{DType, Device, Error, Executor, Report, Result, Stream, Tensor, ViewMut};
 
@@ -23,6 +23,12 @@ impl Default for Context<'_> {
     }
 }
 
+impl Context<'_> {
+    fn cuda(&self, ordinal: usize) -> Result<Cuda<'static>> {
+        Ok(Cuda { gpu: DeviceHandle::get(ordinal)?, stream: self.stream })
+    }
+}
+
 /// A validated call with its kernels chosen. It borrows the call's tensors.
 pub struct Plan<'a> {
     device: Device,
@@ -38,10 +44,29 @@ impl<'a> Plan<'a> {
         Cuda<'a>: Backend<P>,
     {
         let inner = match device {
-            Device::Cuda(ordinal) => {
-                Cuda { gpu: DeviceHandle::get(ordinal)?, stream: context.stream }.plan(problem)?
-            }
+            Device::Cuda(ordinal) => context.cuda(ordinal)?.plan(problem)?,
             _ => Cpu::new(context.executor).plan(problem)?,
+        };
+        Ok(Self { device, inner })
+    }
+
+    /// The same, for an operation with so many launches that it pays to remember them.
+    ///
+    /// # Safety
+    /// As for [`Plan::new`].
+    pub(crate) unsafe fn among<P: Repeatable>(
+        repeats: &'static Repeats<P>,
+        problem: &P,
+        device: Device,
+        context: &Context<'a>,
+    ) -> Result<Self>
+    where
+        Cpu<'a>: Backend<P>,
+        for<'g> Cuda<'g>: Backend<P>,
+    {
+        let inner = match device {
+            Device::Cuda(ordinal) => repeats.plan(context.cuda(ordinal)?, problem)?,
+            _ => Cpu::new(context.executor).plan(*problem)?,
         };
         Ok(Self { device, inner })
     }

@@ -18,7 +18,7 @@ const GRADIENTS: [(&str, &str); 8] = [
 
 /// One `T` for each input of linear attention that has a gradient, shaped as that input was given.
 /// `None` means that the input was not given, or that its gradient is not wanted.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct AttentionGradients<T> {
     /// `[B, T, H, K]`.
@@ -60,7 +60,7 @@ impl<T> AttentionGradients<T> {
 }
 
 /// The validated inputs of linear attention's backward pass.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct AttentionBackwardInputs {
     /// The forward pass's inputs. They hold no pool, and store no state.
@@ -72,7 +72,7 @@ pub struct AttentionBackwardInputs {
 }
 
 /// The backward pass of linear attention, validated.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct AttentionBackwardProblem {
     /// What is read.
@@ -109,45 +109,54 @@ impl AttentionBackwardInputs {
         [("d_out", Some(&self.d_out)), ("d_final_state", self.d_final_state.as_ref())]
     }
 
-    /// The gradient of each given input, with that input's type, where the caller has no other wish.
-    pub fn gradient_specs(&self) -> AttentionGradients<TensorSpec> {
+    /// Each given input, and its shape as it was given.
+    fn differentiated(&self) -> [Option<(&Strided, &[usize])>; 8] {
+        fn whole(tensor: &Strided) -> (&Strided, &[usize]) {
+            (tensor, tensor.shape())
+        }
         let forward = &self.forward;
-        let shaped =
-            |x: &Strided, shape: &[usize]| TensorSpec::contiguous(shape, x.dtype(), x.device());
-        let dense = TensorSpec::like;
-        let gate = forward.decay.and_then(|decay| decay.gate);
-        AttentionGradients {
-            q: Some(dense(&forward.q)),
-            k: Some(dense(&forward.k)),
-            v: Some(dense(&forward.v)),
-            log_decay: forward.decay.map(|decay| {
+        let gate = forward.decay.as_ref().and_then(|decay| decay.gate.as_ref());
+        let gradients = AttentionGradients {
+            q: Some(whole(&forward.q)),
+            k: Some(whole(&forward.k)),
+            v: Some(whole(&forward.v)),
+            log_decay: forward.decay.as_ref().map(|decay| {
                 let axes = if decay.per_token { 0 } else { 2 }..3 + usize::from(decay.per_channel);
-                shaped(&decay.values, &decay.values.shape()[axes])
+                (&decay.values, &decay.values.shape()[axes])
             }),
-            beta: forward.beta.as_ref().map(dense),
-            state: forward.states.source.as_ref().map(dense),
-            a_log: gate.map(|gate| dense(&gate.a_log)),
+            beta: forward.beta.as_ref().map(whole),
+            state: forward.states.source.as_ref().map(whole),
+            a_log: gate.map(|gate| whole(&gate.a_log)),
             dt_bias: gate.and_then(|gate| {
                 let axes = 1 + usize::from(gate.bias_per_channel);
-                gate.dt_bias.map(|bias| shaped(&bias, &bias.shape()[..axes]))
+                gate.dt_bias.as_ref().map(|bias| (bias, &bias.shape()[..axes]))
             }),
-        }
+        };
+        gradients.into_array()
+    }
+
+    /// The gradient of each given input, with that input's type, where the caller has no other wish.
+    pub fn gradient_specs(&self) -> AttentionGradients<TensorSpec> {
+        AttentionGradients::from_array(self.differentiated().map(|input| {
+            input.map(|(x, shape)| TensorSpec::contiguous(shape, x.dtype(), x.device()))
+        }))
     }
 
     /// Validates the tensors that take the gradients.
+    #[inline]
     pub fn with_outputs(
         self,
         gradients: AttentionGradients<ViewMut<'_>>,
     ) -> Result<AttentionBackwardProblem> {
         let tensors = gradients.into_array().map(|view| view.map(Strided::from));
-        let specs = self.gradient_specs().into_array();
-        for ((tensor, spec), (name, axes)) in tensors.iter().zip(specs).zip(GRADIENTS) {
+        let inputs = self.differentiated();
+        for ((tensor, input), (name, axes)) in tensors.iter().zip(inputs).zip(GRADIENTS) {
             let Some(tensor) = tensor else { continue };
-            let Some(spec) = spec else {
+            let Some((_, shape)) = input else {
                 let expected = format!("given only with `{}`", name.trim_start_matches("d_"));
                 return Err(Error::value(name, expected, "one without it"));
             };
-            check::shaped_float(name, tensor, axes, &spec.shape)?;
+            check::shaped_float(name, tensor, axes, shape)?;
         }
         let written: [_; 8] = std::array::from_fn(|i| (GRADIENTS[i].0, tensors[i].as_ref()));
         check::on_device(self.d_out.device(), &written)?;

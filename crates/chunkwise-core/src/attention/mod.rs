@@ -81,7 +81,7 @@ impl Default for AttentionOptions<'_> {
 }
 
 /// A validated decay.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Decay {
     /// Always `[B, T, HV, K]`: axes that the caller left out have stride 0.
@@ -95,7 +95,7 @@ pub struct Decay {
 }
 
 /// A validated [`Gate`].
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct DecayGate {
     /// `[HV]`.
@@ -109,7 +109,7 @@ pub struct DecayGate {
 }
 
 /// The validated inputs of linear attention. Every floating tensor has a type of its own.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct AttentionInputs {
     /// B, T and the packing.
@@ -146,7 +146,7 @@ pub struct AttentionInputs {
 }
 
 /// The forward pass of linear attention, validated.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct AttentionProblem {
     /// What is read, and where states go.

@@ -9,8 +9,9 @@ use chunkwise_core::{Error, Result};
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUfunction_attribute};
 
 use super::driver::{call, device_count};
+use super::graph::DriverGraph;
 use super::{Nvrtc, cache};
-use crate::{Arch, Facts, Gpu, Kernel, Launch, Stream, Swizzle, TensorMap, TensorMapSpec};
+use crate::{Arch, Facts, Gpu, Graph, Kernel, Launch, Stream, Swizzle, TensorMap, TensorMapSpec};
 
 /// A GPU as people know it.
 #[derive(Clone, Debug)]
@@ -278,5 +279,9 @@ impl Gpu for DeviceHandle {
         let _entered = self.enter()?;
         // SAFETY: the context is current, and the caller vouches for the range.
         unsafe { call!(cuMemsetD8Async(data.addr() as u64, 0, bytes, stream.raw().cast())) }
+    }
+
+    fn capture(&self, queue: &dyn Fn(Stream) -> Result<()>) -> Option<Box<dyn Graph>> {
+        Some(Box::new(DriverGraph::capture(Self::get(self.ordinal).ok()?, queue).ok()?))
     }
 }

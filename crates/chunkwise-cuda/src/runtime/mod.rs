@@ -4,6 +4,7 @@ mod ahead;
 mod cache;
 mod device;
 mod driver;
+mod graph;
 mod locate;
 mod memory;
 mod nvrtc;
