@@ -12,6 +12,8 @@ struct ChannelTiles {
     Panel carried;                                      // k times the decay to the end of its block of tokens
     ColumnFactors<kPanelColumns> totals[kPanelBlocks];  // the decay of each block of tokens
     ColumnFactors<kPanelColumns> bias;
+    // Between panels the overlaps below the diagonal wait here, which leaves registers for a third block.
+    Vector<float, 4> waiting[kPanelBlocks * (kPanelBlocks - 1) / 2][2][kWarpSize];
 };
 
 template <>
@@ -52,9 +54,12 @@ public:
         }
         if constexpr (kPerChannel) {
             tiles.gate.request(params_, chunk_, head_, first);
-            q.prefetch(first + 1);
-            k.prefetch(first + 1);
-            tiles.gate.prefetch(params_, chunk_, head_, first + 1);
+#pragma unroll 1
+            for (int later = 1; first == 0 && later < panels_of(problem.key_dim); ++later) {
+                q.prefetch(later);
+                k.prefetch(later);
+                tiles.gate.prefetch(params_, chunk_, head_, later);
+            }
             const int channel = smaller<int>(kPanelColumns * first + thread_index(), problem.key_dim - 1);
             if (thread_index() < kPanelColumns)
                 tiles.bias[thread_index()] = problem.gates.constants(head_, channel).bias;
@@ -79,7 +84,9 @@ public:
             if constexpr (kPerChannel) {
                 decay_within_block(tiles, levels, rate);
                 __syncthreads();
+                fetch_overlaps(tiles, first > 0);
                 add_decayed(tiles, first);
+                park_overlaps(tiles);
             } else {
                 add_plain(tiles);
             }
@@ -91,6 +98,31 @@ public:
     }
 
 private:
+    template <class Tiles>
+    __device__ auto& waiting(Tiles& tiles, int block, int half) const {
+        return tiles.waiting[warp_ * (warp_ - 1) / 2 + block][half][lane_index()];
+    }
+
+    template <class Tiles>
+    __device__ void park_overlaps(Tiles& tiles) const {
+#pragma unroll
+        for (int quad = 0; quad < 2 * (kPanelBlocks - 1); ++quad) {
+            const float* four = overlaps[quad / 2].values + quad % 2 * 4;
+            if (quad / 2 < warp_) waiting(tiles, quad / 2, quad % 2) = {{four[0], four[1], four[2], four[3]}};
+        }
+    }
+
+    template <class Tiles>
+    __device__ void fetch_overlaps(Tiles& tiles, bool are_parked) {
+#pragma unroll
+        for (int quad = 0; quad < 2 * (kPanelBlocks - 1); ++quad) {
+            Vector<float, 4> four = {};
+            if (are_parked && quad / 2 < warp_) four = waiting(tiles, quad / 2, quad % 2);
+#pragma unroll
+            for (int i = 0; i < 4; ++i) overlaps[quad / 2].values[quad % 2 * 4 + i] = four.at[i];
+        }
+    }
+
     __device__ void add_plain(PairTiles& tiles) {
 #pragma unroll 1
         for (int panel = 0; panel < kPanelsAtOnce; ++panel) {
@@ -188,10 +220,7 @@ private:
             Between before, after;
 #pragma unroll
             for (int other = kPanelBlocks - 2; other >= 0; --other) {
-                if (other >= warp_) {
-                    after.extend(tiles.totals[other + 1].of_block(block));
-                    continue;
-                }
+                if (other >= warp_) continue;
                 const RightOperand earlier = RightOperand::of(Operand::load(tiles.carried, kBlock * other, column));
                 scores[other].add(q, earlier);
                 overlaps[other].add(k, earlier);
@@ -201,6 +230,10 @@ private:
             }
             keep(kReadQueries, block, q);
             keep(kReadKeys, block, k);
+#pragma unroll
+            for (int other = kPanelBlocks - 1; other > 0; --other) {
+                if (other > warp_) after.extend(tiles.totals[other].of_block(block));
+            }
             keep(kCarriedKeys, block, after.applied_to(Operand::load(tiles.carried, row, column)));
             if (warp_ == 0 && lane_index() < 4) {
                 after.extend(tiles.totals[0].of_block(block));

@@ -159,7 +159,7 @@ impl Tuned {
     }
 
     pub fn prepare(&self) -> Step {
-        let (panels, resident) = if self.per_channel { (5, 2) } else { (4, 4) };
+        let (panels, resident) = if self.per_channel { (6, 3) } else { (4, 4) };
         let name = "attention_backward_prepare";
         let kernel = Kernel::new::<Params>(name, "attention/backward/prepare.cu")
             .int("kHeads", self.prepared_heads())
