@@ -189,3 +189,15 @@ def test_a_second_derivative_raises_rather_than_being_zero():
     (d_k,) = torch.autograd.grad(o.sum(), k, create_graph=True)
     with pytest.raises(NotImplementedError, match="linear_attention has no second derivative"):
         (d_k.sum() + k.sum()).backward()
+
+
+@pytest.mark.parametrize("return_state", [False, True])
+def test_an_undefined_upstream_gradient_counts_as_zeros(device, return_state):
+    class Drop(torch.autograd.Function):
+        forward = staticmethod(lambda _, x: x.clone())
+        backward = staticmethod(lambda _, gradient: None)
+
+    inputs = [torch.randn(1, 5, 2, 8, requires_grad=True) for _ in range(3)]
+    o, _ = chunkwise.linear_attention(*inputs, return_state=return_state)
+    for gradient in torch.autograd.grad(Drop.apply(o).sum(), inputs):
+        assert torch.equal(gradient, torch.zeros_like(gradient))

@@ -43,13 +43,22 @@ def warm(inputs, **options):
         step(inputs, **options)
 
 
-def test_a_repeated_step_takes_two_graphs_and_still_has_a_trace(inputs):
+def launches_and_kernels(inputs):
+    with profile(activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA]) as profiled:
+        step(inputs)
+        torch.cuda.synchronize()
+    names = [event.name for event in profiled.events()]
+    return names.count("cuLaunchKernelEx"), sum(name.startswith("attention_") for name in names)
+
+
+def test_a_repeated_step_runs_the_same_kernels_without_launching_each(inputs):
+    # No other test has this length, so nothing has been captured for it.
+    inputs = [x.detach()[:, :2499].requires_grad_() for x in inputs]
+    assert launches_and_kernels(inputs) == (8, 8)
     with chunkwise.trace() as calls:
         warm(inputs)
     assert calls == calls[:2] * ROUNDS
-    with profile(activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA]) as profiled:
-        step(inputs)
-    assert sum(event.name == "cuGraphLaunch" for event in profiled.events()) == 2
+    assert launches_and_kernels(inputs) == (0, 8)
 
 
 def test_a_repeated_step_sees_new_values_offsets_and_options(inputs):

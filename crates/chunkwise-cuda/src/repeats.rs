@@ -14,8 +14,8 @@ use crate::{Cuda, Graph};
 
 /// Enough for the layers of a model to collide seldom.
 const SLOTS: usize = 256;
-/// A capture takes about as long as this many calls. After it, a call that still misses waits twice
-/// as long each time.
+/// A capture takes the time of many calls, so it waits for this many. If the graph then fails to
+/// serve, each further one waits twice as long.
 const FIRST_CAPTURE: u64 = 8;
 
 /// A problem that may be worth remembering.
