@@ -230,10 +230,11 @@ fn absent_states_and_upstream_of_stride_zero(target: &Target) {
 }
 
 fn drawn_mixtures_of_options(target: &Target) {
-    for seed in 0..if target.is_emulated() { 4 } else { 30 } {
+    for seed in 0..30 {
         let random = &mut Random::new(seed);
         let recipe = Recipe {
-            heads: random.pick(&[[1, 1], [1, 3], [2, 4]]),
+            // With one head a summed gradient is one number, which chance can bring near 0.
+            heads: random.pick(&[[3, 3], [1, 3], [2, 4]]),
             dims: [8 + random.below(70), 1 + random.below(70)],
             dtype: random.pick(&FLOATS),
             decay: random.pick(&DECAYS),
