@@ -194,3 +194,9 @@ def test_parameters_plain_subclasses_and_inference_tensors_are_read():
         x, weight = torch.ones(1, 2, 1).as_subclass(Tagged), torch.nn.Parameter(torch.ones(1, 2))
         y, _ = chunkwise.causal_conv(x, weight, state=chunkwise.Pool(torch.ones(1, 1, 1)))
     assert y.flatten().tolist() == [2, 2]
+
+
+def test_a_batched_tensor_is_refused_beside_one_that_needs_a_gradient():
+    v = torch.ones(1, 3, 1, 4, requires_grad=True)
+    with pytest.raises(TypeError, match="`q` must be a dense tensor"):
+        torch.vmap(lambda q: chunkwise.linear_attention(q, q, v)[0])(torch.ones(2, 1, 3, 1, 4))

@@ -103,13 +103,14 @@ impl<'py> Call<'py> {
     }
 
     /// Whether this one argument shows that autograd must record a call that writes nothing in
-    /// place. That spares reading the others twice.
+    /// place. That spares reading the others twice. Tangents and `torch.func` need that first
+    /// reading, for its errors.
     pub fn is_surely_recorded(&self, value: &Object<'py>) -> Result<bool> {
         Ok(self.records_gradients
             && !self.records_tangents
             && self.torch.is_plain(value)
             && value.getattr(intern!(self.py, "requires_grad"))?.is_truthy()?
-            && Layout::of(self.torch, "value", value).is_ok())
+            && !self.torch.has_transforms.bind(self.py).call0()?.is_truthy()?)
     }
 
     /// Whether a tensor borrowed so far needs a gradient.

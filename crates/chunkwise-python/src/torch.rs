@@ -24,6 +24,7 @@ pub struct Torch {
     pub pool_class: Py<PyAny>,
     pub forward_ad: Py<PyAny>,
     pub is_grad_enabled: Py<PyAny>,
+    pub has_transforms: Py<PyAny>,
     pub is_neg: Py<PyAny>,
     pub increment_version: Py<PyAny>,
 }
@@ -63,6 +64,7 @@ impl Torch {
             pool_class: item("chunkwise._arguments", "Pool")?,
             forward_ad: item("torch.autograd", "forward_ad")?,
             is_grad_enabled: item("torch", "is_grad_enabled")?,
+            has_transforms: item("torch._C", "_are_functorch_transforms_active")?,
             is_neg: tensor_class.getattr(py, "is_neg")?,
             // The public function only wraps the private one, at twice the cost.
             increment_version: item("torch._C", "_increment_version")
