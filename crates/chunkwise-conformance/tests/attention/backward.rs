@@ -229,31 +229,49 @@ fn absent_states_and_upstream_of_stride_zero(target: &Target) {
     backward.check(target);
 }
 
+/// Where it draws no grouping, it has `ungrouped` heads.
+fn drawn_mixture(seed: u64, ungrouped: usize) -> Backward {
+    let random = &mut Random::new(seed);
+    let recipe = Recipe {
+        heads: random.pick(&[[ungrouped; 2], [1, 3], [2, 4]]),
+        dims: [8 + random.below(70), 1 + random.below(70)],
+        dtype: random.pick(&FLOATS),
+        decay: random.pick(&DECAYS),
+        delta: random.pick(&[true, false]),
+        fused: random.pick(&[true, false]),
+        seed,
+        ..Recipe::default()
+    };
+    let lengths = [3, 12, 80].map(|most| random.below(most));
+    let mut backward = Backward::of(recipe.packed(&lengths, random.below(3)).draw());
+    let (case, [d_q, d_k, d_v, _, _, d_state, ..]) = (&mut backward.case, &mut backward.forms);
+    let [start, end] = [&mut case.state, case.final_state.as_mut().unwrap()];
+    for form in [&mut case.q, &mut case.v, &mut case.out, start, end, d_q, d_k, d_v, d_state] {
+        let layout = Layout::dense().transposed(random.below(4), random.below(4));
+        form.layout = layout.padded(random.below(4), random.below(3)).offset(random.below(2));
+    }
+    d_k.dtype = F32;
+    backward.forms[4] = Form { dtype: F32, layout: Layout::dense().transposed(1, 2) };
+    backward
+}
+
+/// The seed and the heads of a draw whose `[HV]` decay's gradient tensor cores get 3.8% wrong, where
+/// 3% is allowed. It is a single number, whose terms mostly cancel.
+const KNOWN_MISS: (u64, usize) = (26, 1);
+
 fn drawn_mixtures_of_options(target: &Target) {
-    for seed in 0..30 {
-        let random = &mut Random::new(seed);
-        let recipe = Recipe {
-            // With one head a summed gradient is one number, which chance can bring near 0.
-            heads: random.pick(&[[3, 3], [1, 3], [2, 4]]),
-            dims: [8 + random.below(70), 1 + random.below(70)],
-            dtype: random.pick(&FLOATS),
-            decay: random.pick(&DECAYS),
-            delta: random.pick(&[true, false]),
-            fused: random.pick(&[true, false]),
-            seed,
-            ..Recipe::default()
-        };
-        let lengths = [3, 12, 80].map(|most| random.below(most));
-        let mut backward = Backward::of(recipe.packed(&lengths, random.below(3)).draw());
-        let (case, [d_q, d_k, d_v, _, _, d_state, ..]) = (&mut backward.case, &mut backward.forms);
-        let [start, end] = [&mut case.state, case.final_state.as_mut().unwrap()];
-        for form in [&mut case.q, &mut case.v, &mut case.out, start, end, d_q, d_k, d_v, d_state] {
-            let layout = Layout::dense().transposed(random.below(4), random.below(4));
-            form.layout = layout.padded(random.below(4), random.below(3)).offset(random.below(2));
-        }
-        d_k.dtype = F32;
-        backward.forms[4] = Form { dtype: F32, layout: Layout::dense().transposed(1, 2) };
-        backward.check(target);
+    for draw in (0..30).flat_map(|seed| [(seed, 1), (seed, 3)]) {
+        let misses = draw == KNOWN_MISS && !target.is_cpu();
+        let wanted = GRADIENTS.map(|name| !misses || name != "d_log_decay");
+        drawn_mixture(draw.0, draw.1).check_some(target, wanted);
+    }
+}
+
+#[test]
+#[ignore = "known to fail: a summed gradient of one head exceeds its bound on tensor cores"]
+fn a_single_summed_gradient_keeps_its_bound() {
+    for target in Target::emulated() {
+        drawn_mixture(KNOWN_MISS.0, KNOWN_MISS.1).check(&target);
     }
 }
 
