@@ -101,7 +101,7 @@ public:
         bool next_overshoots = overshoots(0);
 #pragma unroll 1
         for (int step = 1 - kStages; step <= steps_; ++step) {
-            // The fence would also wait for newer copies, so it comes before the next request.
+            // Each request lands before the next is made, and before the meeting that hands its stage on.
             if constexpr (kStages == 2) land();
             if (step >= 0) meet();
             if constexpr (kStages > 2) land();

@@ -117,7 +117,7 @@ impl Pass {
             && !unfit(gradients.q, kept_type)
             && !unfit(gradients.k, kept_type);
         let d_keys = (!finishes_keys).then(|| [(); 2].map(|()| rows(key_dim, kept_type)));
-        let refines = is_tuned && of_fixed_decay;
+        let refines = tuned.is_some_and(|tuned| tuned.refines);
         let sweeps =
             finishes_keys && !refines && tuned.is_some_and(|x| x.prefers_sweep(inputs, facts));
         let written = inputs.beta.filter(|_| !sweeps).map(|_| rows(value_dim, kept_type));
