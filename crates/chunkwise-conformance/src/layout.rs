@@ -34,6 +34,12 @@ impl Layout {
         self
     }
 
+    /// Whether `axis` has stride 1 in a tensor whose last axis it is.
+    pub fn is_dense_along(&self, axis: usize) -> bool {
+        let moved = self.swaps.iter().any(|&(a, b)| a == axis || b == axis);
+        !moved && !self.gaps.iter().any(|&(padded, gap)| padded == axis && gap > 0)
+    }
+
     pub(crate) fn strides(&self, shape: &[usize]) -> Vec<usize> {
         let mut slowest_first: Vec<usize> = (0..shape.len()).collect();
         self.swaps.iter().for_each(|&(a, b)| slowest_first.swap(a, b));

@@ -151,6 +151,12 @@ impl Case {
         run([q.view(), k.view(), v.view()], options)
     }
 
+    /// Whether a tensor's last axis is not dense. The CPU is tuned for every other case.
+    pub fn is_strided(&self) -> bool {
+        let forms = [&self.q, &self.k, &self.v, &self.out, &self.log_decay, &self.state];
+        forms.into_iter().chain(&self.final_state).any(|form| !form.layout.is_dense_along(3))
+    }
+
     /// Requires the reference's output and state.
     pub fn check(&self, target: &Target) -> Outcome {
         self.check_within(target, Tolerance::EXACT)
@@ -159,7 +165,11 @@ impl Case {
     /// As [`Case::check`], allowing `wider` if that is more than usual.
     pub fn check_within(&self, target: &Target, wider: Tolerance) -> Outcome {
         let (outcome, (out, state)) = (self.run(target), self.reference().forward());
-        assert!(outcome.report.tuned || !target.is_cpu(), "{:?}", outcome.report);
+        assert!(
+            outcome.report.tuned || !target.is_cpu() || self.is_strided(),
+            "{:?}",
+            outcome.report
+        );
         let name = |what| format!("{what} of {}", outcome.report.kernel);
         assert_close(&name("output"), &outcome.out, &out, self.tolerance(&self.out).or(wider));
         if let Some((actual, form)) = outcome.state.as_ref().zip(self.final_state.as_ref()) {

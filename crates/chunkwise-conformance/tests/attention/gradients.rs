@@ -66,7 +66,7 @@ impl Backward {
     /// The same, for the `wanted` ones.
     pub fn check_some(&self, target: &Target, wanted: [bool; 8]) -> Report {
         let (case, (actual, report)) = (&self.case, self.run(target, wanted));
-        assert!(report.tuned || !target.is_cpu(), "{report:?}");
+        assert!(report.tuned || !target.is_cpu() || case.is_strided(), "{report:?}");
         let given = rounded(&self.d_out, case.out.dtype);
         let d_out = Array::from_fn(case.call.v.shape(), |at| {
             given[std::array::from_fn::<_, 4, _>(|axis| at[axis] % given.shape()[axis])]

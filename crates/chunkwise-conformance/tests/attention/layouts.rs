@@ -35,14 +35,15 @@ pub fn odd_views(target: &Target) {
         case.beta.layout = Layout::dense().transposed(1, 2).offset(n);
         case.log_decay.layout = Layout::dense().padded(2, n);
         case.gate.layout = Layout::dense().padded(0, 1);
-        case.check(target);
+        let tuned = case.check(target).report.tuned;
+        assert!(!target.is_cpu() || tuned == layout.is_dense_along(3), "{layout:?}");
     }
     let recipe = Recipe { tokens: 66, decay: Decay::PerChannel, fused: true, ..Recipe::default() };
     let mut case = recipe.draw();
     case.k.layout = Layout::dense().offset(3);
     case.log_decay.layout = Layout::dense().transposed(1, 3);
     case.gate.layout = Layout::dense().padded(0, 1);
-    case.check(target);
+    assert!(!case.check(target).report.tuned || !target.is_cpu());
 }
 
 /// TMA would write the rest of the 16 bytes in which a row ends.
@@ -77,7 +78,7 @@ pub fn states_in_both_orientations_or_absent(target: &Target) {
                 None => case.call.state = None,
             }
             case.final_state = end.clone();
-            case.check(target);
+            assert!(case.check(target).report.tuned || !target.is_cpu());
         }
     }
 }

@@ -15,7 +15,7 @@ use chunkwise_core::attention::MAX_HEAD_DIM;
 use fearless_simd::prelude::*;
 
 use super::head::{DecayKind, Head, exponentiate};
-use super::product::SHORT;
+use super::product::ROW_BLOCK;
 use crate::transpose::MAX_LANES;
 use crate::transpose::transpose;
 
@@ -26,41 +26,41 @@ pub(super) const CHUNK_LEN: usize = 16;
 /// One cache line more than the longest row, so that rows do not compete for cache sets.
 pub(super) const STRIDE: usize = MAX_HEAD_DIM + MAX_LANES;
 
-/// Up to [`CHUNK_LEN`] tokens, ready to meet the state.
+/// Up to [`CHUNK_LEN`] tokens, as the operands of the products with the state.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub(super) struct Chunk {
-    /// The queries, and from [`first_key`] on the keys: what reads the starting state.
-    pub readers: [[f32; STRIDE]; 2 * CHUNK_LEN],
-    /// The factor that normalised each of the `readers`, or 1 where that cannot be undone.
+    /// The queries, and from [`first_key`] on the keys. Each row is multiplied by the starting state.
+    pub qk_rows: [[f32; STRIDE]; 2 * CHUNK_LEN],
+    /// The factor that normalised each of the `qk_rows`, or 1 where that cannot be undone.
     pub norms: [f32; 2 * CHUNK_LEN],
-    /// The keys, transposed: what writes the final state.
-    pub writers: [[f32; CHUNK_LEN]; MAX_HEAD_DIM],
-    /// The decay from the start to each token, unless `readers` include it.
+    /// The keys, transposed. They are the left operand of the state's update.
+    pub keys_t: [[f32; CHUNK_LEN]; MAX_HEAD_DIM],
+    /// The decay from the start to each token, unless `qk_rows` include it.
     pub since_start: [f32; CHUNK_LEN],
-    /// The decay from each token to the end, unless `writers` include it.
+    /// The decay from each token to the end, unless `keys_t` include it.
     pub until_end: [f32; CHUNK_LEN],
     /// Each channel's decay over the whole chunk. It comes from the sum of the logarithms: the
     /// rounding errors of a steady decay's factors would add up over a long sequence.
-    pub kept: [f32; MAX_HEAD_DIM],
+    pub chunk_decay: [f32; MAX_HEAD_DIM],
     pub scores: [[f32; CHUNK_LEN]; CHUNK_LEN],
     pub kkt: [[f32; CHUNK_LEN]; CHUNK_LEN],
     pub betas: [f32; CHUNK_LEN],
     /// `scores` and `kkt` before a per-head decay.
-    pairs: [[[f32; CHUNK_LEN]; CHUNK_LEN]; 2],
+    dots: [[[f32; CHUNK_LEN]; CHUNK_LEN]; 2],
     head_decays: [f32; CHUNK_LEN],
     /// Each token's decay, if that is per channel or after [`Chunk::separate_decays`].
     pub channel_decays: [[f32; STRIDE]; CHUNK_LEN],
 }
 
-/// The row of `readers` at which the keys of `len` tokens start.
+/// The row of `qk_rows` at which the keys of `len` tokens start.
 pub(super) fn first_key(len: usize) -> usize {
-    len.next_multiple_of(SHORT)
+    len.next_multiple_of(ROW_BLOCK)
 }
 
 impl Chunk {
     /// `same_keys` says that the last call had these `tokens` and this key head. Unless the decay is
-    /// per channel, most of its work then serves again.
+    /// per channel, most of its work is then reused.
     #[inline(never)]
     pub fn prepare<S: Simd>(
         &mut self,
@@ -78,34 +78,35 @@ impl Chunk {
                 if same_keys && !per_channel {
                     return self.decay_by_head(simd, head, tokens);
                 }
-                self.load_readers(simd, head, tokens.clone());
-                let keys = &self.readers[first_key(len)..];
-                let writers = (self.writers.as_flattened_mut(), CHUNK_LEN);
-                transpose(simd, [len, key_dim], (keys.as_flattened(), STRIDE), writers);
+                self.load_qk_rows(simd, head, tokens.clone());
+                let keys = &self.qk_rows[first_key(len)..];
+                let keys_t = (self.keys_t.as_flattened_mut(), CHUNK_LEN);
+                transpose(simd, [len, key_dim], (keys.as_flattened(), STRIDE), keys_t);
                 if per_channel {
                     self.load_channel_decays(simd, head, tokens);
-                    self.pair_tokens::<S, true, true>(simd, len, key_dim);
-                    [self.scores, self.kkt] = self.pairs;
-                    return self.decay_readers(simd, len, key_dim);
+                    self.multiply_by_keys::<S, true, true>(simd, len, key_dim);
+                    [self.scores, self.kkt] = self.dots;
+                    return self.decay_qk_rows(simd, len, key_dim);
                 }
                 if head.inputs.beta.is_some() {
-                    self.pair_tokens::<S, false, true>(simd, len, key_dim);
+                    self.multiply_by_keys::<S, false, true>(simd, len, key_dim);
                 } else {
-                    self.pair_tokens::<S, false, false>(simd, len, key_dim);
+                    self.multiply_by_keys::<S, false, false>(simd, len, key_dim);
                 }
                 self.decay_by_head(simd, head, tokens);
             },
         )
     }
 
-    /// Leaves the `readers` of the prepared `tokens` free of any decay, and that in `channel_decays`.
+    /// Leaves the prepared `tokens` with no decay in their `qk_rows`, and with each token's decay in
+    /// `channel_decays`.
     #[inline(never)]
     pub fn separate_decays<S: Simd>(&mut self, simd: S, head: &Head<'_>, tokens: Range<usize>) {
         simd.vectorize(
             #[inline(always)]
             || {
                 if head.decay_kind() == DecayKind::PerChannel {
-                    return self.load_readers(simd, head, tokens);
+                    return self.load_qk_rows(simd, head, tokens);
                 }
                 for (row, &decay) in self.channel_decays.iter_mut().zip(&self.head_decays) {
                     row[..head.inputs.key_dim].fill(decay);
@@ -115,8 +116,8 @@ impl Chunk {
     }
 
     #[inline(always)]
-    fn load_readers<S: Simd>(&mut self, simd: S, head: &Head<'_>, tokens: Range<usize>) {
-        let (queries, keys) = self.readers.split_at_mut(first_key(tokens.len()));
+    fn load_qk_rows<S: Simd>(&mut self, simd: S, head: &Head<'_>, tokens: Range<usize>) {
+        let (queries, keys) = self.qk_rows.split_at_mut(first_key(tokens.len()));
         let (query_norms, key_norms) = self.norms.split_at_mut(queries.len());
         for (i, token) in tokens.enumerate() {
             let norms = head.load_query_and_key(simd, token, &mut queries[i], &mut keys[i]);
@@ -124,56 +125,56 @@ impl Chunk {
         }
     }
 
-    /// Makes the first of the `pairs`, or with `OVERLAPS` both. A vector's lanes are the earlier tokens `j`.
+    /// Fills `dots` with `Q K^T`, and with `WITH_KKT` also `K K^T`. A vector's lanes are the earlier tokens `j`.
     ///
-    /// With `DECAY`, each token in turn decays the `writers` before it. So they are right for its own
-    /// row as it passes, and at the end include their decay to the end of the chunk.
+    /// With `DECAY`, each token in turn multiplies the earlier columns of `keys_t` by its decay, before
+    /// its own row is computed. Afterwards every column includes its decay to the end of the chunk.
     #[inline(always)]
-    fn pair_tokens<S: Simd, const DECAY: bool, const OVERLAPS: bool>(
+    fn multiply_by_keys<S: Simd, const DECAY: bool, const WITH_KKT: bool>(
         &mut self,
         simd: S,
         len: usize,
         key_dim: usize,
     ) {
         let (lanes, zero) = (S::f32s::LEN, S::f32s::splat(simd, 0.0));
-        for first in (0..len).step_by(SHORT) {
-            let queries = &self.readers[first..][..SHORT];
-            let keys = &self.readers[first_key(len) + first..][..SHORT];
-            let decays = &self.channel_decays[first..][..SHORT];
+        for first in (0..len).step_by(ROW_BLOCK) {
+            let queries = &self.qk_rows[first..][..ROW_BLOCK];
+            let keys = &self.qk_rows[first_key(len) + first..][..ROW_BLOCK];
+            let decays = &self.channel_decays[first..][..ROW_BLOCK];
             for column in (0..CHUNK_LEN / lanes).map(|vector| vector * lanes) {
-                if column >= first + SHORT {
+                if column >= first + ROW_BLOCK {
                     break;
                 }
-                let mut is_earlier = [zero.simd_lt(zero); SHORT];
+                let mut is_earlier = [zero.simd_lt(zero); ROW_BLOCK];
                 for (r, mask) in is_earlier.iter_mut().enumerate() {
                     *mask = positions(simd, column).simd_lt((first + r) as f32);
                 }
-                let (mut scores, mut kkt) = ([zero; SHORT], [zero; SHORT]);
-                for (channel, writers) in self.writers[..key_dim].iter_mut().enumerate() {
-                    let writers = &mut writers[column..column + lanes];
-                    let mut earlier = S::f32s::from_slice(simd, writers);
-                    for r in 0..SHORT {
+                let (mut scores, mut kkt) = ([zero; ROW_BLOCK], [zero; ROW_BLOCK]);
+                for (channel, keys_t) in self.keys_t[..key_dim].iter_mut().enumerate() {
+                    let keys_t = &mut keys_t[column..column + lanes];
+                    let mut earlier = S::f32s::from_slice(simd, keys_t);
+                    for r in 0..ROW_BLOCK {
                         if DECAY {
                             earlier = is_earlier[r].select(earlier * decays[r][channel], earlier);
                         }
                         scores[r] = earlier.mul_add(queries[r][channel], scores[r]);
-                        if OVERLAPS {
+                        if WITH_KKT {
                             kkt[r] = earlier.mul_add(keys[r][channel], kkt[r]);
                         }
                     }
                     if DECAY {
-                        earlier.store_slice(writers);
+                        earlier.store_slice(keys_t);
                     }
                 }
-                for r in 0..SHORT {
-                    scores[r].store_slice(&mut self.pairs[0][first + r][column..column + lanes]);
-                    kkt[r].store_slice(&mut self.pairs[1][first + r][column..column + lanes]);
+                for r in 0..ROW_BLOCK {
+                    scores[r].store_slice(&mut self.dots[0][first + r][column..column + lanes]);
+                    kkt[r].store_slice(&mut self.dots[1][first + r][column..column + lanes]);
                 }
             }
         }
     }
 
-    /// Scales the pairs by a decay that all channels share.
+    /// Scales the `dots` by a decay that all channels share.
     #[inline(always)]
     fn decay_by_head<S: Simd>(&mut self, simd: S, head: &Head<'_>, tokens: Range<usize>) {
         let (lanes, len) = (S::f32s::LEN, tokens.len());
@@ -187,17 +188,16 @@ impl Chunk {
         exponentiate(simd, &mut self.since_start);
         exponentiate(simd, &mut decays);
         self.head_decays = decays;
-        self.kept[..head.inputs.key_dim].fill(self.since_start[len - 1]);
+        self.chunk_decay[..head.inputs.key_dim].fill(self.since_start[len - 1]);
         for column in (0..CHUNK_LEN / lanes).map(|vector| vector * lanes) {
             let mut between = S::f32s::splat(simd, 1.0);
             for (i, &decay) in decays[..len].iter().enumerate().skip(column) {
                 let is_earlier = positions(simd, column).simd_lt(i as f32);
                 between = is_earlier.select(between * decay, between);
-                for (decayed, pairs) in
-                    [&mut self.scores, &mut self.kkt].into_iter().zip(&self.pairs)
+                for (decayed, dots) in [&mut self.scores, &mut self.kkt].into_iter().zip(&self.dots)
                 {
-                    let pairs = S::f32s::from_slice(simd, &pairs[i][column..column + lanes]);
-                    (pairs * between).store_slice(&mut decayed[i][column..column + lanes]);
+                    let dots = S::f32s::from_slice(simd, &dots[i][column..column + lanes]);
+                    (dots * between).store_slice(&mut decayed[i][column..column + lanes]);
                 }
             }
             between.store_slice(&mut self.until_end[column..column + lanes]);
@@ -207,32 +207,32 @@ impl Chunk {
     #[inline(always)]
     fn load_channel_decays<S: Simd>(&mut self, simd: S, head: &Head<'_>, tokens: Range<usize>) {
         let (len, channels) = (tokens.len(), head.inputs.key_dim.next_multiple_of(S::f32s::LEN));
-        let kept = &mut self.kept[..channels];
-        kept.fill(0.0);
+        let chunk_decay = &mut self.chunk_decay[..channels];
+        chunk_decay.fill(0.0);
         for (token, decays) in tokens.zip(&mut self.channel_decays) {
             head.load_channel_decays(simd, token, decays);
-            for (sum, log) in kept.iter_mut().zip(&*decays) {
+            for (sum, log) in chunk_decay.iter_mut().zip(&*decays) {
                 *sum += log;
             }
             exponentiate(simd, &mut decays[..channels]);
         }
-        exponentiate(simd, kept);
-        // Pairs are made for whole blocks of rows, and those past the end must not decay anything.
+        exponentiate(simd, chunk_decay);
+        // Dot products are made for whole blocks of rows, and those past the end must not decay anything.
         self.channel_decays[len..first_key(len)].iter_mut().for_each(|decays| decays.fill(1.0));
         (self.since_start, self.until_end) = ([1.0; CHUNK_LEN], [1.0; CHUNK_LEN]);
     }
 
-    /// Multiplies the `readers` by each channel's decay since the start.
+    /// Multiplies the `qk_rows` by each channel's decay since the start.
     #[inline(always)]
-    fn decay_readers<S: Simd>(&mut self, simd: S, len: usize, key_dim: usize) {
+    fn decay_qk_rows<S: Simd>(&mut self, simd: S, len: usize, key_dim: usize) {
         let lanes = S::f32s::LEN;
         for channel in (0..key_dim).step_by(lanes) {
             let mut since_start = S::f32s::splat(simd, 1.0);
             for (i, decays) in self.channel_decays[..len].iter().enumerate() {
                 since_start *= S::f32s::from_slice(simd, &decays[channel..channel + lanes]);
                 for row in [i, first_key(len) + i] {
-                    let reader = &mut self.readers[row][channel..channel + lanes];
-                    (S::f32s::from_slice(simd, reader) * since_start).store_slice(reader);
+                    let qk_row = &mut self.qk_rows[row][channel..channel + lanes];
+                    (S::f32s::from_slice(simd, qk_row) * since_start).store_slice(qk_row);
                 }
             }
         }

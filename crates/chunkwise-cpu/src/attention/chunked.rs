@@ -3,10 +3,10 @@
 //! ```text
 //! u[i] = beta[i] (v[i] - since_start[i] k[i] S - sum over j < i of kkt[i, j] u[j])
 //! o[i] = scale (since_start[i] q[i] S + sum over j <= i of scores[i, j] u[j])
-//! S   <- diag(kept) S + sum over j of until_end[j] k[j] u[j]^T
+//! S   <- diag(chunk_decay) S + sum over j of until_end[j] k[j] u[j]^T
 //! ```
 //!
-//! Without the delta rule, `u = v`. The sums stop at `i`, so no output's bits see a later token.
+//! Without the delta rule, `u = v`. The sums stop at `i`, so no output's bits depend on a later token.
 
 use std::ops::Range;
 
@@ -15,13 +15,13 @@ use chunkwise_core::attention::AttentionInputs;
 use fearless_simd::prelude::*;
 
 use super::chunk::{CHUNK_LEN, Chunk, STRIDE, first_key};
-use super::fetch::{FetchQueue, pause_while_recalling};
+use super::fetch::{FetchQueue, prefetch_between_tiles};
 use super::head::Head;
 use super::paired::Paired;
 use super::panel::{Panels, Staging};
 use super::product::{
-    MAX_COLUMNS, Product, SHORT, Term, VECTORS, add_multiple, add_to_state, load_line, multiply,
-    scaled, store_line, width,
+    MAX_COLUMNS, Product, ROW_BLOCK, Term, VECTORS, add_multiple, add_to_state, load_line,
+    multiply, scaled, store_line, width,
 };
 use super::scratch::{carve, floats_of};
 use crate::arithmetic::Pairs;
@@ -31,10 +31,10 @@ use crate::arithmetic::Pairs;
 struct Workspace {
     chunk: Chunk,
     paired: Paired,
-    /// Each token's value, until its output takes the place.
+    /// Each token's value, until its output replaces it.
     values: [[f32; STRIDE]; CHUNK_LEN],
-    /// A panel of the chunk's readers times the state.
-    recalled: [f32; 2 * CHUNK_LEN * MAX_COLUMNS],
+    /// The chunk's queries and keys times one panel of the state.
+    from_state: [f32; 2 * CHUNK_LEN * MAX_COLUMNS],
     /// A panel of `u`.
     updates: [f32; CHUNK_LEN * MAX_COLUMNS],
 }
@@ -44,8 +44,8 @@ fn has_checkpoints(inputs: &AttentionInputs) -> bool {
     inputs.states.slots.is_some_and(|slots| slots.after.is_some())
 }
 
-/// The heads that take each chunk in turn. They share pages of memory, whose addresses are slow to
-/// look up, and grouped heads share keys. But their states should fit the second-level cache.
+/// How many heads run interleaved, chunk by chunk. Neighbouring heads share pages, which saves TLB
+/// misses, and grouped heads share keys. But their states should fit the L2 cache.
 pub(super) fn max_heads(inputs: &AttentionInputs) -> usize {
     (CACHED_FLOATS / Panels::floats(inputs.key_dim, inputs.value_dim)).clamp(1, MAX_HEADS)
 }
@@ -86,7 +86,8 @@ pub(super) fn run<'p, S: Simd>(
                     state.store(simd, target, staging);
                     continue;
                 }
-                // A shorter chunk on a copy of the state leaves the outputs' bits alone.
+                // The checkpoint comes from a shorter chunk on a copy of the state, so that the outputs'
+                // bits do not depend on it.
                 let mut copy = Panels::new(&mut &mut *scratch, key_dim, columns.clone());
                 copy.copy_from(state);
                 work.chunk.prepare(simd, head, start..after, false);
@@ -99,8 +100,8 @@ pub(super) fn run<'p, S: Simd>(
             prepared = key_head;
             match heads.get(turn + 1) {
                 Some(Some(next)) => {
-                    let known = next.key_head() == head.key_head();
-                    next.prefetch(tokens.clone(), columns.clone(), known, &mut queue);
+                    let same_keys = next.key_head() == head.key_head();
+                    next.prefetch(tokens.clone(), columns.clone(), same_keys, &mut queue);
                 }
                 _ => first.prefetch(
                     tokens.end..tokens.end + CHUNK_LEN,
@@ -138,15 +139,16 @@ impl Workspace {
             head.load_value(simd, token, state.columns(), v);
         }
         let (key_dim, delta) = (inputs.key_dim, inputs.beta.is_some());
-        let readers = first_key(len) * if delta { 2 } else { 1 };
+        let qk_rows = first_key(len) * if delta { 2 } else { 1 };
         let unit = pairs.map(|pairs| (simd, pairs));
         if const { Pairs::fits::<S>() }
             && let Some(unit) = unit
         {
-            self.paired.prepare(unit, &self.chunk, [readers, len, key_dim]);
+            self.paired.prepare(unit, &self.chunk, [qk_rows, len, key_dim]);
         }
-        // Above 1, the writes of a repeated key nearly cancel, and their roundings would not.
-        let mild = !delta || self.chunk.betas[..len].iter().all(|&beta| beta <= 1.0);
+        // With beta above 1, the updates of a repeated key nearly cancel. Their bf16 rounding errors
+        // would not, so such a chunk updates the state in f32.
+        let beta_at_most_one = !delta || self.chunk.betas[..len].iter().all(|&beta| beta <= 1.0);
         simd.vectorize(
             #[inline(always)]
             || {
@@ -154,10 +156,17 @@ impl Workspace {
                     if const { Pairs::fits::<S>() }
                         && let Some(unit) = unit
                     {
-                        let (chunk, recalled) = (&self.chunk, &mut self.recalled);
-                        self.paired.recall(unit, chunk, [readers, key_dim], panel, recalled, queue);
+                        let (chunk, from_state) = (&self.chunk, &mut self.from_state);
+                        self.paired.read_state(
+                            unit,
+                            chunk,
+                            [qk_rows, key_dim],
+                            panel,
+                            from_state,
+                            queue,
+                        );
                     } else {
-                        self.recall(simd, [readers, key_dim], panel, queue);
+                        self.read_state(simd, [qk_rows, key_dim], panel, queue);
                     }
                     if delta {
                         self.solve::<S, true>(simd, len, offset, inputs.scale);
@@ -166,7 +175,7 @@ impl Workspace {
                     }
                     if const { Pairs::fits::<S>() }
                         && let Some(unit) = unit
-                        && mild
+                        && beta_at_most_one
                     {
                         let (chunk, updates) = (&self.chunk, &self.updates);
                         self.paired.write(unit, chunk, [len, key_dim], updates, panel, queue);
@@ -178,9 +187,9 @@ impl Workspace {
         )
     }
 
-    /// Fills `recalled` from the first `rows` readers.
+    /// Fills `from_state` with the first `rows` of `qk_rows` times a panel of the state.
     #[inline(always)]
-    fn recall<S: Simd>(
+    fn read_state<S: Simd>(
         &mut self,
         simd: S,
         [rows, key_dim]: [usize; 2],
@@ -191,10 +200,10 @@ impl Workspace {
         multiply(
             simd,
             Product { rows, terms: 1, left_strides: [STRIDE, 1], right_stride: width },
-            |_| Term { left: self.chunk.readers.as_flattened(), right: panel, depth: key_dim },
+            |_| Term { left: self.chunk.qk_rows.as_flattened(), right: panel, depth: key_dim },
             #[inline(always)]
-            |row, line| store_line::<S, VECTORS>(line, &mut self.recalled[row * width..]),
-            || pause_while_recalling::<S>(queue),
+            |row, line| store_line::<S, VECTORS>(line, &mut self.from_state[row * width..]),
+            || prefetch_between_tiles::<S>(queue),
         );
     }
 
@@ -207,13 +216,13 @@ impl Workspace {
         panel: &mut [f32],
         queue: &mut FetchQueue,
     ) {
-        let (rows, left) = (key_dim.next_multiple_of(SHORT), self.chunk.writers.as_flattened());
+        let (rows, left) = (key_dim.next_multiple_of(ROW_BLOCK), self.chunk.keys_t.as_flattened());
         multiply(
             simd,
             Product { rows, terms: 1, left_strides: [CHUNK_LEN, 1], right_stride: width::<S>() },
             |_| Term { left, right: &self.updates, depth: len },
             #[inline(always)]
-            |key, added| add_to_state(simd, panel, key, self.chunk.kept[key], added),
+            |key, added| add_to_state(simd, panel, key, self.chunk.chunk_decay[key], added),
             || queue.advance(),
         );
     }
@@ -231,18 +240,18 @@ impl Workspace {
         for (i, value) in self.values[..len].iter_mut().enumerate() {
             let (value, since_start) = (&mut value[offset..], chunk.since_start[i]);
             let mut out =
-                scaled::<S, VECTORS>(load_line(simd, &self.recalled[i * width..]), since_start);
+                scaled::<S, VECTORS>(load_line(simd, &self.from_state[i * width..]), since_start);
             let mut update = load_line(simd, value);
-            let mut known = load_line(simd, &self.recalled[(first_key(len) + i) * width..]);
-            known = scaled::<S, VECTORS>(known, since_start);
+            let mut predicted = load_line(simd, &self.from_state[(first_key(len) + i) * width..]);
+            predicted = scaled::<S, VECTORS>(predicted, since_start);
             for (j, earlier) in (0..i).zip(self.updates.chunks_exact(width)) {
                 let earlier = load_line(simd, earlier);
                 out = add_multiple::<S, VECTORS>(out, chunk.scores[i][j], earlier);
-                known = add_multiple::<S, VECTORS>(known, chunk.kkt[i][j], earlier);
+                predicted = add_multiple::<S, VECTORS>(predicted, chunk.kkt[i][j], earlier);
             }
             if DELTA {
                 update = scaled::<S, VECTORS>(
-                    add_multiple::<S, VECTORS>(update, -1.0, known),
+                    add_multiple::<S, VECTORS>(update, -1.0, predicted),
                     chunk.betas[i],
                 );
             }

@@ -25,7 +25,7 @@ impl FetchRun {
 const LINES_AT_ONCE: usize = 4;
 const CAPACITY: usize = 12;
 
-/// Rows that lie too far apart for the processor to foresee, as one head's tokens do. What does not
+/// Rows that lie too far apart for the hardware prefetcher, as one head's tokens do. What does not
 /// fit is left out.
 pub(super) struct FetchQueue {
     runs: [Rows; CAPACITY],
@@ -42,12 +42,18 @@ struct Rows {
     count: usize,
     lines: usize,
     /// The lines that are fetched together.
-    piece: usize,
+    lines_per_step: usize,
 }
 
 impl Default for FetchQueue {
     fn default() -> Self {
-        let none = Rows { first: std::ptr::null(), stride_bytes: 0, count: 0, lines: 0, piece: 0 };
+        let none = Rows {
+            first: std::ptr::null(),
+            stride_bytes: 0,
+            count: 0,
+            lines: 0,
+            lines_per_step: 0,
+        };
         Self { runs: [none; CAPACITY], len: 0, current: 0, lines_done: 0 }
     }
 }
@@ -56,11 +62,11 @@ impl FetchQueue {
     /// Adds `count` rows of `bytes` each, which are `stride_bytes` apart. Neither number is 0.
     pub fn push(&mut self, first: *const u8, bytes: usize, stride_bytes: usize, count: usize) {
         let lines = (first.addr() % LINE_BYTES + bytes).div_ceil(LINE_BYTES);
-        // A prefetch waits for its page's address, and those waits overlap only when together.
+        // Each row's first prefetch misses the TLB. Those misses overlap only if they are issued together.
         (0..count).for_each(|row| prefetch(first.wrapping_add(row * stride_bytes)));
         if lines > 1 && self.len < CAPACITY {
-            let piece = lines.div_ceil((lines / LINES_AT_ONCE).max(1));
-            self.runs[self.len] = Rows { first, stride_bytes, count, lines, piece };
+            let lines_per_step = lines.div_ceil((lines / LINES_AT_ONCE).max(1));
+            self.runs[self.len] = Rows { first, stride_bytes, count, lines, lines_per_step };
             self.len += 1;
         }
     }
@@ -69,7 +75,7 @@ impl FetchQueue {
     #[inline(always)]
     pub fn advance(&mut self) {
         let Some(rows) = self.runs[..self.len].get_mut(self.current) else { return };
-        let lines = rows.piece.min(rows.lines - self.lines_done);
+        let lines = rows.lines_per_step.min(rows.lines - self.lines_done);
         for line in (0..2 * LINES_AT_ONCE).take_while(|&line| line < lines) {
             prefetch(rows.first.wrapping_add((self.lines_done + line) * LINE_BYTES));
         }
@@ -81,9 +87,10 @@ impl FetchQueue {
     }
 }
 
-/// AVX-512's tiles are so few that one fetch after each would leave most of the queue undone.
+/// Prefetches after one tile of a product with the state. With AVX-512 there are so few tiles that
+/// one step of the queue after each would leave most of it unfetched.
 #[inline(always)]
-pub(super) fn pause_while_recalling<S: Simd>(queue: &mut FetchQueue) {
+pub(super) fn prefetch_between_tiles<S: Simd>(queue: &mut FetchQueue) {
     for _ in 0..if S::f32s::LEN == MAX_LANES { 6 } else { 1 } {
         queue.advance();
     }

@@ -160,9 +160,9 @@ impl<'p> Head<'p> {
     #[inline(always)]
     pub fn load_betas<S: Simd>(&self, simd: S, tokens: Range<usize>, betas: &mut [f32]) {
         let betas = self.load_raw_betas(simd, tokens, betas);
-        if let Some(most) = self.inputs.beta_sigmoid_scale {
+        if let Some(scale) = self.inputs.beta_sigmoid_scale {
             for x in betas.chunks_exact_mut(S::f32s::LEN) {
-                (sigmoid(simd, S::f32s::from_slice(simd, x)) * most).store_slice(x);
+                (sigmoid(simd, S::f32s::from_slice(simd, x)) * scale).store_slice(x);
             }
         }
     }
@@ -282,15 +282,15 @@ impl<'p> Head<'p> {
     }
 
     /// Queues the fetching of what those of the `tokens` that exist will read and write, without
-    /// the queries and keys if they are `known`.
+    /// the queries and keys if those are in cache already, as `same_keys` says.
     pub fn prefetch(
         &self,
         tokens: Range<usize>,
         columns: Range<usize>,
-        known: bool,
+        same_keys: bool,
         queue: &mut FetchQueue,
     ) {
-        self.prefetch_inputs(tokens.clone(), columns.clone(), known, queue);
+        self.prefetch_inputs(tokens.clone(), columns.clone(), same_keys, queue);
         self.queue_runs(self.out, self.index, tokens, columns, queue);
     }
 
@@ -299,14 +299,14 @@ impl<'p> Head<'p> {
         &self,
         tokens: Range<usize>,
         columns: Range<usize>,
-        known: bool,
+        same_keys: bool,
         queue: &mut FetchQueue,
     ) {
         let inputs = self.inputs;
         let channels = if self.decay_kind() == DecayKind::PerChannel { inputs.key_dim } else { 1 };
         for (tensor, head, run) in [
-            ((!known).then_some(&inputs.q), self.key_head, 0..inputs.key_dim),
-            ((!known).then_some(&inputs.k), self.key_head, 0..inputs.key_dim),
+            ((!same_keys).then_some(&inputs.q), self.key_head, 0..inputs.key_dim),
+            ((!same_keys).then_some(&inputs.k), self.key_head, 0..inputs.key_dim),
             (Some(&inputs.v), self.index, columns),
             (inputs.beta.as_ref(), self.index, 0..1),
             (inputs.decay.as_ref().map(|decay| &decay.values), self.index, 0..channels),
@@ -388,7 +388,17 @@ pub(super) fn fastest_axis(states: &Strided) -> usize {
     if keys != 0 && (keys < values || values == 0) { KEY_AXIS } else { VALUE_AXIS }
 }
 
-/// Replaces logarithms by their powers.
+/// Whether every row along K or V is dense, and each state is dense along one of them. Other rows
+/// are moved one element at a time, so such a call is not tuned.
+pub(super) fn reads_whole_vectors(inputs: &AttentionInputs, out: &Strided) -> bool {
+    let decay = inputs.decay.as_ref().filter(|decay| decay.per_channel).map(|decay| &decay.values);
+    let mut rows = [&inputs.q, &inputs.k, &inputs.v, out].into_iter().chain(decay);
+    let mut states = inputs.states.source.iter().chain(&inputs.states.target);
+    rows.all(|x| x.is_dense_along(x.shape().len() - 1))
+        && states.all(|x| x.is_dense_along(KEY_AXIS) || x.is_dense_along(VALUE_AXIS))
+}
+
+/// Replaces each value `x` by `exp(x)`.
 #[inline(always)]
 pub(super) fn exponentiate<S: Simd>(simd: S, values: &mut [f32]) {
     debug_assert!(values.len().is_multiple_of(S::f32s::LEN) && S::f32s::LEN <= MAX_LANES);

@@ -195,7 +195,7 @@ impl<'a, S: Simd> Journaled<'a, S> {
     #[inline(never)]
     pub fn run(&mut self) {
         let (simd, head, old) = (self.simd, self.head, self.cursor);
-        (0..head.len()).for_each(|token| self.take(token));
+        (0..head.len()).for_each(|token| self.add_token(token));
         let (own, flushes) = (head.start().map(|start| start.slot), head.inputs.flushes);
         let mut has_folded = false;
         for (target, tokens) in head.stores() {
@@ -241,15 +241,15 @@ impl<'a, S: Simd> Journaled<'a, S> {
 
     /// Writes a token's output, and adds its entry.
     #[inline(never)]
-    fn take(&mut self, token: usize) {
+    fn add_token(&mut self, token: usize) {
         let (simd, head, [channels, columns]) = (self.simd, self.head, self.padded);
         let (inputs, j) = (head.inputs, self.cursor.count + token);
         let mut scalars = [0.0; MAX_LANES];
-        let mut readers = [[0.0; MAX_HEAD_DIM]; 2];
+        let mut qk_rows = [[0.0; MAX_HEAD_DIM]; 2];
         let key_factor = simd.vectorize(
             #[inline(always)]
             || {
-                let (entry, [q, k]) = (&mut self.entries[j], &mut readers);
+                let (entry, [q, k]) = (&mut self.entries[j], &mut qk_rows);
                 let [_, key_factor] = head.load_query_and_key(simd, token, q, k);
                 // SAFETY: `Head` vouches for k.
                 unsafe { load_padded(simd, head.key_row(token), &mut entry.key, inputs.key_dim) };
@@ -273,12 +273,12 @@ impl<'a, S: Simd> Journaled<'a, S> {
         simd.vectorize(
             #[inline(always)]
             || {
-                let own_score = dot(simd, &readers[0][..channels], &self.entries[j].key);
-                let [mut out, recalled] = self.read(j, readers);
+                let own_score = dot(simd, &qk_rows[0][..channels], &self.entries[j].key);
+                let [mut out, from_state] = self.read(j, qk_rows);
                 let update = &mut self.entries[j].update[..columns];
-                for (u, recalled) in update.iter_mut().zip(&recalled) {
+                for (u, from_state) in update.iter_mut().zip(&from_state) {
                     *u = key_factor
-                        * inputs.beta.as_ref().map_or(*u, |_| scalars[0] * (*u - recalled));
+                        * inputs.beta.as_ref().map_or(*u, |_| scalars[0] * (*u - from_state));
                 }
                 add_multiple(simd, &mut out[..columns], own_score, update);
                 out[..columns].iter_mut().for_each(|out| *out *= inputs.scale);
@@ -289,16 +289,16 @@ impl<'a, S: Simd> Journaled<'a, S> {
 
     /// The products of two vectors with the state that entry `newest` has decayed but not yet updated.
     #[inline(always)]
-    fn read(&self, newest: usize, mut readers: [Line; 2]) -> [Line; 2] {
+    fn read(&self, newest: usize, mut qk_rows: [Line; 2]) -> [Line; 2] {
         let (simd, [channels, columns]) = (self.simd, self.padded);
         let mut sums = [[0.0; MAX_HEAD_DIM]; 2];
         for (j, entry) in self.entries[..=newest].iter().enumerate().rev() {
-            for (reader, sum) in readers.iter_mut().zip(&mut sums) {
+            for (qk_row, sum) in qk_rows.iter_mut().zip(&mut sums) {
                 if j < newest {
-                    let score = dot(simd, &reader[..channels], &entry.key);
+                    let score = dot(simd, &qk_row[..channels], &entry.key);
                     add_multiple(simd, &mut sum[..columns], score, &entry.update);
                 }
-                multiply(&mut reader[..channels], &entry.decay);
+                multiply(&mut qk_row[..channels], &entry.decay);
             }
         }
         let Some(start) = self.head.start() else { return sums };
@@ -322,9 +322,9 @@ impl<'a, S: Simd> Journaled<'a, S> {
                 };
             }
             if axis == KEY_AXIS {
-                add_dots(simd, runs, &readers, &mut sums, first);
+                add_dots(simd, runs, &qk_rows, &mut sums, first);
             } else {
-                add_combinations(simd, runs, &readers, &mut sums, first);
+                add_combinations(simd, runs, &qk_rows, &mut sums, first);
             }
         }
         sums
@@ -333,22 +333,22 @@ impl<'a, S: Simd> Journaled<'a, S> {
 
 static ZEROS: Line = [0.0; MAX_HEAD_DIM];
 
-/// For runs along K, which are the value columns from `first` on: adds their products with each reader.
+/// For runs along K, which are the value columns from `first` on: adds their dot products with q and k.
 #[inline(always)]
 fn add_dots<S: Simd>(
     simd: S,
     runs: [&[f32]; RUNS],
-    readers: &[Line; 2],
+    qk_rows: &[Line; 2],
     sums: &mut [Line; 2],
     first: usize,
 ) {
     let lanes = S::f32s::LEN;
     let mut dots = [[S::f32s::splat(simd, 0.0); RUNS]; 2];
     for at in (0..runs[0].len()).step_by(lanes) {
-        for (reader, dots) in readers.iter().zip(&mut dots) {
-            let reader = S::f32s::from_slice(simd, &reader[at..][..lanes]);
+        for (qk_row, dots) in qk_rows.iter().zip(&mut dots) {
+            let qk_row = S::f32s::from_slice(simd, &qk_row[at..][..lanes]);
             for (run, dot) in runs.iter().zip(dots) {
-                *dot = S::f32s::from_slice(simd, &run[at..][..lanes]).mul_add(reader, *dot);
+                *dot = S::f32s::from_slice(simd, &run[at..][..lanes]).mul_add(qk_row, *dot);
             }
         }
     }
@@ -359,20 +359,20 @@ fn add_dots<S: Simd>(
     }
 }
 
-/// For runs along V, which are the channels from `first` on: adds them, weighted by each reader.
+/// For runs along V, which are the channels from `first` on: adds them, weighted by q and by k.
 #[inline(always)]
 fn add_combinations<S: Simd>(
     simd: S,
     runs: [&[f32]; RUNS],
-    readers: &[Line; 2],
+    qk_rows: &[Line; 2],
     sums: &mut [Line; 2],
     first: usize,
 ) {
     let lanes = S::f32s::LEN;
     for at in (0..runs[0].len()).step_by(lanes) {
-        for (reader, sum) in readers.iter().zip(&mut *sums) {
+        for (qk_row, sum) in qk_rows.iter().zip(&mut *sums) {
             let mut total = S::f32s::from_slice(simd, &sum[at..][..lanes]);
-            for (run, &weight) in runs.iter().zip(&reader[first..][..RUNS]) {
+            for (run, &weight) in runs.iter().zip(&qk_row[first..][..RUNS]) {
                 total = S::f32s::from_slice(simd, &run[at..][..lanes]).mul_add(weight, total);
             }
             total.store_slice(&mut sum[at..][..lanes]);

@@ -26,7 +26,7 @@ use chunkwise_core::attention::{
 use chunkwise_core::{Backend, Plan, Report, Result, Span};
 use fearless_simd::{Level, Simd, dispatch};
 
-use self::head::Head;
+use self::head::{Head, reads_whole_vectors};
 use self::journal::Journaled;
 use crate::Cpu;
 use crate::arithmetic::Pairs;
@@ -72,14 +72,14 @@ impl Backend<AttentionProblem> for Cpu<'_> {
         // Neighbouring heads run faster together, as long as every thread stays busy to the end.
         let decoding = is_recurrent(inputs, tokens.div_ceil(sequences.count.max(1)));
         let max_heads = if decoding { heads } else { chunked::max_heads(inputs) };
-        let shares_well = |&each: &usize| {
+        let balances_load = |&each: &usize| {
             let tasks = pairs / each;
             let evenly = (decoding || sequences.count == 1 || sequences.offsets.is_none())
                 && tasks.is_multiple_of(threads);
             heads.is_multiple_of(each) && (evenly || tasks / 8 >= threads)
         };
         let heads_per_task =
-            (1..=max_heads.min(MAX_HEADS_PER_TASK)).rfind(shares_well).unwrap_or(1);
+            (1..=max_heads.min(MAX_HEADS_PER_TASK)).rfind(balances_load).unwrap_or(1);
         // Each slice of a head repeats its q and k work, so slices only serve idle threads.
         // A head's cursor in a journal belongs to one task.
         let slices =
@@ -125,7 +125,7 @@ impl Plan for AttentionPlan<'_> {
             (Some(_), None) => "attention_chunked_or_recurrent",
             (Some(_), Some(_)) => "attention_chunked_bf16_or_recurrent",
         };
-        Report::new(kernel, true)
+        Report::new(kernel, reads_whole_vectors(&self.problem.inputs, &self.problem.out))
     }
 
     fn scratch_bytes(&self) -> usize {
@@ -169,9 +169,9 @@ impl AttentionPlan<'_> {
             if let Some(ring) = &inputs.journal {
                 heads.for_each(|index| self.run_journaled(simd, ring, || head(index), scratch));
             } else if !is_recurrent(inputs, span.tokens.len()) {
-                let most = chunked::max_heads(inputs);
-                for first in heads.clone().step_by(most) {
-                    let together = (first..heads.end.min(first + most)).map(head);
+                let group = chunked::max_heads(inputs);
+                for first in heads.clone().step_by(group) {
+                    let together = (first..heads.end.min(first + group)).map(head);
                     chunked::run((simd, self.pairs), together, columns.clone(), scratch);
                 }
             } else if columns.start == 0 {

@@ -11,9 +11,9 @@ use fearless_simd::Level;
 use fearless_simd::prelude::*;
 
 use super::chunk::{CHUNK_LEN, Chunk, first_key, positions};
-use super::fetch::{FetchQueue, pause_while_recalling};
+use super::fetch::{FetchQueue, prefetch_between_tiles};
 use super::product::{
-    Line, MAX_COLUMNS, Product, SHORT, Term, add_to_state, load_line, multiply_words, scaled,
+    Line, MAX_COLUMNS, Product, ROW_BLOCK, Term, add_to_state, load_line, multiply_words, scaled,
     store_line, width,
 };
 use crate::arithmetic::Pairs;
@@ -22,25 +22,25 @@ use crate::transpose::MAX_LANES;
 /// As [`super::chunk::STRIDE`], in words.
 const STRIDE: usize = MAX_HEAD_DIM / 2 + MAX_LANES;
 
-/// The instructions, if the processor has them and the problem is no more exact than they are.
+/// The instructions, if the processor has them and q, k, v and the output are all bf16.
 pub(super) fn choose(problem: &AttentionProblem, level: Level) -> Option<Pairs> {
     let AttentionProblem { inputs, out, .. } = problem;
-    let coarse = [&inputs.q, &inputs.k, &inputs.v, out].iter().all(|x| x.dtype() == DType::BF16);
-    Pairs::detect(level).filter(|_| coarse)
+    let all_bf16 = [&inputs.q, &inputs.k, &inputs.v, out].iter().all(|x| x.dtype() == DType::BF16);
+    Pairs::detect(level).filter(|_| all_bf16)
 }
 
 /// The operands, with the axis that is summed over in pairs.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub(super) struct Paired {
-    readers: [[f32; STRIDE]; 2 * CHUNK_LEN],
-    writers: [[f32; CHUNK_LEN / 2]; MAX_HEAD_DIM],
+    qk_rows: [[f32; STRIDE]; 2 * CHUNK_LEN],
+    keys_t: [[f32; CHUNK_LEN / 2]; MAX_HEAD_DIM],
     /// A panel of the state, or of `u`.
     panel: [f32; MAX_HEAD_DIM / 2 * MAX_COLUMNS],
 }
 
 impl Paired {
-    /// Takes the first `rows` readers and the writers of a prepared chunk of `len` tokens.
+    /// Packs the first `rows` of `qk_rows`, and `keys_t`, of a prepared chunk of `len` tokens.
     #[inline(never)]
     pub fn prepare<S: Simd>(
         &mut self,
@@ -52,8 +52,8 @@ impl Paired {
             #[inline(always)]
             || {
                 let (lanes, zero) = (S::f32s::LEN, S::f32s::splat(simd, 0.0));
-                let readers = chunk.readers[..rows].iter().zip(&chunk.norms);
-                for ((values, norm), words) in readers.zip(&mut self.readers) {
+                let qk_rows = chunk.qk_rows[..rows].iter().zip(&chunk.norms);
+                for ((values, norm), words) in qk_rows.zip(&mut self.qk_rows) {
                     let (values, undo) =
                         (&values[..key_dim.next_multiple_of(2 * lanes)], norm.recip());
                     for (values, words) in
@@ -66,8 +66,8 @@ impl Paired {
                 let [norms] = load_line(simd, &chunk.norms[first_key(len)..]);
                 let undo = S::f32s::splat(simd, 1.0) / norms;
                 let inside = positions(simd, 0).simd_lt(len as f32);
-                let writers = chunk.writers[..key_dim.next_multiple_of(2)].chunks_exact(2);
-                for (values, words) in writers.zip(self.writers.chunks_exact_mut(2)) {
+                let keys_t = chunk.keys_t[..key_dim.next_multiple_of(2)].chunks_exact(2);
+                for (values, words) in keys_t.zip(self.keys_t.chunks_exact_mut(2)) {
                     let [first, second] = load_line(simd, values.as_flattened());
                     let (first, second) =
                         (inside.select(first * undo, zero), inside.select(second * undo, zero));
@@ -77,15 +77,15 @@ impl Paired {
         )
     }
 
-    /// Fills `recalled` with the first `rows` readers times a panel of the state.
+    /// Fills `from_state` with the first `rows` of `qk_rows` times a panel of the state.
     #[inline(never)]
-    pub fn recall<S: Simd>(
+    pub fn read_state<S: Simd>(
         &mut self,
         (simd, pairs): (S, Pairs),
         chunk: &Chunk,
         [rows, key_dim]: [usize; 2],
         state: &[f32],
-        recalled: &mut [f32],
+        from_state: &mut [f32],
         queue: &mut FetchQueue,
     ) {
         pairs.vectorize(
@@ -96,19 +96,19 @@ impl Paired {
                 multiply_words(
                     (simd, pairs),
                     Product { rows, terms: 1, left_strides: [STRIDE, 1], right_stride: width },
-                    |_| Term { left: self.readers.as_flattened(), right: &self.panel, depth },
+                    |_| Term { left: self.qk_rows.as_flattened(), right: &self.panel, depth },
                     #[inline(always)]
                     |row, line: Line<S>| {
                         let line = scaled::<S, _>(line, chunk.norms[row]);
-                        store_line::<S, _>(line, &mut recalled[row * width..]);
+                        store_line::<S, _>(line, &mut from_state[row * width..]);
                     },
-                    || pause_while_recalling::<S>(queue),
+                    || prefetch_between_tiles::<S>(queue),
                 );
             },
         )
     }
 
-    /// Decays a panel of the `state`, and adds the writers times the `len` rows of `updates`.
+    /// Decays a panel of the `state`, and adds `keys_t` times the `len` rows of `updates`.
     #[inline(never)]
     pub fn write<S: Simd>(
         &mut self,
@@ -124,13 +124,14 @@ impl Paired {
             || {
                 let (width, norms) = (width::<S>(), &chunk.norms[first_key(len)..]);
                 let depth = self.pair_rows(simd, pairs, &updates[..len * width], |j| norms[j]);
-                let (rows, left_strides) = (key_dim.next_multiple_of(SHORT), [CHUNK_LEN / 2, 1]);
+                let (rows, left_strides) =
+                    (key_dim.next_multiple_of(ROW_BLOCK), [CHUNK_LEN / 2, 1]);
                 multiply_words(
                     (simd, pairs),
                     Product { rows, terms: 1, left_strides, right_stride: width },
-                    |_| Term { left: self.writers.as_flattened(), right: &self.panel, depth },
+                    |_| Term { left: self.keys_t.as_flattened(), right: &self.panel, depth },
                     #[inline(always)]
-                    |key, added| add_to_state(simd, state, key, chunk.kept[key], added),
+                    |key, added| add_to_state(simd, state, key, chunk.chunk_decay[key], added),
                     || queue.advance(),
                 );
             },

@@ -1,4 +1,4 @@
-//! A state as the chunk form keeps it: in panels, each of which stays in the first-level cache while
+//! A state as the chunk form keeps it: in panels of a few columns, each of which stays in the L1 cache while
 //! a chunk reads and updates it.
 
 use std::ops::Range;
@@ -7,7 +7,7 @@ use chunkwise_core::attention::MAX_HEAD_DIM;
 use fearless_simd::prelude::*;
 
 use super::head::{KEY_AXIS, StoredState, VALUE_AXIS, fastest_axis};
-use super::product::{Line, MAX_COLUMNS, SHORT, VECTORS, dot, load_line, store_line, width};
+use super::product::{Line, MAX_COLUMNS, ROW_BLOCK, VECTORS, dot, load_line, store_line, width};
 use crate::transpose::MAX_LANES;
 use crate::transpose::transpose;
 
@@ -57,7 +57,7 @@ impl<'s> Panels<'s> {
         panels.map(|index| (index * width::<S>(), self.panel::<S>(index)))
     }
 
-    /// Each panel, after its first column's distance from the first of all.
+    /// Each panel, with the offset of its first column within `columns`.
     #[inline(always)]
     pub fn iter_mut<S: Simd>(&mut self) -> impl Iterator<Item = (usize, &mut [f32])> {
         let len = self.key_dim.next_multiple_of(MAX_LANES) * width::<S>();
@@ -77,11 +77,11 @@ impl<'s> Panels<'s> {
                 let width = width::<S>();
                 let (whole, rest) = (self.columns.len() / width, self.columns.len() % width);
                 // The rows of a block are neighbours in each panel.
-                for first in (0..self.key_dim).step_by(SHORT) {
-                    let mut sums = [[S::f32s::splat(simd, 0.0); VECTORS]; SHORT];
+                for first in (0..self.key_dim).step_by(ROW_BLOCK) {
+                    let mut sums = [[S::f32s::splat(simd, 0.0); VECTORS]; ROW_BLOCK];
                     for index in 0..whole {
-                        let a = &self.panel::<S>(index)[first * width..][..SHORT * width];
-                        let b = &other.panel::<S>(index)[first * width..][..SHORT * width];
+                        let a = &self.panel::<S>(index)[first * width..][..ROW_BLOCK * width];
+                        let b = &other.panel::<S>(index)[first * width..][..ROW_BLOCK * width];
                         for (row, sums) in sums.iter_mut().enumerate() {
                             let a: Line<S> = load_line(simd, &a[row * width..]);
                             let b: Line<S> = load_line(simd, &b[row * width..]);

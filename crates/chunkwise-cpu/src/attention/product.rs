@@ -11,13 +11,13 @@ use crate::transpose::MAX_LANES;
 /// With six rows, a tile fills 12 of x86's 16 registers or 24 of NEON's 32. That hides the latency
 /// of two FMA units, or of NEON's four.
 pub(super) const VECTORS: usize = if cfg!(target_arch = "aarch64") { 4 } else { 2 };
-const TALL: usize = 6;
+const TILE_ROWS: usize = 6;
 
 /// AVX-512 has the registers for tiles that divide the usual sizes.
-const TALLEST: usize = 8;
+const AVX512_TILE_ROWS: usize = 8;
 
 /// Products have a multiple of this many rows.
-pub(super) const SHORT: usize = 4;
+pub(super) const ROW_BLOCK: usize = 4;
 
 /// A multiple of every SIMD level's panel width.
 pub(super) const MAX_COLUMNS: usize = 2 * MAX_LANES;
@@ -80,7 +80,7 @@ pub(super) struct Term<'a> {
 /// The sizes of a sum of products. Strides should be constants where [`multiply`] is inlined.
 #[derive(Clone, Copy)]
 pub(super) struct Product {
-    /// A multiple of [`SHORT`].
+    /// A multiple of [`ROW_BLOCK`].
     pub rows: usize,
     pub terms: usize,
     /// From one row of the left operand to the next, and from one column to the next.
@@ -88,16 +88,16 @@ pub(super) struct Product {
     pub right_stride: usize,
 }
 
-/// Gives each row of the sum of the terms to `finish`, and calls `pause` after every few.
+/// Gives each row of the sum of the terms to `finish`, and calls `after_tile` after each tile of rows.
 #[inline(always)]
 pub(super) fn multiply<'a, S: Simd, const N: usize>(
     simd: S,
     product: Product,
     term: impl Fn(usize) -> Term<'a>,
     finish: impl FnMut(usize, Line<S, N>),
-    pause: impl FnMut(),
+    after_tile: impl FnMut(),
 ) {
-    multiply_words((simd, Single), product, term, finish, pause)
+    multiply_words((simd, Single), product, term, finish, after_tile)
 }
 
 /// As [`multiply`], where the operands and their `depth` are in the words of some arithmetic.
@@ -107,24 +107,24 @@ pub(super) fn multiply_words<'a, S: Simd, const N: usize>(
     product: Product,
     term: impl Fn(usize) -> Term<'a>,
     mut finish: impl FnMut(usize, Line<S, N>),
-    mut pause: impl FnMut(),
+    mut after_tile: impl FnMut(),
 ) {
-    debug_assert!(product.rows.is_multiple_of(SHORT));
-    let together = if S::f32s::LEN == MAX_LANES { 2 * TALLEST / N } else { 2 * TALL };
+    debug_assert!(product.rows.is_multiple_of(ROW_BLOCK));
+    let together = if S::f32s::LEN == MAX_LANES { 2 * AVX512_TILE_ROWS / N } else { 2 * TILE_ROWS };
     let mut first = 0;
     while first < product.rows / together * together {
         first += if const { S::f32s::LEN < MAX_LANES } {
-            tile::<S, N, TALL>(unit, product, first, &term, &mut finish)
+            tile::<S, N, TILE_ROWS>(unit, product, first, &term, &mut finish)
         } else if const { N == 1 } {
-            tile::<S, N, { 2 * TALLEST }>(unit, product, first, &term, &mut finish)
+            tile::<S, N, { 2 * AVX512_TILE_ROWS }>(unit, product, first, &term, &mut finish)
         } else {
-            tile::<S, N, TALLEST>(unit, product, first, &term, &mut finish)
+            tile::<S, N, AVX512_TILE_ROWS>(unit, product, first, &term, &mut finish)
         };
-        pause();
+        after_tile();
     }
     while first < product.rows {
-        first += tile::<S, N, SHORT>(unit, product, first, &term, &mut finish);
-        pause();
+        first += tile::<S, N, ROW_BLOCK>(unit, product, first, &term, &mut finish);
+        after_tile();
     }
 }
 
@@ -176,15 +176,15 @@ pub(super) fn dot<S: Simd>(simd: S, a: &[f32], b: &[f32]) -> f32 {
     sums.reduce_sum() + rest
 }
 
-/// Row `key` of the `panel` becomes `kept` times itself, plus `added`.
+/// Row `key` of the `panel` becomes `chunk_decay` times itself, plus `added`.
 #[inline(always)]
 pub(super) fn add_to_state<S: Simd>(
     simd: S,
     panel: &mut [f32],
     key: usize,
-    kept: f32,
+    chunk_decay: f32,
     added: Line<S>,
 ) {
     let row = &mut panel[key * width::<S>()..];
-    store_line::<S, _>(add_multiple::<S, _>(added, kept, load_line(simd, row)), row);
+    store_line::<S, _>(add_multiple::<S, _>(added, chunk_decay, load_line(simd, row)), row);
 }

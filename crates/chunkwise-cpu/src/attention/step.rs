@@ -88,13 +88,13 @@ impl Step {
                 if let Some(beta) = self.beta {
                     token.out[..self.columns].fill(0.0);
                     for first in (0..whole).step_by(ROWS) {
-                        self.recall::<S, ROWS>(simd, token, first, fetcher);
+                        self.read_state::<S, ROWS>(simd, token, first, fetcher);
                     }
                     for first in whole..self.rows {
-                        self.recall::<S, 1>(simd, token, first, fetcher);
+                        self.read_state::<S, 1>(simd, token, first, fetcher);
                     }
-                    for (v, recalled) in token.v[..self.columns].iter_mut().zip(&token.out) {
-                        *v = beta * (*v - recalled);
+                    for (v, from_state) in token.v[..self.columns].iter_mut().zip(&token.out) {
+                        *v = beta * (*v - from_state);
                     }
                 }
                 token.out[..self.columns].fill(0.0);
@@ -108,9 +108,9 @@ impl Step {
         )
     }
 
-    /// Adds the share of `N` rows in `S^T (a * k)` to the token's output.
+    /// Adds `N` rows' partial sum of `S^T (a * k)` to the token's output.
     #[inline(always)]
-    unsafe fn recall<S: Simd, const N: usize>(
+    unsafe fn read_state<S: Simd, const N: usize>(
         &self,
         simd: S,
         token: &mut Token,
@@ -130,7 +130,7 @@ impl Step {
         }
     }
 
-    /// Updates `N` rows, and adds their share of the output.
+    /// Updates `N` rows, and adds their partial sum to the output.
     #[inline(always)]
     unsafe fn write<S: Simd, const N: usize>(
         &self,
@@ -174,17 +174,17 @@ impl Step {
                 }
                 let (whole, fetcher) = (self.rows / ROWS * ROWS, &mut FetchRun(self.upcoming));
                 for first in (0..whole).step_by(ROWS) {
-                    self.recall_and_write::<S, ROWS>(simd, token, first, fetcher);
+                    self.read_and_update::<S, ROWS>(simd, token, first, fetcher);
                 }
                 for first in whole..self.rows {
-                    self.recall_and_write::<S, 1>(simd, token, first, fetcher);
+                    self.read_and_update::<S, 1>(simd, token, first, fetcher);
                 }
             },
         )
     }
 
     #[inline(always)]
-    unsafe fn recall_and_write<S: Simd, const N: usize>(
+    unsafe fn read_and_update<S: Simd, const N: usize>(
         &self,
         simd: S,
         token: &mut Token,

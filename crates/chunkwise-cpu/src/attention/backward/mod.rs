@@ -23,7 +23,7 @@ use self::reverse::Reverse;
 use self::wanted::Wanted;
 use super::chunk::{CHUNK_LEN, Chunk};
 use super::fetch::FetchQueue;
-use super::head::Head;
+use super::head::{Head, reads_whole_vectors};
 use super::panel::{Panels, Staging};
 use super::scratch::{carve, floats_of};
 use crate::Cpu;
@@ -77,7 +77,11 @@ impl Backend<AttentionBackwardProblem> for Cpu<'_> {
 
 impl Plan for BackwardPlan<'_> {
     fn report(&self) -> Report {
-        Report::new("attention_backward_chunked", true)
+        let inputs = &self.problem.inputs;
+        Report::new(
+            "attention_backward_chunked",
+            reads_whole_vectors(&inputs.forward, &inputs.d_out),
+        )
     }
 
     fn scratch_bytes(&self) -> usize {
@@ -134,7 +138,7 @@ impl BackwardPlan<'_> {
         d_state.load(simd, upstream.d_final_state.as_ref().map(|x| head.state_in(x)), staging);
         let mut history = self.wanted.history.then(|| History::new(self.segments, scratch));
         if let Some(history) = &mut history {
-            history.mark_segments(simd, &head, chunk, staging);
+            history.save_checkpoints(simd, &head, chunk, staging);
         }
         for start in (0..head.len()).step_by(CHUNK_LEN).rev() {
             let tokens = start..head.len().min(start + CHUNK_LEN);

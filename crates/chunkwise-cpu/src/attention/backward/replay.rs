@@ -1,7 +1,7 @@
 //! The states that the forward pass went through, computed again.
 //!
-//! A long sequence is cut into segments. A first pass marks the state at the start of each, and each
-//! is replayed once more when the gradient reaches it. Both passes give the same bits.
+//! A long sequence is cut into segments. A first pass saves a checkpoint of the state at the start of
+//! each, and each is replayed once more when the gradient reaches it. Both passes give the same bits.
 
 use std::ops::Range;
 
@@ -13,11 +13,11 @@ use crate::attention::fetch::FetchQueue;
 use crate::attention::head::Head;
 use crate::attention::panel::{Panels, Staging};
 use crate::attention::product::{
-    Line, MAX_COLUMNS, Product, SHORT, Term, VECTORS, add_multiple, load_line, multiply, scaled,
-    store_line, width,
+    Line, MAX_COLUMNS, Product, ROW_BLOCK, Term, VECTORS, add_multiple, load_line, multiply,
+    scaled, store_line, width,
 };
 
-/// What a thread's records may take, unless a sequence is so long that its marks would take more.
+/// What a thread's records may take, unless a sequence is so long that its checkpoints would take more.
 const RECORDS_FLOATS: usize = (10 << 20) / size_of::<f32>();
 const USUAL_CHUNKS: usize = 128;
 
@@ -83,25 +83,25 @@ pub(super) struct Record<'s> {
 /// The records of one segment, and the state at the start of each.
 pub(super) struct History<'s> {
     segments: Segments,
-    marks: &'s mut [f32],
+    checkpoints: &'s mut [f32],
     records: &'s mut [f32],
     recorded: Option<usize>,
 }
 
 impl<'s> History<'s> {
     pub fn new(segments: Segments, scratch: &'s mut [f32]) -> Self {
-        let (marks, records) = scratch.split_at_mut(segments.count * segments.state_floats());
-        Self { segments, marks, records, recorded: None }
+        let (checkpoints, records) = scratch.split_at_mut(segments.count * segments.state_floats());
+        Self { segments, checkpoints, records, recorded: None }
     }
 
-    pub fn mark_segments<S: Simd>(
+    pub fn save_checkpoints<S: Simd>(
         &mut self,
         simd: S,
         head: &Head<'_>,
         chunk: &mut Chunk,
         staging: &mut Staging,
     ) {
-        self.segments.state(self.marks).load(simd, head.start(), staging);
+        self.segments.state(self.checkpoints).load(simd, head.start(), staging);
         for next in 1..head.len().div_ceil(self.segments.tokens_each()) {
             self.replay(simd, head, next - 1, chunk, true);
         }
@@ -124,7 +124,7 @@ impl<'s> History<'s> {
         sizes.record(&mut self.records[index * sizes.record_floats()..])
     }
 
-    /// Fills the records from a segment's mark, and with `mark_next` sets the following mark.
+    /// Fills the records from a segment's checkpoint, and with `save_next` sets the following checkpoint.
     #[inline(never)]
     fn replay<S: Simd>(
         &mut self,
@@ -132,20 +132,23 @@ impl<'s> History<'s> {
         head: &Head<'_>,
         segment: usize,
         chunk: &mut Chunk,
-        mark_next: bool,
+        save_next: bool,
     ) {
         let sizes = self.segments;
-        let (mark, next_mark) =
-            self.marks[segment * sizes.state_floats()..].split_at_mut(sizes.state_floats());
-        sizes.state(self.records).copy_from(&sizes.state(mark));
+        let (checkpoint, next_checkpoint) =
+            self.checkpoints[segment * sizes.state_floats()..].split_at_mut(sizes.state_floats());
+        sizes.state(self.records).copy_from(&sizes.state(checkpoint));
         let first = segment * sizes.tokens_each();
         let end = head.len().min(first + sizes.tokens_each());
         for (index, start) in (first..end).step_by(CHUNK_LEN).enumerate() {
             let tokens = start..end.min(start + CHUNK_LEN);
             let (record, later) =
                 self.records[index * sizes.record_floats()..].split_at_mut(sizes.record_floats());
-            let after =
-                if tokens.end < end { Some(later) } else { mark_next.then_some(&mut *next_mark) };
+            let after = if tokens.end < end {
+                Some(later)
+            } else {
+                save_next.then_some(&mut *next_checkpoint)
+            };
             let mut queue = FetchQueue::default();
             head.prefetch_inputs(
                 tokens.end..tokens.end + CHUNK_LEN,
@@ -190,7 +193,7 @@ impl Record<'_> {
                 let mut targets = after.as_mut().map(Panels::iter_mut::<S>);
                 for (offset, panel) in self.state.iter::<S>() {
                     if delta {
-                        let keys = chunk.readers[first_key(len)..].as_flattened();
+                        let keys = chunk.qk_rows[first_key(len)..].as_flattened();
                         let left_strides = [STRIDE, 1];
                         multiply(
                             simd,
@@ -202,7 +205,7 @@ impl Record<'_> {
                             },
                             |_| Term { left: keys, right: panel, depth: key_dim },
                             #[inline(always)]
-                            |i, recalled: Line<S>| lines[i] = recalled,
+                            |i, from_state: Line<S>| lines[i] = from_state,
                             || queue.advance(),
                         );
                     }
@@ -210,11 +213,12 @@ impl Record<'_> {
                         let error = &mut self.errors[i * stride + offset..];
                         let mut update: Line<S> = load_line(simd, error);
                         if delta {
-                            let mut known = scaled::<S, _>(lines[i], chunk.since_start[i]);
+                            let mut predicted = scaled::<S, _>(lines[i], chunk.since_start[i]);
                             for (j, &earlier) in lines[..i].iter().enumerate() {
-                                known = add_multiple::<S, _>(known, chunk.kkt[i][j], earlier);
+                                predicted =
+                                    add_multiple::<S, _>(predicted, chunk.kkt[i][j], earlier);
                             }
-                            update = add_multiple::<S, _>(update, -1.0, known);
+                            update = add_multiple::<S, _>(update, -1.0, predicted);
                             store_line::<S, _>(update, error);
                             update = scaled::<S, _>(update, chunk.betas[i]);
                         }
@@ -225,19 +229,16 @@ impl Record<'_> {
                     let Some((_, target)) = targets.as_mut().and_then(Iterator::next) else {
                         continue;
                     };
-                    let (rows, left_strides) = (key_dim.next_multiple_of(SHORT), [CHUNK_LEN, 1]);
+                    let (rows, left_strides) =
+                        (key_dim.next_multiple_of(ROW_BLOCK), [CHUNK_LEN, 1]);
                     multiply(
                         simd,
                         Product { rows, terms: 1, left_strides, right_stride: width },
-                        |_| Term {
-                            left: chunk.writers.as_flattened(),
-                            right: &updates,
-                            depth: len,
-                        },
+                        |_| Term { left: chunk.keys_t.as_flattened(), right: &updates, depth: len },
                         #[inline(always)]
                         |key, added: Line<S>| {
                             let old = load_line(simd, &panel[key * width..]);
-                            let new = add_multiple::<S, _>(added, chunk.kept[key], old);
+                            let new = add_multiple::<S, _>(added, chunk.chunk_decay[key], old);
                             store_line::<S, _>(new, &mut target[key * width..]);
                         },
                         || queue.advance(),

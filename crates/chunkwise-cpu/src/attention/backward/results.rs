@@ -64,7 +64,7 @@ impl<'p> Results<'p> {
         }
     }
 
-    /// Writes the gradients of a chunk's `tokens`, and spoils them in `reverse`.
+    /// Writes the gradients of a chunk's `tokens`, and overwrites them in `reverse`.
     #[inline(never)]
     pub fn store<S: Simd>(
         &mut self,

@@ -5,7 +5,7 @@
 //! z[j]  = until_end[j] k[j] D + sum over i >= j of scores[i, j] do[i]
 //!                             - sum over i > j of kkt[i, j] dv[i]
 //! dv[j] = beta[j] z[j]          dbeta[j] = z[j] . u[j] / beta[j]
-//! D    <- diag(kept) D + sum over i of since_start[i] (q[i] do[i]^T - k[i] dv[i]^T)
+//! D    <- diag(chunk_decay) D + sum over i of since_start[i] (q[i] do[i]^T - k[i] dv[i]^T)
 //! ```
 //!
 //! Without the delta rule, `dv = z` and the terms with `dv` on the right are absent.
@@ -24,7 +24,7 @@ use crate::attention::fetch::{FetchQueue, FetchRun};
 use crate::attention::head::Head;
 use crate::attention::panel::Panels;
 use crate::attention::product::{
-    Line, MAX_COLUMNS, Product, SHORT, Term, VECTORS, add_multiple, dot, load_line, multiply,
+    Line, MAX_COLUMNS, Product, ROW_BLOCK, Term, VECTORS, add_multiple, dot, load_line, multiply,
     scaled, store_line, width,
 };
 use crate::transpose::MAX_LANES;
@@ -54,7 +54,7 @@ pub(super) struct Reverse {
 }
 
 impl Reverse {
-    /// Takes `d_state` back through the prepared `chunk`, which it spoils.
+    /// Takes `d_state` back through the prepared `chunk`, which it overwrites.
     #[inline(never)]
     #[expect(clippy::too_many_arguments, reason = "they are borrowed from as many owners")]
     pub fn step<S: Simd>(
@@ -74,7 +74,7 @@ impl Reverse {
             head.load_output(simd, token, d_out);
         }
         let upcoming = record.as_ref().filter(|_| wanted.channels).map(|x| x.state.address());
-        self.recall(simd, chunk, len, d_state, FetchRun(upcoming));
+        self.read_state(simd, chunk, len, d_state, FetchRun(upcoming));
         simd.vectorize(
             #[inline(always)]
             || {
@@ -101,7 +101,7 @@ impl Reverse {
         if let Some(record) = &record {
             self.contract_values(simd, len, delta, &record.state, d_state, queue);
             if wanted.decay {
-                record.state.dot_rows(simd, d_state, &mut self.tokens.by_kept);
+                record.state.dot_rows(simd, d_state, &mut self.tokens.by_chunk_decay);
             }
         }
         self.update(simd, chunk, len, delta, d_state, queue);
@@ -111,9 +111,9 @@ impl Reverse {
         }
     }
 
-    /// Starts `z` with the state's share.
+    /// Starts `z` with its term `until_end[j] k[j] D`.
     #[inline(never)]
-    fn recall<S: Simd>(
+    fn read_state<S: Simd>(
         &mut self,
         simd: S,
         chunk: &Chunk,
@@ -131,7 +131,7 @@ impl Reverse {
                     multiply(
                         simd,
                         product,
-                        |_| Term { left: chunk.writers.as_flattened(), right: panel, depth },
+                        |_| Term { left: chunk.keys_t.as_flattened(), right: panel, depth },
                         #[inline(always)]
                         |j, line: Line<S>| {
                             let line = scaled::<S, _>(line, chunk.until_end[j]);
@@ -159,19 +159,19 @@ impl Reverse {
             let d_out = scaled::<S, WIDE>(load_line(simd, &self.d_outs[j][column..]), scale);
             store_line::<S, _>(d_out, &mut self.d_outs[j][column..]);
             let mut z = load_line(simd, &self.spare[j][column..]);
-            let mut known = [S::f32s::splat(simd, 0.0); WIDE];
+            let mut from_later = [S::f32s::splat(simd, 0.0); WIDE];
             for i in (j + 1..len).rev() {
                 let d_out = load_line(simd, &self.d_outs[i][column..]);
                 z = add_multiple::<S, _>(z, chunk.scores[i][j], d_out);
                 if betas.is_some() {
                     let d_value = load_line(simd, &self.d_values[i][column..]);
-                    known = add_multiple::<S, _>(known, chunk.kkt[i][j], d_value);
+                    from_later = add_multiple::<S, _>(from_later, chunk.kkt[i][j], d_value);
                 }
             }
             z = add_multiple::<S, _>(
                 add_multiple::<S, _>(z, chunk.scores[j][j], d_out),
                 -1.0,
-                known,
+                from_later,
             );
             store_line::<S, _>(z, &mut self.spare[j][column..]);
             let d_value = scaled::<S, _>(z, betas.map_or(1.0, |betas| betas[j]));
@@ -237,7 +237,7 @@ impl Reverse {
         simd.vectorize(
             #[inline(always)]
             || {
-                let (rows, width) = (d_state.key_dim().next_multiple_of(SHORT), width::<S>());
+                let (rows, width) = (d_state.key_dim().next_multiple_of(ROW_BLOCK), width::<S>());
                 let terms = 1 + usize::from(delta);
                 let right = &mut self.panels;
                 for (offset, panel) in d_state.iter_mut::<S>() {
@@ -253,14 +253,17 @@ impl Reverse {
                         simd,
                         Product { rows, terms, left_strides: [1, STRIDE], right_stride: width },
                         |term| {
-                            let left = chunk.readers[term * first_key(len)..].as_flattened();
+                            let left = chunk.qk_rows[term * first_key(len)..].as_flattened();
                             Term { left, right: &right[term], depth: len }
                         },
                         #[inline(always)]
                         |key, added: Line<S>| {
                             let row = &mut panel[key * width..];
-                            let new =
-                                add_multiple::<S, _>(added, chunk.kept[key], load_line(simd, row));
+                            let new = add_multiple::<S, _>(
+                                added,
+                                chunk.chunk_decay[key],
+                                load_line(simd, row),
+                            );
                             store_line::<S, _>(new, row);
                         },
                         || queue.advance(),
@@ -280,7 +283,7 @@ fn times_tokens<S: Simd>(
     result: &mut Columns,
     queue: &mut FetchQueue,
 ) {
-    let (rows, value_dim) = (state.key_dim().next_multiple_of(SHORT), state.columns().len());
+    let (rows, value_dim) = (state.key_dim().next_multiple_of(ROW_BLOCK), state.columns().len());
     simd.vectorize(
         #[inline(always)]
         || {

@@ -2,13 +2,13 @@
 //! `w(j, i) = a[j + 1] .. a[i]`, and `S` and `D` as in [`super::reverse`]:
 //!
 //! ```text
-//! x[i] = w(-1, i) S do[i] + sum over j < i of w(j, i) (do[i] . u[j]) k[j]     q as a reader
-//! p[i] = the same with dv[i] in the place of do[i]                            k as a reader, negated
+//! x[i] = w(-1, i) S do[i] + sum over j < i of w(j, i) (do[i] . u[j]) k[j]     through q S
+//! p[i] = the same with dv[i] in the place of do[i]                            through k S, negated
 //! c[j] = sum over i > j of w(j, i) ((do[i] . u[j]) q[i] - (dv[i] . u[j]) k[i])
-//! s[j] = w(j, last) D u[j]                                                    k in the next state
+//! s[j] = w(j, last) D u[j]                                                    through the next state
 //!
 //! dq[i] = x[i] + (do[i] . u[i]) k[i]        dk[i] = c[i] - p[i] + s[i] + (do[i] . u[i]) q[i]
-//! dlog[t] = sum over i >= t of (q x - k p - k c)[i] + sum over j < t of (k s)[j] + kept (S . D)
+//! dlog[t] = sum over i >= t of (q x - k p - k c)[i] + sum over j < t of (k s)[j] + chunk_decay (S . D)
 //! ```
 //!
 //! Every term of `dlog` has a decay in it. The usual `q dq - k dk` also holds a token's pairing with
@@ -41,7 +41,7 @@ pub(super) struct TokenGradients {
     /// `dv[i] . u[j]`.
     pub by_kkt: [[f32; CHUNK_LEN]; CHUNK_LEN],
     /// `S . D`, row by row.
-    pub by_kept: [f32; MAX_HEAD_DIM],
+    pub by_chunk_decay: [f32; MAX_HEAD_DIM],
 }
 
 impl TokenGradients {
@@ -79,7 +79,7 @@ impl TokenGradients {
         first: usize,
     ) {
         assert!(len <= CHUNK_LEN && first + WIDE * S::f32s::LEN <= MAX_HEAD_DIM);
-        let (queries, keys) = (&chunk.readers[..len], &chunk.readers[first_key(len)..][..len]);
+        let (queries, keys) = (&chunk.qk_rows[..len], &chunk.qk_rows[first_key(len)..][..len]);
         let decays = &chunk.channel_decays[..len];
         let load = {
             #[inline(always)]
@@ -124,9 +124,9 @@ impl TokenGradients {
             store_line::<S, _>(x, &mut self.queries[t][first..]);
             store_line::<S, _>(p, &mut self.keys[t][first..]);
         }
-        let (mut earlier, kept) = (load(&self.by_kept), load(&chunk.kept));
+        let (mut earlier, chunk_decay) = (load(&self.by_chunk_decay), load(&chunk.chunk_decay));
         for n in 0..WIDE {
-            earlier[n] *= kept[n];
+            earlier[n] *= chunk_decay[n];
         }
         for (t, &[mut sum, written]) in terms[..len].iter().enumerate() {
             let a = load(&decays[t]);
