@@ -23,6 +23,11 @@ jobs:
         with:
           python-version: "3.11"
       - uses: Swatinem/rust-cache@v2
+      - uses: actions/cache@v4
+        with:
+          path: ~/.cache/chunkwise
+          key: kernels-${{ hashFiles('crates/**/*.cu', 'crates/**/*.cuh') }}
+          restore-keys: kernels-
       - run: scripts/test
 
   # One abi3 wheel serves every Python from 3.10 on, every torch and every GPU.

@@ -3,7 +3,8 @@
 //!
 //!     cargo run -p chunkwise-cuda --example compile -- [OPTION]... [WORD]...
 //!
-//! Only variants whose description holds every WORD are compiled.
+//! Only variants whose description holds every WORD are compiled. The compiler's logs are kept in
+//! the kernel cache, so a variant is compiled again only after a file that it includes has changed.
 //!
 //!     --arch 90       An architecture, by default that one. It may be repeated.
 //!     --every N       Only every N-th variant, and other ones for each architecture.
@@ -14,7 +15,7 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use chunkwise_cuda::runtime::Nvrtc;
+use chunkwise_cuda::runtime::{Nvrtc, compile_log};
 use chunkwise_cuda::{Arch, Kernel, catalogue};
 use rayon::prelude::*;
 
@@ -24,8 +25,9 @@ fn figure(log: &str, label: &str) -> Option<u32> {
 }
 
 fn check(kernel: &Kernel, arch: Arch, out: Option<&PathBuf>) -> Result<String, Box<dyn Error>> {
-    let compiled = Nvrtc::get()?.compile(kernel, arch)?;
-    if let Some(folder) = out {
+    let nvrtc = Nvrtc::get()?;
+    let log = if let Some(folder) = out {
+        let compiled = nvrtc.compile(kernel, arch)?;
         std::fs::create_dir_all(folder)?;
         // With the options' names too, it could be longer than a file's name may be.
         let description = kernel.to_string();
@@ -33,8 +35,10 @@ fn check(kernel: &Kernel, arch: Arch, out: Option<&PathBuf>) -> Result<String, B
             Vec::from_iter(description.split(' ').filter_map(|word| word.rsplit('=').next()));
         let name = format!("{}.{arch}.cubin", values.join(","));
         std::fs::write(folder.join(name), &compiled.cubin)?;
-    }
-    let log = compiled.log;
+        compiled.log
+    } else {
+        compile_log(nvrtc, kernel, arch)?
+    };
     let (Some(registers), Some(stack)) = (figure(&log, " registers"), figure(&log, " bytes stack"))
     else {
         return Err(format!("the compiler did not report on {kernel}:\n{log}").into());

@@ -45,7 +45,7 @@ impl Kernel {
         Self { tuned: false, ..self }
     }
 
-    /// Gives the text of its file, for a test's kernel that is not among [`crate::SOURCES`].
+    /// Gives the text of its file, for a test's kernel that is not under `kernels/`.
     pub fn with_source(self, text: &'static str) -> Self {
         Self { own_source: Some(text), ..self }
     }

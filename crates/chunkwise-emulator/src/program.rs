@@ -1,13 +1,15 @@
-//! A kernel compiled for the host and loaded, and the cache of those under `target/emulator/`.
+//! A kernel compiled for the host and loaded, and the cache of those under `emulator/` in the
+//! kernel cache's folder.
 
 use std::collections::HashMap;
 use std::error::Error;
+use std::fs;
 use std::ops::Range;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::Command;
 use std::sync::{LazyLock, Mutex, OnceLock};
-use std::{env, fs};
 
+use chunkwise_cuda::runtime::cache_folder;
 use chunkwise_cuda::{Arch, Kernel};
 use libloading::Library;
 
@@ -105,18 +107,11 @@ fn options() -> Vec<&'static str> {
     options.collect()
 }
 
-fn cache_folder() -> PathBuf {
-    let program = env::current_exe().unwrap_or_default();
-    let built = program.ancestors().find(|folder| folder.ends_with("deps"));
-    match built.and_then(|deps| deps.ancestors().nth(2)) {
-        Some(target) => target.join("emulator"),
-        None => Path::new(env!("CARGO_MANIFEST_DIR")).join("../../target/emulator"),
-    }
-}
-
 /// The path of a kernel's library. An entry is a folder, which appears by rename.
 fn compiled(kernel: &Kernel, arch: Arch) -> Result<PathBuf, Box<dyn Error>> {
-    let (files, options, cache) = (sources::collect(kernel, arch)?, options(), cache_folder());
+    let (files, options) = (sources::collect(kernel, arch), options());
+    let cache =
+        cache_folder().ok_or("there is no cache folder: set CHUNKWISE_CACHE_DIR")?.join("emulator");
     let key = blake3::hash(format!("{files:?} {options:?}").as_bytes());
     let entry = cache.join(format!("{}-{:.24}", kernel.name, key.to_hex()));
     let library = entry.join(LIBRARY);
@@ -128,7 +123,7 @@ fn compiled(kernel: &Kernel, arch: Arch) -> Result<PathBuf, Box<dyn Error>> {
     for (path, text) in &files {
         let path = work.path().join(path);
         fs::create_dir_all(path.parent().ok_or("a source has no folder")?)?;
-        fs::write(path, text)?;
+        fs::write(path, text.as_bytes())?;
     }
     let mut command = Command::new(COMPILER);
     command.current_dir(&work).arg(sources::MAIN).arg("-o").arg(built.path().join(LIBRARY));

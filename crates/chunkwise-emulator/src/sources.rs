@@ -1,10 +1,8 @@
 //! The files that a kernel is compiled from on the host.
 
-use std::collections::BTreeMap;
-use std::collections::btree_map::Entry;
 use std::fs;
 
-use chunkwise_cuda::{Arch, CONFIG_HEADER, Kernel, SOURCES};
+use chunkwise_cuda::{Arch, Files, Kernel, include_closure, source};
 
 /// The file to compile.
 pub const MAIN: &str = "main.cpp";
@@ -12,36 +10,17 @@ pub const MAIN: &str = "main.cpp";
 const STAND_INS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/include");
 
 /// [`MAIN`] and all that it includes, by path. Files under `ptx/` are replaced by their stand-ins.
-pub fn collect(kernel: &Kernel, arch: Arch) -> Result<BTreeMap<String, String>, String> {
-    let read = |path: &str| {
-        if path.starts_with("ptx/") || path.starts_with("emulator/") {
-            let stand_in = format!("{STAND_INS}/{path}");
-            return fs::read_to_string(&stand_in)
-                .map_err(|e| format!("{stand_in} cannot be read: {e}"));
-        }
-        if path == CONFIG_HEADER {
-            return Ok(kernel.config(arch));
-        }
-        let mut files = kernel.own_source().into_iter().chain(SOURCES.iter().copied());
-        let file = files.find(|file| file.0 == path).ok_or(format!("there is no file {path}"))?;
-        Ok(file.1.to_owned())
-    };
-    let main = main_file(kernel, &read(kernel.path)?);
-    let mut wanted = includes(&main);
-    let mut files = BTreeMap::from([(MAIN.to_owned(), main)]);
-    while let Some(path) = wanted.pop() {
-        if let Entry::Vacant(entry) = files.entry(path) {
-            let text = params_by_reference(&read(entry.key())?);
-            wanted.extend(includes(&text));
-            entry.insert(text);
-        }
-    }
-    Ok(files)
-}
-
-fn includes(text: &str) -> Vec<String> {
-    let path = |line: &str| Some(line.strip_prefix("#include \"")?.split('"').next()?.to_owned());
-    text.lines().filter_map(path).collect()
+pub fn collect(kernel: &Kernel, arch: Arch) -> Files {
+    include_closure(MAIN, |path| {
+        let text = if path == MAIN {
+            main_file(kernel, &source(kernel, arch, kernel.path).unwrap_or_default()).into()
+        } else if path.starts_with("ptx/") || path.starts_with("emulator/") {
+            fs::read_to_string(format!("{STAND_INS}/{path}")).ok()?.into()
+        } else {
+            source(kernel, arch, path)?
+        };
+        Some(params_by_reference(&text).into())
+    })
 }
 
 /// Turns `__grid_constant__ Params` into `Params&`, which no macro can. All threads see one copy.

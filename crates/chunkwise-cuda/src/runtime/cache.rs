@@ -6,14 +6,14 @@
 
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
-use std::sync::LazyLock;
 use std::{env, fs};
 
 use chunkwise_core::{Error, Result};
 use etcetera::BaseStrategy;
 
 use super::Nvrtc;
-use crate::{Arch, Kernel, SOURCES};
+use crate::sources::files_of;
+use crate::{Arch, Kernel};
 
 /// The cache's folder: `CHUNKWISE_CACHE_DIR`, or `chunkwise` in the user's cache folder.
 pub fn cache_folder() -> Option<PathBuf> {
@@ -46,17 +46,25 @@ pub(super) fn keep(folder: &Path, nvrtc: &Nvrtc, kernel: &Kernel, arch: Arch) ->
     Ok(true)
 }
 
+/// What NVRTC says when it compiles a kernel. The kernel is compiled only if `logs/` in the cache
+/// has no log from the same sources, options and compiler.
+pub fn compile_log(nvrtc: &Nvrtc, kernel: &Kernel, arch: Arch) -> Result<String> {
+    let compile = || Ok(nvrtc.compile(kernel, arch)?.log.into_bytes());
+    let name = format!("{}-{}", nvrtc.file_bytes(), entry_name(nvrtc.version(), kernel, arch));
+    let log = match cache_folder() {
+        Some(folder) => get_or_make(&folder.join("logs"), &name, compile),
+        None => compile(),
+    };
+    Ok(String::from_utf8_lossy(&log?).into_owned())
+}
+
 fn entry_name(compiler: (i32, i32), kernel: &Kernel, arch: Arch) -> String {
-    static ALL_SOURCES: LazyLock<blake3::Hash> = LazyLock::new(|| {
-        let mut hasher = blake3::Hasher::new();
-        for (name, text) in SOURCES.iter() {
-            hasher.update(name.as_bytes()).update(&[0]).update(text.as_bytes()).update(&[0]);
-        }
-        hasher.finalize()
-    });
-    let sources = (*ALL_SOURCES, kernel.own_source());
-    let inputs = (compiler, Nvrtc::options(arch), sources, kernel.path, kernel.config(arch));
-    format!("{}-{:.32}.bin", kernel.name, blake3::hash(format!("{inputs:?}").as_bytes()).to_hex())
+    let mut hasher = blake3::Hasher::new();
+    hasher.update(format!("{:?}", (compiler, Nvrtc::options(arch), kernel.path)).as_bytes());
+    for (path, text) in files_of(kernel, arch) {
+        hasher.update(path.as_bytes()).update(&[0]).update(text.as_bytes()).update(&[0]);
+    }
+    format!("{}-{:.32}.bin", kernel.name, hasher.finalize().to_hex())
 }
 
 fn get_or_make(
@@ -142,9 +150,12 @@ mod tests {
     }
 
     #[test]
-    fn the_name_depends_on_options_architecture_and_compiler() {
-        let kernel = |width| Kernel::new::<u64>("name", "file.cu").int("kWidth", width);
+    fn the_name_depends_on_source_options_architecture_and_compiler() {
+        let file = Kernel::new::<u64>("name", "file.cu").with_source("#include \"config.cuh\"");
+        let kernel = |width| file.clone().int("kWidth", width);
+        let edited = kernel(4).with_source("#include \"config.cuh\"\nint x;");
         let names = [
+            entry_name((13, 0), &edited, Arch::HOPPER),
             entry_name((13, 0), &kernel(4), Arch::HOPPER),
             entry_name((13, 0), &kernel(5), Arch::HOPPER),
             entry_name((13, 0), &kernel(4), Arch::AMPERE),

@@ -12,7 +12,7 @@ mod memory;
 mod nvrtc;
 
 pub use ahead::{fill_cache, load_all};
-pub use cache::cache_folder;
+pub use cache::{cache_folder, compile_log};
 pub use context::DeviceHandle;
 pub use device::Description;
 pub use driver::{device_count, driver_version};

@@ -10,7 +10,8 @@ use chunkwise_core::{Error, Result};
 use libloading::Library;
 
 use super::locate::{OVERRIDE, entries, library_folders, library_names};
-use crate::{Arch, CONFIG_HEADER, Kernel, SOURCES};
+use crate::sources::files_of;
+use crate::{Arch, Kernel};
 
 type Program = *mut c_void;
 type Strings = *const *const c_char;
@@ -164,6 +165,11 @@ impl Nvrtc {
         self.version
     }
 
+    /// The size of its library, which tells patch releases apart where the file's path is known.
+    pub(super) fn file_bytes(&self) -> u64 {
+        self.path.metadata().map_or(0, |file| file.len())
+    }
+
     pub(super) fn options(arch: Arch) -> [String; 5] {
         let target = format!("--gpu-architecture={arch}");
         let fixed = ["--std=c++17", "--device-as-default-execution-space", "--ptxas-options=-v"];
@@ -175,10 +181,9 @@ impl Nvrtc {
     pub fn compile(&self, kernel: &Kernel, arch: Arch) -> Result<Compiled> {
         let text = |text: &str| CString::new(text).expect("kernel sources have no NUL");
         let pointers = |texts: &[CString]| texts.iter().map(|x| x.as_ptr()).collect::<Vec<_>>();
-        let config = kernel.config(arch);
-        let files = SOURCES.iter().copied().chain(kernel.own_source());
-        let files = files.chain([(CONFIG_HEADER, config.as_str())]);
-        let (names, sources): (Vec<_>, Vec<_>) = files.map(|(x, y)| (text(x), text(y))).unzip();
+        let files = files_of(kernel, arch);
+        let (names, sources): (Vec<_>, Vec<_>) =
+            files.iter().map(|(name, source)| (text(name), text(source))).unzip();
         let main = text(&format!("#include \"{}\"\n", kernel.path));
         let options = Self::options(self.target(arch)?).map(|option| text(&option));
         let (mut program, count) = (null_mut(), names.len() as c_int);
