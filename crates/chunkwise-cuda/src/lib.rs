@@ -14,7 +14,6 @@ mod gpu;
 mod index_check;
 mod kernel;
 mod norm;
-mod operand;
 mod params;
 mod partials;
 mod projection;
@@ -22,6 +21,7 @@ pub mod runtime;
 mod sampling;
 mod sources;
 mod step;
+mod tensor32;
 mod tensor_map;
 mod warmup;
 

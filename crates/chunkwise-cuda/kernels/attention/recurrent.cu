@@ -5,9 +5,10 @@
 // in shared memory a few at a time, one per warp, with the norm and the gates applied.
 //
 // Options: kKeyDim, the K that rows are padded to.
-#include "attention/problem.cuh"
+#include "attention/common/problem.cuh"
 #include "config.cuh"
 #include "ptx/shared.cuh"
+#include "tile/lanes.cuh"
 
 constexpr int kWarps = kThreads / kWarpSize;
 constexpr int kParts = kThreads / kColumns;   // lanes per column
@@ -33,14 +34,6 @@ struct Task {
     Span span;
 };
 
-// Sums over groups of kLanes neighbouring lanes.
-template <int kLanes>
-__device__ inline float sum_over(float x) {
-#pragma unroll
-    for (int step = 1; step < kLanes; step *= 2) x += __shfl_xor_sync(kFullWarp, x, step);
-    return x;
-}
-
 // One warp reads a q or a k into shared memory.
 __device__ inline void stage_vector(const Problem& p, const Tensor<4>& x, i64 offset, float scale, float* target) {
     const int lane = threadIdx.x % kWarpSize;
@@ -51,7 +44,7 @@ __device__ inline void stage_vector(const Problem& p, const Tensor<4>& x, i64 of
         values[i] = channel < p.key_dim ? x.load(offset + channel * x.stride[3]) : 0.0f;
         squares += values[i] * values[i];
     }
-    const float factor = scale * p.norm_factor(sum_over<kWarpSize>(squares));
+    const float factor = scale * p.norm_factor(sum_lanes(squares));
 #pragma unroll
     for (int i = 0; i < kKeyDim / kWarpSize; ++i) target[i * kWarpSize + lane] = values[i] * factor;
 }
@@ -110,7 +103,7 @@ struct Column {
     __device__ float dot(const float* vector) {
         float sums[4] = {};
         zip(vector, [&](float value, float factor, int i) { sums[i] = fmaf(value, factor, sums[i]); });
-        return sum_over<kParts>((sums[0] + sums[1]) + (sums[2] + sums[3]));
+        return sum_lanes<1, kParts>((sums[0] + sums[1]) + (sums[2] + sums[3]));
     }
 
     // Takes one token, and returns its output.

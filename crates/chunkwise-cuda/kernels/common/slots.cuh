@@ -1,9 +1,9 @@
 // A pool's tables, for latency-bound kernels. All of a sequence's entries are loaded at once, and a warp then holds one
-// store in each lane. So a sequence has at most 32 stores. The host mirror is in `src/operand.rs`.
+// store in each lane. So a sequence has at most 32 stores. The host mirror is in `src/tensor32.rs`.
 //
 // The rules for slots that are out of range, and for empty sequences, are those of `common/states.cuh`.
 #pragma once
-#include "common/operand.cuh"
+#include "common/tensor32.cuh"
 #include "ptx/dependent.cuh"
 
 constexpr u32 kNullSlot = ~0u;
@@ -34,9 +34,9 @@ struct FetchedSlots {
 
 // An absent table holds each sequence's own number, or for `after` its length.
 struct SlotTables {
-    Operand<1> read;
-    Operand<2> write;  // [N, stores]
-    Operand<2> after;
+    Tensor32<1> read;
+    Tensor32<2> write;  // [N, stores]
+    Tensor32<2> after;
     u32 readable;  // the slots of the source, or 0 without one
     u32 writable;
     u32 null_slot;

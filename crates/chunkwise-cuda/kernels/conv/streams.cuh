@@ -247,12 +247,12 @@ using WriterIf = typename Either<kWanted, Writer, NoStream>::Type;
 
 // Reads the convolution's input: x, or with an input gate the rounded product of the two.
 class InputReader {
-    using GateReader = ReaderIf<kInputGate>;
+    using InputGate = ReaderIf<kInputGate>;
 
 public:
     struct Storage {
         Reader::Storage x;
-        GateReader::Storage gate;
+        InputGate::Storage gate;
     };
 
     __device__ InputReader(const Inputs& inputs, const Strip& strip, Storage& storage)
@@ -291,7 +291,7 @@ private:
 
     const Inputs& inputs_;
     Reader x_;
-    GateReader gate_;
+    InputGate gate_;
 };
 
 // Requests the groups that come before the first call of `next_group`.

@@ -77,7 +77,7 @@ struct Fragments {
         for (int m = 0; m < kWarpBlocks; ++m) {
 #pragma unroll
             for (int n = 0; n < 2 * kWarpBlocks; ++n)
-                ptx::mma<Element>(sums[m][n], x[m], weight[n / 2][n % 2 * 2], weight[n / 2][n % 2 * 2 + 1]);
+                add_narrow_product<Element>(sums[m][n], x[m], weight[n / 2][n % 2 * 2], weight[n / 2][n % 2 * 2 + 1]);
         }
     }
 };

@@ -8,7 +8,7 @@
 // the sum is the same.
 #include "projection/operands.cuh"
 #include "ptx/global.cuh"
-#include "ptx/mma.cuh"
+#include "tile/mma.cuh"
 
 struct Params {
     Operands operands;
@@ -73,7 +73,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) projection_stream(cons
                     const u32 inputs[4] = {top.at[j], bottom.at[j], top.at[j + 1], bottom.at[j + 1]};
 #pragma unroll
                     for (int n = 0; n < kMaxStrips; ++n)
-                        ptx::mma<Element>(sums[m][n], inputs, weights[n][i].at[j], weights[n][i].at[j + 1]);
+                        add_narrow_product<Element>(sums[m][n], inputs, weights[n][i].at[j], weights[n][i].at[j + 1]);
                 }
             }
         }

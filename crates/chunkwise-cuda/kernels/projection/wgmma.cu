@@ -11,8 +11,8 @@
 // back, and strips past the last head repeat that head. The duplicate sums that result are not stored.
 #include "projection/fragments.cuh"
 #include "ptx/cluster.cuh"
-#include "tile/block.cuh"
-#include "tile/swizzled.cuh"
+#include "tile/copies.cuh"
+#include "tile/warpgroup.cuh"
 
 struct Params {
     ptx::TensorMap x_map, weight_map;
@@ -46,15 +46,6 @@ struct Shared {
 };
 static_assert(sizeof(Shared) == kSharedBytes);
 
-// A position in the ring of stages.
-struct Cursor {
-    u32 stage = 0, parity = 0;
-
-    __device__ void advance() {
-        if (++stage == kStages) stage = 0, parity ^= 1;
-    }
-};
-
 // Calls `visit(first token loaded, first token stored, first column)` for each of this block's tiles.
 template <class Visit>
 __device__ void for_each_tile(const Params& params, Visit visit) {
@@ -75,7 +66,7 @@ __device__ void load(const Params& params, Shared& shared, int loader) {
     const int head_step = row_step / width, within_step = row_step % width;
     const bool loads_x = loader == kLoaders - 1;
     if (first_row >= kTileColumns && !loads_x) return;
-    Cursor cursor;
+    RingPosition<kStages> cursor;
     for_each_tile(params, [&](int token, int, int column) {
         const int first_head = (column + first_row) / width, first_within = (column + first_row) % width;
         for (int start = 0; start < inner; start += kStepLen, cursor.advance()) {
@@ -105,7 +96,6 @@ __device__ void load(const Params& params, Shared& shared, int loader) {
 }
 
 __device__ void multiply(const Params& params, Shared& shared, int group) {
-    using ptx::Major;
     constexpr int kBiasesEach = ceil_div(kTileColumns, kWarpgroupSize);
     const int thread = threadIdx.x % kWarpgroupSize, lane = threadIdx.x % kWarpSize;
     const int steps = ceil_div<int>(params.operands.inner, kStepLen);
@@ -113,8 +103,8 @@ __device__ void multiply(const Params& params, Shared& shared, int group) {
         if (params.cluster == 1 && lane == 0) ptx::mbarrier_arrive(shared.released[stage]);
         if (params.cluster > 1 && lane < 2) ptx::cluster_mbarrier_arrive(shared.released[stage], lane);
     };
-    Cursor cursor;
-    float sums[kTileColumns / 2] = {};
+    RingPosition<kStages> cursor;
+    RowSums<kTileColumns / kBlock> sums;
     for_each_tile(params, [&](int token, int min_token, int column) {
         float biases[kBiasesEach];
 #pragma unroll
@@ -123,18 +113,13 @@ __device__ void multiply(const Params& params, Shared& shared, int group) {
         u32 previous = 0;
 #pragma unroll 1
         for (int step = 0; step < steps; ++step, cursor.advance()) {
-            const Stage& stage = shared.stages[cursor.stage];
+            Stage& stage = shared.stages[cursor.stage];
             ptx::mbarrier_wait(shared.loaded[cursor.stage], cursor.parity);
-            ptx::pin(sums);
-            ptx::wgmma_fence();
-#pragma unroll
-            for (int k = 0; k < kStepLen; k += 16) {
-                ptx::wgmma<Element, Major::kInner, Major::kInner>(
-                    sums, stage.x.descriptor<Major::kInner>(group * kGroupTokens, k),
-                    stage.weight.descriptor<Major::kInner>(0, k), step > 0 || k > 0);
-            }
-            ptx::wgmma_commit();
-            ptx::wgmma_wait<1>();
+            begin_products(sums);
+            sums.add<kStepLen / kBlock>(along<Major::kInner>(stage.x, 0, group * kGroupTokens),
+                                        along<Major::kInner>(stage.weight), step > 0);
+            commit_products();
+            finish_products<1>();
             if (step > 0) release(previous);
             previous = cursor.stage;
         }
@@ -146,11 +131,10 @@ __device__ void multiply(const Params& params, Shared& shared, int group) {
                 shared.biases[group][i * kWarpgroupSize + thread] = biases[i];
         }
         ptx::named_barrier_sync(1 + group, kWarpgroupSize);
-        ptx::wgmma_wait<0>();
-        ptx::pin(sums);
+        finish_products(sums);
         release(previous);
-        store_fragments(params.operands, sums, shared.biases[group], min_token, token + threadIdx.x / kWarpSize * 16,
-                        column);
+        store_fragments(params.operands, sums.values, shared.biases[group], min_token,
+                        token + threadIdx.x / kWarpSize * 16, column);
     });
 }
 

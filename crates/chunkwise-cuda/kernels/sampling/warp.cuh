@@ -1,6 +1,6 @@
 // Reductions and a search across the lanes of a warp.
 #pragma once
-#include "common/types.cuh"
+#include "tile/lanes.cuh"
 
 __device__ inline u32 lane_index() { return threadIdx.x % kWarpSize; }
 
@@ -33,12 +33,7 @@ __device__ inline float value_of(u32 key) { return __uint_as_float(key >> 31 ? k
 __device__ inline u32 locate(u64 weight, u64& target) {
     const u32 candidates = __ballot_sync(kFullWarp, weight != 0);
     if ((candidates & (candidates - 1)) == 0) return __ffs(candidates) - 1;
-    u64 running = weight;
-#pragma unroll 1
-    for (u32 distance = 1; distance < kWarpSize; distance *= 2) {
-        const u64 earlier = __shfl_up_sync(kFullWarp, running, distance);
-        if (lane_index() >= distance) running += earlier;
-    }
+    const u64 running = prefix_sum(weight);
     const u32 found = __ffs(__ballot_sync(kFullWarp, running > target)) - 1;
     target -= __shfl_sync(kFullWarp, running - weight, found);
     return found;

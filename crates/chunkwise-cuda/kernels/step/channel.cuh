@@ -9,10 +9,10 @@
 
 // The host mirror is in `src/step/fused.rs`.
 struct Convolution {
-    Operand<3> x;
-    Operand<2> weight;
-    Operand<1> bias;
-    Operand<3> states;  // [slots, D, L]
+    Tensor32<3> x;
+    Tensor32<2> weight;
+    Tensor32<1> bias;
+    Tensor32<3> states;  // [slots, D, L]
     SlotTables tables;
 };
 

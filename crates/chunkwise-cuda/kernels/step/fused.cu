@@ -19,8 +19,8 @@ constexpr int kBlocks = kGroup * kSlices;
 struct Params {
     Recurrence recurrence;
     Convolution conv;
-    Operand<4> gate, out;
-    Operand<1> norm_weight;
+    Tensor32<4> gate, out;
+    Tensor32<1> norm_weight;
     Divisor key_heads;
     u32 tokens;
     float inverse_width;
@@ -91,9 +91,7 @@ __device__ inline void send_squares(const Params& p, const Place& at, Shared& sh
 #pragma unroll 1
     for (u32 t = at.warp; t < p.tokens; t += kWarps) {
         const float output = at.has_column ? shared.outputs[t][at.lane] : 0.0f;
-        float sum = output * output;
-#pragma unroll
-        for (int step = 1; step < kWarpSize; step *= 2) sum += __shfl_xor_sync(kFullWarp, sum, step);
+        const float sum = sum_lanes(output * output);
         if constexpr (kBlocks == 1) {
             if (at.lane == 0) shared.squares[t][0] = __float_as_uint(sum);
             __syncwarp();
@@ -146,7 +144,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm) step_fused(
     ptx::allow_next_kernel();
 
     const FetchedSlots fetched = recurrence.tables.fetch(at.sequence), conv_fetched = p.conv.tables.fetch(at.sequence);
-    GateReader gates(recurrence, at.sequence, at.head);
+    GateStager gates(recurrence, at.sequence, at.head);
     OutputGate output_gate = {p, at};
     const auto request = [&](u32 t) {
         for_each_channel([&](Channel& channel) { channel.request_token(t); });
@@ -159,6 +157,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm) step_fused(
     for_each_channel([&](Channel& channel) { channel.request_state(conv_slots.start); });
     const Slots slots = recurrence.tables.decode(fetched, p.tokens);
     slice.load(slots.start);
+    gates.receive();
 
     const bool mixes = !conv_slots.all_null(), attends = !slots.all_null();
     const auto stage = [&](u32 t, StagedToken& token) {

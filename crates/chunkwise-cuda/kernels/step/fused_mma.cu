@@ -117,8 +117,7 @@ struct Step {
                 if (column_of(run) >= value_dim_of(problem)) continue;
                 for (float output : outputs[run].at) squares = fmaf(output, output, squares);
             }
-#pragma unroll
-            for (int step = 1; step < kWarpSize; step *= 2) squares += __shfl_xor_sync(kFullWarp, squares, step);
+            squares = sum_lanes(squares);
             const float factor = ptx::reciprocal_sqrt(squares * p.inverse_width + p.norm_eps);
             Out* row = element_of<Out>(problem.out, task.row, task.first_token + first + t, task.head);
 #pragma unroll

@@ -6,8 +6,9 @@
 #include "common/tensor.cuh"
 #include "config.cuh"
 #include "ptx/convert.cuh"
-#include "ptx/mma.cuh"
 #include "ptx/warp.cuh"
+#include "tile/lanes.cuh"
+#include "tile/mma.cuh"
 
 constexpr int kBlock = 16;
 
@@ -114,13 +115,8 @@ struct RightOperand {
 template <class T = bf16>
 __device__ inline void add_product(float* sums, const Operand& left, const u32 (&right)[4]) {
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-        float* own = sums + 4 * half;
-        float four[] = {own[0], own[1], own[2], own[3]};
-        ptx::mma<T>(four, left.pairs, right[2 * half], right[2 * half + 1]);
-#pragma unroll
-        for (int i = 0; i < 4; ++i) own[i] = four[i];
-    }
+    for (int half = 0; half < 2; ++half)
+        add_narrow_product<T>(sums + 4 * half, left.pairs, right[2 * half], right[2 * half + 1]);
 }
 
 // A block of f32 sums.

@@ -13,6 +13,9 @@ constexpr int kSubtileColumns = 64;
 template <class T, int kRows, int kColumns>
 struct alignas(1024) SwizzledTile {
     static_assert(sizeof(T) == 2 && kRows % 8 == 0 && kColumns % kSubtileColumns == 0);
+    using Value = T;
+    template <ptx::Major kMajor>
+    static constexpr int kLen = kMajor == ptx::Major::kInner ? kColumns : kRows;
     static constexpr int kSubtiles = kColumns / kSubtileColumns;
     static constexpr u32 kSubtileBytes = kRows * 128;
 

@@ -34,7 +34,7 @@ pub(super) struct Pass {
     pub out_is_vectorized: bool,
 }
 
-/// A persistent kernel that follows `kernels/attention/schedule.cuh`.
+/// A persistent kernel that follows `kernels/attention/common/schedule.cuh`.
 pub(super) trait ChunkKernel: Send {
     const NAME: &'static str;
 

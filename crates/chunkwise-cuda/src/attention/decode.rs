@@ -3,10 +3,11 @@
 use chunkwise_core::attention::{AttentionInputs, AttentionProblem};
 use chunkwise_core::{DType, Plan, Report, Result, Strided};
 
+use super::gates::Gates32;
 use super::lengths::{Lengths, MAX_TOKENS};
 use super::padding::padded_key_dim;
 use crate::index_check::IndexCheck;
-use crate::operand::{Divisor, Operand, SlotTables, narrow};
+use crate::tensor32::{Divisor, SlotTables, Tensor32, narrow};
 use crate::{Arch, Cuda, Facts, Kernel, Launch};
 
 const NAME: &str = "attention_decode";
@@ -98,45 +99,29 @@ impl Slicing {
 /// `Recurrence`.
 #[repr(C)]
 pub(crate) struct Recurrence {
-    source: Operand<4>,
-    target: Operand<4>,
+    source: Tensor32<4>,
+    target: Tensor32<4>,
     tables: SlotTables,
-    log_decay: Operand<4>,
-    a_log: Operand<1>,
-    dt_bias: Operand<2>,
-    beta: Operand<3>,
+    gates: Gates32,
     key_dim: u32,
     value_dim: u32,
     scale: f32,
     norm_eps: f32,
-    lower_bound: f32,
-    sigmoid_scale: f32,
     normalize: bool,
-    bounded: bool,
-    beta_is_logit: bool,
 }
 
 impl Recurrence {
     pub fn new(inputs: &AttentionInputs) -> Option<Self> {
-        let gate = inputs.decay.as_ref().and_then(|decay| decay.gate.as_ref());
-        let lower_bound = gate.and_then(|gate| gate.lower_bound);
         Some(Self {
-            source: Operand::new(&inputs.states.source)?,
-            target: Operand::new(&inputs.states.target)?,
+            source: Tensor32::new(&inputs.states.source)?,
+            target: Tensor32::new(&inputs.states.target)?,
             tables: SlotTables::new(&inputs.states)?,
-            log_decay: Operand::new(inputs.decay.as_ref().map(|decay| &decay.values))?,
-            a_log: Operand::new(gate.map(|gate| &gate.a_log))?,
-            dt_bias: Operand::new(gate.and_then(|gate| gate.dt_bias.as_ref()))?,
-            beta: Operand::new(&inputs.beta)?,
+            gates: Gates32::new(inputs)?,
             key_dim: inputs.key_dim as u32,
             value_dim: inputs.value_dim as u32,
             scale: inputs.scale,
             norm_eps: inputs.norm_eps.unwrap_or_default(),
-            lower_bound: lower_bound.unwrap_or_default(),
-            sigmoid_scale: inputs.beta_sigmoid_scale.unwrap_or_default(),
             normalize: inputs.norm_eps.is_some(),
-            bounded: lower_bound.is_some(),
-            beta_is_logit: inputs.beta_sigmoid_scale.is_some(),
         })
     }
 }
@@ -144,11 +129,11 @@ impl Recurrence {
 #[repr(C)]
 struct Params {
     recurrence: Recurrence,
-    q: Operand<4>,
-    k: Operand<4>,
-    v: Operand<4>,
-    out: Operand<4>,
-    offsets: Operand<1>,
+    q: Tensor32<4>,
+    k: Tensor32<4>,
+    v: Tensor32<4>,
+    out: Tensor32<4>,
+    offsets: Tensor32<1>,
     slices: Divisor,
     value_heads: Divisor,
     group: Divisor,
@@ -188,11 +173,11 @@ impl<'g> Decode<'g> {
         let check_blocks = check.blocks(slicing.threads());
         let params = Params {
             recurrence: Recurrence::new(inputs)?,
-            q: Operand::new(&inputs.q)?,
-            k: Operand::new(&inputs.k)?,
-            v: Operand::new(&inputs.v)?,
-            out: Operand::new(&problem.out)?,
-            offsets: Operand::new(&sequences.offsets)?,
+            q: Tensor32::new(&inputs.q)?,
+            k: Tensor32::new(&inputs.k)?,
+            v: Tensor32::new(&inputs.v)?,
+            out: Tensor32::new(&problem.out)?,
+            offsets: Tensor32::new(&sequences.offsets)?,
             slices: Divisor::new(slices)?,
             value_heads: Divisor::new(inputs.value_heads)?,
             group: Divisor::new(inputs.value_heads / inputs.key_heads)?,

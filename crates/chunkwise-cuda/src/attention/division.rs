@@ -1,4 +1,4 @@
-//! How a persistent kernel's blocks divide the work. `kernels/attention/schedule.cuh` explains it.
+//! How a persistent kernel's blocks divide the work. `kernels/attention/common/schedule.cuh` explains it.
 
 use chunkwise_core::{Result, ScratchLayout};
 

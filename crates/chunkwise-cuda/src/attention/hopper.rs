@@ -30,8 +30,9 @@ fn threads(purpose: Purpose) -> usize {
 }
 
 fn kernel(input: DType, delta_rule: bool, purpose: Purpose) -> Kernel {
-    Kernel::new::<Params>(Hopper::NAME, "attention/hopper/forward.cu")
+    Kernel::new::<Params>(Hopper::NAME, "attention/sm90/forward.cu")
         .alias("Input", input)
+        .flag("kWgmma", true)
         .flag("kDeltaRule", delta_rule)
         .flag("kOutputs", purpose == Purpose::Outputs)
         .int("kThreads", threads(purpose))

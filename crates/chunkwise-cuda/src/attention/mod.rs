@@ -5,6 +5,7 @@ mod chunked;
 pub(crate) mod decode;
 pub(crate) mod decode_mma;
 mod division;
+mod gates;
 mod general;
 mod hopper;
 mod journaled;

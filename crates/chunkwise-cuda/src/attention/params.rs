@@ -1,25 +1,13 @@
-//! The host mirrors of `kernels/attention/problem.cuh`.
+//! The host mirrors of `kernels/attention/common/problem.cuh`.
 
 use chunkwise_core::Strided;
 use chunkwise_core::attention::AttentionInputs;
 
+use super::gates::Gates;
 use super::lengths::{Lengths, MAX_TOKENS};
 use crate::Cuda;
 use crate::index_check::IndexCheck;
 use crate::params::{SequencesParam, StatesParam, TensorParam};
-
-#[derive(Clone, Copy)]
-#[repr(C)]
-struct GatesParam {
-    log_decay: TensorParam<4>,
-    a_log: TensorParam<1>,
-    dt_bias: TensorParam<2>,
-    beta: TensorParam<4>,
-    lower_bound: f32,
-    sigmoid_scale: f32,
-    bounded: bool,
-    beta_is_logit: bool,
-}
 
 /// `Segments`.
 #[derive(Clone, Copy)]
@@ -47,7 +35,7 @@ pub(super) struct ProblemParam {
     k: TensorParam<4>,
     v: TensorParam<4>,
     out: TensorParam<4>,
-    gates: GatesParam,
+    gates: Gates,
     sequences: SequencesParam,
     states: StatesParam<4>,
     segments: SegmentsParam,
@@ -66,24 +54,12 @@ pub(super) struct ProblemParam {
 
 impl ProblemParam {
     pub fn new(cuda: &Cuda<'_>, inputs: &AttentionInputs, out: Option<&Strided>) -> Self {
-        let gate = inputs.decay.as_ref().and_then(|decay| decay.gate.as_ref());
-        let lower_bound = gate.and_then(|gate| gate.lower_bound);
-        let gates = GatesParam {
-            log_decay: TensorParam::new(inputs.decay.as_ref().map(|decay| &decay.values)),
-            a_log: TensorParam::new(gate.map(|gate| &gate.a_log)),
-            dt_bias: TensorParam::new(gate.and_then(|gate| gate.dt_bias.as_ref())),
-            beta: TensorParam::new(&inputs.beta.map(|beta| beta.repeat_along_new_axis(3, 1))),
-            lower_bound: lower_bound.unwrap_or_default(),
-            sigmoid_scale: inputs.beta_sigmoid_scale.unwrap_or_default(),
-            bounded: lower_bound.is_some(),
-            beta_is_logit: inputs.beta_sigmoid_scale.is_some(),
-        };
         Self {
             q: TensorParam::new(&inputs.q),
             k: TensorParam::new(&inputs.k),
             v: TensorParam::new(&inputs.v),
             out: TensorParam::new(out),
-            gates,
+            gates: Gates::new(inputs).expect("64-bit strides fit"),
             sequences: (&inputs.sequences).into(),
             states: (&inputs.states).into(),
             segments: SegmentsParam::whole_sequences(),

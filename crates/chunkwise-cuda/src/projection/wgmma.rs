@@ -49,6 +49,7 @@ impl Tile {
     pub fn kernel(self, dtype: DType) -> Kernel {
         Kernel::new::<Params>("projection_wgmma", "projection/wgmma.cu")
             .alias("Element", dtype)
+            .flag("kWgmma", true)
             .int("kTileColumns", self.columns)
             .int("kStages", self.stages)
             .int("kSharedBytes", self.shared_bytes())

@@ -6,7 +6,7 @@ use chunkwise_core::{DType, Plan, Report, Result};
 use crate::attention::decode::{COLUMNS, Recurrence, Slicing};
 use crate::attention::lengths::MAX_TOKENS;
 use crate::index_check::IndexCheck;
-use crate::operand::{Divisor, Operand, SlotTables, narrow};
+use crate::tensor32::{Divisor, SlotTables, Tensor32, narrow};
 use crate::{Arch, Cuda, Facts, Kernel, Launch};
 
 /// What this kernel and that of `fused_mma` report.
@@ -20,10 +20,10 @@ const MAX_BLOCKS: usize = 4;
 /// `Convolution`.
 #[repr(C)]
 struct Convolution {
-    x: Operand<3>,
-    weight: Operand<2>,
-    bias: Operand<1>,
-    states: Operand<3>,
+    x: Tensor32<3>,
+    weight: Tensor32<2>,
+    bias: Tensor32<1>,
+    states: Tensor32<3>,
     tables: SlotTables,
 }
 
@@ -31,9 +31,9 @@ struct Convolution {
 struct Params {
     recurrence: Recurrence,
     conv: Convolution,
-    gate: Operand<4>,
-    out: Operand<4>,
-    norm_weight: Operand<1>,
+    gate: Tensor32<4>,
+    out: Tensor32<4>,
+    norm_weight: Tensor32<1>,
     key_heads: Divisor,
     tokens: u32,
     inverse_width: f32,
@@ -149,15 +149,15 @@ impl<'g> Fused<'g> {
         let params = Params {
             recurrence: Recurrence::new(attention)?,
             conv: Convolution {
-                x: Operand::new(&conv.x)?,
-                weight: Operand::new(&conv.weight)?,
-                bias: Operand::new(&conv.bias)?,
-                states: Operand::new(&conv_states)?,
+                x: Tensor32::new(&conv.x)?,
+                weight: Tensor32::new(&conv.weight)?,
+                bias: Tensor32::new(&conv.bias)?,
+                states: Tensor32::new(&conv_states)?,
                 tables: SlotTables::new(&conv.states)?,
             },
-            gate: Operand::new(&norm.gate)?,
-            out: Operand::new(&problem.out)?,
-            norm_weight: Operand::new(&norm.weight)?,
+            gate: Tensor32::new(&norm.gate)?,
+            out: Tensor32::new(&problem.out)?,
+            norm_weight: Tensor32::new(&norm.weight)?,
             key_heads: Divisor::new(attention.key_heads)?,
             tokens: sequences.tokens as u32,
             inverse_width: 1.0 / norm.width as f32,

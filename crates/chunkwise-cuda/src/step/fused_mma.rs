@@ -10,8 +10,8 @@ use crate::attention::decode_mma::variant::{has_short_strides, has_whole_runs, t
 use crate::attention::decode_mma::{self, Decoding, THREADS};
 use crate::attention::lengths::{Lengths, MAX_TOKENS, SPARE_TOKENS};
 use crate::index_check::IndexCheck;
-use crate::operand::narrow;
 use crate::params::{StatesParam, TensorParam};
+use crate::tensor32::narrow;
 use crate::{Arch, Cuda, Facts, Kernel, Launch};
 
 /// A store moves a channel's whole state through registers.

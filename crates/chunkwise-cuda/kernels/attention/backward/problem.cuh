@@ -37,9 +37,10 @@
 //
 // A "slot" is a chunk's index in scratch memory, and a "place" is the index of a (slot, value head) pair.
 #pragma once
-#include "attention/problem.cuh"
+#include "attention/common/problem.cuh"
 #include "config.cuh"
 #include "ptx/tma.cuh"
+#include "tile/lanes.cuh"
 
 // The contribution of some of a head's channels to the gradients that are sums over channels, for one chunk.
 struct alignas(16) PartialSums {
@@ -140,11 +141,3 @@ struct Chunks {
         return {row, start + before, smaller(tokens - before, kChunkLen)};
     }
 };
-
-// Sums over groups of lanes that differ in the bits from kFirst up to, but not including, kEnd.
-template <int kFirst = 1, int kEnd = kWarpSize>
-__device__ inline float sum_lanes(float x) {
-#pragma unroll
-    for (int step = kFirst; step < kEnd; step *= 2) x += __shfl_xor_sync(kFullWarp, x, step);
-    return x;
-}

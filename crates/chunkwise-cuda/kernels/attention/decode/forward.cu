@@ -3,12 +3,13 @@
 // Grid: one block per (sequence, value head, slice of 32 value columns), after the blocks that check the indices.
 #include "attention/decode/slice.cuh"
 #include "ptx/shared.cuh"
+#include "ptx/warp.cuh"
 
 struct Params {
     Recurrence recurrence;
-    Operand<4> q, k, v, out;
-    Operand<1> offsets;  // absent for one sequence per row
-    Divisor slices;      // per value head
+    Tensor32<4> q, k, v, out;
+    Tensor32<1> offsets;  // absent for one sequence per row
+    Divisor slices;       // per value head
     Divisor value_heads;
     Divisor group;  // value heads per key head
     u32 sequences;
@@ -25,7 +26,7 @@ struct Task {
     u32 sequence, head, first_column;
     u32 row, start, len;
 
-    __device__ explicit Task(const Params& p) : p(p), sequence(blockIdx.x - p.check_blocks) {
+    __device__ Task(const Params& p, u32 block) : p(p), sequence(block - p.check_blocks) {
         first_column = p.slices.split_off(sequence) * kColumns;
         head = p.value_heads.split_off(sequence);
         row = sequence, start = 0, len = p.tokens;
@@ -78,7 +79,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
         return p.check.run_in_blocks(p.check_blocks);
     }
     const SlotTables& tables = p.recurrence.tables;
-    Task task(p);
+    Task task(p, blockIdx.x);
     Slice slice(p.recurrence, ptx::shared_memory<SliceStorage>(), task.head, task.first_column);
     if constexpr (kArch >= 90) {
         if (p.prefetches) slice.prefetch(tables.likely_start(task.sequence));
@@ -91,7 +92,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
         task.find_span(task.sequence, task.sequence + 1);
         if (task.len > p.longest) return;
     }
-    GateReader gates(p.recurrence, task.row, task.head);
+    GateStager gates(p.recurrence, task.row, task.head);
     VectorReader vectors = {task};
     const auto request = [&](u32 t) {
         if (t >= task.len) return;
@@ -101,6 +102,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     request(0);
     const Slots slots = tables.decode(fetched, task.len);
     slice.load(slots.start);
+    gates.receive();
     if (tables.pooled && slots.all_null()) {
 #pragma unroll 1
         for (u32 t = threadIdx.x / kWarpSize; t < task.len; t += kWarps)
@@ -114,5 +116,6 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
         slice.run(slots, task.len, stage,
                   [&](u32 t, u32 column, float value) { task.write(task.start + t, column, value); });
     }
-    if (p.offsets.present() && threadIdx.x < kColumns) task.zero_padding();
+    // The task is found again, so that it need not stay in registers.
+    if (p.offsets.present() && threadIdx.x < kColumns) Task(p, ptx::opaque(blockIdx.x)).zero_padding();
 }

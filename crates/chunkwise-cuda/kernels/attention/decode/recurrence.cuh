@@ -1,29 +1,23 @@
 // What the decoding kernels know of linear attention, beside q, k, v and the output. The host mirror is in
 // `src/attention/decode.rs`.
 #pragma once
-#include "attention/problem.cuh"
+#include "attention/common/problem.cuh"
 #include "common/slots.cuh"
 #include "config.cuh"
+#include "tile/lanes.cuh"
 
 constexpr int kWarps = kThreads / kWarpSize;
 constexpr int kKeyWarps = kKeyDim / kWarpSize;
 static_assert(kKeyDim <= kThreads && kColumns == kWarpSize);
 
 struct Recurrence {
-    Operand<4> source, target;  // [slots, HV, K, V]
+    Tensor32<4> source, target;  // [slots, HV, K, V]
     SlotTables tables;
-    Operand<4> log_decay;
-    Operand<1> a_log;
-    Operand<2> dt_bias;
-    Operand<3> beta;
+    GatesOf<Tensor32> gates;
     u32 key_dim, value_dim;
     float scale;
     float norm_eps;
-    float lower_bound;
-    float sigmoid_scale;
     bool normalize;
-    bool bounded;
-    bool beta_is_logit;
 
     // The factor that normalises a q or k, given each warp's sum of its squares.
     __device__ float norm_factor(const float (&squares)[kKeyWarps]) const {
@@ -53,41 +47,39 @@ struct StagedToken {
         // Even lanes sum for q, and odd ones for k.
         const bool odd = c % 2;
         const float kept = odd ? own_k : own_q, given = odd ? own_q : own_k;
-        float sum = fmaf(kept, kept, __shfl_xor_sync(kFullWarp, given * given, 1));
-#pragma unroll
-        for (int step = 2; step < kWarpSize; step *= 2) sum += __shfl_xor_sync(kFullWarp, sum, step);
+        const float sum = sum_lanes<2>(fmaf(kept, kept, __shfl_xor_sync(kFullWarp, given * given, 1)));
         if (c % kWarpSize < 2) (odd ? k_squares : q_squares)[c / kWarpSize] = sum;
     }
 };
 
-// A head's gates. A token's bits are requested early, and decoded only when it is staged.
-class GateReader {
+// Stages a head's gates one token at a time, with one channel in each thread. A token's bits are requested early, and
+// decoded only when it is staged.
+class GateStager {
 public:
-    __device__ GateReader(const Recurrence& p, u32 row, u32 head)
-        : p(p), row(row), head(head), channel(smaller(threadIdx.x, p.key_dim - 1)) {
-        if (p.a_log.present()) a_log = p.a_log.fetch(head);
-        if (p.dt_bias.present()) dt_bias = p.dt_bias.fetch(head, channel);
+    __device__ GateStager(const Recurrence& p, u32 row, u32 head)
+        : gates(p.gates), row(row), head(head), channel(smaller(threadIdx.x, p.key_dim - 1)) {
+        if (gates.a_log.present()) a_log = gates.a_log.fetch(head);
+        if (gates.dt_bias.present()) dt_bias = gates.dt_bias.fetch(head, channel);
     }
 
     __device__ void request(u32 token) {
-        if (p.log_decay.present()) log_decay = p.log_decay.fetch(row, token, head, channel);
-        if (p.beta.present()) beta = p.beta.fetch(row, token, head);
+        if (gates.log_decay.present()) log_decay = gates.log_decay.fetch(row, token, head, channel);
+        if (gates.beta.present()) beta = gates.beta.fetch(row, token, head);
     }
 
+    // Waits for the head's constants. It must come before `stage`.
+    __device__ void receive() { constants = {gates.rate_of(gates.a_log.decode(a_log)), gates.dt_bias.decode(dt_bias)}; }
+
     __device__ void stage(StagedToken& token) const {
-        float logarithm = p.log_decay.decode(log_decay);
-        if (p.a_log.present()) {
-            const float rate = ptx::exp2(kLog2E * p.a_log.decode(a_log)), x = logarithm + p.dt_bias.decode(dt_bias);
-            logarithm = p.bounded ? p.lower_bound * Gates::sigmoid(rate * x) : -rate * Gates::softplus(x);
-        }
+        const float logarithm = gates.log_decay_of(gates.log_decay.decode(log_decay), constants);
         if (kKeyDim == kThreads || threadIdx.x < kKeyDim) token.decay[threadIdx.x] = ptx::exp2(kLog2E * logarithm);
-        const float given = p.beta.decode(beta),
-                    used = p.beta_is_logit ? p.sigmoid_scale * Gates::sigmoid(given) : given;
+        const float used = gates.beta_of(gates.beta.decode(beta));
         if (threadIdx.x == 0) token.beta = used;
     }
 
 private:
-    const Recurrence& p;
+    const GatesOf<Tensor32>& gates;
     u32 row, head, channel;
     Fetched a_log = {}, dt_bias = {}, log_decay = {}, beta = {};
+    GateConstants constants;
 };

@@ -73,7 +73,7 @@ private:
 
     // Calls `use(address, tile, i)` for column i of each tile if kAlongKeys, else for its row i.
     template <class T, bool kAlongKeys, class Use>
-    __device__ void for_each_run(const Operand<4>& states, u32 slot, Use use) const {
+    __device__ void for_each_run(const Tensor32<4>& states, u32 slot, Use use) const {
         const u32 rows = slot != kNullSlot && column < p.value_dim ? p.key_dim : 0;
         const u32 across = states.stride_bytes[kAlongKeys ? 3 : 2];
         u8* first = states.address(slot, head, first_row(0), column);
@@ -153,7 +153,7 @@ private:
         zip(token.decay, [&](int tile, int i, int j, float decay) { tiles[tile][i][j] *= decay; });
         const float factor = p.norm_factor(token.k_squares);
         Quad written = *reinterpret_cast<const Quad*>(token.v + 4 * quad());
-        if (p.beta.present()) {
+        if (p.gates.beta.present()) {
             const Quad known = dot(token.k);
 #pragma unroll
             for (int j = 0; j < 4; ++j) written.at[j] = token.beta * fmaf(-factor, known.at[j], written.at[j]);

@@ -1,6 +1,7 @@
 // The work on a chunk's tokens that does not touch the state: their gates, their scores, and the triangular solve.
 #pragma once
 #include "attention/decode_mma/tile.cuh"
+#include "tile/lanes.cuh"
 
 // Calls `use(t)` for each t below `len`, with t known to the compiler.
 template <class Use>
@@ -33,7 +34,7 @@ __device__ inline void request_vectors(const Problem& p, const Task& task, u32 f
 
 // The chunk's gates on their way from memory. Thread t takes token t's beta, and its decay if that is per head. Else
 // every thread takes channels of the decay.
-class GateReader {
+class GateStager {
 public:
     __device__ void request(const Problem& p, const Task& task, u32 first, u32 len) {
         const Gates& gates = p.gates;
@@ -57,7 +58,7 @@ public:
     __device__ void stage(const Gates& gates, u32 len, Chunk& chunk) const {
         if (!kPerChannel && threadIdx.x >= len) return;
         if (threadIdx.x < len) chunk.beta[threadIdx.x] = gates.beta_of(gates.beta.decode(beta));
-        const float rate = ptx::exp2(kLog2E * gates.a_log.decode(a_log));
+        const float rate = gates.rate_of(gates.a_log.decode(a_log));
 #pragma unroll
         for (int turn = 0; turn < kTurns; ++turn) {
             if (place_of(turn) >= kKeyDim) break;
@@ -139,8 +140,7 @@ __device__ inline void score_token(const Problem& p, Chunk& chunk, u32 j, u32 le
             }
         });
     }
-#pragma unroll
-    for (int step = kWarpSize / 2; step >= 1; step /= 2) squares += __shfl_xor_sync(kFullWarp, squares, step);
+    squares = sum_lanes(squares);
     const float score = sum_each(scores);
     if (lane_index() % 2 == 0) chunk.scores[j][lane_index() / 2] = score;
     // A key's score with itself is its sum of squares.

@@ -81,7 +81,7 @@ public:
     template <class Layer>
     __device__ void run(Layer& layer) {
         const u32 len = smaller(task.len, u32(kChunkLen)), column = kTileColumns * warp_index() + 2 * quad_index();
-        GateReader gates;
+        GateStager gates;
         StateTile tile;
         if (threadIdx.x == 0) shared.task = task;
         request_vectors(p.problem, task, 0, len, shared.chunk);
@@ -161,7 +161,7 @@ private:
 
     template <class Layer>
     __device__ void stage_again(Layer& layer, const Task& task, u32 first, u32 len) const {
-        GateReader gates;
+        GateStager gates;
         __syncthreads();
         request_vectors(p.problem, task, first, len, shared.chunk);
         gates.request(p.problem, task, first, len);

@@ -13,8 +13,8 @@
 // Value, Out and State; kAccess; kPerChannel; kEntries, the journal's length rounded up to 8, or 0 without one, and the
 // type Update of its updates; kSplit, which takes each operand of a product in two TF32 parts.
 #pragma once
+#include "attention/common/problem.cuh"
 #include "attention/decode_mma/tables.cuh"
-#include "attention/problem.cuh"
 
 constexpr int kChunkLen = 8;
 constexpr int kTileColumns = 16;

@@ -13,7 +13,7 @@
 // The first launch also leaves out of its list the sequences that the decoding kernel takes. A call that needs only
 // this filter skips launches 2 and 3.
 #pragma once
-#include "attention/problem.cuh"
+#include "attention/common/problem.cuh"
 #include "config.cuh"
 
 // A sequence that was split. Its segments have consecutive slots among the summaries.

@@ -6,9 +6,9 @@
 // segment. Operands are split into two bf16 parts, so the sums keep 16 bits.
 //
 // Options: kKeyDim, the K that the rows of summaries are padded to.
-#include "attention/inverse.cuh"
 #include "attention/split/layout.cuh"
 #include "ptx/cp_async.cuh"
+#include "tile/split.cuh"
 
 constexpr int kKeyBlocks = kKeyDim / kBlock;
 constexpr int kThreads = kKeyBlocks * kWarpSize;

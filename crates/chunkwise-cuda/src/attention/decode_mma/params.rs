@@ -8,8 +8,8 @@ use super::variant::THREADS;
 use crate::Cuda;
 use crate::attention::lengths::{Lengths, MAX_TOKENS};
 use crate::attention::params::ProblemParam;
-use crate::operand::{Divisor, narrow};
 use crate::params::TensorParam;
+use crate::tensor32::{Divisor, narrow};
 
 /// The kernel numbers its blocks in 31 bits, with those that check the indices.
 const MAX_BLOCKS: usize = 1 << 30;

@@ -17,7 +17,7 @@ const SIZES: [(usize, usize); 4] = [(64, 128), (96, 192), (128, 128), (256, 64)]
 /// Slices are multiples of this: one block of columns for each state warp.
 const NARROWEST_SLICE: usize = 16 * STATE_WARPS;
 
-/// The host mirror of `Params` in `kernels/attention/general/layout.cuh`.
+/// The host mirror of `Params` in `kernels/attention/sm80/layout.cuh`.
 #[repr(C)]
 pub(super) struct Params {
     pub problem: ProblemParam,
@@ -91,8 +91,9 @@ impl Variant {
     }
 
     pub fn kernel(&self) -> Kernel {
-        Kernel::new::<Params>(NAME, "attention/general/forward.cu")
+        Kernel::new::<Params>(NAME, "attention/sm80/forward.cu")
             .alias("Input", self.input)
+            .flag("kWgmma", false)
             .flag("kDeltaRule", self.delta_rule)
             .flag("kPerChannel", self.channel_decay.is_some())
             .alias("Decay", self.channel_decay.unwrap_or(DType::F32))

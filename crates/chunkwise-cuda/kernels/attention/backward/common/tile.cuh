@@ -5,8 +5,8 @@
 #include "ptx/barrier.cuh"
 #include "ptx/cp_async.cuh"
 #include "ptx/global.cuh"
-#include "tile/block.cuh"
-#include "tile/swizzled.cuh"
+#include "tile/copies.cuh"
+#include "tile/warpgroup.cuh"
 
 constexpr int kTileColumns = kSubtileColumns;
 static_assert(sizeof(Params) == kParamBytes && kChunkLen == kTileColumns);
@@ -15,11 +15,10 @@ constexpr int kWarps = kThreads / kWarpSize;
 constexpr int kMaxKeyDim = 256;
 
 using Tile = SwizzledTile<bf16, kChunkLen, kTileColumns>;
+using TileOperand = RowOperand<kTileBlocks>;
+using TileSums = RowSums<kTileBlocks>;
 using TokenFactors = ColumnFactors<kChunkLen>;
 using Vec128 = Vector<u32, 4>;
-
-// Hidden from the optimiser, for the same reason as `lane_index`.
-__device__ inline u32 thread_index() { return ptx::opaque(threadIdx.x); }
 
 __device__ inline int tiles_of(int columns) { return ceil_div<u32>(columns, kTileColumns); }
 
@@ -58,23 +57,6 @@ struct GlobalTile {
         }
     }
 };
-
-// Has one lane call `store()` to start bulk stores of what its warp has written to shared memory.
-template <class Store>
-__device__ inline void start_stores(Store store) {
-    ptx::async_proxy_fence();
-    __syncwarp();
-    if (ptx::elect_one()) {
-        store();
-        ptx::tma_store_commit();
-    }
-}
-
-// Waits until the warp's bulk stores have read their shared memory.
-__device__ inline void finish_stores() {
-    if (ptx::elect_one()) ptx::tma_store_wait<0>();
-    __syncwarp();
-}
 
 // The blocks on and below the diagonal.
 struct Triangle {

@@ -3,8 +3,8 @@
 //
 // Grid: any. Four lanes take one chunk of one value head. A warp so covers eight neighbouring heads, whose values for a
 // token lie in one 32-byte sector.
-#include "attention/backward/common/gate.cuh"
 #include "attention/backward/common/plain.cuh"
+#include "attention/common/gate.cuh"
 #include "common/packed.cuh"
 
 // The gradients that have a time axis.
@@ -97,10 +97,7 @@ private:
 #pragma unroll 2
         for (int part = 0; part < parts_; ++part) add(partials_[part].beta, sums);
 #pragma unroll
-        for (int i = 0; i < kTokens; ++i) {
-            const float sigma = Gates::sigmoid(logits[i]);
-            if (gates_.beta_is_logit) sums[i] *= gates_.sigmoid_scale * sigma * (1.0f - sigma);
-        }
+        for (int i = 0; i < kTokens; ++i) sums[i] *= gates_.beta_slope(logits[i]);
         store(kBeta, sums);
     }
 

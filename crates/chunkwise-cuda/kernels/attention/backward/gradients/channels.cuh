@@ -4,11 +4,11 @@
 // The decay between a pair of tokens is factored at reference tokens, the "anchors": q and k are each multiplied by the
 // decay between their own token and an anchor. Where the decay is mild, each block of 16 tokens has one anchor in its
 // middle, which serves all pairs. Otherwise the block's two ends are the anchors for pairs between blocks, and pairs
-// within a block go by levels as in `attention/levels.cuh`, so that no factor is above 1. The decay's gradient uses the
-// same rounded values, so a pair's two terms in it cancel as exactly as f32 allows.
+// within a block go by levels as in `attention/common/levels.cuh`, so that no factor is above 1. The decay's gradient
+// uses the same rounded values, so a pair's two terms in it cancel as exactly as f32 allows.
 #pragma once
-#include "attention/backward/common/gate.cuh"
 #include "attention/backward/gradients/layout.cuh"
+#include "attention/common/gate.cuh"
 
 // The lowest base-2 log-decay of 8 tokens that counts as mild. They stay above it if each token's decay is above e^-5,
 // the usual declared bound.
@@ -202,8 +202,9 @@ private:
     // A block of pairs, to be summed over its earlier tokens with kInner, and over its later ones with kOuter.
     template <Major kMajor>
     __device__ static RightOperand pairs_of(Tile& matrix, int later, int earlier) {
-        return load_right<kMajor>(matrix, kBlock * (kMajor == Major::kInner ? earlier : later),
-                                  kBlock * (kMajor == Major::kInner ? later : earlier));
+        return RightOperand::of(along<kMajor>(matrix, kBlock * (kMajor == Major::kInner ? earlier : later),
+                                              kBlock * (kMajor == Major::kInner ? later : earlier))
+                                    .load(0, 0));
     }
 
     // Adds the pairs within a block whose level is a run of 2 << level tokens.

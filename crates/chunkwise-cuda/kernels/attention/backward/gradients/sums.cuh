@@ -1,7 +1,7 @@
 // A chunk's sums over the value columns, from which dq, dk and the `PartialSums`s are made. Each of two warpgroups has
 // one tile of channels.
 #pragma once
-#include "attention/backward/common/product.cuh"
+#include "attention/backward/common/tile.cuh"
 
 // The pairs of each token with itself.
 struct OwnPairs {

@@ -3,8 +3,8 @@
 //
 // Grid: any. Each warp takes (slot, value head, 32 channels) tasks in turn. Once W and dv are known, a channel's row of
 // the state evolves alone, and so does its gradient: a lane replays both through the chunk, kColumns at a time.
-#include "attention/backward/common/gate.cuh"
 #include "attention/backward/common/plain.cuh"
+#include "attention/common/gate.cuh"
 
 // One channel at one token.
 struct Step {

@@ -1,8 +1,8 @@
 // Q K^T and K K^T of a chunk, with a decay per channel if there is one. Each of four warps computes one row of blocks,
 // up to the diagonal.
 #pragma once
-#include "attention/backward/common/gate.cuh"
 #include "attention/backward/common/tile.cuh"
+#include "attention/common/levels.cuh"
 
 constexpr int kTilesAtOnce = kPerChannel ? 1 : 2;
 
@@ -159,10 +159,16 @@ private:
         }
         const auto bias = tiles.bias.of_block(block);
         with_gating(params_.problem.gates, [&](auto gating) {
-            const ChannelGate<decltype(gating)::kGateKind> gate(params_.problem.gates, rate,
-                                                                chunk_.inputs - kBlock * warp_);
+            // Tokens past the chunk's end have the raw value 0, and do not decay.
+            float weights[2];
 #pragma unroll
-            for (int i = 0; i < 8; ++i) decays[i] = gate(i, decays[i], bias(i));
+            for (int odd = 0; odd < 2; ++odd) {
+                const bool exists = token_at(row_in_block(2 * odd)) < chunk_.inputs - kBlock * warp_;
+                weights[odd] = exists ? gating.weight({rate, 0.0f}) : 0.0f;
+            }
+#pragma unroll
+            for (int i = 0; i < 8; ++i)
+                decays[i] = ptx::exp2(weights[i / 2 % 2] * gating.curve(decays[i], {rate, bias(i)}));
         });
     }
 

@@ -6,7 +6,8 @@
 //
 // Options: kPerChannel, kWgmma.
 #include "attention/backward/prepare/pairs.cuh"
-#include "attention/inverse.cuh"
+#include "attention/common/decay.cuh"
+#include "attention/common/solve.cuh"
 
 static_assert(kWarps == kTileBlocks && kHeads <= kWarps);
 
@@ -28,37 +29,18 @@ static_assert(sizeof(Shared) <= kSharedBytes);
 // By one warp, with two tokens a lane.
 __device__ inline void read_gates(const Params& params, const Chunk& chunk, int head, HeadGates& target) {
     const Gates& gates = params.problem.gates;
-    const bool decays = !kPerChannel && gates.log_decay.present();
-    const int lane = lane_index();
-    Fetched raw_decay[2] = {}, raw_beta[2] = {};
+    GateReader<kChunkLen> decay, beta;
+    if (!kPerChannel) decay.fetch(gates.log_decay, chunk.row, chunk.token, head, chunk.inputs);
+    beta.fetch(gates.beta, chunk.row, chunk.token, head, chunk.inputs);
+    const auto through = decay.log2_decays(gates, gates.constants(head, 0), kPerChannel ? 0 : chunk.inputs);
+    const auto betas = beta.betas(gates, kChunkLen, params.delta_rule());
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-        const int token = chunk.token + smaller(2 * lane + i, chunk.inputs - 1);
-        if (decays) raw_decay[i] = gates.log_decay.fetch(gates.log_decay.offset(chunk.row, token, head));
-        if (params.delta_rule()) raw_beta[i] = gates.beta.fetch(gates.beta.offset(chunk.row, token, head));
+        target.log2_decay[decay.token(i)] = through.at[i];
+        target.beta[beta.token(i)] = betas.at[i];
     }
-    const GateConstants constants = gates.constants(head, 0);
-    float decay[2] = {}, beta[2];
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-        beta[i] = params.delta_rule() ? gates.beta_of(gates.beta.decode(raw_beta[i])) : 1.0f;
-        if (decays && 2 * lane + i < chunk.inputs) {
-            with_gating(gates, [&](auto gating) {
-                decay[i] = gating.log2_decay(gates.log_decay.decode(raw_decay[i]), constants);
-            });
-        }
-        target.beta[2 * lane + i] = beta[i];
-    }
-    float through = decay[0] + decay[1];
-#pragma unroll
-    for (int step = 1; step < kWarpSize; step *= 2) {
-        const float earlier = __shfl_up_sync(kFullWarp, through, step);
-        if (lane >= step) through += earlier;
-    }
-    target.log2_decay[2 * lane] = through - decay[1];
-    target.log2_decay[2 * lane + 1] = through;
-    const bool beta_above_one = __ballot_sync(kFullWarp, beta[0] > 1.0f || beta[1] > 1.0f);
-    if (lane == 0) target.beta_above_one = beta_above_one;
+    const bool beta_above_one = __any_sync(kFullWarp, betas.at[0] > 1.0f || betas.at[1] > 1.0f);
+    if (lane_index() == 0) target.beta_above_one = beta_above_one;
 }
 
 __device__ inline void find_norms(const Params& params, const Chunk& chunk, const PairProducts& own, int warp,
@@ -81,17 +63,18 @@ __device__ inline void find_norms(const Params& params, const Chunk& chunk, cons
 __device__ inline void store_factors(const Params& params, Shared& shared, HeadGates& gates, int token,
                                      Record& record) {
     const float q_norm = shared.q_norm[token], k_norm = shared.k_norm[token], beta = gates.beta[token];
-    const float through = gates.log2_decay[token], last = gates.log2_decay[kChunkLen - 1], decay = ptx::exp2(through);
-    record.factors.q_read[token] = params.problem.scale * q_norm * decay;
-    record.factors.k_read[token] = params.delta_rule() ? -k_norm * decay : 0.0f;
-    record.factors.carry[token] = beta * k_norm * ptx::exp2(last - through);
+    const float through = gates.log2_decay[token], last = gates.log2_decay[kChunkLen - 1];
+    const auto factors = DecayFactors::of(params.problem.scale * q_norm, k_norm, beta, through, last);
+    record.factors.q_read[token] = factors.q_read;
+    record.factors.k_read[token] = params.delta_rule() ? factors.k_read : 0.0f;
+    record.factors.carry[token] = factors.carry;
     record.meta.log2_decay[token] = through;
     record.meta.q_norm[token] = q_norm;
     record.meta.k_norm[token] = k_norm;
     record.meta.write[token] = (fabsf(beta) < kMinBeta ? kMinBeta : beta) * k_norm;
     record.meta.own[token] = shared.own[token];
     if (token == kChunkLen - 1) {
-        record.factors.decay = decay;
+        record.factors.decay = factors.from_start;
         record.factors.beta_above_one = gates.beta_above_one;
     }
 }

@@ -1,7 +1,7 @@
 // A warpgroup's tile of the value columns of a state, or of its gradient, in registers. All matrices are transposed,
 // with value columns down the rows, so each product takes its left operand from the previous one's accumulators.
 #pragma once
-#include "attention/backward/common/product.cuh"
+#include "attention/backward/common/tile.cuh"
 
 struct State {
     TileSums tiles[kKeyTiles];

@@ -4,7 +4,7 @@
 // each block owns a run of them. The thread sends each vector to the same thread of the owning block. That block adds
 // them up one chunk later, in the order of the heads, so blocks hardly wait for each other.
 #pragma once
-#include "attention/backward/common/product.cuh"
+#include "attention/backward/common/tile.cuh"
 #include "common/packed.cuh"
 #include "ptx/cluster.cuh"
 

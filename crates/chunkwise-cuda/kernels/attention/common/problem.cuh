@@ -1,49 +1,9 @@
 // What the prefill and backward kernels of linear attention are given. Its host mirror is in `src/attention/params.rs`.
 #pragma once
+#include "attention/common/gate.cuh"
 #include "common/faults.cuh"
 #include "common/sequences.cuh"
 #include "common/states.cuh"
-#include "ptx/math.cuh"
-
-// A token's base-2 log-decay is clamped to this, at which the decay is already 0 in f32. That bounds the prefix sums,
-// so their differences still resolve the small decays that follow a huge one.
-constexpr float kMinLog2Decay = -150.0f;
-
-struct GateConstants {
-    float rate;  // exp(a_log)
-    float bias;
-};
-
-// The decay and beta, and the functions that their raw values go through.
-struct Gates {
-    Tensor<4> log_decay;  // [B, T, HV, K], or absent for no decay
-    Tensor<1> a_log;      // [HV], or absent where `log_decay` is used as it is
-    Tensor<2> dt_bias;    // [HV, K], or absent
-    Tensor<4> beta;       // [B, T, HV, 1], or absent without the delta rule
-    float lower_bound;
-    float sigmoid_scale;
-    bool bounded;
-    bool beta_is_logit;
-
-    __device__ static float sigmoid(float x) { return ptx::reciprocal(1.0f + ptx::exp2(-kLog2E * x)); }
-
-    __device__ static float softplus(float x) { return larger(x, 0.0f) + log1pf(ptx::exp2(-kLog2E * fabsf(x))); }
-
-    __device__ GateConstants constants(int head, int channel) const {
-        if (!a_log.present()) return {};
-        const float bias = dt_bias.present() ? dt_bias.load(dt_bias.offset(head, channel)) : 0.0f;
-        return {ptx::exp2(kLog2E * a_log.load(a_log.offset(head))), bias};
-    }
-
-    // The log-decay for a value of `log_decay`.
-    __device__ float log_decay_of(float raw, GateConstants gate) const {
-        if (!a_log.present()) return raw;
-        return bounded ? lower_bound * sigmoid(gate.rate * (raw + gate.bias)) : -gate.rate * softplus(raw + gate.bias);
-    }
-
-    // The beta for a value of `beta`.
-    __device__ float beta_of(float raw) const { return beta_is_logit ? sigmoid_scale * sigmoid(raw) : raw; }
-};
 
 // A special value for a segment's start or end slot: the caller's state for that sequence.
 constexpr int kCallersState = -2;

@@ -14,7 +14,7 @@
 // Where a pool asks for a state from inside a chunk, a checkpoint pass runs first: a shortened copy of that chunk,
 // which has no output and after which the state is restored. So such stores change no bit of the output.
 #pragma once
-#include "attention/problem.cuh"
+#include "attention/common/problem.cuh"
 #include "config.cuh"
 
 // Its host mirror is in `src/attention/division.rs`.

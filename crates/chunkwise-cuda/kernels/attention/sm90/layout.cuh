@@ -1,13 +1,13 @@
 // The parameters and the shared memory of the Hopper forward kernel. `forward.cu` explains the roles.
 #pragma once
-#include "attention/inverse.cuh"
-#include "attention/problem.cuh"
-#include "attention/schedule.cuh"
-#include "attention/state.cuh"
+#include "attention/common/decay.cuh"
+#include "attention/common/problem.cuh"
+#include "attention/common/schedule.cuh"
+#include "attention/common/solve.cuh"
+#include "attention/common/state.cuh"
 #include "config.cuh"
-#include "ptx/tma.cuh"
-#include "tile/block.cuh"
-#include "tile/swizzled.cuh"
+#include "tile/copies.cuh"
+#include "tile/warpgroup.cuh"
 
 constexpr int kKeyDim = 128;  // smaller heads are padded with zeros by TMA
 constexpr int kChunkBlocks = kChunkLen / kBlock;
@@ -33,6 +33,7 @@ static_assert(sizeof(Params) == kParamBytes);
 using KeyTile = SwizzledTile<bf16, kChunkLen, kKeyDim>;
 using ValueTile = SwizzledTile<Input, kChunkLen, kSliceColumns>;
 using PairTile = SwizzledTile<bf16, kChunkLen, kChunkLen>;
+using ChunkSums = RowSums<kChunkBlocks>;
 using TokenFactors = ColumnFactors<kChunkLen>;
 
 // The per-token factors from which the prepare warps compute A and N. A "norm" is the factor that normalises a raw q or
@@ -126,25 +127,3 @@ struct Stage {
         return *static_cast<InverseScratch::Below*>(weights().beta_above_one ? other : &t_low());
     }
 };
-
-// Starts copying a chunk's rows of one head, from `column` on.
-template <class Tile>
-__device__ inline void load_tile(Tile& tile, const ptx::TensorMap& map, const Chunk& chunk, int head, int column,
-                                 ptx::Mbarrier& barrier) {
-#pragma unroll
-    for (int subtile = 0; subtile < Tile::kSubtiles; ++subtile) {
-        const int at[] = {column + subtile * kSubtileColumns, chunk.token, head, chunk.row};
-        ptx::tma_load(tile.subtile[subtile], map, at, barrier);
-    }
-}
-
-// Starts the TMA store of a chunk's output, if the state warps put that in shared memory.
-__device__ inline void store_tile(const Params& params, const Chunk chunk, ValueTile& tile) {
-    if (!params.stores_in_bulk(chunk.extent)) return;
-#pragma unroll
-    for (int subtile = 0; subtile < ValueTile::kSubtiles; ++subtile) {
-        const int at[] = {chunk.column + subtile * kSubtileColumns, chunk.token, chunk.head, chunk.row};
-        ptx::tma_store(params.out_map, at, tile.subtile[subtile]);
-    }
-    ptx::tma_store_commit();
-}

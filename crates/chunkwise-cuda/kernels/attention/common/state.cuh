@@ -1,8 +1,8 @@
 // 16 value columns of a state, transposed, in a warp's registers, with their loads and stores.
 #pragma once
-#include "attention/schedule.cuh"
+#include "attention/common/schedule.cuh"
 #include "ptx/flag.cuh"
-#include "tile/block.cuh"
+#include "tile/warpgroup.cuh"
 
 // Scratch memory for the hand-off of states between blocks, and for checkpoint passes. States lie there in the layout
 // of the registers. Its host mirror is in `src/attention/division.rs`.
@@ -14,8 +14,8 @@ struct HandOffs {
 
 // In the member functions, `part` says which 16 of the chunk's columns this warp holds.
 template <int kKeyBlocks>
-struct StatePart {
-    float values[8 * kKeyBlocks];
+struct StatePart : RowSums<kKeyBlocks> {
+    using RowSums<kKeyBlocks>::values;
 
     // Loads the state before a chunk, from where `extent.from` says. Before a checkpoint pass it also saves the state.
     __device__ void take(const Problem& problem, const Division& division, const HandOffs& hand_offs,

@@ -13,7 +13,7 @@
 // prepare it alone, with T in f32. A T and beta T go to the tensor cores as a high and a low bf16 part each. A repeated
 // key with beta near 2 needs that precision.
 //
-// Grid: persistent, at most one block per SM. `attention/schedule.cuh` assigns the chunks to blocks.
+// Grid: persistent, at most one block per SM. `attention/common/schedule.cuh` assigns the chunks to blocks.
 //
 // The kernel is warp-specialised. The first kStateWarps warps are the consumers (`state_warps.cuh`): they keep
 // kSliceColumns value columns of the state in registers. The other kPrepareWarps are the producers
@@ -22,8 +22,8 @@
 //
 // Options: Input (bf16 or f16), kDeltaRule, kPerChannel with the type Decay of such a `log_decay`, and
 // kKeyDim, to which K is padded with zeros.
-#include "attention/general/prepare_warps.cuh"
-#include "attention/general/state_warps.cuh"
+#include "attention/sm80/prepare_warps.cuh"
+#include "attention/sm80/state_warps.cuh"
 
 constexpr int kThreads = (kStateWarps + kPrepareWarps) * kWarpSize;
 

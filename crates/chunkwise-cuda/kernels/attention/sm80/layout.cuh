@@ -1,8 +1,8 @@
 // The parameters, the shared memory and the barriers of the general forward kernel. `forward.cu` explains the roles.
 #pragma once
-#include "attention/anchored.cuh"
-#include "attention/inverse.cuh"
-#include "attention/state.cuh"
+#include "attention/common/anchored.cuh"
+#include "attention/common/solve.cuh"
+#include "attention/common/state.cuh"
 #include "config.cuh"
 #include "ptx/barrier.cuh"
 #include "tile/padded.cuh"
@@ -34,7 +34,7 @@ template <>
 struct ChannelParts<false> {};
 
 // First a 16 x 16 matrix in f32, in token order. It is then overwritten by a right operand in two bf16 parts, in the
-// paired order of `attention/levels.cuh`.
+// paired order of `attention/common/levels.cuh`.
 using PairMatrix = InverseScratch::Diagonal;
 
 // One pipeline stage, which holds one chunk. The rows of its tiles are in paired order.

@@ -9,7 +9,7 @@
 //     o = exp(G) q S + A W
 //     S <- exp(G[last]) S + k^T (beta exp(G[last] - G) W)
 //
-// Grid: persistent, at most one block per SM. `attention/schedule.cuh` assigns the chunks to blocks.
+// Grid: persistent, at most one block per SM. `attention/common/schedule.cuh` assigns the chunks to blocks.
 //
 // The kernel is warp-specialised. Warpgroups 0 and 1 are the consumers (`state_warps.cuh`): each keeps 64 value columns
 // of the state in registers. The other warpgroups are the producers (`prepare_warps.cuh`): they run ahead and compute A
@@ -17,8 +17,8 @@
 // memory, and issues that stage's TMA copies (`control.cuh`). `layout.cuh` says who signals each barrier.
 //
 // Options: Input (bf16 or f16), kDeltaRule, kOutputs (off for the summaries of a split call, which need no q).
-#include "attention/hopper/prepare_warps.cuh"
-#include "attention/hopper/state_warps.cuh"
+#include "attention/sm90/prepare_warps.cuh"
+#include "attention/sm90/state_warps.cuh"
 #include "ptx/warp.cuh"
 
 constexpr int kStateRegisters = kOutputs ? 192 : 144;

@@ -1,5 +1,5 @@
 // Tensors and sizes for kernels so short that address arithmetic is a measurable part of their time. Coordinates and
-// strides have 32 bits, so each axis costs one instruction. The host mirrors are in `src/operand.rs`.
+// strides have 32 bits, so each axis costs one instruction. The host mirrors are in `src/tensor32.rs`.
 #pragma once
 #include "common/tensor.cuh"
 
@@ -15,7 +15,7 @@ struct FetchedIndex {
 };
 
 template <int kRank>
-struct Operand {
+struct Tensor32 {
     u8* data;
     u32 stride_bytes[kRank];
     u32 upper_half;  // the byte offset of the upper half of an f32 or an i64; else 0

@@ -6,9 +6,8 @@
 // The code that the block's warps run for one chunk must fit the H100's instruction cache, about 2000 instructions.
 // That is why loops stay rolled here, and why N and A go through the same code.
 #pragma once
-#include "attention/hopper/control.cuh"
-
-using PairSums = float[8 * kChunkBlocks];
+#include "attention/sm90/control.cuh"
+#include "ptx/global.cuh"
 
 struct PrepareWarpgroup {
     const Params& params;
@@ -49,24 +48,6 @@ struct PrepareWarpgroup {
         }
     }
 
-    // Starts `sums = left k^T`.
-    __device__ void start_product(PairSums& sums, const KeyTile& left) const {
-        using ptx::Major;
-        ptx::wgmma_fence();
-#pragma unroll
-        for (int block = 0; block < kKeyBlocks; ++block) {
-            ptx::wgmma<bf16, Major::kInner, Major::kInner>(sums, left.descriptor<Major::kInner>(0, kBlock * block),
-                                                           stage.k().descriptor<Major::kInner>(0, kBlock * block),
-                                                           block > 0);
-        }
-        ptx::wgmma_commit();
-    }
-
-    __device__ static void finish_product(PairSums& sums) {
-        ptx::wgmma_wait<0>();
-        ptx::pin(sums);
-    }
-
     __device__ bool inverts_quickly() const { return params.problem.normalize && !stage.weights().beta_above_one; }
 
     // Lanes l and l + 16 both handle the warp's l-th token.
@@ -96,14 +77,14 @@ struct PrepareWarpgroup {
     }
 
     // Returns the diagonal element of `sums` for this lane's token.
-    __device__ float diagonal_of(const PairSums& sums) const {
+    __device__ float diagonal_of(const ChunkSums& sums) const {
         const int row = lane_index() % kBlock;
         float element = 0.0f;
 #pragma unroll
         for (int i = 0; i < 8; i += i == 1 ? 5 : 1) {  // the values in the two diagonal quarters
-            float held = sums[i];
+            float held = sums(0, i);
 #pragma unroll
-            for (int block = 1; block < kChunkBlocks; ++block) held = chosen(block == warp, sums[8 * block + i], held);
+            for (int block = 1; block < kChunkBlocks; ++block) held = chosen(block == warp, sums(block, i), held);
             held = __shfl_sync(kFullWarp, held, row % 8 * 4 + row % 8 / 2);
             if (row / 8 * 6 + row % 2 == i) element = held;
         }
@@ -117,29 +98,29 @@ struct PrepareWarpgroup {
         const int i = token();
         const float q_norm = params.problem.scale * norm_of(q_squares), k_norm = norm_of(k_squares);
         const float own = weights.log2_decay[i], last = weights.log2_decay[kChunkLen - 1];
-        const float from_start = ptx::exp2(own), to_end = ptx::exp2(last - own);
         const float to_block_end = ptx::exp2(weights.log2_decay[kBlock * warp + kBlock - 1] - own);
         if (warp == 0 && lane_index() == 0) {
             factors.chunk_decay = ptx::exp2(last);
             factors.beta_above_one = weights.beta_above_one;
         }
         if (lane_index() < kBlock) {
+            const auto decayed = DecayFactors::of(q_norm, k_norm, weights.write[i], own, last);
             const float write = weights.write[i] * k_norm;
             weights.write[i] = write;
             weights.block_carry[i] = write * to_block_end;
             stage.meta.row_norms[kKkt][i] = -k_norm;
-            factors.k_read[i] = -k_norm * from_start;
-            factors.carry[i] = write * to_end;
+            factors.k_read[i] = decayed.k_read;
+            factors.carry[i] = decayed.carry;
             if constexpr (kOutputs) {
                 stage.meta.row_norms[kScores][i] = q_norm;
-                factors.q_read[i] = q_norm * from_start;
+                factors.q_read[i] = decayed.q_read;
             }
         }
     }
 
     // Multiplies each sum by its row's norm, its column's `write`, and the decay from column to row. Stores the
     // blocks left of the diagonal, and returns the diagonal one, whose values above the diagonal are garbage.
-    __device__ BlockSum weigh(const PairSums& sums, Matrix matrix) const {
+    __device__ BlockSum weigh(const ChunkSums& sums, Matrix matrix) const {
         Weights& weights = stage.weights();
         const RowOfBlocks scores(stage.a(), warp);
         StoredBlock* kkt = &stage.below().at(warp, 0);
@@ -149,7 +130,7 @@ struct PrepareWarpgroup {
         const bool quick = inverts_quickly();
         BlockSum diagonal;
 #pragma unroll
-        for (int i = 0; i < 8; ++i) diagonal.values[i] = sums[i];
+        for (int i = 0; i < 8; ++i) diagonal.values[i] = sums(0, i);
 #pragma unroll
         for (int block = 0; block < kChunkBlocks - 1; ++block) {
             if (block >= warp) break;
@@ -158,7 +139,7 @@ struct PrepareWarpgroup {
             const float end = weights.log2_decay[kBlock * block + kBlock - 1];
             const float row[] = {norm[0] * ptx::exp2(to[0] - end), norm[1] * ptx::exp2(to[1] - end)};
             const auto column = weights.block_carry.of_block(block);
-            const auto value = [&](int i) { return sums[8 * block + i] * column(i) * row[i / 2 % 2]; };
+            const auto value = [&](int i) { return sums(block, i) * column(i) * row[i / 2 % 2]; };
             if (matrix == kScores) {
                 scores.store(block, Operand::of(value));
             } else if (quick) {
@@ -167,7 +148,7 @@ struct PrepareWarpgroup {
                 kkt[block].store(SplitOperand::of(value));
             }
 #pragma unroll
-            for (int i = 0; i < 8; ++i) diagonal.values[i] = sums[8 * block + 8 + i];
+            for (int i = 0; i < 8; ++i) diagonal.values[i] = sums(block + 1, i);
         }
         const auto from = weights.log2_decay.of_block(warp), write = weights.write.of_block(warp);
 #pragma unroll
@@ -181,18 +162,35 @@ struct PrepareWarpgroup {
         for (int block = warp + 1; block < kChunkBlocks; ++block) Operand{}.store(tile, kBlock * warp, kBlock * block);
     }
 
-    // Warp 0 fetches the decay of a chunk, and warp 1 its beta.
-    __device__ GateReader fetch_gates(Stage of) const {
+    // Warp 0 fetches the decay of a chunk, and warp 1 its beta. They also prefetch the tokens that this stage is likely
+    // to get next into L2.
+    __device__ GateReader<kChunkLen> fetch_gates(Stage of) const {
         const Problem& problem = params.problem;
-        GateReader reader;
-        if (warp < 2)
-            reader.fetch(warp == 0 ? problem.gates.log_decay : problem.gates.beta, of.chunk(), problem.sequences);
+        const Chunk& chunk = of.chunk();
+        const Tensor<4>& tensor = warp == 0 ? problem.gates.log_decay : problem.gates.beta;
+        GateReader<kChunkLen> reader;
+        if (warp >= 2 || !tensor.present() || chunk.extent.inputs == 0) return reader;
+        reader.fetch(tensor, chunk.row, chunk.token, chunk.head, chunk.extent.inputs);
+#pragma unroll
+        for (int i = 0; i < 2; ++i) {
+            const u32 ahead = chunk.token + kStages * kChunkLen + reader.token(i);
+            ptx::prefetch(tensor.address(
+                tensor.offset(chunk.row, smaller(ahead, u32(problem.sequences.tokens) - 1), chunk.head)));
+        }
         return reader;
     }
 
-    __device__ void finish_gates(const GateReader& reader, Stage of) const {
-        if (warp == 0) reader.finish_decay(params.problem.gates, of);
-        if (warp == 1) reader.finish_beta(params.problem.gates, of);
+    __device__ void finish_gates(const GateReader<kChunkLen>& reader, Stage of) const {
+        if (warp >= 2) return;
+        const Gates& gates = params.problem.gates;
+        const int inputs = of.chunk().extent.inputs;
+        const auto values =
+            warp == 0 ? reader.log2_decays(gates, of.chunk().gate, inputs) : reader.betas(gates, inputs, kDeltaRule);
+        TokenFactors& target = warp == 0 ? of.weights().log2_decay : of.weights().write;
+#pragma unroll
+        for (int i = 0; i < 2; ++i) target[reader.token(i)] = values.at[i];
+        const bool above_one = __any_sync(kFullWarp, values.at[0] > 1.0f || values.at[1] > 1.0f);
+        if (warp == 1 && lane_index() == 0) of.weights().beta_above_one = above_one;
     }
 
     // Runs `task` in one elected thread of warp `task_warp`. The same thread is elected every time.
@@ -208,7 +206,7 @@ struct PrepareWarpgroup {
     // until the TMA store of the previous output has read that tile.
     template <class Work>
     __device__ void acquire_stage(Work work) const {
-        const GateReader reader = fetch_gates(stage.shifted(1));
+        const auto reader = fetch_gates(stage.shifted(1));
         wait_for_release();
         run_elected(0, [&](ElectedTasks tasks) { tasks.store_last_output(stage); });
         const auto load_keys = [&](ElectedTasks tasks) { tasks.load_keys(stage.shifted(1)); };
@@ -261,10 +259,12 @@ struct PrepareWarpgroup {
 
     // Computes N and from it T, or else A. N comes first, and the factors are computed along with it.
     __device__ void make(Matrix matrix) const {
-        PairSums sums;
-        start_product(sums, matrix == kScores ? stage.q() : stage.k());
+        ChunkSums sums(Unset{});
+        begin_products();
+        sums.add<Major::kInner, Major::kInner>(matrix == kScores ? stage.q() : stage.k(), stage.k(), false);
+        commit_products();
         const float q_squares = matrix == kKkt && kOutputs ? squares(stage.q()) : 0.0f;
-        finish_product(sums);
+        finish_products(sums);
         if (matrix == kKkt) {
             find_factors(q_squares, diagonal_of(sums));
             const bool borrowed = stage.turn > 0 && stage.shifted(-1).factors().beta_above_one;

@@ -4,7 +4,7 @@
 // previous one's accumulators, in registers. Its right operand comes from shared memory, and one load of it serves all
 // of the warp's parts of the state.
 #pragma once
-#include "attention/general/layout.cuh"
+#include "attention/sm80/layout.cuh"
 #include "ptx/global.cuh"
 
 class StateWarp {

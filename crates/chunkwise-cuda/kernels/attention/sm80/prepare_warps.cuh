@@ -3,8 +3,8 @@
 // The products use q and k as loaded. Their norms, beta and a decay per head are applied afterwards, as factors on the
 // rows and columns of the 16 x 16 results.
 #pragma once
-#include "attention/general/load.cuh"
-#include "attention/general/products.cuh"
+#include "attention/sm80/load.cuh"
+#include "attention/sm80/products.cuh"
 
 class PrepareWarp {
 public:
@@ -93,20 +93,21 @@ private:
         const float q_squares = diagonal_of(sums.q_squares), k_squares = diagonal_of(sums.k_squares);
         const float q_norm = counts ? problem.scale * problem.norm_factor(q_squares) : 0.0f;
         const float k_norm = counts ? problem.norm_factor(k_squares) : 0.0f;
+        const float last = kPerChannel ? 0.0f : __shfl_sync(kFullWarp, gates.log2_decay, kChunkLen - 1);
+        const auto factors =
+            DecayFactors::of(q_norm, k_norm, gates.beta, kPerChannel ? -kLog2Lift : gates.log2_decay, last);
         const float write = gates.beta * k_norm;
-        const float decay = kPerChannel ? 1.0f / kLift : ptx::exp2(gates.log2_decay);
         if (lane_index() < kChunkLen) {
             meta().q_norm.at(token) = q_norm;
             meta().k_norm.at(token) = -k_norm;
             meta().write.at(token) = write;
             meta().log2_decay.at(token) = gates.log2_decay;
-            stage.q_read[row_of(token)] = q_norm * decay;
-            stage.k_read[row_of(token)] = -k_norm * decay;
-            if (token == kChunkLen - 1) stage.decay = decay;
+            stage.q_read[row_of(token)] = factors.q_read;
+            stage.k_read[row_of(token)] = factors.k_read;
+            if (token == kChunkLen - 1) stage.decay = factors.from_start;
         }
         __syncwarp();
-        if constexpr (kPerChannel) return write;
-        return write * ptx::exp2(meta().log2_decay.at(kChunkLen - 1) - gates.log2_decay);
+        return kPerChannel ? write : factors.carry;
     }
 
     // Stores A and N. In paired order a lane has two neighbouring tokens' rows, and four neighbouring tokens' columns.
@@ -163,6 +164,6 @@ private:
     Shared& shared_;
     int index_;
     Cursor cursor_;  // every lane moves a copy of its own
-    GateReader gates_;
+    FetchedGates gates_;
     int bias_head_ = -1;
 };

@@ -7,7 +7,7 @@
 // in every channel. Neither a row's result nor that condition depends on a later token. The prefix sums of the
 // log-decay are computed on the tensor cores, and rows are in the paired order of `levels.cuh`.
 #pragma once
-#include "attention/levels.cuh"
+#include "attention/common/levels.cuh"
 
 // 16 tokens that each decay by e^-5, the usual declared bound, stay above this.
 constexpr float kMinAnchoredLog2 = -120.0f;
@@ -43,14 +43,8 @@ struct LogDecays {
     }
 
     __device__ BlockSum sums(const Operand& selection, float start) const {
-        BlockSum sum;
-#pragma unroll
-        for (int half = 0; half < 2; ++half) {
-            float four[] = {start, start, start, start};
-            ptx::mma<f16>(four, selection.pairs, pairs.at[2 * half], pairs.at[2 * half + 1]);
-#pragma unroll
-            for (int i = 0; i < 4; ++i) sum.values[4 * half + i] = four[i];
-        }
+        BlockSum sum = {{start, start, start, start, start, start, start, start}};
+        add_product<f16>(sum.values, selection, pairs.at);
         return sum;
     }
 
@@ -59,7 +53,7 @@ struct LogDecays {
     __device__ float total(const Operand& selection) const {
         float four[4] = {};
         const u32 transposed[] = {pairs.at[0], pairs.at[2], pairs.at[1], pairs.at[3]};
-        ptx::mma<f16>(four, transposed, selection.pairs[0], selection.pairs[2]);
+        add_narrow_product<f16>(four, transposed, selection.pairs[0], selection.pairs[2]);
         return lane_index() % 2 ? four[2] : four[0];
     }
 };

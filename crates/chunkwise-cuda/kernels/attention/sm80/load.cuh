@@ -1,6 +1,7 @@
 // A prepare warp's `cp.async` loads of a chunk from global memory.
 #pragma once
-#include "attention/general/layout.cuh"
+#include "attention/common/decay.cuh"
+#include "attention/sm80/layout.cuh"
 #include "ptx/cp_async.cuh"
 
 // Starts filling a tile, in paired order, from one head of a tensor. What lies past the chunk's
@@ -52,35 +53,19 @@ struct TokenGates {
     float beta;
 };
 
-class GateReader {
-public:
+// Both gates of a chunk, on their way from memory.
+struct FetchedGates {
+    GateReader<kChunkLen> decay, beta;
+
     __device__ void fetch(const Gates& gates, const Chunk& chunk) {
-        if (chunk.extent.inputs == 0) return;
-        const int token = chunk.token + smaller(lane_index() % kChunkLen, chunk.extent.inputs - 1);
-        if (!kPerChannel && gates.log_decay.present()) {
-            decay_ = gates.log_decay.fetch(gates.log_decay.offset(chunk.row, token, chunk.head));
-        }
-        if constexpr (kDeltaRule) beta_ = gates.beta.fetch(gates.beta.offset(chunk.row, token, chunk.head));
+        if constexpr (!kPerChannel)
+            decay.fetch(gates.log_decay, chunk.row, chunk.token, chunk.head, chunk.extent.inputs);
+        if constexpr (kDeltaRule) beta.fetch(gates.beta, chunk.row, chunk.token, chunk.head, chunk.extent.inputs);
     }
 
-    // Applies the gates and takes the prefix sums of the log-decay, for the chunk that was fetched last.
     __device__ TokenGates finish(const Gates& gates, const Chunk& chunk) const {
-        const int token = lane_index() % kChunkLen;
-        const bool counts = token < chunk.extent.inputs;
-        const float beta = kDeltaRule ? gates.beta_of(gates.beta.decode(beta_)) : 1.0f;
-        float through = 0.0f;
-        if constexpr (!kPerChannel) {
-            const float log_decay = gates.log_decay_of(gates.log_decay.decode(decay_), chunk.gate);
-            through = counts ? larger(kLog2E * log_decay, kMinLog2Decay) : 0.0f;
-#pragma unroll
-            for (int step = 1; step < kChunkLen; step *= 2) {
-                const float earlier = __shfl_up_sync(kFullWarp, through, step, kChunkLen);
-                if (token >= step) through += earlier;
-            }
-        }
-        return {through, counts ? beta : 0.0f};
+        const int inputs = chunk.extent.inputs;
+        return {kPerChannel ? 0.0f : decay.log2_decays(gates, chunk.gate, inputs).at[0],
+                beta.betas(gates, inputs, kDeltaRule).at[0]};
     }
-
-private:
-    Fetched decay_ = {}, beta_ = {};  // 0 for an absent tensor
 };

@@ -1,5 +1,5 @@
 //! Parts of the parameter structs of kernels that count in 32 bits. The device side is in
-//! `kernels/common/operand.cuh` and `slots.cuh`. A constructor gives `None` for what does not fit.
+//! `kernels/common/tensor32.cuh` and `slots.cuh`. A constructor gives `None` for what does not fit.
 
 use chunkwise_core::{DType, States, Strided};
 
@@ -13,17 +13,17 @@ pub(crate) fn narrow(value: usize) -> Option<u32> {
     i32::try_from(value).ok().map(i32::cast_unsigned)
 }
 
-/// `Operand<RANK>`.
+/// `Tensor32<RANK>`.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
-pub(crate) struct Operand<const RANK: usize> {
+pub(crate) struct Tensor32<const RANK: usize> {
     address: usize,
     stride_bytes: [u32; RANK],
     upper_half: u32,
     dtype: i32,
 }
 
-impl<const RANK: usize> Operand<RANK> {
+impl<const RANK: usize> Tensor32<RANK> {
     /// Describes the first `RANK` axes of `tensor`, or an absent tensor.
     pub fn new<'t>(tensor: impl Into<Option<&'t Strided>>) -> Option<Self> {
         let mut stride_bytes = [0; RANK];
@@ -66,9 +66,9 @@ impl Divisor {
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub(crate) struct SlotTables {
-    read: Operand<1>,
-    write: Operand<2>,
-    after: Operand<2>,
+    read: Tensor32<1>,
+    write: Tensor32<2>,
+    after: Tensor32<2>,
     readable: u32,
     writable: u32,
     null_slot: u32,
@@ -82,9 +82,9 @@ impl SlotTables {
         let count = |tensor: &Option<Strided>| narrow(tensor.as_ref().map_or(0, |x| x.shape()[0]));
         let stores = slots.map_or(1, |slots| slots.stores);
         Some(Self {
-            read: Operand::new(slots.and_then(|slots| slots.read.as_ref()))?,
-            write: Operand::new(slots.and_then(|slots| slots.write.as_ref()))?,
-            after: Operand::new(slots.and_then(|slots| slots.after.as_ref()))?,
+            read: Tensor32::new(slots.and_then(|slots| slots.read.as_ref()))?,
+            write: Tensor32::new(slots.and_then(|slots| slots.write.as_ref()))?,
+            after: Tensor32::new(slots.and_then(|slots| slots.after.as_ref()))?,
             readable: count(&states.source)?,
             writable: count(&states.target)?,
             null_slot: slots.and_then(|slots| slots.null_slot.try_into().ok()).unwrap_or(u32::MAX),

@@ -1,6 +1,6 @@
 // A prepare warp's pass over a decay per channel, which applies the gate to the raw values.
 #pragma once
-#include "attention/general/layout.cuh"
+#include "attention/sm80/layout.cuh"
 
 // The address of this lane's part of a block of `LogDecays`. It overwrites raw values that have already been read.
 __device__ inline LogDecays& log_decays_at(PaddedTile<Decay, kKeyDim>& tile, int block) {
@@ -63,16 +63,10 @@ __device__ inline bool gate_decays(AnyStage& stage, WarpMeta& meta, Gate gate) {
 
 template <class AnyStage>
 __device__ inline bool find_decays(AnyStage& stage, WarpMeta& meta, const Gates& gates) {
-    constexpr float kUnitsPerNat = kLog2E / LogDecays::kUnit;
     const float rate = stage.chunk.gate.rate;
-    if (!gates.a_log.present()) return gate_decays(stage, meta, [](float raw, float) { return kUnitsPerNat * raw; });
-    if (gates.bounded) {
-        const float slope = -kLog2E * rate, bound = kUnitsPerNat * gates.lower_bound;
-        return gate_decays(stage, meta, [&](float raw, float bias) {
-            return bound * ptx::reciprocal(1.0f + ptx::exp2(fmaf(raw, slope, bias * slope)));
-        });
-    }
-    const float weight = -rate / LogDecays::kUnit;
-    return gate_decays(
-        stage, meta, [&](float raw, float bias) { return weight * softplus_base_2(fmaf(raw, kLog2E, bias * kLog2E)); });
+    return with_gating(gates, [&](auto gating) {
+        const float weight = gating.weight({rate, 0.0f}, kLog2E / LogDecays::kUnit);
+        return gate_decays(stage, meta,
+                           [&](float raw, float bias) { return weight * gating.curve(raw, {rate, bias}); });
+    });
 }

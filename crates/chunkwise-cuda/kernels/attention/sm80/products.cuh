@@ -1,7 +1,7 @@
 // A prepare warp's pass over the channels of q and k. It computes Q K^T and K K^T, and leaves the tiles in the form
 // that the state warps read.
 #pragma once
-#include "attention/general/decays.cuh"
+#include "attention/sm80/decays.cuh"
 
 using ChunkSums = Anchored<kDeltaRule>;
 

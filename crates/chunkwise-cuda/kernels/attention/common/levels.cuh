@@ -11,7 +11,7 @@
 //
 // Rows are in paired order, which puts the two tokens of a pair in one lane.
 #pragma once
-#include "attention/problem.cuh"
+#include "attention/common/problem.cuh"
 #include "tile/block.cuh"
 
 // Paired order: the even tokens of 16, and then the odd ones.
@@ -37,17 +37,6 @@ __device__ inline Operand as_bf16(const Operand& block) {
     } else {
         return Operand::of([&](int i) { return block.at<T>(i); });
     }
-}
-
-// log2(1 + 2^x), to a relative 1e-5 however small. The polynomial is a minimax fit of log2(1 + y) / y on [0, 1].
-__device__ inline float softplus_base_2(float x) {
-    const float y = ptx::exp2(-fabsf(x));
-    float ratio = fmaf(y, -0.03443569f, 0.14603189f);
-    ratio = fmaf(y, ratio, -0.30303481f);
-    ratio = fmaf(y, ratio, 0.46917328f);
-    ratio = fmaf(y, ratio, -0.72042602f);
-    ratio = fmaf(y, ratio, 1.44268286f);
-    return fmaf(y, ratio, fmaxf(x, 0.0f));
 }
 
 // A block of channels, weighted for the products with the state.
@@ -83,8 +72,9 @@ public:
             const DecayedBlock block = weighted.rounded();
             const RightOperand earlier = RightOperand::of(block.carried);
             if (level == 0) {
-                ptx::mma<bf16>(pair_scores_, plain_q.pairs, earlier.pairs[0], earlier.pairs[1]);
-                if constexpr (kKkt) ptx::mma<bf16>(pair_kkt_, plain_k.pairs, earlier.pairs[0], earlier.pairs[1]);
+                add_narrow_product<bf16>(pair_scores_, plain_q.pairs, earlier.pairs[0], earlier.pairs[1]);
+                if constexpr (kKkt)
+                    add_narrow_product<bf16>(pair_kkt_, plain_k.pairs, earlier.pairs[0], earlier.pairs[1]);
             }
             scores_[level].add(block.q, earlier);
             if constexpr (kKkt) kkt_[level].add(block.k, earlier);

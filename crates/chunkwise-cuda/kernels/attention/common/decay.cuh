@@ -1,0 +1,69 @@
+// A chunk's gates where they have one value for each token, and the factors that follow from them.
+#pragma once
+#include "attention/common/gate.cuh"
+#include "tile/block.cuh"
+
+// Reads one gate of one head for a chunk of kLen tokens. A whole warp runs it, and each lane has kOwn neighbouring
+// tokens. A chunk that is shorter than the warp is repeated in the further lanes.
+template <int kLen>
+class GateReader {
+public:
+    static constexpr int kOwn = ceil_div(kLen, kWarpSize), kLanes = kLen / kOwn;
+    using Values = Vector<float, kOwn>;
+
+    __device__ static int token(int i = 0) { return kOwn * (lane_index() % kLanes) + i; }
+
+    // Starts the loads for the `inputs` tokens from `first` on.
+    __device__ void fetch(const Tensor<4>& tensor, int row, int first, int head, int inputs) {
+        if (!tensor.present() || inputs == 0) return;
+        const i64 start = tensor.offset(row, 0, head);
+#pragma unroll
+        for (int i = 0; i < kOwn; ++i)
+            raw_[i] = tensor.fetch(start + u32(first + smaller(token(i), inputs - 1)) * tensor.stride[1]);
+    }
+
+    // Beta, which is 1 without the delta rule, and 0 past the chunk's end.
+    __device__ Values betas(const Gates& gates, int inputs, bool delta_rule) const {
+        Values betas;
+#pragma unroll
+        for (int i = 0; i < kOwn; ++i)
+            betas.at[i] = token(i) >= inputs ? 0.0f : delta_rule ? gates.beta_of(gates.beta.decode(raw_[i])) : 1.0f;
+        return betas;
+    }
+
+    // The base-2 log-decay from the chunk's start through each token. No sum involves a later token.
+    __device__ Values log2_decays(const Gates& gates, GateConstants constants, int inputs) const {
+        static_assert(kOwn <= 2);
+        Values own;
+        with_gating(gates, [&](auto gating) {
+#pragma unroll
+            for (int i = 0; i < kOwn; ++i)
+                own.at[i] = token(i) < inputs ? gating.log2_decay(gates.log_decay.decode(raw_[i]), constants) : 0.0f;
+        });
+        if constexpr (kOwn == 1) {
+            return {{prefix_sum<kLanes>(own.at[0])}};
+        } else {
+            const float through = prefix_sum<kLanes>(own.at[0] + own.at[1]);
+            const float before = __shfl_up_sync(kFullWarp, through, 1);
+            return {{(token() == 0 ? 0.0f : before) + own.at[0], through}};
+        }
+    }
+
+private:
+    Fetched raw_[kOwn] = {};  // 0 for an absent tensor
+};
+
+// The products use q and k as loaded, and these factors of a token are applied to their results. A "norm" is the factor
+// that normalises a raw q or k.
+struct DecayFactors {
+    float from_start;  // the decay from the chunk's start through the token
+    float q_read;      // the scale, times q's norm, times `from_start`
+    float k_read;      // minus k's norm, times `from_start`
+    float carry;       // beta, times k's norm, times the decay from after the token to the chunk's end
+
+    // `q_norm` includes the scale. `through` and `last` are base-2 log-decays from the chunk's start.
+    __device__ static DecayFactors of(float q_norm, float k_norm, float beta, float through, float last) {
+        const float from_start = ptx::exp2(through);
+        return {from_start, q_norm * from_start, -k_norm * from_start, beta * k_norm * ptx::exp2(last - through)};
+    }
+};

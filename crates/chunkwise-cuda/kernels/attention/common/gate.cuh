@@ -1,0 +1,129 @@
+// The functions that turn raw values into the decay and beta, with their derivatives. With x = raw + bias, the
+// log-decay is one of
+//
+//     raw          -rate softplus(x)          lower_bound sigmoid(rate x)
+#pragma once
+#include "common/sigmoid.cuh"
+#include "common/tensor.cuh"
+
+// A token's base-2 log-decay is clamped to this, at which the decay is already 0 in f32. That bounds the prefix sums,
+// so their differences still resolve the small decays that follow a huge one.
+constexpr float kMinLog2Decay = -150.0f;
+
+struct GateConstants {
+    float rate;  // exp(a_log)
+    float bias;
+};
+
+// The derivatives of the log-decay with respect to the raw value, which equals that for the bias, and to a_log.
+struct GateSlopes {
+    float raw, a_log;
+};
+
+enum class GateKind { kNone, kSoftplus, kBounded };
+
+// How exact the softplus is: to a relative 1e-5, which is enough for 16-bit results, or to f32's rounding.
+enum class Accuracy { kFast, kFull };
+
+__device__ inline float softplus(float x) { return larger(x, 0.0f) + log1pf(ptx::exp2(-kLog2E * fabsf(x))); }
+
+// log2(1 + 2^x), to a relative 1e-5 however small. The polynomial is a minimax fit of log2(1 + y) / y on [0, 1].
+__device__ inline float softplus_base_2(float x) {
+    const float y = ptx::exp2(-fabsf(x));
+    float ratio = fmaf(y, -0.03443569f, 0.14603189f);
+    ratio = fmaf(y, ratio, -0.30303481f);
+    ratio = fmaf(y, ratio, 0.46917328f);
+    ratio = fmaf(y, ratio, -0.72042602f);
+    ratio = fmaf(y, ratio, 1.44268286f);
+    return fmaf(y, ratio, fmaxf(x, 0.0f));
+}
+
+// One kind of gate. The log-decay is `weight` times `curve`, so a loop can fold its own factors into the weight.
+template <GateKind kKind, Accuracy kAccuracy>
+struct Gating {
+    float lower_bound;
+
+    // `unit` is what a natural log-decay of 1 becomes. The default gives base 2.
+    __device__ float weight(GateConstants gate, float unit = kLog2E) const {
+        if constexpr (kKind == GateKind::kNone) return unit;
+        if constexpr (kKind == GateKind::kBounded) return unit * lower_bound;
+        return -gate.rate * (kAccuracy == Accuracy::kFast ? unit / kLog2E : unit);
+    }
+
+    __device__ float curve(float raw, GateConstants gate) const {
+        if constexpr (kKind == GateKind::kNone) {
+            return raw;
+        } else if constexpr (kAccuracy == Accuracy::kFull) {
+            const float x = raw + gate.bias;
+            return kKind == GateKind::kBounded ? sigmoid(gate.rate * x) : softplus(x);
+        } else {
+            // The argument takes one instruction where the constants are the same for many values.
+            const float slope = kKind == GateKind::kBounded ? -kLog2E * gate.rate : kLog2E;
+            const float x = fmaf(raw, slope, gate.bias * slope);
+            return kKind == GateKind::kBounded ? ptx::reciprocal(1.0f + ptx::exp2(x)) : softplus_base_2(x);
+        }
+    }
+
+    __device__ float log2_decay(float raw, GateConstants gate) const {
+        return larger(weight(gate) * curve(raw, gate), kMinLog2Decay);
+    }
+
+    // The slopes are 0 where the decay is clamped, so that nothing of the state survives. The incoming gradient is then
+    // rounding noise, and the true slopes may be infinite.
+    __device__ GateSlopes slopes(float raw, GateConstants gate) const {
+        const float decay = log2_decay(raw, gate), x = raw + gate.bias;
+        GateSlopes slopes = {1.0f, 0.0f};
+        if constexpr (kKind == GateKind::kBounded) {
+            const float sigma = curve(raw, gate), slope = lower_bound * gate.rate * sigma * (1.0f - sigma);
+            slopes = {slope, slope == 0.0f ? 0.0f : slope * x};
+        } else if constexpr (kKind == GateKind::kSoftplus) {
+            slopes = {-gate.rate * sigmoid(x), decay == 0.0f ? 0.0f : kLn2 * decay};
+        }
+        return decay > kMinLog2Decay ? slopes : GateSlopes{};
+    }
+};
+
+// Calls `use` with the `Gating` that applies, so that a loop branches only once.
+template <Accuracy kAccuracy = Accuracy::kFast, class AnyGates, class Use>
+__device__ inline auto with_gating(const AnyGates& gates, Use use) {
+    if (!gates.a_log.present()) return use(Gating<GateKind::kNone, kAccuracy>{});
+    if (gates.bounded) return use(Gating<GateKind::kBounded, kAccuracy>{gates.lower_bound});
+    return use(Gating<GateKind::kSoftplus, kAccuracy>{});
+}
+
+// A call's gates. `View` is `Tensor` or `Tensor32`. The host mirror is in `src/attention/gates.rs`.
+template <template <int> class View>
+struct GatesOf {
+    View<4> log_decay;  // [B, T, HV, K], or absent for no decay
+    View<1> a_log;      // [HV], or absent where `log_decay` is used as it is
+    View<2> dt_bias;    // [HV, K], or absent
+    View<4> beta;       // [B, T, HV, 1], or absent without the delta rule
+    float lower_bound;
+    float sigmoid_scale;
+    bool bounded;
+    bool beta_is_logit;
+
+    __device__ GateConstants constants(int head, int channel) const {
+        if (!a_log.present()) return {};
+        const float bias = dt_bias.present() ? dt_bias.load(dt_bias.offset(head, channel)) : 0.0f;
+        return {rate_of(a_log.load(a_log.offset(head))), bias};
+    }
+
+    __device__ static float rate_of(float a_log) { return ptx::exp2(kLog2E * a_log); }
+
+    // The natural log-decay for a value of `log_decay`, at full accuracy and without the clamp.
+    __device__ float log_decay_of(float raw, GateConstants gate) const {
+        return with_gating<Accuracy::kFull>(
+            *this, [&](auto gating) { return gating.weight(gate, 1.0f) * gating.curve(raw, gate); });
+    }
+
+    // The beta for a value of `beta`, and its derivative.
+    __device__ float beta_of(float raw) const { return beta_is_logit ? sigmoid_scale * sigmoid(raw) : raw; }
+
+    __device__ float beta_slope(float raw) const {
+        const float sigma = sigmoid(raw);
+        return beta_is_logit ? sigmoid_scale * sigma * (1.0f - sigma) : 1.0f;
+    }
+};
+
+using Gates = GatesOf<Tensor>;

@@ -1,0 +1,51 @@
+// Blocks that are split into a high and a low bf16 part, which keeps 16 bits and all of f32's range. Their "quick"
+// form is a single f16 part, for values that are known to be of moderate size.
+#pragma once
+#include "tile/block.cuh"
+
+// A block as the sum of two bf16 blocks.
+struct SplitOperand {
+    Operand high, low;
+
+    template <class Value>
+    __device__ static SplitOperand of(Value value) {
+        const Operand high = Operand::of(value);
+        return {high, Operand::of([&](int i) { return value(i) - high.at(i); })};
+    }
+
+    // In the quick form `low` is the whole block in f16 instead.
+    template <class Value>
+    __device__ static SplitOperand of(Value value, bool quick) {
+        return quick ? SplitOperand{Operand::of(value), Operand::of<f16>(value)} : of(value);
+    }
+};
+
+// A split block in shared memory, in the order in which lanes address it.
+struct StoredBlock {
+    Vector<u32, 4> high[kWarpSize], low[kWarpSize];
+
+    // The quick form has no use for the high part.
+    __device__ void store(const SplitOperand& block, bool quick = false) {
+        const int lane = lane_index();
+        if (!quick) store_quarters<ptx::Orientation::kAsStored>(&high[lane], block.high.pairs);
+        store_quarters<ptx::Orientation::kAsStored>(&low[lane], block.low.pairs);
+    }
+
+    // kAsStored gives a left operand, and kTransposed a right one.
+    template <ptx::Orientation kOrientation>
+    __device__ SplitOperand load(bool quick = false, int lane = lane_index()) const {
+        SplitOperand block = {};
+        if (!quick) ptx::load_matrices<kOrientation>(block.high.pairs, &high[lane]);
+        ptx::load_matrices<kOrientation>(block.low.pairs, &low[lane]);
+        return block;
+    }
+};
+
+// Adds `left right` to a block of sums.
+template <bool kQuick = false>
+__device__ inline void add_split_product(BlockSum& sum, const SplitOperand& left, const SplitOperand& right) {
+    if constexpr (kQuick) return add_product<f16>(sum.values, left.low, right.low.pairs);
+    sum.add(left.high, right.high);
+    sum.add(left.high, right.low);
+    sum.add(left.low, right.high);
+}
