@@ -41,7 +41,7 @@ def linear_attention(
     Args:
         q: `[B, T, H, K]`, with K up to 256.
         k: `[B, T, H, K]`.
-        v: `[B, T, HV, V]`, with V up to 256. Value head h uses key head `h // (HV / H)`.
+        v: `[B, T, HV, V]`, with V up to 1024. Value head h uses key head `h // (HV / H)`.
         log_decay: `[HV]`, `[B, T, HV]` or `[B, T, HV, K]`, from 0 down to `-inf`.
         beta: `[B, T, HV]`, from 0 to 2. Giving it turns the delta rule on.
         scale: By default `K ** -0.5`.

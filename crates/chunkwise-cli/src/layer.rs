@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use anyhow::{Result, bail, ensure};
 use chunkwise::{Device, bf16};
-use chunkwise_core::attention::MAX_HEAD_DIM;
+use chunkwise_core::attention::{MAX_KEY_DIM, MAX_VALUE_DIM};
 use chunkwise_core::conv::MAX_WIDTH;
 use chunkwise_core::{Sequences, Strided, check};
 
@@ -68,8 +68,9 @@ fn head_dims(tensor: Option<HostTensor>) -> Result<[usize; 2]> {
     require_shape("head_dims", &tensor, "[K and V]", &[2])?;
     let dims = [tensor.get(0), tensor.get(1)];
     ensure!(
-        dims.iter().all(|dim| (1.0..=MAX_HEAD_DIM as f64).contains(dim)),
-        "`head_dims` must be from 1 to {MAX_HEAD_DIM}, got {} and {}",
+        (1.0..=MAX_KEY_DIM as f64).contains(&dims[0])
+            && (1.0..=MAX_VALUE_DIM as f64).contains(&dims[1]),
+        "`head_dims` must be a K from 1 to {MAX_KEY_DIM} and a V from 1 to {MAX_VALUE_DIM}, got {} and {}",
         dims[0],
         dims[1]
     );

@@ -207,7 +207,7 @@ fn a_misshapen_or_mistyped_tensor_is_named() {
         ("beta_scale", floats(&[], 3.0)),
         ("beta_scale", floats(&[2], 1.0)),
         ("head_dims", integers(&[0, 1])),
-        ("head_dims", integers(&[1, 257])),
+        ("head_dims", integers(&[1, 1025])),
         ("head_dims", integers(&[1])),
         ("cu_seqlens", integers(&[0, 5])),
         ("cu_seqlens", integers(&[0, 3, 2])),

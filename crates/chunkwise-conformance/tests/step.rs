@@ -338,6 +338,8 @@ fn the_largest_clusters(target: &Target) {
 }
 
 fn what_one_launch_cannot_take_runs_in_stages(target: &Target) {
+    let wide = Case { dims: [8, 520], ..Case::new(1, &[1], &[1], None) };
+    assert_eq!(wide.check(target).kernel, "step_in_stages");
     let tables = |tokens| Case::new(tokens, &[6, -1, 1], &[6, 2, 1], None);
     for case in [tables(0), tables(9), Case { cu_seqlens: Some(vec![0, 2, 2, 25]), ..tables(25) }] {
         assert_eq!(case.check(target).kernel, "step_in_stages");

@@ -1,6 +1,6 @@
 //! The description of a model whose kernels are compiled ahead, and its validation.
 
-use crate::attention::{JOURNAL_LENGTHS, MAX_HEAD_DIM, MAX_REWIND};
+use crate::attention::{JOURNAL_LENGTHS, MAX_KEY_DIM, MAX_REWIND, MAX_VALUE_DIM};
 use crate::conv::{ConvActivation, MAX_WIDTH};
 use crate::{DType, Error, Result};
 
@@ -133,8 +133,8 @@ pub fn validate(model: &WarmupOptions) -> Result<()> {
     for (name, size, most) in [
         ("key_heads", model.key_heads, MAX_HEADS),
         ("value_heads", model.value_heads, MAX_HEADS),
-        ("key_dim", model.key_dim, MAX_HEAD_DIM),
-        ("value_dim", model.value_dim, MAX_HEAD_DIM),
+        ("key_dim", model.key_dim, MAX_KEY_DIM),
+        ("value_dim", model.value_dim, MAX_VALUE_DIM),
         ("conv_width", model.conv_width, MAX_WIDTH),
     ] {
         if !(1..=most).contains(&size) {

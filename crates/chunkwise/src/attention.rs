@@ -22,7 +22,7 @@ use crate::{
 ///
 /// # Errors
 /// A wrong shape, type, device or value is refused by name before anything is written, and so are K
-/// or V above 256. A call on a GPU says so if the driver or NVRTC is missing.
+/// above 256 and V above 1024. A call on a GPU says so if the driver or NVRTC is missing.
 ///
 /// # Example
 /// The delta rule with beta 0.5 closes half of the gap to `v` with each token:

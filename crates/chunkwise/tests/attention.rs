@@ -5,7 +5,7 @@ use chunkwise::{
     LinearAttentionBackward, Pool, Result, State, View, ViewMut, linear_attention,
 };
 
-static ONES: [f32; 4096] = [1.0; 4096];
+static ONES: [f32; 16384] = [1.0; 4096];
 
 /// B = 1, T = 3, H = 2, HV = 4, K = 5 and V = 6.
 const KEYS: [usize; 4] = [1, 3, 2, 5];
@@ -42,8 +42,8 @@ fn shapes_of_q_k_and_v() {
         ([&KEYS, &[1, 3, 2, 4], &VALUES], "k", "[1, 3, 2, 5], got [1, 3, 2, 4]"),
         ([&KEYS, &KEYS, &[1, 2, 4, 6]], "v", "got [1, 2, 4, 6]"),
         ([&KEYS, &KEYS, &[1, 3, 3, 6]], "v", "a multiple of H = 2"),
-        ([&KEYS, &KEYS, &[1, 3, 4, 257]], "v", "from 1 to 256"),
-        ([&KEYS, &KEYS, &[1, 3, 4, 0]], "v", "from 1 to 256"),
+        ([&KEYS, &KEYS, &[1, 3, 4, 1025]], "v", "from 1 to 1024"),
+        ([&KEYS, &KEYS, &[1, 3, 4, 0]], "v", "from 1 to 1024"),
     ];
     for (shapes, name, detail) in cases {
         let [q, k, v] = shapes.map(ones);

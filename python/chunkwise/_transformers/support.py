@@ -16,7 +16,8 @@ from chunkwise._tracers import has_transforms, is_traced
 Keywords = dict[str, Any]
 Forward = Callable[..., Any]
 
-MAX_HEAD_DIM = 256
+MAX_KEY_DIM = 256
+MAX_VALUE_DIM = 1024
 MAX_TAPS = 16
 # transformers' names for activations, with ours.
 CONV_ACTIVATIONS = {None: None, "silu": "silu", "swish": "silu"}
@@ -49,8 +50,8 @@ def exports_to_onnx() -> bool:
 
 def unsupported_heads(key_dim: int, value_dim: int) -> str | None:
     """Why no kernel takes heads of this size, or `None`."""
-    if key_dim > MAX_HEAD_DIM or value_dim > MAX_HEAD_DIM:
-        return f"heads of {key_dim} x {value_dim} are past the limit of {MAX_HEAD_DIM}"
+    if key_dim > MAX_KEY_DIM or value_dim > MAX_VALUE_DIM:
+        return f"heads of {key_dim} x {value_dim} are past the limit of {MAX_KEY_DIM} x {MAX_VALUE_DIM}"
     return None
 
 

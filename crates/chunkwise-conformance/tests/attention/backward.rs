@@ -14,6 +14,7 @@ chunkwise_conformance::on_every_target!(
     lengths_around_a_chunk,
     every_member_of_the_family,
     any_head_size,
+    wide_values,
     scans_of_every_width,
     grouped_heads,
     enough_sequences_to_fill_a_gpu,
@@ -63,6 +64,17 @@ fn any_head_size(target: &Target) {
     for (n, dims) in sizes.into_iter().enumerate() {
         let (decay, dtype) = ([Decay::PerHead, Decay::PerChannel][n % 2], [BF16, BF16, F32][n % 3]);
         Backward::of(Recipe { dims, dtype, decay, ..one_head(67) }.draw()).check(target);
+    }
+}
+
+fn wide_values(target: &Target) {
+    for (dims, decay, dtype) in [
+        ([40, 512], Decay::PerHead, BF16),
+        ([24, 1024], Decay::PerChannel, BF16),
+        ([7, 301], Decay::PerHead, F32),
+    ] {
+        let recipe = Recipe { dims, dtype, decay, ..one_head(0) };
+        Backward::of(recipe.packed(&[67], 2).draw()).check(target);
     }
 }
 

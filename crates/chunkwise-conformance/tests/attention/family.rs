@@ -105,6 +105,22 @@ pub fn any_head_size(target: &Target) {
     }
 }
 
+pub fn wide_values(target: &Target) {
+    for (dims, decay, dtype) in [
+        ([104, 512], Decay::PerHead, BF16),
+        ([24, 1024], Decay::PerChannel, F16),
+        ([7, 1001], Decay::PerHead, F32),
+    ] {
+        for tokens in [1, 5, 67] {
+            let recipe = Recipe { tokens, heads: [1, 1], dims, dtype, decay, ..Recipe::default() };
+            let mut case = recipe.draw();
+            case.state.layout = Layout::dense().transposed(2, 2 + tokens % 3 % 2);
+            case.final_state = Some(case.state.clone());
+            case.check(target);
+        }
+    }
+}
+
 pub fn empty_calls(target: &Target) {
     Recipe { batch: 0, ..Recipe::default() }.draw().check(target);
     for (lengths, padding) in [(&[][..], 0), (&[], 70), (&[0, 0], 0), (&[0], 70)] {

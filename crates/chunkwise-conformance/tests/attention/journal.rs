@@ -186,6 +186,13 @@ pub fn drafts_are_verified_and_rewound(target: &Target) {
     }
 }
 
+pub fn a_journal_of_wide_values(target: &Target) {
+    let recipe = Recipe { heads: [1, 1], dims: [8, 600], ..Recipe::default() };
+    let mut server = Server::new(target, recipe, Form::dense(F32), 8, Layout::dense());
+    server.speculate(3);
+    server.flush(None);
+}
+
 pub fn states_are_written_only_when_a_journal_has_no_room(target: &Target) {
     let mut server = Server::usual(target);
     let before = server.states.read();

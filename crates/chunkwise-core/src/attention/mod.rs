@@ -7,8 +7,8 @@ mod sizes;
 
 pub use backward::{AttentionBackwardInputs, AttentionBackwardProblem, AttentionGradients};
 pub use journal::{Cursor, JOURNAL_LENGTHS, Journal, JournalOptions, JournalRing, MAX_REWIND};
-pub use sizes::MAX_HEAD_DIM;
 pub(crate) use sizes::pool_sizes;
+pub use sizes::{MAX_KEY_DIM, MAX_VALUE_DIM};
 
 use crate::check::{self, Named};
 use crate::{
@@ -137,9 +137,9 @@ pub struct AttentionInputs {
     pub key_heads: usize,
     /// HV, a positive multiple of H.
     pub value_heads: usize,
-    /// K, from 1 to [`MAX_HEAD_DIM`].
+    /// K, from 1 to [`MAX_KEY_DIM`].
     pub key_dim: usize,
-    /// V, from 1 to [`MAX_HEAD_DIM`].
+    /// V, from 1 to [`MAX_VALUE_DIM`].
     pub value_dim: usize,
     /// `[B, T, H, K]`.
     pub q: Strided,
@@ -190,17 +190,17 @@ impl AttentionInputs {
     ) -> Result<Self> {
         let [q, k, v] = [q, k, v].map(Strided::from);
         let [batch, tokens, key_heads, key_dim] = check::sizes("q", &q, "[B, T, H, K]")?;
-        if key_heads == 0 || !(1..=MAX_HEAD_DIM).contains(&key_dim) {
-            let expected = format!("[B, T, H, K] with H >= 1 and K from 1 to {MAX_HEAD_DIM}");
+        if key_heads == 0 || !(1..=MAX_KEY_DIM).contains(&key_dim) {
+            let expected = format!("[B, T, H, K] with H >= 1 and K from 1 to {MAX_KEY_DIM}");
             return Err(Error::shape("q", expected, q.shape()));
         }
         check::shape("k", &k, "[B, T, H, K]", q.shape())?;
         let [_, _, value_heads, value_dim] = check::sizes("v", &v, "[B, T, HV, V]")?;
         check::shape("v", &v, "[B, T, HV, V]", &[batch, tokens, value_heads, value_dim])?;
         let grouped = value_heads > 0 && value_heads.is_multiple_of(key_heads);
-        if !grouped || !(1..=MAX_HEAD_DIM).contains(&value_dim) {
+        if !grouped || !(1..=MAX_VALUE_DIM).contains(&value_dim) {
             let expected = format!(
-                "[B, T, HV, V] with HV a multiple of H = {key_heads} and V from 1 to {MAX_HEAD_DIM}"
+                "[B, T, HV, V] with HV a multiple of H = {key_heads} and V from 1 to {MAX_VALUE_DIM}"
             );
             return Err(Error::shape("v", expected, v.shape()));
         }

@@ -11,7 +11,7 @@
 use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
-use chunkwise_core::attention::MAX_HEAD_DIM;
+use chunkwise_core::attention::{MAX_KEY_DIM, MAX_VALUE_DIM};
 use fearless_simd::prelude::*;
 
 use super::head::{DecayKind, Head, exponentiate};
@@ -23,8 +23,10 @@ use crate::transpose::transpose;
 /// state falls. At K = V = 128 the sum is least from 8 to 16, and 16 fills an AVX-512 vector.
 pub(super) const CHUNK_LEN: usize = 16;
 
-/// One cache line more than the longest row, so that rows do not compete for cache sets.
-pub(super) const STRIDE: usize = MAX_HEAD_DIM + MAX_LANES;
+/// One cache line more than the longest row along K, so that rows do not compete for cache sets.
+pub(super) const STRIDE: usize = MAX_KEY_DIM + MAX_LANES;
+/// The same for rows along V.
+pub(super) const VALUE_STRIDE: usize = MAX_VALUE_DIM + MAX_LANES;
 
 /// Up to [`CHUNK_LEN`] tokens, as the operands of the products with the state.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -35,14 +37,14 @@ pub(super) struct Chunk {
     /// The factor that normalised each of the `qk_rows`, or 1 where that cannot be undone.
     pub norms: [f32; 2 * CHUNK_LEN],
     /// The keys, transposed. They are the left operand of the state's update.
-    pub keys_t: [[f32; CHUNK_LEN]; MAX_HEAD_DIM],
+    pub keys_t: [[f32; CHUNK_LEN]; MAX_KEY_DIM],
     /// The decay from the start to each token, unless `qk_rows` include it.
     pub since_start: [f32; CHUNK_LEN],
     /// The decay from each token to the end, unless `keys_t` include it.
     pub until_end: [f32; CHUNK_LEN],
     /// Each channel's decay over the whole chunk. It comes from the sum of the logarithms: the
     /// rounding errors of a steady decay's factors would add up over a long sequence.
-    pub chunk_decay: [f32; MAX_HEAD_DIM],
+    pub chunk_decay: [f32; MAX_KEY_DIM],
     pub scores: [[f32; CHUNK_LEN]; CHUNK_LEN],
     pub kkt: [[f32; CHUNK_LEN]; CHUNK_LEN],
     pub betas: [f32; CHUNK_LEN],

@@ -14,7 +14,7 @@ use bytemuck::{Pod, Zeroable};
 use chunkwise_core::attention::AttentionInputs;
 use fearless_simd::prelude::*;
 
-use super::chunk::{CHUNK_LEN, Chunk, STRIDE, first_key};
+use super::chunk::{CHUNK_LEN, Chunk, STRIDE, VALUE_STRIDE, first_key};
 use super::fetch::{FetchQueue, prefetch_between_tiles};
 use super::head::Head;
 use super::paired::Paired;
@@ -32,7 +32,7 @@ struct Workspace {
     chunk: Chunk,
     paired: Paired,
     /// Each token's value, until its output replaces it.
-    values: [[f32; STRIDE]; CHUNK_LEN],
+    values: [[f32; VALUE_STRIDE]; CHUNK_LEN],
     /// The chunk's queries and keys times one panel of the state.
     from_state: [f32; 2 * CHUNK_LEN * MAX_COLUMNS],
     /// A panel of `u`.

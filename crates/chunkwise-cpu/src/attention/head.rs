@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use chunkwise_core::attention::{AttentionInputs, DecayGate, MAX_HEAD_DIM};
+use chunkwise_core::attention::{AttentionInputs, DecayGate, MAX_KEY_DIM};
 use chunkwise_core::{Span, Strided};
 use fearless_simd::prelude::*;
 
@@ -227,7 +227,7 @@ impl<'p> Head<'p> {
         unsafe { self.row(&decay.values, token, 3).load(simd, &mut raw[..len]) };
         raw[len..].fill(0.0);
         if let Some(bias) = self.bias() {
-            let mut buffer = [0.0; MAX_HEAD_DIM];
+            let mut buffer = [0.0; MAX_KEY_DIM];
             // SAFETY: `new`'s contract; the bias is `[HV, K]`, and no call writes it.
             let bias = unsafe { Row::new(bias, &[self.index], 1).read(simd, &mut buffer[..len]) };
             raw.iter_mut().zip(bias).for_each(|(x, bias)| *x += bias);

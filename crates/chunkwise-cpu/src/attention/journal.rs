@@ -11,28 +11,31 @@
 
 use bytemuck::{Pod, Zeroable};
 use chunkwise_core::attention::{
-    AttentionInputs, Cursor, JOURNAL_LENGTHS, JournalRing, MAX_HEAD_DIM, MAX_REWIND,
+    AttentionInputs, Cursor, JOURNAL_LENGTHS, JournalRing, MAX_KEY_DIM, MAX_REWIND, MAX_VALUE_DIM,
 };
 use chunkwise_core::{DType, Device, Strided};
 use fearless_simd::prelude::*;
 
+use super::chunk::VALUE_STRIDE;
 use super::head::{DecayKind, Head, KEY_AXIS, StoredState, VALUE_AXIS, exponentiate, fastest_axis};
 use super::product::dot;
 use super::scratch::{carve, floats_of};
 use crate::rows::Row;
 use crate::transpose::MAX_LANES;
 
-/// Values along K or V. They are finite up to a whole vector, where all but the decays are 0.
-type Line = [f32; MAX_HEAD_DIM];
+/// Values along K. They are finite up to a whole vector, where all but the decays are 0.
+type Line = [f32; MAX_KEY_DIM];
+/// The same along V.
+type ValueLine = [f32; MAX_VALUE_DIM];
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct Entry {
     key: Line,
-    update: Line,
+    update: ValueLine,
     log_decay: Line,
     decay: Line,
-    /// Without it entries would lie 4 KiB apart, and compete for the same sets of the L1 cache.
+    /// Without it entries would lie whole KiB apart, and compete for the same sets of the L1 cache.
     padding: [f32; MAX_LANES],
 }
 
@@ -44,9 +47,19 @@ const RUNS_AHEAD: usize = 16;
 /// The stored entries that are left after the rewind, and then the call's own.
 type Entries = [Entry; *JOURNAL_LENGTHS.end() + MAX_REWIND];
 
+/// The working memory of one token.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Reading {
+    /// The state's products with the query and with the key.
+    sums: [ValueLine; 2],
+    /// Runs of the state that cannot be read in place.
+    buffers: [[f32; VALUE_STRIDE]; RUNS],
+}
+
 pub(super) fn scratch_floats(inputs: &AttentionInputs) -> usize {
     let [keys, values] = [inputs.key_dim, inputs.value_dim].map(|x| x.next_multiple_of(MAX_LANES));
-    inputs.journal.map_or(0, |_| floats_of::<Entries>() + keys * values)
+    inputs.journal.map_or(0, |_| floats_of::<Entries>() + floats_of::<Reading>() + keys * values)
 }
 
 /// A head's view of the slot that it reads.
@@ -58,6 +71,7 @@ pub(super) struct Journaled<'a, S> {
     cursor: Cursor,
     rewinds: bool,
     entries: &'a mut Entries,
+    reading: &'a mut Reading,
     folded: &'a mut [f32],
     /// K and V, rounded up to whole vectors.
     padded: [usize; 2],
@@ -74,10 +88,11 @@ impl<'a, S: Simd> Journaled<'a, S> {
     ) -> Self {
         let (inputs, [sequence, index]) = (head.inputs, head.position());
         let padded = [inputs.key_dim, inputs.value_dim].map(|x| x.next_multiple_of(MAX_LANES));
-        let entries = carve::<Entries>(scratch);
+        let (entries, reading) = (carve::<Entries>(scratch), carve::<Reading>(scratch));
         let folded = scratch.split_off_mut(..padded[0] * padded[1]).expect("the plan sized it");
         let cursor = Cursor::default();
-        let mut this = Self { simd, head, ring, cursor, rewinds: false, entries, folded, padded };
+        let mut this =
+            Self { simd, head, ring, cursor, rewinds: false, entries, reading, folded, padded };
         let Some(start) = head.start() else { return this };
         // SAFETY: `Head` vouches for the tensors, and validation checked the cursor and the rewind.
         unsafe {
@@ -153,7 +168,7 @@ impl<'a, S: Simd> Journaled<'a, S> {
             #[inline(always)]
             || {
                 // The state is multiplied once, by the power of a sum, so that slow decay stays exact.
-                let (mut later, mut total) = ([1.0; MAX_HEAD_DIM], [0.0; MAX_HEAD_DIM]);
+                let (mut later, mut total) = ([1.0; MAX_KEY_DIM], [0.0; MAX_KEY_DIM]);
                 for entry in entries.iter_mut().rev() {
                     multiply(&mut entry.key[..channels], &later);
                     multiply(&mut later[..channels], &entry.decay);
@@ -245,7 +260,7 @@ impl<'a, S: Simd> Journaled<'a, S> {
         let (simd, head, [channels, columns]) = (self.simd, self.head, self.padded);
         let (inputs, j) = (head.inputs, self.cursor.count + token);
         let mut scalars = [0.0; MAX_LANES];
-        let mut qk_rows = [[0.0; MAX_HEAD_DIM]; 2];
+        let mut qk_rows = [[0.0; MAX_KEY_DIM]; 2];
         let key_factor = simd.vectorize(
             #[inline(always)]
             || {
@@ -274,26 +289,30 @@ impl<'a, S: Simd> Journaled<'a, S> {
             #[inline(always)]
             || {
                 let own_score = dot(simd, &qk_rows[0][..channels], &self.entries[j].key);
-                let [mut out, from_state] = self.read(j, qk_rows);
+                self.read(j, qk_rows);
+                let [out, from_state] = &mut self.reading.sums;
                 let update = &mut self.entries[j].update[..columns];
-                for (u, from_state) in update.iter_mut().zip(&from_state) {
+                for (u, from_state) in update.iter_mut().zip(&*from_state) {
                     *u = key_factor
                         * inputs.beta.as_ref().map_or(*u, |_| scalars[0] * (*u - from_state));
                 }
                 add_multiple(simd, &mut out[..columns], own_score, update);
                 out[..columns].iter_mut().for_each(|out| *out *= inputs.scale);
-                head.store_output(simd, token, 0..inputs.value_dim, &out);
+                head.store_output(simd, token, 0..inputs.value_dim, out);
             },
         );
     }
 
-    /// The products of two vectors with the state that entry `newest` has decayed but not yet updated.
+    /// Sets the [`Reading`]'s sums to the products of two vectors with the state that entry `newest`
+    /// has decayed but not yet updated.
     #[inline(always)]
-    fn read(&self, newest: usize, mut qk_rows: [Line; 2]) -> [Line; 2] {
+    fn read(&mut self, newest: usize, mut qk_rows: [Line; 2]) {
         let (simd, [channels, columns]) = (self.simd, self.padded);
-        let mut sums = [[0.0; MAX_HEAD_DIM]; 2];
+        let (axis, count, len) = self.runs();
+        let Reading { sums, buffers } = &mut *self.reading;
+        sums.iter_mut().for_each(|sum| sum[..columns].fill(0.0));
         for (j, entry) in self.entries[..=newest].iter().enumerate().rev() {
-            for (qk_row, sum) in qk_rows.iter_mut().zip(&mut sums) {
+            for (qk_row, sum) in qk_rows.iter_mut().zip(&mut *sums) {
                 if j < newest {
                     let score = dot(simd, &qk_row[..channels], &entry.key);
                     add_multiple(simd, &mut sum[..columns], score, &entry.update);
@@ -301,12 +320,11 @@ impl<'a, S: Simd> Journaled<'a, S> {
                 multiply(&mut qk_row[..channels], &entry.decay);
             }
         }
-        let Some(start) = self.head.start() else { return sums };
-        let ((axis, count, len), mut buffers) = (self.runs(), [[0.0; MAX_HEAD_DIM]; RUNS]);
+        let Some(start) = self.head.start() else { return };
         let padded = len.next_multiple_of(MAX_LANES);
         for first in (0..count).step_by(RUNS) {
             let mut runs: [&[f32]; RUNS] = [&ZEROS[..padded]; RUNS];
-            for ((run, buffer), i) in runs.iter_mut().zip(&mut buffers).zip(first..count) {
+            for ((run, buffer), i) in runs.iter_mut().zip(&mut *buffers).zip(first..count) {
                 if newest == self.cursor.count && i + RUNS_AHEAD < count {
                     start.row(axis, i + RUNS_AHEAD, 0).prefetch(len);
                 }
@@ -322,16 +340,15 @@ impl<'a, S: Simd> Journaled<'a, S> {
                 };
             }
             if axis == KEY_AXIS {
-                add_dots(simd, runs, &qk_rows, &mut sums, first);
+                add_dots(simd, runs, &qk_rows, sums, first);
             } else {
-                add_combinations(simd, runs, &qk_rows, &mut sums, first);
+                add_combinations(simd, runs, &qk_rows, sums, first);
             }
         }
-        sums
     }
 }
 
-static ZEROS: Line = [0.0; MAX_HEAD_DIM];
+static ZEROS: ValueLine = [0.0; MAX_VALUE_DIM];
 
 /// For runs along K, which are the value columns from `first` on: adds their dot products with q and k.
 #[inline(always)]
@@ -339,7 +356,7 @@ fn add_dots<S: Simd>(
     simd: S,
     runs: [&[f32]; RUNS],
     qk_rows: &[Line; 2],
-    sums: &mut [Line; 2],
+    sums: &mut [ValueLine; 2],
     first: usize,
 ) {
     let lanes = S::f32s::LEN;
@@ -365,7 +382,7 @@ fn add_combinations<S: Simd>(
     simd: S,
     runs: [&[f32]; RUNS],
     qk_rows: &[Line; 2],
-    sums: &mut [Line; 2],
+    sums: &mut [ValueLine; 2],
     first: usize,
 ) {
     let lanes = S::f32s::LEN;
@@ -384,7 +401,7 @@ fn add_combinations<S: Simd>(
 ///
 /// # Safety
 /// As for [`Row::load`].
-unsafe fn load_padded<S: Simd>(simd: S, row: Row, line: &mut Line, len: usize) {
+unsafe fn load_padded<S: Simd>(simd: S, row: Row, line: &mut [f32], len: usize) {
     // SAFETY: the caller's contract.
     unsafe { row.load(simd, &mut line[..len]) };
     line[len..len.next_multiple_of(MAX_LANES)].fill(0.0);

@@ -21,7 +21,7 @@ mod step;
 use std::ops::Range;
 
 use chunkwise_core::attention::{
-    AttentionForm, AttentionInputs, AttentionProblem, JournalRing, MAX_HEAD_DIM, MAX_REWIND,
+    AttentionForm, AttentionInputs, AttentionProblem, JournalRing, MAX_REWIND, MAX_VALUE_DIM,
 };
 use chunkwise_core::{Backend, Plan, Report, Result, Span};
 use fearless_simd::{Level, Simd, dispatch};
@@ -215,7 +215,7 @@ impl AttentionPlan<'_> {
         for (token, head) in span.tokens.flat_map(|token| heads.clone().map(move |h| (token, h))) {
             let row = Row::new(&self.problem.out, &[span.row, token, head, columns.start], 3);
             // SAFETY: the caller's contract.
-            unsafe { row.store(simd, &[0.0; MAX_HEAD_DIM][..columns.len()]) };
+            unsafe { row.store(simd, &[0.0; MAX_VALUE_DIM][..columns.len()]) };
         }
     }
 }

@@ -6,7 +6,7 @@
 
 use bytemuck::{Pod, Zeroable};
 use chunkwise_core::DType;
-use chunkwise_core::attention::{AttentionProblem, MAX_HEAD_DIM};
+use chunkwise_core::attention::{AttentionProblem, MAX_KEY_DIM};
 use fearless_simd::Level;
 use fearless_simd::prelude::*;
 
@@ -20,7 +20,7 @@ use crate::arithmetic::Pairs;
 use crate::transpose::MAX_LANES;
 
 /// As [`super::chunk::STRIDE`], in words.
-const STRIDE: usize = MAX_HEAD_DIM / 2 + MAX_LANES;
+const STRIDE: usize = MAX_KEY_DIM / 2 + MAX_LANES;
 
 /// The instructions, if the processor has them and q, k, v and the output are all bf16.
 pub(super) fn choose(problem: &AttentionProblem, level: Level) -> Option<Pairs> {
@@ -34,9 +34,9 @@ pub(super) fn choose(problem: &AttentionProblem, level: Level) -> Option<Pairs> 
 #[repr(C)]
 pub(super) struct Paired {
     qk_rows: [[f32; STRIDE]; 2 * CHUNK_LEN],
-    keys_t: [[f32; CHUNK_LEN / 2]; MAX_HEAD_DIM],
+    keys_t: [[f32; CHUNK_LEN / 2]; MAX_KEY_DIM],
     /// A panel of the state, or of `u`.
-    panel: [f32; MAX_HEAD_DIM / 2 * MAX_COLUMNS],
+    panel: [f32; MAX_KEY_DIM / 2 * MAX_COLUMNS],
 }
 
 impl Paired {

@@ -3,7 +3,7 @@
 
 use std::ops::Range;
 
-use chunkwise_core::attention::MAX_HEAD_DIM;
+use chunkwise_core::attention::{MAX_KEY_DIM, MAX_VALUE_DIM};
 use fearless_simd::prelude::*;
 
 use super::head::{KEY_AXIS, StoredState, VALUE_AXIS, fastest_axis};
@@ -11,8 +11,9 @@ use super::product::{Line, MAX_COLUMNS, ROW_BLOCK, VECTORS, dot, load_line, stor
 use crate::transpose::MAX_LANES;
 use crate::transpose::transpose;
 
-/// Room for the rows of a panel's transpose.
-pub(super) type Staging = [[f32; MAX_HEAD_DIM]; MAX_COLUMNS];
+/// Room for the rows of a panel's transpose, or for one whole row along V.
+pub(super) type Staging = [[f32; MAX_KEY_DIM]; MAX_COLUMNS];
+const _: () = assert!(MAX_KEY_DIM * MAX_COLUMNS >= MAX_VALUE_DIM);
 
 /// Some `columns` of a state. What lies past K or the last column holds anything.
 pub(super) struct Panels<'s> {
@@ -123,9 +124,9 @@ impl<'s> Panels<'s> {
                     for key in 0..key_dim {
                         let row = state.row(VALUE_AXIS, key, columns.start);
                         // SAFETY: `Head` vouches for the state, and these are some of its columns.
-                        unsafe { row.load(simd, &mut staging[0][..columns.len()]) };
+                        unsafe { row.load(simd, &mut staging.as_flattened_mut()[..columns.len()]) };
                         for (offset, panel) in self.iter_mut::<S>() {
-                            let line = load_line(simd, &staging[0][offset..]);
+                            let line = load_line(simd, &staging.as_flattened()[offset..]);
                             store_line::<S, VECTORS>(line, &mut panel[key * width..]);
                         }
                     }
@@ -140,7 +141,7 @@ impl<'s> Panels<'s> {
             transpose(
                 simd,
                 [width, key_dim],
-                (staging.as_flattened(), MAX_HEAD_DIM),
+                (staging.as_flattened(), MAX_KEY_DIM),
                 (panel, width),
             );
         }
@@ -157,17 +158,20 @@ impl<'s> Panels<'s> {
                     for key in 0..key_dim {
                         for (offset, panel) in self.iter_mut::<S>() {
                             let line = load_line(simd, &panel[key * width..]);
-                            store_line::<S, VECTORS>(line, &mut staging[0][offset..]);
+                            store_line::<S, VECTORS>(
+                                line,
+                                &mut staging.as_flattened_mut()[offset..],
+                            );
                         }
                         let row = state.row(VALUE_AXIS, key, columns.start);
                         // SAFETY: `Head` vouches for the state, and the columns are the task's own.
-                        unsafe { row.store(simd, &staging[0][..columns.len()]) };
+                        unsafe { row.store(simd, &staging.as_flattened()[..columns.len()]) };
                     }
                 },
             );
         }
         for (offset, panel) in self.iter_mut::<S>() {
-            let rows = (staging.as_flattened_mut(), MAX_HEAD_DIM);
+            let rows = (staging.as_flattened_mut(), MAX_KEY_DIM);
             transpose(simd, [key_dim, width], (panel, width), rows);
             for (column, values) in columns.clone().skip(offset).zip(&staging[..width]) {
                 // SAFETY: as above.

@@ -5,7 +5,7 @@
 
 use std::slice::{from_raw_parts, from_raw_parts_mut};
 
-use chunkwise_core::attention::{AttentionInputs, MAX_HEAD_DIM};
+use chunkwise_core::attention::{AttentionInputs, MAX_KEY_DIM};
 use fearless_simd::prelude::*;
 
 use super::head::{DecayKind, Head, StoredState, VALUE_AXIS, exponentiate, fastest_axis};
@@ -109,7 +109,7 @@ pub(super) fn run<S: Simd>(simd: S, head: &Head<'_>, fetch_next: bool, mut scrat
 /// Fills `token`, and returns its beta.
 #[inline(always)]
 fn load<S: Simd>(simd: S, head: &Head<'_>, index: usize, token: &mut Token) -> Option<f32> {
-    let channels = head.inputs.key_dim.next_multiple_of(S::f32s::LEN).min(MAX_HEAD_DIM);
+    let channels = head.inputs.key_dim.next_multiple_of(S::f32s::LEN).min(MAX_KEY_DIM);
     let mut scalars = [0.0; MAX_LANES];
     head.load_query_and_key(simd, index, &mut token.q, &mut token.k);
     head.load_value(simd, index, 0..head.inputs.value_dim, &mut token.v);

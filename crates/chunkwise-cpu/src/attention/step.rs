@@ -9,7 +9,7 @@
 //! The state comes from memory once, and is written once.
 
 use bytemuck::{Pod, Zeroable};
-use chunkwise_core::attention::MAX_HEAD_DIM;
+use chunkwise_core::attention::{MAX_KEY_DIM, MAX_VALUE_DIM};
 use fearless_simd::prelude::*;
 
 use super::fetch::FetchRun;
@@ -21,12 +21,12 @@ const ROWS: usize = 4;
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub(super) struct Token {
-    pub q: [f32; MAX_HEAD_DIM],
-    pub k: [f32; MAX_HEAD_DIM],
-    pub decay: [f32; MAX_HEAD_DIM],
-    pub v: [f32; MAX_HEAD_DIM],
-    pub out: [f32; MAX_HEAD_DIM],
-    decayed_k: [f32; MAX_HEAD_DIM],
+    pub q: [f32; MAX_KEY_DIM],
+    pub k: [f32; MAX_KEY_DIM],
+    pub decay: [f32; MAX_KEY_DIM],
+    pub v: [f32; MAX_VALUE_DIM],
+    pub out: [f32; MAX_VALUE_DIM],
+    decayed_k: [f32; MAX_KEY_DIM],
 }
 
 /// Dense rows of f32 that are `stride` elements apart.
@@ -169,7 +169,7 @@ impl Step {
             #[inline(always)]
             // SAFETY: the caller's contract, and every block of rows is inside the state.
             || unsafe {
-                for channel in 0..self.columns.min(MAX_HEAD_DIM) {
+                for channel in 0..self.columns.min(MAX_KEY_DIM) {
                     token.decayed_k[channel] = token.k[channel] * token.decay[channel];
                 }
                 let (whole, fetcher) = (self.rows / ROWS * ROWS, &mut FetchRun(self.upcoming));
@@ -208,7 +208,7 @@ impl Step {
             }
         }
         let mut sums = zeros;
-        for column in (0..self.columns.min(MAX_HEAD_DIM) / lanes).map(|vector| vector * lanes) {
+        for column in (0..self.columns.min(MAX_KEY_DIM) / lanes).map(|vector| vector * lanes) {
             let q = S::f32s::from_slice(simd, &token.q[column..column + lanes]);
             let k = S::f32s::from_slice(simd, &token.k[column..column + lanes]);
             let decay = S::f32s::from_slice(simd, &token.decay[column..column + lanes]);

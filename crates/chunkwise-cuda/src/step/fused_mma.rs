@@ -18,6 +18,8 @@ use crate::{Arch, Cuda, Facts, Kernel, Launch};
 const MAX_STATE_LEN: usize = 16;
 /// Larger clusters leave SMs unused, and not every GPU has them.
 const MAX_GROUP: usize = 8;
+/// The widest V. A thread keeps the taps of two of its channels in registers.
+const MAX_COLUMNS: usize = 2 * THREADS;
 
 /// `Convolution`.
 #[repr(C)]
@@ -159,6 +161,8 @@ impl<'g> FusedMma<'g> {
         ];
         let fits = group <= cuda.gpu.facts().largest_cluster().min(MAX_GROUP)
             && variant.attention.is_tuned()
+            && attention.value_dim <= MAX_COLUMNS
+            && variant.shared_bytes() <= cuda.gpu.facts().shared_bytes as usize
             && conv.sequences.tokens > 0
             && has_only_short_sequences(conv)
             && rows.iter().all(|tensor| has_whole_runs(tensor, 3, 16))

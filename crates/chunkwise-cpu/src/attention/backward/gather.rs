@@ -3,7 +3,7 @@
 
 use std::ops::Range;
 
-use chunkwise_core::attention::{AttentionBackwardProblem, MAX_HEAD_DIM};
+use chunkwise_core::attention::{AttentionBackwardProblem, MAX_KEY_DIM, MAX_VALUE_DIM};
 use chunkwise_core::{DType, Device, Result, ScratchLayout, Strided, TensorSpec};
 use fearless_simd::{Level, Simd, dispatch};
 
@@ -92,14 +92,14 @@ unsafe fn finish_tokens<S: Simd>(
     let (key_dim, group) = (inputs.key_dim, inputs.value_heads / inputs.key_heads);
     // SAFETY: the caller's contract.
     let padding = unsafe { inputs.sequences.padding() };
-    let (mut sum, mut buffer) = ([0.0; MAX_HEAD_DIM], [0.0; MAX_HEAD_DIM]);
+    let (mut sum, mut buffer) = ([0.0; MAX_KEY_DIM], [0.0; MAX_KEY_DIM]);
     let (sum, buffer) = (&mut sum[..key_dim], &mut buffer[..key_dim]);
     for position in positions {
         let (row, token) = (position / inputs.sequences.tokens, position % inputs.sequences.tokens);
         if padding.contains(&token) {
             let all = [gradients.q, gradients.k, gradients.v, gradients.log_decay, gradients.beta];
             for tensor in all.iter().flatten().filter(|tensor| tensor.shape().len() > 1) {
-                let zeros = &[0.0; MAX_HEAD_DIM][..tensor.shape().get(3).map_or(1, |&len| len)];
+                let zeros = &[0.0; MAX_VALUE_DIM][..tensor.shape().get(3).map_or(1, |&len| len)];
                 for head in 0..tensor.shape()[2] {
                     // SAFETY: the caller's contract, and the row is that long.
                     unsafe {
@@ -139,7 +139,7 @@ unsafe fn add_sequences<S: Simd>(simd: S, problem: &AttentionBackwardProblem, su
     let (gradients, shape) = (&problem.gradients, sums.shape());
     let fixed_decay = gradients.log_decay.filter(|gradient| gradient.shape().len() == 1);
     for head in 0..shape[1] {
-        let mut totals = [0.0; 1 + MAX_HEAD_DIM];
+        let mut totals = [0.0; 1 + MAX_KEY_DIM];
         for sequence in 0..shape[0] {
             for (column, total) in totals[..shape[2]].iter_mut().enumerate() {
                 // SAFETY: the caller's contract, and the index is inside the shape.

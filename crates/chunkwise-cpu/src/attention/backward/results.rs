@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use chunkwise_core::Strided;
-use chunkwise_core::attention::{AttentionGradients, MAX_HEAD_DIM};
+use chunkwise_core::attention::{AttentionGradients, MAX_KEY_DIM};
 use fearless_simd::prelude::*;
 
 use super::reverse::Reverse;
@@ -31,7 +31,7 @@ pub(super) struct Results<'p> {
     partials: &'p PartialSums,
     /// The sums over tokens that make a row of [`PartialSums::sums`].
     d_a_log: f64,
-    d_raw: [f64; MAX_HEAD_DIM],
+    d_raw: [f64; MAX_KEY_DIM],
 }
 
 impl<'p> Results<'p> {
@@ -43,7 +43,7 @@ impl<'p> Results<'p> {
         gradients: &'p AttentionGradients<Strided>,
         partials: &'p PartialSums,
     ) -> Self {
-        Self { head, gradients, partials, d_a_log: 0.0, d_raw: [0.0; MAX_HEAD_DIM] }
+        Self { head, gradients, partials, d_a_log: 0.0, d_raw: [0.0; MAX_KEY_DIM] }
     }
 
     /// The tensors that take the gradients of q and k, with a row for each value head.
@@ -105,7 +105,7 @@ impl<'p> Results<'p> {
                 if !wanted.decay {
                     return;
                 }
-                let (rows, mut raw) = (&mut reverse.tokens.decays, [0.0; MAX_HEAD_DIM]);
+                let (rows, mut raw) = (&mut reverse.tokens.decays, [0.0; MAX_KEY_DIM]);
                 let gated = head.gate().is_some();
                 if head.decay_kind() == DecayKind::PerChannel {
                     for (token, row) in tokens.zip(rows) {
@@ -118,7 +118,7 @@ impl<'p> Results<'p> {
                 }
                 let mut sums = [0.0; CHUNK_LEN];
                 for (sum, row) in sums.iter_mut().zip(&rows[..tokens.len()]) {
-                    *sum = dot(simd, &row[..key_dim], &[1.0; MAX_HEAD_DIM]);
+                    *sum = dot(simd, &row[..key_dim], &[1.0; MAX_KEY_DIM]);
                 }
                 if gated {
                     head.load_raw_head_decays(simd, tokens.clone(), &mut raw);
@@ -176,7 +176,7 @@ impl<'p> Results<'p> {
                         // An infinite input has no gradient, and gives none to `a_log`.
                         d_raw.simd_eq(0.0).select(d_raw, d_log * by_a_log).store_slice(raw);
                     }
-                    self.d_a_log += f64::from(dot(simd, &raw[..len], &[1.0; MAX_HEAD_DIM]));
+                    self.d_a_log += f64::from(dot(simd, &raw[..len], &[1.0; MAX_KEY_DIM]));
                 }
                 if self.partials.sums.is_some() {
                     let sums = self.d_raw.iter_mut().zip(&gradients[..len]);
@@ -193,7 +193,7 @@ impl<'p> Results<'p> {
     /// Writes the sums over all of the head's tokens.
     pub fn finish<S: Simd>(&self, simd: S) {
         let Some(sums) = &self.partials.sums else { return };
-        let (mut row, len) = ([self.d_a_log as f32; 1 + MAX_HEAD_DIM], sums.shape()[2]);
+        let (mut row, len) = ([self.d_a_log as f32; 1 + MAX_KEY_DIM], sums.shape()[2]);
         row[1..].iter_mut().zip(&self.d_raw).for_each(|(x, &sum)| *x = sum as f32);
         if len == 2 {
             row[1] = self.d_raw.iter().sum::<f64>() as f32;
@@ -214,7 +214,7 @@ fn sigmoid_slope<S: Simd>(simd: S, x: S::f32s) -> S::f32s {
 /// As for [`Row::load`] of that many elements.
 #[inline(never)]
 pub(super) unsafe fn undo_norm<S: Simd>(simd: S, input: Row, eps: f32, gradient: &mut [f32]) {
-    let mut buffer = [0.0; MAX_HEAD_DIM];
+    let mut buffer = [0.0; MAX_KEY_DIM];
     // SAFETY: the caller's contract, and no call writes its inputs.
     let x = unsafe { input.read(simd, &mut buffer[..gradient.len()]) };
     simd.vectorize(

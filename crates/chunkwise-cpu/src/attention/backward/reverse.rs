@@ -13,13 +13,13 @@
 use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
-use chunkwise_core::attention::MAX_HEAD_DIM;
+use chunkwise_core::attention::{MAX_KEY_DIM, MAX_VALUE_DIM};
 use fearless_simd::prelude::*;
 
 use super::replay::Record;
-use super::tokens::{Rows, TokenGradients, WIDE};
+use super::tokens::{TokenGradients, WIDE};
 use super::wanted::Wanted;
-use crate::attention::chunk::{CHUNK_LEN, Chunk, STRIDE, first_key};
+use crate::attention::chunk::{CHUNK_LEN, Chunk, STRIDE, VALUE_STRIDE, first_key};
 use crate::attention::fetch::{FetchQueue, FetchRun};
 use crate::attention::head::Head;
 use crate::attention::panel::Panels;
@@ -34,21 +34,23 @@ use crate::transpose::transpose;
 const FETCHED_BYTES: usize = 1024;
 
 /// A matrix with a column for each token.
-type Columns = [[f32; CHUNK_LEN]; MAX_HEAD_DIM];
+type Columns<const ROWS: usize> = [[f32; CHUNK_LEN]; ROWS];
+/// A matrix with a row along V for each token.
+type ValueRows = [[f32; VALUE_STRIDE]; CHUNK_LEN];
 
 /// The working memory of a step, and its results.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub(super) struct Reverse {
     pub tokens: TokenGradients,
-    pub d_values: Rows,
+    pub d_values: ValueRows,
     pub d_betas: [f32; CHUNK_LEN],
     /// The output's gradient, times the scale.
-    d_outs: Rows,
+    d_outs: ValueRows,
     /// `z`, and later `u`.
-    spare: Rows,
-    operand: Columns,
-    product: Columns,
+    spare: ValueRows,
+    operand: Columns<MAX_VALUE_DIM>,
+    product: Columns<MAX_KEY_DIM>,
     /// A panel of `since_start * do`, and one of `-since_start * dv`.
     panels: [[f32; CHUNK_LEN * MAX_COLUMNS]; 2],
 }
@@ -198,7 +200,7 @@ impl Reverse {
         ] {
             let Some(state) = state else { continue };
             let operand = (self.operand.as_flattened_mut(), CHUNK_LEN);
-            transpose(simd, [len, value_dim], (rows.as_flattened(), STRIDE), operand);
+            transpose(simd, [len, value_dim], (rows.as_flattened(), VALUE_STRIDE), operand);
             times_tokens(simd, state, &self.operand, &mut self.product, queue);
             let (product, result) = (self.product.as_flattened(), result.as_flattened_mut());
             transpose(simd, [key_dim, len], (product, CHUNK_LEN), (result, STRIDE));
@@ -209,7 +211,7 @@ impl Reverse {
             simd.vectorize(
                 #[inline(always)]
                 || {
-                    let (left_strides, right_stride) = ([STRIDE, 1], CHUNK_LEN);
+                    let (left_strides, right_stride) = ([VALUE_STRIDE, 1], CHUNK_LEN);
                     let product =
                         Product { rows: first_key(len), terms: 1, left_strides, right_stride };
                     across_tokens(
@@ -279,8 +281,8 @@ impl Reverse {
 fn times_tokens<S: Simd>(
     simd: S,
     state: &Panels<'_>,
-    operand: &Columns,
-    result: &mut Columns,
+    operand: &Columns<MAX_VALUE_DIM>,
+    result: &mut Columns<MAX_KEY_DIM>,
     queue: &mut FetchQueue,
 ) {
     let (rows, value_dim) = (state.key_dim().next_multiple_of(ROW_BLOCK), state.columns().len());

@@ -15,7 +15,7 @@
 //! itself, twice, and under strong decay all else is lost in the rounding of those two.
 
 use bytemuck::{Pod, Zeroable};
-use chunkwise_core::attention::MAX_HEAD_DIM;
+use chunkwise_core::attention::MAX_KEY_DIM;
 use fearless_simd::prelude::*;
 
 use crate::attention::chunk::{CHUNK_LEN, Chunk, STRIDE, first_key};
@@ -24,8 +24,8 @@ use crate::attention::product::{Line, load_line, store_line};
 /// The vectors of a row that go together, to hide the latency of sums over tokens.
 pub(super) const WIDE: usize = 4;
 
-/// A matrix with a row for each token.
-pub(super) type Rows = [[f32; STRIDE]; CHUNK_LEN];
+/// A matrix with a row along K for each token.
+type Rows = [[f32; STRIDE]; CHUNK_LEN];
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -41,7 +41,7 @@ pub(super) struct TokenGradients {
     /// `dv[i] . u[j]`.
     pub by_kkt: [[f32; CHUNK_LEN]; CHUNK_LEN],
     /// `S . D`, row by row.
-    pub by_chunk_decay: [f32; MAX_HEAD_DIM],
+    pub by_chunk_decay: [f32; MAX_KEY_DIM],
 }
 
 impl TokenGradients {
@@ -78,7 +78,7 @@ impl TokenGradients {
         len: usize,
         first: usize,
     ) {
-        assert!(len <= CHUNK_LEN && first + WIDE * S::f32s::LEN <= MAX_HEAD_DIM);
+        assert!(len <= CHUNK_LEN && first + WIDE * S::f32s::LEN <= MAX_KEY_DIM);
         let (queries, keys) = (&chunk.qk_rows[..len], &chunk.qk_rows[first_key(len)..][..len]);
         let decays = &chunk.channel_decays[..len];
         let load = {

@@ -126,7 +126,8 @@ impl Tuned {
         let tiles = inputs.sequences.count * inputs.value_heads * value_tiles;
         // A block of one warpgroup takes less time for a chunk. Any width gives the same bits.
         let has_spare = 2 * tiles <= facts.sm_count as usize;
-        let widest = if has_spare { 1 } else { [1, 2, 3, 2][value_tiles - 1] };
+        let widest =
+            if has_spare { 1 } else { [1, 2, 3].get(value_tiles - 1).map_or(2, |&all| all) };
         Self::fitting(per_channel, refines, key_tiles, widest, facts)
     }
 
