@@ -5,7 +5,7 @@ use chunkwise::{
     LinearAttentionBackward, Pool, Result, State, View, ViewMut, linear_attention,
 };
 
-static ONES: [f32; 16384] = [1.0; 4096];
+static ONES: [f32; 16384] = [1.0; 16384];
 
 /// B = 1, T = 3, H = 2, HV = 4, K = 5 and V = 6.
 const KEYS: [usize; 4] = [1, 3, 2, 5];
