@@ -39,7 +39,9 @@ pub fn decoding_changes_a_state_s_type_and_orientation(target: &Target) {
         case.call.gate.as_mut().unwrap().lower_bound = Some(-5.0);
         (case.state, case.final_state) = (start, Some(end));
         case.k.layout = Layout::dense().transposed(1, 3).offset(1);
-        check_tuned(&case, target);
+        // The CPU reads such a k one element at a time.
+        let report = case.check(target).report;
+        assert!(report.tuned != target.is_cpu() && report.copied.is_empty(), "{report:?}");
     }
 }
 

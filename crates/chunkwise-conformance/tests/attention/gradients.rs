@@ -66,7 +66,8 @@ impl Backward {
     /// The same, for the `wanted` ones.
     pub fn check_some(&self, target: &Target, wanted: [bool; 8]) -> Report {
         let (case, (actual, report)) = (&self.case, self.run(target, wanted));
-        assert!(report.tuned || !target.is_cpu() || case.is_strided(), "{report:?}");
+        let is_strided = case.is_strided() || self.d_out.shape()[3] < case.call.v.shape()[3];
+        assert!(report.tuned || !target.is_cpu() || is_strided, "{report:?}");
         let given = rounded(&self.d_out, case.out.dtype);
         let d_out = Array::from_fn(case.call.v.shape(), |at| {
             given[std::array::from_fn::<_, 4, _>(|axis| at[axis] % given.shape()[axis])]
