@@ -126,7 +126,7 @@ impl Gpu for Emulator {
         params: *const u8,
     ) -> Result<()> {
         let run = || {
-            let program = Program::get(kernel, self.facts.arch)?;
+            let program = Program::get(kernel, self.facts.arch, machine::hooks)?;
             self.check(kernel, launch, program)?;
             let mut copy = Params([0; MAX_PARAM_BYTES]);
             // SAFETY: the caller's struct has that size, which `check` has bounded.

@@ -14,7 +14,7 @@ use chunkwise_cuda::{Arch, Kernel};
 use libloading::Library;
 
 use crate::lock::lock;
-use crate::{machine, sources};
+use crate::sources;
 
 const COMPILER: &str = "g++";
 const LIBRARY: &str = "kernel.so";
@@ -43,6 +43,9 @@ pub struct LaunchBounds {
 #[derive(Clone, Copy, Default, PartialEq)]
 pub struct Site(pub u32);
 
+/// The name and address of each function that a kernel can call in the machine.
+pub type Hooks = Vec<(&'static str, *const ())>;
+
 /// A loaded kernel. It stays loaded.
 pub struct Program {
     pub entry: unsafe extern "C" fn(params: usize),
@@ -54,24 +57,24 @@ pub struct Program {
 }
 
 impl Program {
-    /// Compiles and loads a kernel, once.
-    pub fn get(kernel: &Kernel, arch: Arch) -> Result<&'static Self, String> {
+    /// Compiles and loads a kernel, once, and binds the `hooks` that it declares.
+    pub fn get(kernel: &Kernel, arch: Arch, hooks: fn() -> Hooks) -> Result<&'static Self, String> {
         type Slot = &'static OnceLock<Result<Program, String>>;
         static LOADED: LazyLock<Mutex<HashMap<(Kernel, Arch), Slot>>> =
             LazyLock::new(Mutex::default);
         let slot: Slot = lock(&LOADED)
             .entry((kernel.clone(), arch))
             .or_insert_with(|| Box::leak(Box::default()));
-        let load = || Self::load(compiled(kernel, arch)?);
+        let load = || Self::load(compiled(kernel, arch)?, hooks());
         slot.get_or_init(|| load().map_err(|error| error.to_string())).as_ref().map_err(Into::into)
     }
 
-    fn load(path: PathBuf) -> Result<Self, Box<dyn Error>> {
+    fn load(path: PathBuf, hooks: Hooks) -> Result<Self, Box<dyn Error>> {
         // SAFETY: `sources::collect` wrote the library's main file, which gives these symbols these
         // types. A hook is a function pointer, and each loading stores the same value in it.
         unsafe {
             let library = Library::new(&path)?;
-            for (name, function) in machine::hooks() {
+            for (name, function) in hooks {
                 if let Ok(hook) = library.get::<*mut *const ()>(format!("hook_{name}").as_str()) {
                     hook.write(function);
                 }

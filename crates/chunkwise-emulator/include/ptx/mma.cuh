@@ -8,7 +8,7 @@ struct Mma {
     float d[4];
     u32 a[4];
     u32 b[2];
-    bool brain;
+    bool is_bf16;
 };
 
 struct Matrices {

@@ -10,7 +10,7 @@ struct Wgmma {
     u64 a;
     u64 b;
     u32 count;
-    bool brain;
+    bool is_bf16;
     bool a_outer;
     bool b_outer;
     bool accumulate;

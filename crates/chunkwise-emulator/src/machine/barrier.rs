@@ -1,25 +1,15 @@
 //! A block's sixteen barriers and the cluster's one. They count whole warps.
 
-use super::race::Clock;
-use super::state::{Cluster, Wait};
-use super::warp::{ALL_LANES, Collective, Gathering};
-use super::{Outcome, ensure};
-
-#[derive(Default)]
-pub struct Barrier {
-    /// The warps that a phase takes, or none for all that have not ended.
-    pub expected: Option<u32>,
-    pub arrived: u32,
-    waiting: Vec<usize>,
-    clock: Clock,
-}
+use super::outcome::{Outcome, ensure};
+use super::state::{ALL_LANES, Arrivals, Cluster, Collective, Wait};
+use super::units::Barrier;
 
 impl Cluster {
     pub fn sync_block(&mut self) -> Outcome {
         static SYNC: Collective = Collective {
             name: "__syncthreads",
             whole_warp: false,
-            execute: |cluster, Gathering { lanes, .. }| cluster.arrive(0, None, lanes),
+            execute: |cluster, Arrivals { lanes, .. }| cluster.arrive(0, None, lanes),
         };
         self.gather(&SYNC, ALL_LANES, 0, [0; 3])
     }
@@ -28,7 +18,7 @@ impl Cluster {
         static NAMED: Collective = Collective {
             name: "a named barrier",
             whole_warp: false,
-            execute: |cluster, Gathering { lanes, uniform: [id, threads, wait], .. }| {
+            execute: |cluster, Arrivals { lanes, uniform: [id, threads, wait], .. }| {
                 cluster.arrive(id as usize, Some(threads / 32), if wait == 1 { lanes } else { 0 })
             },
         };
@@ -94,7 +84,7 @@ impl Cluster {
         static WAIT: Collective = Collective {
             name: "cluster_wait",
             whole_warp: false,
-            execute: |cluster, Gathering { lanes, .. }| {
+            execute: |cluster, Arrivals { lanes, .. }| {
                 let current = cluster.barrier_phase;
                 match cluster.warp().cluster_phase {
                     None => return Err("cluster_wait comes with no cluster_arrive".into()),

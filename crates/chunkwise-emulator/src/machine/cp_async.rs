@@ -1,17 +1,13 @@
 //! `cp.async`. A copy lands when its thread waits for it.
 
-use super::memory::{POISON, Place, global};
-use super::race::{Kind, Stamp};
+use super::clock::Kind;
+use super::memory::global;
+use super::outcome::{Outcome, ensure};
+use super::spaces::POISON;
 use super::state::Cluster;
-use super::{Outcome, ensure};
+use super::units::ThreadCopy;
 
 const BYTES: usize = 16;
-
-pub struct ThreadCopy {
-    target: Place,
-    data: [u8; BYTES],
-    write: Stamp,
-}
 
 impl Cluster {
     pub fn cp_async(&mut self, target: usize, source: usize, read: u32) -> Outcome {

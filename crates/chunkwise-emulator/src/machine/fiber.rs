@@ -7,7 +7,7 @@ use std::ptr::{NonNull, null, null_mut};
 
 use corosensei::{Coroutine, CoroutineResult, Yielder};
 
-use super::Outcome;
+use super::outcome::Outcome;
 use super::state::Cluster;
 use crate::program::Site;
 

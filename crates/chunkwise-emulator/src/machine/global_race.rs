@@ -4,69 +4,10 @@
 //! one of its threads has learnt. 16 bytes remember their last write and their first and last read.
 //! Two writes never count as a race, since offsets that overlap may cause them.
 
-use std::collections::{BTreeMap, HashMap};
-
-use super::Outcome;
-use super::race::{Agent, Clock, Stamp, granules};
+use super::clock::{Agent, Stamp, granules};
+use super::global_history::{Granule, Mark};
+use super::outcome::Outcome;
 use super::state::Cluster;
-
-const PAGE_GRANULES: usize = 64;
-
-/// What has happened before some point, for each cluster by its first block.
-#[derive(Default)]
-pub struct Clocks(BTreeMap<u32, Clock>);
-
-impl Clocks {
-    fn join(&mut self, other: &Self) {
-        for (&cluster, clock) in &other.0 {
-            self.0.entry(cluster).or_default().join(clock);
-        }
-    }
-}
-
-#[derive(Clone, Copy, Default)]
-struct Mark {
-    first_block: u32,
-    stamp: Stamp,
-}
-
-#[derive(Clone, Copy, Default)]
-struct Granule {
-    write: Mark,
-    reads: [Mark; 2],
-}
-
-/// A launch's accesses to global memory.
-#[derive(Default)]
-pub struct GlobalHistory {
-    ignores_races: bool,
-    pages: Vec<Box<[Granule]>>,
-    /// From a page's number to its index, and the same for some that were used lately.
-    indices: HashMap<usize, usize>,
-    recent: [(usize, usize); 32],
-    /// What was released at each address.
-    released: HashMap<usize, Clocks>,
-}
-
-impl GlobalHistory {
-    pub fn new(ignores_races: bool) -> Self {
-        Self { ignores_races, ..Self::default() }
-    }
-
-    #[inline]
-    fn granule(&mut self, number: usize) -> &mut Granule {
-        let page = number / PAGE_GRANULES;
-        let recent = &mut self.recent[page % 32];
-        if recent.0 != page {
-            let index = self.indices.entry(page).or_insert_with(|| {
-                self.pages.push(Box::new([Granule::default(); PAGE_GRANULES]));
-                self.pages.len() - 1
-            });
-            *recent = (page, *index);
-        }
-        &mut self.pages[recent.1][number % PAGE_GRANULES]
-    }
-}
 
 impl Cluster {
     /// Checks the caller's access for its bounds and for races, and records it.

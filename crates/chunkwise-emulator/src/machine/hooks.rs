@@ -2,11 +2,12 @@
 //! addresses.
 
 use super::fiber::serve;
+use crate::program::Hooks;
 
 macro_rules! hooks {
     ($($name:ident($($argument:ident: $type:ty),*) $(-> $result:ty)?;)*) => {
         /// Each hook's name and address. It calls the cluster's method of that name.
-        pub fn hooks() -> Vec<(&'static str, *const ())> {
+        pub fn hooks() -> Hooks {
             vec![$({
                 unsafe extern "C" fn hook(site: usize, $($argument: $type),*) $(-> $result)? {
                     // SAFETY: only kernels get this function's address.

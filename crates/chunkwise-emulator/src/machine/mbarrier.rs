@@ -5,37 +5,17 @@ use std::slice;
 
 use fastrand::Rng;
 
-use super::memory::{POISON, Place};
-use super::race::{Agent, Clock, Kind, Stamp};
+use super::clock::{Agent, Clock, Kind};
+use super::outcome::{Outcome, ensure};
+use super::spaces::{POISON, Place};
 use super::state::{Cluster, Wait};
-use super::{Outcome, ensure};
+use super::units::{Mbarrier, Transfer};
 
 /// Marks the 8 bytes of an initialised mbarrier, whose low half is its index in the cluster.
 const MAGIC: u64 = 0x7fc0_ba55 << 32;
 
 /// The bound on a phase's arrivals, and on its bytes either way.
 const MAX_COUNT: u32 = (1 << 20) - 1;
-
-pub struct Mbarrier {
-    pub place: Place,
-    pub arrivals: u32,
-    /// The number of phases that have ended, and what the current one still lacks.
-    pub phase: u32,
-    pub missing_arrivals: u32,
-    pub missing_bytes: i64,
-    has_waiters: bool,
-    /// What has happened before the current phase's end, and before the last one's.
-    gathering: Clock,
-    ended: Clock,
-}
-
-/// A copy in flight. Its target holds poison.
-pub struct Transfer {
-    barrier: usize,
-    target: Place,
-    data: Vec<u8>,
-    write: Stamp,
-}
 
 impl Cluster {
     pub fn mbarrier_init(&mut self, barrier: usize, arrivals: u32) -> Outcome {
@@ -51,7 +31,7 @@ impl Cluster {
             missing_arrivals: arrivals,
             missing_bytes: 0,
             has_waiters: false,
-            gathering: Clock::default(),
+            current: Clock::default(),
             ended: Clock::default(),
         });
         Ok(())
@@ -94,7 +74,7 @@ impl Cluster {
 
     /// Orders what the caller has done before the end of the current phase.
     fn publish(&mut self, index: usize) {
-        self.mbarriers[index].gathering.join(&self.warps[self.caller.warp].clock);
+        self.mbarriers[index].current.join(&self.warps[self.caller.warp].clock);
         self.tick();
     }
 
@@ -105,8 +85,8 @@ impl Cluster {
         }
         barrier.phase += 1;
         barrier.missing_arrivals = barrier.arrivals;
-        barrier.gathering.set(Agent::mbarrier(index), barrier.phase);
-        barrier.ended.join(&barrier.gathering);
+        barrier.current.set(Agent::mbarrier(index), barrier.phase);
+        barrier.ended.join(&barrier.current);
         if std::mem::take(&mut barrier.has_waiters) {
             let warps = self.blocks[barrier.place.rank].warps.clone();
             self.wake(warps, Wait::Mbarrier(index));

@@ -9,11 +9,10 @@ use bytemuck::cast;
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 
-use super::memory::Place;
-use super::race::{Kind, Stamp};
-use super::state::Cluster;
-use super::warp::{ALL_LANES, Collective, Gathering};
-use super::{Outcome, ensure};
+use super::clock::{Kind, Stamp};
+use super::outcome::{Outcome, ensure};
+use super::spaces::Place;
+use super::state::{ALL_LANES, Arrivals, Cluster, Collective};
 
 type Matrix = [[u16; 8]; 8];
 
@@ -22,7 +21,7 @@ struct Mma {
     d: [f32; 4],
     a: [u32; 4],
     b: [u32; 2],
-    brain: bool,
+    is_bf16: bool,
 }
 
 #[repr(C)]
@@ -41,10 +40,10 @@ fn transpose(matrix: Matrix) -> Matrix {
     from_fn(|row| from_fn(|column| matrix[column][row]))
 }
 
-/// Eight values of bf16 (`brain`) or f16.
+/// Eight values of bf16 (`is_bf16`) or f16.
 #[inline]
-pub fn widen(bits: [u16; 8], brain: bool) -> [f32; 8] {
-    if brain {
+pub fn widen(bits: [u16; 8], is_bf16: bool) -> [f32; 8] {
+    if is_bf16 {
         return bits.map(|x| f32::from_bits(u32::from(x) << 16));
     }
     let mut values = [0.0; 8];
@@ -53,9 +52,9 @@ pub fn widen(bits: [u16; 8], brain: bool) -> [f32; 8] {
 }
 
 /// The 16 x 16 left operand of which each lane holds `registers(lane)`.
-pub fn left_operand(registers: impl Fn(usize) -> [u32; 4], brain: bool) -> [[f32; 16]; 16] {
+pub fn left_operand(registers: impl Fn(usize) -> [u32; 4], is_bf16: bool) -> [[f32; 16]; 16] {
     let parts: [Matrix; 4] = from_fn(|part| matrix(|lane| registers(lane)[part]));
-    from_fn(|row| cast([0, 2].map(|side| widen(parts[side + row / 8][row % 8], brain))))
+    from_fn(|row| cast([0, 2].map(|side| widen(parts[side + row / 8][row % 8], is_bf16))))
 }
 
 /// `d += a b`, for 8 columns.
@@ -82,14 +81,14 @@ impl Cluster {
         self.gather(&MMA, ALL_LANES, operands, [0; 3])
     }
 
-    fn execute_mma(&mut self, _: Gathering) -> Outcome {
+    fn execute_mma(&mut self, _: Arrivals) -> Outcome {
         // SAFETY: every lane passed an `Mma`.
         let lanes: [&mut Mma; 32] = from_fn(|lane| unsafe { self.operands(lane) });
-        let brain = lanes[0].brain;
+        let is_bf16 = lanes[0].is_bf16;
         let halves = [0, 1].map(|half| transpose(matrix(|lane| lanes[lane].b[half])));
-        let b = from_fn(|row| widen(halves[row / 8][row % 8], brain));
+        let b = from_fn(|row| widen(halves[row / 8][row % 8], is_bf16));
         let mut d = [[0.0; 8]; 16];
-        multiply(&mut d, &left_operand(|lane| lanes[lane].a, brain), &b);
+        multiply(&mut d, &left_operand(|lane| lanes[lane].a, is_bf16), &b);
         for (lane, operands) in lanes.into_iter().enumerate() {
             for (index, sum) in operands.d.iter_mut().enumerate() {
                 let (row, column) = position(lane, index);
@@ -106,7 +105,7 @@ impl Cluster {
     }
 
     /// Lane `l` holds column `l % 4` of `a` and that row of `b`, and the fourth after it.
-    fn execute_mma_tf32(&mut self, _: Gathering) -> Outcome {
+    fn execute_mma_tf32(&mut self, _: Arrivals) -> Outcome {
         // SAFETY: every lane passed an `Mma`.
         let lanes: [&mut Mma; 32] = from_fn(|lane| unsafe { self.operands(lane) });
         let mut registers = lanes.iter().flat_map(|lane| lane.a.iter().chain(&lane.b));
@@ -131,7 +130,7 @@ impl Cluster {
         self.gather(&LOAD, ALL_LANES, operands, [0; 3])
     }
 
-    fn execute_load(&mut self, _: Gathering) -> Outcome {
+    fn execute_load(&mut self, _: Arrivals) -> Outcome {
         // SAFETY: every lane passed a `Matrices`.
         let mut lanes: [&mut Matrices; 32] = from_fn(|lane| unsafe { self.operands(lane) });
         let read = self.stamp(Kind::Read).by_whole_warp();
@@ -153,7 +152,7 @@ impl Cluster {
         self.gather(&STORE, ALL_LANES, operands, [0; 3])
     }
 
-    fn execute_store(&mut self, _: Gathering) -> Outcome {
+    fn execute_store(&mut self, _: Arrivals) -> Outcome {
         // SAFETY: every lane passed a `Matrices`.
         let lanes: [&mut Matrices; 32] = from_fn(|lane| unsafe { self.operands(lane) });
         let write = self.stamp(Kind::Write).by_whole_warp();

@@ -1,8 +1,8 @@
 //! Describing threads, addresses and waits in a fault's message.
 
-use super::memory::Place;
-use super::race::{IN_FLIGHT, Stamp};
-use super::state::{Caller, Cluster, Wait, lanes_of};
+use super::clock::{Caller, IN_FLIGHT, Stamp};
+use super::spaces::Place;
+use super::state::{Cluster, Wait, lanes_of};
 
 impl Cluster {
     fn block_number(&self, rank: usize) -> usize {

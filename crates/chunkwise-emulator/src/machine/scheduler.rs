@@ -15,9 +15,10 @@ use std::rc::Rc;
 
 use fastrand::Rng;
 
-use super::Outcome;
+use super::clock::Caller;
 use super::fiber::Fiber;
-use super::state::{Caller, Cluster, Grid, Wait};
+use super::outcome::Outcome;
+use super::state::{Cluster, Grid, Wait};
 
 /// Clusters that a random order keeps running side by side, unless they wait for more.
 const SIDE_BY_SIDE: usize = 3;

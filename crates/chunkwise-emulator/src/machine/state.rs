@@ -7,15 +7,11 @@ use std::rc::Rc;
 
 use chunkwise_cuda::{Facts, Launch};
 
-use super::barrier::Barrier;
-use super::cp_async::ThreadCopy;
-use super::global_race::{Clocks, GlobalHistory};
-use super::mbarrier::{Mbarrier, Transfer};
-use super::memory::{SharedMemory, Tensors};
-use super::race::{Agent, Clock};
-use super::tma::Store;
-use super::warp::{Collective, Gathering};
-use super::wgmma::Product;
+use super::clock::{Agent, Caller, Clock};
+use super::global_history::{Clocks, GlobalHistory};
+use super::outcome::Outcome;
+use super::spaces::{SharedMemory, Tensors};
+use super::units::{Barrier, Mbarrier, Product, Store, ThreadCopy, Transfer};
 use crate::program::{Program, Site};
 
 const REGISTER_FILE: u32 = 1 << 16;
@@ -31,12 +27,31 @@ pub struct Grid {
     pub history: RefCell<GlobalHistory>,
 }
 
-/// A thread at a place in the code. Warps are numbered through the cluster.
-#[derive(Clone, Copy, Default)]
-pub struct Caller {
-    pub warp: usize,
-    pub lane: usize,
-    pub site: Site,
+pub const ALL_LANES: u32 = u32::MAX;
+
+/// An instruction that takes effect when the last of its lanes has arrived.
+pub struct Collective {
+    pub name: &'static str,
+    /// Whether all 32 lanes must arrive, or those that have ended are left out.
+    pub whole_warp: bool,
+    /// Does the work for the lanes that arrived.
+    pub execute: fn(&mut Cluster, Arrivals) -> Outcome,
+}
+
+impl PartialEq for Collective {
+    fn eq(&self, other: &Self) -> bool {
+        std::ptr::eq(self, other)
+    }
+}
+
+/// The lanes that have arrived at a collective instruction.
+#[derive(Clone, Copy)]
+pub struct Arrivals {
+    pub instruction: &'static Collective,
+    pub expected: u32,
+    pub lanes: u32,
+    /// The operands that must be the same in every lane.
+    pub uniform: [u32; 3],
 }
 
 /// Why a thread cannot run.
@@ -102,7 +117,7 @@ pub struct Warp {
     /// The lanes that have not ended, and those of them that can run.
     pub live: u32,
     pub ready: u32,
-    pub gatherings: Vec<Gathering>,
+    pub arrivals: Vec<Arrivals>,
     /// What has happened before its next instruction, and before its last proxy fence.
     pub clock: Clock,
     pub fenced: Clock,

@@ -4,17 +4,13 @@
 use std::ptr::with_exposed_provenance;
 use std::slice;
 
-use super::memory::{Place, global};
-use super::race::{Kind, Stamp};
+use super::clock::Kind;
+use super::memory::global;
+use super::outcome::{Outcome, ensure};
+use super::spaces::Place;
 use super::state::{Cluster, lanes_of};
-use super::{Outcome, ensure};
+use super::units::Store;
 use crate::tensor_map::{Map, swizzled};
-
-pub struct Store {
-    source: Place,
-    bytes: usize,
-    pub read: Stamp,
-}
 
 /// Swizzles a box that starts at `offset` in shared memory, or undoes that.
 fn permute(data: &[u8], offset: usize, map: &Map) -> Vec<u8> {

@@ -2,35 +2,8 @@
 
 use std::ptr::with_exposed_provenance_mut;
 
-use super::state::{Cluster, Wait, lanes_of};
-use super::{Outcome, ensure};
-
-pub const ALL_LANES: u32 = u32::MAX;
-
-/// An instruction that takes effect when the last of its lanes has come.
-pub struct Collective {
-    pub name: &'static str,
-    /// Whether all 32 lanes must come, or those that have ended are left out.
-    pub whole_warp: bool,
-    /// Does the work for the lanes that came.
-    pub execute: fn(&mut Cluster, Gathering) -> Outcome,
-}
-
-impl PartialEq for Collective {
-    fn eq(&self, other: &Self) -> bool {
-        std::ptr::eq(self, other)
-    }
-}
-
-/// The lanes that have come to a collective instruction.
-#[derive(Clone, Copy)]
-pub struct Gathering {
-    instruction: &'static Collective,
-    expected: u32,
-    pub lanes: u32,
-    /// The operands that must be the same in every lane.
-    pub uniform: [u32; 3],
-}
+use super::outcome::{Outcome, ensure};
+use super::state::{ALL_LANES, Arrivals, Cluster, Collective, Wait, lanes_of};
 
 /// One lane's part in a shuffle, vote or reduction.
 #[repr(C)]
@@ -53,30 +26,30 @@ impl Cluster {
         ensure!(expected & lane != 0, "the mask {expected:#x} of {name} leaves out its caller");
         self.thread().operands = operands;
         self.stop(lane, Wait::Lanes(instruction, expected));
-        let gatherings = &mut self.warp().gatherings;
-        let same = |x: &Gathering| x.instruction == instruction && x.expected == expected;
-        let index = gatherings.iter().position(same).unwrap_or_else(|| {
-            gatherings.push(Gathering { instruction, expected, lanes: 0, uniform });
-            gatherings.len() - 1
+        let arrivals = &mut self.warp().arrivals;
+        let same = |x: &Arrivals| x.instruction == instruction && x.expected == expected;
+        let index = arrivals.iter().position(same).unwrap_or_else(|| {
+            arrivals.push(Arrivals { instruction, expected, lanes: 0, uniform });
+            arrivals.len() - 1
         });
-        let first = gatherings[index].uniform;
+        let first = arrivals[index].uniform;
         ensure!(first == uniform, "lanes disagree at {name}: {first:?} and {uniform:?}");
-        gatherings[index].lanes |= lane;
+        arrivals[index].lanes |= lane;
         self.execute_if_complete(index)
     }
 
     fn execute_if_complete(&mut self, index: usize) -> Outcome {
         let warp = self.warp();
-        let gathering = warp.gatherings[index];
-        let Gathering { instruction, expected, lanes, .. } = gathering;
+        let arrived = warp.arrivals[index];
+        let Arrivals { instruction, expected, lanes, .. } = arrived;
         if lanes != expected & warp.live {
             return Ok(());
         }
         let name = instruction.name;
         ensure!(lanes == ALL_LANES || !instruction.whole_warp, "{name} has only lanes {lanes:#x}");
-        warp.gatherings.swap_remove(index);
+        warp.arrivals.swap_remove(index);
         warp.ready |= lanes;
-        (instruction.execute)(self, gathering)?;
+        (instruction.execute)(self, arrived)?;
         self.tick();
         Ok(())
     }
@@ -100,7 +73,7 @@ impl Cluster {
         let warp = self.warp();
         warp.live &= !lane;
         warp.ready &= !lane;
-        for index in (0..warp.gatherings.len()).rev() {
+        for index in (0..warp.arrivals.len()).rev() {
             self.execute_if_complete(index)?;
         }
         if self.warp().live == 0 {
@@ -136,7 +109,7 @@ impl Cluster {
         static EXCHANGE: Collective = Collective {
             name: "a shuffle or vote",
             whole_warp: false,
-            execute: |cluster, Gathering { lanes, .. }| {
+            execute: |cluster, Arrivals { lanes, .. }| {
                 // SAFETY: these lanes passed an `Exchange`.
                 let of = |lane| unsafe { cluster.operands::<Exchange>(lane) };
                 let mut values = [u64::MAX; 32];
@@ -154,8 +127,8 @@ impl Cluster {
         self.gather(&SET, ALL_LANES, 0, [registers, grow.into(), 0])
     }
 
-    fn resize_registers(&mut self, gathering: Gathering) -> Outcome {
-        let ([wanted, grow, _], held) = (gathering.uniform, self.warp().registers);
+    fn resize_registers(&mut self, arrived: Arrivals) -> Outcome {
+        let ([wanted, grow, _], held) = (arrived.uniform, self.warp().registers);
         ensure!(held > 0, "setmaxnreg needs __launch_bounds__");
         let is_valid = (24..=256).contains(&wanted) && wanted.is_multiple_of(8);
         ensure!(is_valid, "setmaxnreg takes a multiple of 8 from 24 to 256, not {wanted}");

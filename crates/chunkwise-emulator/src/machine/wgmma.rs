@@ -6,12 +6,12 @@
 use std::array::from_fn;
 use std::slice;
 
-use super::memory::{Place, SHARED_START};
+use super::clock::{Agent, Kind, Stamp};
 use super::mma::{left_operand, multiply, position, widen};
-use super::race::{Agent, Kind, Stamp};
-use super::state::Cluster;
-use super::warp::{ALL_LANES, Collective, Gathering};
-use super::{Outcome, ensure};
+use super::outcome::{Outcome, ensure};
+use super::spaces::{Place, SHARED_START};
+use super::state::{ALL_LANES, Arrivals, Cluster, Collective};
+use super::units::Product;
 use crate::tensor_map::swizzled;
 
 const PENDING: f32 = f32::from_bits(0x7fc0_beef);
@@ -24,18 +24,10 @@ struct Wgmma {
     a: u64,
     b: u64,
     count: u32,
-    brain: bool,
+    is_bf16: bool,
     a_outer: bool,
     b_outer: bool,
     accumulate: bool,
-}
-
-/// A product in flight.
-pub struct Product {
-    accumulators: [*mut f32; 32],
-    /// By groups of 8 columns. Empty once a later product has taken over the accumulators.
-    sums: Vec<[[f32; 8]; 16]>,
-    pub read: Stamp,
 }
 
 impl Product {
@@ -104,12 +96,12 @@ impl Cluster {
         self.gather(&WGMMA, ALL_LANES, operands, [0; 3])
     }
 
-    /// The 16 summed positions of 8 free ones.
+    /// Reads 8 rows or columns of an operand along M or N, each with its 16 values along K.
     fn read_group(
         &mut self,
         operand: &Descriptor,
         group: usize,
-        brain: bool,
+        is_bf16: bool,
         read: Stamp,
     ) -> Outcome<[[f32; 8]; 16]> {
         let (rank, len) = (self.rank(), self.block().shared.len());
@@ -124,15 +116,16 @@ impl Cluster {
             );
             let place = Place { rank, offset };
             self.touch(place, 16, read)?;
-            *row = widen(bytemuck::pod_read_unaligned(self.shared(place, 16)), brain);
+            *row = widen(bytemuck::pod_read_unaligned(self.shared(place, 16)), is_bf16);
         }
         Ok(if operand.outer { rows } else { from_fn(|k| from_fn(|i| rows[k / 8 * 8 + i][k % 8])) })
     }
 
-    fn issue_product(&mut self, _: Gathering) -> Outcome {
+    fn issue_product(&mut self, _: Arrivals) -> Outcome {
         // SAFETY: every lane passed a `Wgmma`.
         let lanes: [&Wgmma; 32] = from_fn(|lane| unsafe { &*self.operands(lane) });
-        let Wgmma { a_registers, a, b, count, brain, a_outer, b_outer, accumulate, .. } = *lanes[0];
+        let Wgmma { a_registers, a, b, count, is_bf16, a_outer, b_outer, accumulate, .. } =
+            *lanes[0];
         let agree =
             lanes.iter().all(|x| (x.a, x.b, x.count, x.accumulate) == (a, b, count, accumulate));
         ensure!(agree, "lanes disagree on the descriptors or the shape of a wgmma");
@@ -144,12 +137,12 @@ impl Cluster {
         (read.agent, read.time) = (Agent::products(self.caller.warp), self.warp().products_issued);
         let left = if a_registers.is_null() {
             let operand = Descriptor::new(a, a_outer)?;
-            let top = self.read_group(&operand, warp % 4 * 2, brain, read)?;
-            let halves = [top, self.read_group(&operand, warp % 4 * 2 + 1, brain, read)?];
+            let top = self.read_group(&operand, warp % 4 * 2, is_bf16, read)?;
+            let halves = [top, self.read_group(&operand, warp % 4 * 2 + 1, is_bf16, read)?];
             from_fn(|row| from_fn(|k| halves[row / 8][k][row % 8]))
         } else {
             // SAFETY: the lanes are paused in the call that they passed these arrays to.
-            left_operand(|lane| unsafe { *lanes[lane].a_registers }, brain)
+            left_operand(|lane| unsafe { *lanes[lane].a_registers }, is_bf16)
         };
 
         let mut product = self.take_accumulators(lanes.map(|lane| lane.d), count as usize, read)?;
@@ -158,7 +151,7 @@ impl Cluster {
             if !accumulate {
                 *sums = Default::default();
             }
-            multiply(sums, &left, &self.read_group(&right, group, brain, read)?);
+            multiply(sums, &left, &self.read_group(&right, group, is_bf16, read)?);
         }
         self.warp().products.push(product);
         Ok(())
@@ -208,8 +201,8 @@ impl Cluster {
         self.gather(&WAIT, ALL_LANES, 0, [pending, 0, 0])
     }
 
-    fn retire_products(&mut self, gathering: Gathering) -> Outcome {
-        while let Some(mut product) = self.warp().products.pop(gathering.uniform[0]) {
+    fn retire_products(&mut self, arrived: Arrivals) -> Outcome {
+        while let Some(mut product) = self.warp().products.pop(arrived.uniform[0]) {
             let mut untouched = true;
             // SAFETY: the lanes are paused. Accumulators that have left their scope are still on the
             // lane's stack, and are written only as long as nothing else has used that place.

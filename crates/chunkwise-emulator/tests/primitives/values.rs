@@ -24,10 +24,10 @@ pub fn conversions_round_to_nearest_even(rig: &Rig) {
     let others = (0..200).map(|_| (random.f32() - 0.5) * 2f32.powi(random.i32(-20..20)));
     let input: Vec<f32> = ties.into_iter().chain(edges).chain(others).collect();
     let expected = |&x: &f32| {
-        let (brain, half) = (bf16::from_f32(x), f16::from_f32(x));
-        let bits = [brain.to_bits(), half.to_bits()].map(u32::from);
+        let (bfloat, half) = (bf16::from_f32(x), f16::from_f32(x));
+        let bits = [bfloat.to_bits(), half.to_bits()].map(u32::from);
         let pairs = [0xc000_0000 | bits[0], bits[1] << 16 | 0xc000];
-        let wide = [brain.to_f32(), half.to_f32()].map(f32::to_bits);
+        let wide = [bfloat.to_f32(), half.to_f32()].map(f32::to_bits);
         let finite = 0xc000_0000 | u32::from(half.clamp(f16::MIN, f16::MAX).to_bits());
         [bits[0], bits[1], pairs[0], pairs[1], wide[0], wide[1], finite]
     };
@@ -39,9 +39,9 @@ pub fn conversions_round_to_nearest_even(rig: &Rig) {
 }
 
 pub fn pairs_are_multiplied_and_added_with_one_rounding(rig: &Rig) {
-    let brain: fn(f32) -> u16 = |x| bf16::from_f32(x).to_bits();
+    let bfloat: fn(f32) -> u16 = |x| bf16::from_f32(x).to_bits();
     for (number, bits, step) in
-        [(1, brain, 2f32.powi(-7)), (0, |x| f16::from_f32(x).to_bits(), 2f32.powi(-10))]
+        [(1, bfloat, 2f32.powi(-7)), (0, |x| f16::from_f32(x).to_bits(), 2f32.powi(-10))]
     {
         let pair = |first, second| u32::from(bits(first)) | u32::from(bits(second)) << 16;
         // The first product is a tie that an addend too small for f32 sums decides. The second

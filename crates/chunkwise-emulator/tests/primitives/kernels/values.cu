@@ -4,13 +4,13 @@
 
 extern "C" __global__ void convert(const __grid_constant__ Params params) {
     const float x = params.buffer<float>(0)[blockIdx.x];
-    const u32 brain = ptx::pack<bf16>(x, -2), half = ptx::pack<f16>(-2, x);
+    const u32 bfloat = ptx::pack<bf16>(x, -2), half = ptx::pack<f16>(-2, x);
     u32* out = params.buffer<u32>(1) + 7 * blockIdx.x;
     out[0] = ptx::round_to<bf16>(x).bits;
     out[1] = ptx::round_to<f16>(x).bits;
-    out[2] = brain;
+    out[2] = bfloat;
     out[3] = half;
-    out[4] = __float_as_uint(ptx::first_of<bf16>(brain));
+    out[4] = __float_as_uint(ptx::first_of<bf16>(bfloat));
     out[5] = __float_as_uint(ptx::second_of<f16>(half));
     out[6] = ptx::pack_finite_f16(x, -2);
 }
