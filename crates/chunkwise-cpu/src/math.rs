@@ -3,7 +3,7 @@
 
 use fearless_simd::prelude::*;
 
-/// In two parts. The first has so few bits that its product with an exponent is exact.
+/// `ln 2` in two parts. The first has so few bits that its product with an exponent is exact.
 const LN_2: [f32; 2] = [355.0 / 512.0, (std::f64::consts::LN_2 - 355.0 / 512.0) as f32];
 
 /// `e^x`, within 1.5e-7. It is exactly 1 at 0, and never subnormal: below -87 it is 0.
@@ -35,7 +35,7 @@ pub(crate) fn sigmoid<S: Simd>(simd: S, x: S::f32s) -> S::f32s {
 ///
 /// It takes less work than [`exp`], since it has no use for small powers, and need not keep a NaN,
 /// which `x` carries.
-/// The vectors take each step together, since one alone would wait for its own results.
+/// The vectors are interleaved to hide the latency of each dependent operation.
 #[inline(always)]
 pub(crate) fn silu_divisors<S: Simd, const N: usize>(simd: S, x: [S::f32s; N]) -> [S::f32s; N] {
     // Adding it rounds to an integer, and leaves that integer plus 127 in the low bits.

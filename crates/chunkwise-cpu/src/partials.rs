@@ -18,14 +18,14 @@ pub(crate) struct Partials {
 }
 
 impl Partials {
-    /// How many arrays that many items get: from one up to `most`.
-    pub fn count(items: usize, most: usize) -> usize {
-        most.min(items).clamp(1, MAX_PARTIALS)
+    /// How many arrays that many items get: from one up to `max_count`.
+    pub fn count(items: usize, max_count: usize) -> usize {
+        max_count.min(items).clamp(1, MAX_PARTIALS)
     }
 
     /// Sets aside [`Partials::count`] arrays of `len` values.
-    pub fn new(layout: &mut ScratchLayout, items: usize, most: usize, len: usize) -> Self {
-        let count = Self::count(items, most);
+    pub fn new(layout: &mut ScratchLayout, items: usize, max_count: usize, len: usize) -> Self {
+        let count = Self::count(items, max_count);
         Self {
             count,
             items,

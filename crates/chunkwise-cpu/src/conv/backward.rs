@@ -320,7 +320,7 @@ impl Backward<'_> {
 }
 
 impl Run<'_> {
-    /// Makes g.
+    /// Computes g, the gradient of each step's sum of taps.
     ///
     /// # Safety
     /// The lines of every step that has a mask can be used, and those of g are a tile's.
@@ -376,7 +376,7 @@ impl Run<'_> {
     /// The lines of every step that has a mask can be read, and `sums` has W + 1 lines of `pitch`.
     #[inline(always)]
     unsafe fn add_to_filter_gradient<S: Simd>(&self, simd: S, sums: &mut [f32], pitch: usize) {
-        // A tensor's lines may all fall in one set of the cache, which holds only so many.
+        // A tensor's lines may all fall in one set of the cache, which has only a few ways.
         const STEPS_AT_ONCE: usize = 4;
         let Self { filter: &Filter { width, len, .. }, x, g, .. } = *self;
         for (block, masks) in self.masks[..self.steps].chunks(STEPS_AT_ONCE).enumerate() {

@@ -11,10 +11,10 @@ use super::tile::STRIDE;
 /// The most steps that a kernel takes at once.
 pub(super) const MAX_STEPS: usize = 256;
 
-/// Within a chunk, each run fetches the next one's memory.
+/// Within a chunk, each run of steps prefetches the next run's memory.
 const RUNS_PER_CHUNK: usize = 8;
 
-/// The cuts. They depend on shapes and strides alone.
+/// The sizes of the blocks and chunks. They depend on shapes and strides alone.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Grid {
     /// The channels in a block: a multiple of [`STRIDE`].

@@ -1,4 +1,4 @@
-//! One block of channels of one sequence, behind its starting state.
+//! One block of channels of one sequence, with the sequence's starting state in front of its tokens.
 
 use std::ops::Range;
 
@@ -10,7 +10,7 @@ use super::gates::write_products;
 use super::tile::{Lines, Patch, STRIDE, Tile};
 use crate::rows::{Row, round_to};
 
-/// What the taps of some steps run over.
+/// The inputs that the taps of some steps read.
 #[derive(Clone, Copy)]
 pub(super) struct History {
     pub inputs: Lines,
@@ -191,7 +191,7 @@ impl<'p> Segment<'p> {
         }
     }
 
-    /// Makes the sequence's stores, through `line`.
+    /// Stores the sequence's states, with `line` as the buffer.
     ///
     /// # Safety
     /// Nothing else uses these channels of its slots, and nothing will read its starting state.

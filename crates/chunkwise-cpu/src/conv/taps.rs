@@ -16,7 +16,7 @@ use crate::rows::Row;
 #[inline(always)]
 pub(super) unsafe fn load<S: Simd>(simd: S, line: *const f32, at: usize) -> Batch<S> {
     let (lanes, mut batch) = (S::f32s::LEN, [S::f32s::splat(simd, 0.0); VECTORS]);
-    // SAFETY: the caller's contract, so the address is not null. Unsaid, that is tested each time.
+    // SAFETY: the caller's contract, so the address is not null. Without this hint, each load tests for null.
     let values = unsafe {
         assert_unchecked(!line.add(at).is_null());
         from_raw_parts(line.add(at), VECTORS * lanes)
@@ -179,7 +179,7 @@ pub(super) unsafe fn activate<S: Simd>(
     }
 }
 
-/// Goes through that many `steps`, and gives each with its mask and whether the next comes with it.
+/// Visits the `steps` singly or in pairs. It gives the first step, its mask, and whether it starts a pair.
 /// Two steps with one mask share their loads of weights, and most of their inputs' cache lines.
 pub(super) fn in_pairs(
     steps: usize,

@@ -1,4 +1,4 @@
-//! Steps of a block of channels as lines of f32, and their way from and to a `[B, T, D]` tensor.
+//! Steps of a block of channels as lines of f32, and their copying from and to a `[B, T, D]` tensor.
 
 use std::ops::Range;
 
@@ -31,13 +31,13 @@ impl Lines {
         self.first.wrapping_offset(line as isize * self.pitch)
     }
 
-    /// Those from `line` on.
+    /// The lines from `line` on.
     #[inline(always)]
     pub fn from(self, line: usize) -> Self {
         Self { first: self.at(line), ..self }
     }
 
-    /// Those from `line` back.
+    /// The lines from `line` back, in reverse order.
     #[inline(always)]
     pub fn back_from(self, line: usize) -> Self {
         Self { first: self.at(line), pitch: -self.pitch }
@@ -114,7 +114,7 @@ impl Ahead {
 pub(super) struct Tile<'s> {
     values: &'s mut [f32],
     pitch: usize,
-    /// A few channels along time, on their way through a transposition.
+    /// The buffer of a transposition: a few channels, each along time.
     columns: &'s mut [f32],
 }
 
@@ -125,7 +125,7 @@ impl<'s> Tile<'s> {
         (channels + MAX_LANES, transposed_lines)
     }
 
-    /// The scratch memory of one.
+    /// The scratch memory of one tile.
     pub fn floats(channels: usize, lines: usize) -> usize {
         let (pitch, lines) = Self::sizes(channels, lines);
         (pitch + MAX_LANES) * lines

@@ -25,7 +25,7 @@ const MAX_BLOCK_COLUMNS: usize = 6;
 /// Both are multiples of every block's sizes.
 const TILE_TOKENS: usize = 72;
 const TILE_COLUMNS: usize = 132;
-/// In words.
+/// The length of a span of the summed axis, in 32-bit words.
 const SPAN: usize = 1024;
 /// A multiple of every level's lanes. Copied rows also lie this far apart, to spread over the cache.
 const PADDING: usize = 16;
@@ -35,7 +35,7 @@ struct ProjectionPlan<'e> {
     x_tokens: TokenAxes,
     out_tokens: TokenAxes,
     tile_tokens: usize,
-    /// From one copied row to the next.
+    /// The stride of the copied rows, in words.
     pitch: usize,
     level: Level,
     pairs: Option<Pairs>,
@@ -248,7 +248,7 @@ impl ProjectionPlan<'_> {
                         }
                     };
                 }
-                // Spans are too short and too far apart for the processor to foresee.
+                // Spans are too short and too far apart for the hardware prefetcher.
                 let address = |column| inputs.weight.address(&index(column));
                 let upcoming: [_; COLUMNS] = from_fn(|column| address(first + COLUMNS + column));
                 let ahead = (weights[0].as_ptr().addr() == address(first).addr())

@@ -33,7 +33,7 @@ pub(super) fn share_of(total: u64, share: f32) -> u64 {
 /// The search for the cuts of one row, whose values are finite or `-inf`.
 pub(super) struct Search<'s, 't, W> {
     pub row: &'s mut Blocks<'t>,
-    /// Of each block.
+    /// The maximum of each block.
     pub maxima: &'s [f32],
     pub weights: &'s W,
     /// [`scratch_floats`] long. The candidates are at its start, and `-inf` fills their last block.
@@ -118,7 +118,7 @@ impl<W: Weights> Search<'_, '_, W> {
         len
     }
 
-    /// The largest candidate such that those from it up amount to `need`, if there is one.
+    /// The largest candidate such that the candidates from it up have a count or weight of `need` or more.
     #[inline(always)]
     fn select<S: Simd>(
         &mut self,
@@ -149,7 +149,7 @@ impl<W: Weights> Search<'_, '_, W> {
         None
     }
 
-    /// What the candidates above `pivot` amount to, and those equal to it.
+    /// The count or weight of the candidates above `pivot`, and of those equal to it.
     #[inline(always)]
     fn measure<S: Simd>(&self, simd: S, len: usize, pivot: f32, by_count: bool) -> [u64; 2] {
         let (mut reaching, mut ties, mut weight) = (0, 0, 0);

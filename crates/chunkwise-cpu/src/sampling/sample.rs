@@ -112,7 +112,8 @@ impl Weights for Weigher {
     }
 }
 
-/// The first position where the running sum of `weights` exceeds `target`, which loses all before.
+/// The first position where the running sum of `weights` exceeds `target`. The weights before that
+/// position are subtracted from `target`.
 fn locate(mut weights: impl Iterator<Item = u64>, target: &mut u64) -> Option<usize> {
     weights.position(|weight| target.checked_sub(weight).map(|rest| *target = rest).is_none())
 }
