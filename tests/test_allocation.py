@@ -19,6 +19,7 @@ def results():
 
 
 def test_results_are_the_same_with_and_without_deterministic_algorithms(device):
+    torch.use_deterministic_algorithms(True, warn_only=True)
     filled = results()
     torch.use_deterministic_algorithms(False)
     for got, want in zip(results(), filled, strict=True):
@@ -33,6 +34,15 @@ def test_only_deterministic_algorithms_take_the_dispatcher_and_fill(device, dete
         chunkwise.gated_rms_norm(x, x)
     seen = {event.name for event in profile.function_events}
     assert ("aten::new_empty_strided" in seen, "aten::fill_" in seen) == (deterministic,) * 2
+
+
+def test_the_other_tests_see_the_default_path_with_new_memory_filled(device, monkeypatch):
+    filled, fill = [], torch.UntypedStorage.fill_
+    monkeypatch.setattr(torch.UntypedStorage, "fill_", lambda x, n: filled.append(fill(x, n)))
+    x = torch.ones(2, 3)
+    torch.use_deterministic_algorithms(False)
+    y = chunkwise.gated_rms_norm(x, x)
+    assert y.data_ptr() in [storage.data_ptr() for storage in filled]
 
 
 def test_a_dispatch_mode_sees_the_result_being_made(device):
