@@ -174,16 +174,16 @@ def operator_calls():
     x, taps, bias, history = leaves((2, 6, 5), (6, 4), (6,), (2, 6, 3))
     x, state = (tensor.detach().mT.requires_grad_() for tensor in (x, state))
     offsets, rows = torch.tensor([0, 2, 5]), torch.rand(3, 6)
-    gates = a_log, dt_bias, offsets, None, True, 1e-6, -5.0, 1.0, None
+    gates = a_log, dt_bias, -5.0, None, False, *leaves((2, 3)), offsets, None, True, 1e-6, 1.0
     convolved = x, taps, bias, None, history, *leaves(x.shape, x.shape)
     per_row = None, None, rows[:, 0].clone(), None, None, None
     native_style = False, None, False, None, False, False
     return {
-        "linear_attention": (q, k, v, g, beta, state, *gates, True),
+        "linear_attention": (q, k, v, True, None, g, beta, state, *gates),
         "causal_conv": (*convolved, None, None, None, "silu", 1, True, *native_style),
-        "gated_rms_norm": (x, x.detach().cos(), bias, "sigmoid", 1e-5),
-        "min_p_renorm": (rows, None, None, None, 4, 0.9, 0.3, False),
-        "sample": (rows, *per_row, 0.7, 4, 0.0, 0.1, 3, 4, False),
+        "gated_rms_norm": (x, x.detach().cos(), bias, "sigmoid", 1e-5, True),
+        "min_p_renorm": (rows, None, None, None, False, 0.3, 4, 0.9),
+        "sample": (rows, *per_row, False, 0.7, 4, 0.0, 0.1, 3, 4),
         "interleaved_linear": (rows, taps.detach().T, None, 1, 1, 2, None),
     }
 
@@ -205,13 +205,17 @@ def test_operators_pass_opcheck(name):
     wanted = [torch.is_tensor(x) and x.requires_grad for x in arguments]
     arguments = [x.detach() if torch.is_tensor(x) else x for x in arguments]
     out, final = (*getattr(operators, name)(*arguments), None)[:2]
-    differentiable = {"linear_attention": 8, "causal_conv": 7, "gated_rms_norm": 3}
+    differentiable = {
+        "linear_attention": (0, 1, 2, 5, 6, 7, 8, 9, 13),
+        "causal_conv": range(7),
+        "gated_rms_norm": range(3),
+    }
     if name in differentiable:
-        upstream = out, final, wanted[: differentiable[name]]
+        upstream = out, final, [wanted[index] for index in differentiable[name]]
         torch.library.opcheck(getattr(operators, f"{name}_backward"), (*arguments, *upstream))
     pool = ()
     if final is not None:
-        state, return_state = (5, 15) if name == "linear_attention" else (4, 12)
+        state, return_state = (7, 3) if name == "linear_attention" else (4, 12)
         arguments[state], arguments[return_state] = None, False
         pool = flatten_pool(chunkwise.Pool(final, torch.tensor([1, 0])))
     torch.library.opcheck(getattr(operators, f"{name}_into"), (*arguments, out, None, *pool))
@@ -219,9 +223,22 @@ def test_operators_pass_opcheck(name):
 
 def test_the_decoding_steps_operator_passes_opcheck():
     x, taps, out = torch.randn(2, 1, 24), torch.randn(24, 4), torch.zeros(2, 1, 1, 8)
-    tensors = x, taps, torch.randn_like(out), *[None] * 10
-    options = "silu", None, True, 1e-6, None, None, "silu", 1e-6
+    layer = (
+        x,
+        taps,
+        torch.randn_like(out),
+        None,
+        None,
+        "silu",
+        None,
+        "vkq",
+        None,
+        "silu",
+        1e-6,
+        True,
+    )
+    recurrence = *[None] * 7, False, None, None, None, True, 1e-6, None
     states, slots = (torch.randn(3, 24, 3), torch.randn(3, 1, 8, 8)), torch.tensor([2, 0])
     pools = [field for x in states for field in flatten_pool(chunkwise.Pool(x, slots))]
-    arguments = *tensors, *options, out, None, *pools
+    arguments = *layer, *recurrence, out, None, *pools
     torch.library.opcheck(torch.ops.chunkwise.decode_step_into, arguments)

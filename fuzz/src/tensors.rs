@@ -158,10 +158,10 @@ impl<'a> Tensors<'a> {
         for<'b> Cuda<'b>: Backend<P>,
     {
         let faults = &Default::default();
-        let plan: Box<dyn Plan> = match &self.gpu {
-            Some(gpu) => Cuda { gpu, stream: Stream::default(), faults }.plan(problem)?,
+        let plan: Box<dyn Plan<P>> = match &self.gpu {
+            Some(gpu) => Cuda { gpu, stream: Stream::default(), faults }.plan(&problem)?,
             None => {
-                Cpu { executor: &OneThread, level: self.choices.pick(&levels()) }.plan(problem)?
+                Cpu { executor: &OneThread, level: self.choices.pick(&levels()) }.plan(&problem)?
             }
         };
         let (_, bytes) = (plan.report(), plan.scratch_bytes());
@@ -171,7 +171,7 @@ impl<'a> Tensors<'a> {
             _ => return Err(too_large()),
         };
         // SAFETY: the problem was just validated, and the scratch memory is as the plan asks.
-        unsafe { plan.run(scratch) }
+        unsafe { plan.run(&problem, scratch) }
     }
 }
 

@@ -13,18 +13,23 @@ from chunkwise._journal import Journal
 class Gate:
     """Turns the raw values x in `log_decay` into the decay, inside the kernel.
 
-    The decay is `-exp(a_log) * softplus(x + dt_bias)`, or with a bound
+    The decay is `-exp(a_log) * dt` with `dt = softplus(x + dt_bias)`, or with a bound
     `lower_bound * sigmoid(exp(a_log) * (x + dt_bias))`.
 
     Attributes:
         a_log: `[HV]`.
         dt_bias: `[HV]`, or `[HV, K]` for per-channel decay.
-        lower_bound: The least log-decay, 0 or below.
+        lower_bound: The least log-decay, 0 or below. It excludes the next two.
+        dt_limit: The least and the greatest `dt`, which is clamped to them.
+        scales_values: Whether `dt * v` takes the place of v in the update, as in Mamba-2. It needs
+            a decay per head.
     """
 
     a_log: Tensor
     dt_bias: Tensor | None = None
     lower_bound: float | None = None
+    dt_limit: tuple[float, float] | None = None
+    scales_values: bool = False
 
 
 @dataclass(slots=True, eq=False)
@@ -82,15 +87,18 @@ def unflatten_pool(values: Sequence[Any]) -> Pool:
     return Pool(states, read, write, after, null_slot, journal, rewind)
 
 
-def gate_fields(gate: Gate | None) -> tuple[Tensor | None, Tensor | None, float | None]:
-    """`a_log`, `dt_bias` and `lower_bound`. Only without a gate is the first one `None`."""
+GateFields = tuple[Tensor | None, Tensor | None, float | None, tuple[float, float] | None, bool]
+
+
+def gate_fields(gate: Gate | None) -> GateFields:
+    """The gate's attributes, in their order. Only without a gate is the first one `None`."""
     if gate is None:
-        return None, None, None
+        return None, None, None, None, False
     if not isinstance(gate, Gate):
         raise TypeError(f"`gate` must be a chunkwise.Gate, got {type(gate).__name__}")
     if gate.a_log is None:
         raise TypeError("`a_log` must be a torch.Tensor, got None")
-    return gate.a_log, gate.dt_bias, gate.lower_bound
+    return gate.a_log, gate.dt_bias, gate.lower_bound, gate.dt_limit, gate.scales_values
 
 
 def count_sequences(tokens: Tensor, cu_seqlens: Tensor | None) -> int:

@@ -1,14 +1,44 @@
 """Linear attention."""
 
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from chunkwise import _native
 from chunkwise._arguments import Gate, Pool, count_sequences, gate_fields
-from chunkwise._operator import Arguments, Operator
+from chunkwise._operator import Operator
+from chunkwise._schema import Differentiable, OptionalDifferentiable, State
 from chunkwise._tracers import is_traced
+
+QK_EPS = 1e-6
+
+
+class AttentionArguments(NamedTuple):
+    """Those of `linear_attention`, with the gate's attributes in its place.
+
+    `form` is for a drop-in whose name says how to compute under batch invariance.
+    """
+
+    q: Differentiable
+    k: Differentiable
+    v: Differentiable
+    return_state: bool
+    form: Literal["chunked", "recurrent"] | None
+    log_decay: OptionalDifferentiable
+    beta: OptionalDifferentiable
+    state: State
+    a_log: OptionalDifferentiable
+    dt_bias: OptionalDifferentiable
+    lower_bound: float | None
+    dt_limit: tuple[float, float] | None
+    scales_values: bool
+    skip: OptionalDifferentiable
+    cu_seqlens: Tensor | None
+    scale: float | None
+    normalize_qk: bool
+    qk_eps: float
+    beta_sigmoid_scale: float | None
 
 
 def linear_attention(
@@ -20,7 +50,7 @@ def linear_attention(
     beta: Tensor | None = None,
     scale: float | None = None,
     normalize_qk: bool = False,
-    qk_eps: float = 1e-6,
+    qk_eps: float = QK_EPS,
     gate: Gate | None = None,
     beta_sigmoid_scale: float | None = None,
     cu_seqlens: Tensor | None = None,
@@ -28,22 +58,27 @@ def linear_attention(
     return_state: bool = False,
     out: Tensor | None = None,
     group: "torch.distributed.ProcessGroup | None" = None,
+    skip: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """Runs linear attention of any kind, for prefill or decode. For each token::
 
         S <- diag(exp(log_decay)) S
         S <- S + k v^T                    without beta
         S <- S + beta k (v - S^T k)^T     with beta
-        o  = scale S^T q
+        o  = scale S^T q + skip * v
+
+    With an axis of n <= 4 updates in k, v and beta, a token decays the state once, makes n delta
+    updates in turn, and then gives its output. That is Gated DeltaProduct.
 
     It is differentiable in every floating input, the state and the gate's parameters included.
 
     Args:
         q: `[B, T, H, K]`, with K up to 256.
-        k: `[B, T, H, K]`.
-        v: `[B, T, HV, V]`, with V up to 1024. Value head h uses key head `h // (HV / H)`.
+        k: `[B, T, H, K]`, or `[B, T, n, H, K]`.
+        v: `[B, T, HV, V]`, or `[B, T, n, HV, V]`, with V up to 1024. Value head h uses key head
+            `h // (HV / H)`.
         log_decay: `[HV]`, `[B, T, HV]` or `[B, T, HV, K]`, from 0 down to `-inf`.
-        beta: `[B, T, HV]`, from 0 to 2. Giving it turns the delta rule on.
+        beta: `[B, T, HV]`, or `[B, T, n, HV]`, from 0 to 2. Giving it turns the delta rule on.
         scale: By default `K ** -0.5`.
         normalize_qk: Whether q and k become `x / sqrt(sum(x ** 2) + qk_eps)` first.
         qk_eps: See `normalize_qk`.
@@ -56,6 +91,7 @@ def linear_attention(
         out: Takes the output, in place of a new tensor of v's type.
         group: A process group over which time is split, in rank order. Each rank passes its own
             tokens and the global `cu_seqlens`, but no `state` or `return_state`.
+        skip: `[HV]` or `[HV, V]`. It is refused with an axis of updates.
 
     Returns:
         The output `[B, T, HV, V]`, and the final state or else `None`. That is float32, and a
@@ -67,33 +103,29 @@ def linear_attention(
         TypeError: An argument has the wrong type.
         RuntimeError: The tensors are on a GPU, and the driver or NVRTC is missing.
     """
-    a_log, dt_bias, lower_bound = gate_fields(gate)
-    tensors = q, k, v, log_decay, beta, state, a_log, dt_bias, cu_seqlens
-    options = scale, normalize_qk, qk_eps, lower_bound, beta_sigmoid_scale, None, return_state
+    arguments = AttentionArguments(
+        q, k, v, return_state, None, log_decay, beta, state, *gate_fields(gate), skip, cu_seqlens,
+        scale, normalize_qk, qk_eps, beta_sigmoid_scale,
+    )  # fmt: skip
     if group is not None:
         from chunkwise._distributed.attention import split_attention
 
-        return split_attention(tensors, options, out, group), None
-    if is_traced():
-        return OPERATOR(tensors, options, out)
-    return _native.linear_attention(tensors, options, out) or OPERATOR.record(tensors, options)
+        return split_attention(arguments, out, group), None
+    return run_attention(arguments, out)
 
 
-def attention_in_form(
-    form: Literal["chunked", "recurrent"],
-    tensors: Arguments,
-    options: Arguments,
-    return_state: bool,
-    out: Tensor | None,
+def run_attention(
+    arguments: AttentionArguments, out: Tensor | None
 ) -> tuple[Tensor, Tensor | None]:
-    """`linear_attention` for a drop-in whose name says how to compute under batch invariance.
-
-    The tensors are those of `OPERATOR`, and the options are its first five.
-    """
-    options = *options, form, return_state
+    """`linear_attention` on one device."""
     if is_traced():
-        return OPERATOR(tensors, options, out)
-    return _native.linear_attention(tensors, options, out) or OPERATOR.record(tensors, options)
+        return OPERATOR(arguments, out)
+    return _native.linear_attention(arguments, out) or OPERATOR.record(arguments)
+
+
+def output_shape(v: Tensor) -> tuple[int, ...]:
+    """`[B, T, HV, V]`, for a v with or without an axis of updates."""
+    return *v.shape[:2], *v.shape[-2:]
 
 
 def set_batch_invariant(enabled: bool) -> bool:
@@ -110,29 +142,23 @@ def set_batch_invariant(enabled: bool) -> bool:
     return _native.set_batch_invariant(enabled)
 
 
-class _LinearAttention(Operator[tuple[Tensor, Tensor | None]]):
+class _LinearAttention(Operator[AttentionArguments, tuple[Tensor, Tensor | None]]):
     name = "linear_attention"
-    tensors = ("q", "k", "v", "log_decay", "beta", "state", "a_log", "dt_bias", "cu_seqlens")
-    options = (
-        "float? scale, bool normalize_qk, float qk_eps, float? lower_bound, "
-        "float? beta_sigmoid_scale, str? form, bool return_state"
-    )
-    pools = ("state",)
-    differentiable = 8
+    declaration = AttentionArguments
     run = staticmethod(_native.linear_attention)
     run_backward = staticmethod(_native.linear_attention_backward)
 
-    def allocate(self, tensors: Arguments, options: Arguments) -> tuple[Tensor, Tensor | None]:
-        _, k, v, _, _, state, _, _, cu_seqlens = tensors
-        if not options[-1]:
-            return v.new_empty(v.shape), None
-        heads = count_sequences(v, cu_seqlens), v.size(2)
-        key_dim, value_dim = k.size(3), v.size(3)
-        if state is not None and state.stride(2) == 1 and state.stride(3) > 1:
+    def allocate(self, arguments: AttentionArguments) -> tuple[Tensor, Tensor | None]:
+        v, state = arguments.v, arguments.state
+        if not arguments.return_state:
+            return v.new_empty(output_shape(v)), None
+        heads = count_sequences(v, arguments.cu_seqlens), v.size(-2)
+        key_dim, value_dim = arguments.k.size(-1), v.size(-1)
+        if isinstance(state, Tensor) and state.stride(2) == 1 and state.stride(3) > 1:
             final = v.new_empty(*heads, value_dim, key_dim, dtype=torch.float32).mT
         else:
             final = v.new_empty(*heads, key_dim, value_dim, dtype=torch.float32)
-        return v.new_empty(v.shape), final
+        return v.new_empty(output_shape(v)), final
 
 
 OPERATOR = _LinearAttention()

@@ -1,7 +1,7 @@
 """The causal depthwise convolution."""
 
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,7 +9,15 @@ from torch import Tensor
 from chunkwise import _native
 from chunkwise._arguments import Pool, count_sequences
 from chunkwise._autograd import without_backward
-from chunkwise._operator import Arguments, Backward, Gradients, Operator
+from chunkwise._operator import Backward, Gradients, Operator
+from chunkwise._schema import (
+    GRADIENT,
+    UNSAVED,
+    Differentiable,
+    OptionalDifferentiable,
+    State,
+    Values,
+)
 from chunkwise._tracers import is_traced, records_a_graph
 
 
@@ -34,9 +42,28 @@ class ConvStyle(NamedTuple):
     shifts_state: bool = False
 
 
-NATIVE = ConvStyle()
-# The tensors that follow the state.
-_NOTHING_ELSE = (None,) * 5
+class ConvArguments(NamedTuple):
+    """Those of `causal_conv`, and then the attributes of a `ConvStyle`."""
+
+    x: Differentiable
+    weight: Differentiable
+    bias: OptionalDifferentiable
+    residual: Annotated[Tensor | None, GRADIENT, UNSAVED]
+    state: State
+    input_gate: OptionalDifferentiable
+    output_gate: OptionalDifferentiable
+    cu_seqlens: Tensor | None
+    seq_idx: Tensor | None
+    accepted: Tensor | None
+    activation: str | None
+    dilation: int
+    return_state: bool
+    channel_first: bool = False
+    fastest: Literal["time", "channel"] | None = None
+    short_ids: bool = False
+    leading_id: int | None = None
+    negative_ids_pad: bool = False
+    shifts_state: bool = False
 
 
 def causal_conv(
@@ -98,15 +125,16 @@ def causal_conv(
         TypeError: An argument has the wrong type.
         RuntimeError: The tensors are on a GPU, and the driver or NVRTC is missing.
     """
-    gates = input_gate, output_gate
-    tensors = x, weight, bias, residual, state, *gates, cu_seqlens, seq_idx, accepted
-    options = (activation, dilation, return_state, *NATIVE)
+    arguments = ConvArguments(
+        x, weight, bias, residual, state, input_gate, output_gate, cu_seqlens, seq_idx, accepted,
+        activation, dilation, return_state,
+    )  # fmt: skip
     if group is not None:
         from chunkwise._distributed.conv import split_conv
 
-        return split_conv(tensors, options, out, group), None
-    results = None if is_traced() else _native.causal_conv(tensors, options, out)
-    return results or OPERATOR(tensors, options, out)
+        return split_conv(arguments, out, group), None
+    results = None if is_traced() else _native.causal_conv(arguments, out)
+    return results or OPERATOR(arguments, out)
 
 
 def styled_conv(
@@ -128,10 +156,12 @@ def styled_conv(
     """`causal_conv` in a drop-in's conventions, among them `"swish"` as a name for SiLU."""
     if activation == "swish":
         activation = "silu"
-    tensors = x, weight, bias, residual, state, input_gate, output_gate, cu_seqlens, seq_idx, None
-    options = (activation, dilation, return_state, *style)
-    results = None if is_traced() else _native.causal_conv(tensors, options, None)
-    return results or OPERATOR(tensors, options, None)
+    arguments = ConvArguments(
+        x, weight, bias, residual, state, input_gate, output_gate, cu_seqlens, seq_idx, None,
+        activation, dilation, return_state, *style,
+    )  # fmt: skip
+    results = None if is_traced() else _native.causal_conv(arguments, None)
+    return results or OPERATOR(arguments, None)
 
 
 def shift_conv(
@@ -149,75 +179,59 @@ def shift_conv(
     """
     if activation == "swish":
         activation = "silu"
-    options = (activation, 1, False, *style)
-    run: Any = _native.causal_conv
-    tensors = x, weight, bias, residual, state, *_NOTHING_ELSE
-    if is_traced():
-        pool = state if isinstance(state, Pool) else Pool(state)
-        run, tensors = OPERATOR, (x, weight, bias, residual, pool, *_NOTHING_ELSE)
-        if records_a_graph():
-            return OPERATOR(tensors, options, None)[0]
-    elif results := _native.causal_conv(tensors, options, None):
-        return results[0]
-    y: Tensor = without_backward(
-        "a convolution that updates its state in place has no backward pass",
-        partial(run, tensors, options, None),
-        *(x, weight, bias, residual, state.states if isinstance(state, Pool) else state),
+    if (traced := is_traced()) and not isinstance(state, Pool):
+        state = Pool(state)
+    arguments = ConvArguments(
+        x, weight, bias, residual, state, None, None, None, None, None, activation, 1, False, *style
+    )
+    run: Any = OPERATOR if traced else _native.causal_conv
+    results = run(arguments, None) if not traced or records_a_graph() else None
+    y: Tensor = (
+        results
+        or without_backward(
+            "a convolution that updates its state in place has no backward pass",
+            partial(run, arguments, None),
+            *(x, weight, bias, residual, state.states if isinstance(state, Pool) else state),
+        )
     )[0]
     return y
 
 
-class _CausalConv(Operator[tuple[Tensor, Tensor | None]]):
+class _CausalConv(Operator[ConvArguments, tuple[Tensor, Tensor | None]]):
     name = "causal_conv"
-    tensors = (
-        *("x", "weight", "bias", "residual", "state", "input_gate", "output_gate"),
-        *("cu_seqlens", "seq_idx", "accepted"),
-    )
-    options = (
-        "str? activation, int dilation, bool return_state, bool channel_first, str? fastest, "
-        "bool short_ids, int? leading_id, bool negative_ids_pad, bool shifts_state"
-    )
-    pools = ("state",)
-    unsaved = ("residual",)
-    differentiable = 7
+    declaration = ConvArguments
     run = staticmethod(_native.causal_conv)
     run_backward = staticmethod(_native.causal_conv_backward)
 
-    def allocate(self, tensors: Arguments, options: Arguments) -> tuple[Tensor, Tensor | None]:
-        x, weight, _, _, state, _, _, cu_seqlens, _, _ = tensors
-        _, dilation, return_state, channel_first, fastest = options[:5]
-        y = _dense_like(x, channel_first, fastest)
-        if not return_state:
+    def allocate(self, arguments: ConvArguments) -> tuple[Tensor, Tensor | None]:
+        x, state = arguments.x, arguments.state
+        y = _dense_like(x, arguments.channel_first, arguments.fastest)
+        if not arguments.return_state:
             return y, None
-        if state is not None:
+        if isinstance(state, Tensor):
             return y, state.new_empty(state.shape)
-        channels, width = weight.shape
-        return y, x.new_empty(count_sequences(x, cu_seqlens), channels, (width - 1) * dilation)
+        (channels, width), count = arguments.weight.shape, count_sequences(x, arguments.cu_seqlens)
+        return y, x.new_empty(count, channels, (width - 1) * arguments.dilation)
 
-    def allocate_gradient(self, name: str, tensor: Tensor, options: Arguments) -> Tensor:
+    def allocate_gradient(self, name: str, arguments: ConvArguments) -> Tensor:
         if name in ("x", "residual", "input_gate", "output_gate"):
-            return _dense_like(tensor, ConvStyle(*options[3:]).channel_first, None)
-        return super().allocate_gradient(name, tensor, options)
+            return _dense_like(getattr(arguments, name), arguments.channel_first, None)
+        return super().allocate_gradient(name, arguments)
 
     def gradients(
-        self,
-        run: Backward,
-        tensors: Arguments,
-        options: Arguments,
-        d_out: Tensor,
-        d_final: Tensor | None,
-        wanted: list[bool],
+        self, run: Backward, flat: Values, d_out: Tensor, d_final: Tensor | None, wanted: list[bool]
     ) -> Gradients:
-        # Without padding, the residual's gradient is d_out itself. With it, d_out stands in for
-        # the residual, whose values are not read and so were not saved.
-        *_, cu_seqlens, seq_idx, _ = tensors
-        ids_pad = seq_idx is not None and ConvStyle(*options[3:]).negative_ids_pad
-        is_d_out = wanted[3] and cu_seqlens is None and not ids_pad
-        wanted = [*wanted[:3], wanted[3] and not is_d_out, *wanted[4:]]
-        tensors = *tensors[:3], d_out if wanted[3] else None, *tensors[4:]
-        gradients = [*run(tensors, options, d_out, d_final, wanted)]
-        if is_d_out:
-            gradients[3] = d_out
+        if not wanted[_RESIDUAL]:
+            return run(flat, d_out, d_final, wanted)
+        # With padding, d_out stands in for the residual, whose values are not read and so were not
+        # saved. Without it, the residual's gradient is d_out itself.
+        arguments = ConvArguments(*flat)
+        ids_pad = arguments.seq_idx is not None and arguments.negative_ids_pad
+        if arguments.cu_seqlens is not None or ids_pad:
+            return run(arguments._replace(residual=d_out), d_out, d_final, wanted)
+        wanted[_RESIDUAL] = False
+        gradients = [*run(flat, d_out, d_final, wanted)]
+        gradients[_RESIDUAL] = d_out
         return gradients
 
 
@@ -232,3 +246,4 @@ def _dense_like(x: Tensor, channel_first: bool, fastest: str | None) -> Tensor:
 
 
 OPERATOR = _CausalConv()
+_RESIDUAL = OPERATOR.schema.differentiable.index(ConvArguments._fields.index("residual"))

@@ -1,10 +1,22 @@
 """The gated RMS norm."""
 
+from typing import NamedTuple
+
 from torch import Tensor
 
 from chunkwise import _native
-from chunkwise._operator import Arguments, Gradients, Operator
+from chunkwise._operator import Operator
+from chunkwise._schema import Differentiable, OptionalDifferentiable
 from chunkwise._tracers import is_traced
+
+
+class _NormArguments(NamedTuple):
+    x: Differentiable
+    gate: Differentiable
+    weight: OptionalDifferentiable
+    activation: str
+    eps: float
+    gate_first: bool
 
 
 def gated_rms_norm(
@@ -14,6 +26,7 @@ def gated_rms_norm(
     *,
     activation: str = "silu",
     eps: float = 1e-6,
+    gate_first: bool = False,
     out: Tensor | None = None,
 ) -> Tensor:
     """Over the last axis: `x / sqrt(mean(x ** 2) + eps) * weight * activation(gate)`.
@@ -23,9 +36,11 @@ def gated_rms_norm(
     Args:
         x: `[..., D]`.
         gate: `[..., D]`.
-        weight: `[D]`. By default ones.
+        weight: `[D]`, or `[G, D]` with a row for each group of an x `[..., G, D]`.
+            By default ones.
         activation: `"silu"` or `"sigmoid"`.
         eps: Added to the mean square.
+        gate_first: Whether `x * activation(gate)` is normalised instead, as in Mamba-2.
         out: Takes the result, in place of a new tensor of x's type.
 
     Raises:
@@ -34,33 +49,19 @@ def gated_rms_norm(
         TypeError: An argument has the wrong type.
         RuntimeError: The tensors are on a GPU, and the driver or NVRTC is missing.
     """
-    y = None if is_traced() else _native.gated_rms_norm(x, gate, weight, activation, eps, out)
-    return OPERATOR((x, gate, weight), (activation, eps), out)[0] if y is None else y
+    arguments = _NormArguments(x, gate, weight, activation, eps, gate_first)
+    results = None if is_traced() else _native.gated_rms_norm(arguments, out)
+    return (results or OPERATOR(arguments, out))[0]
 
 
-class _GatedRmsNorm(Operator[tuple[Tensor]]):
+class _GatedRmsNorm(Operator[_NormArguments, tuple[Tensor]]):
     name = "gated_rms_norm"
-    tensors = ("x", "gate", "weight")
-    options = "str activation, float eps"
-    differentiable = 3
+    declaration = _NormArguments
+    run = staticmethod(_native.gated_rms_norm)
+    run_backward = staticmethod(_native.gated_rms_norm_backward)
 
-    def run(self, tensors: Arguments, options: Arguments, out: Tensor | None) -> Arguments:
-        (x, gate, weight), (activation, eps) = tensors, options
-        return (_native.gated_rms_norm(x, gate, weight, activation, eps, out),)
-
-    def run_backward(
-        self,
-        tensors: Arguments,
-        options: Arguments,
-        d_out: Tensor,
-        d_final: Tensor | None,
-        wanted: list[bool],
-    ) -> Gradients | None:
-        (x, gate, weight), (activation, eps) = tensors, options
-        return _native.gated_rms_norm_backward(x, gate, weight, activation, eps, d_out, wanted)
-
-    def allocate(self, tensors: Arguments, options: Arguments) -> tuple[Tensor]:
-        return (tensors[0].new_empty(tensors[0].shape),)
+    def allocate(self, arguments: _NormArguments) -> tuple[Tensor]:
+        return (arguments.x.new_empty(arguments.x.shape),)
 
 
 OPERATOR = _GatedRmsNorm()

@@ -18,47 +18,45 @@ from torch import Tensor
 
 from chunkwise._arguments import NO_POOL, Pool, flatten_pool, pool_schema, unflatten_pool
 from chunkwise._autograd import first_derivative, in_memory
+from chunkwise._schema import Schema, Values, check_fields
 from chunkwise._tracers import has_transforms, is_traced, traces_for_onnx
 
-Arguments = tuple[Any, ...]
 Gradients = Sequence[Tensor | None]
-# Takes the tensors, the options, the gradients of the output and the final state, and `wanted`.
-Backward = Callable[[Arguments, Arguments, Tensor, Tensor | None, list[bool]], Gradients]
-Results = TypeVar("Results", bound=Arguments)
+# Takes the flat arguments, the gradients of the output and the final state, and `wanted`.
+Backward = Callable[[Values, Tensor, Tensor | None, list[bool]], Gradients]
+Arguments = TypeVar("Arguments", bound=Values)
+Results = TypeVar("Results", bound=Values)
 
 _LIBRARY = torch.library.Library("chunkwise", "DEF")
 _TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
 
 
-class Operator(Generic[Results]):
-    """An operation on a tuple of tensors and a tuple of options.
+class Operator(Generic[Arguments, Results]):
+    """An operation on a `NamedTuple` of arguments.
 
-    Its results are a tuple too: the output and, if it has one, the final state or `None`.
+    Its results are a tuple too: the output and, if it has one, the final state or `None`. Lists of
+    gradients have an entry for each differentiable argument, in their order.
 
     Attributes:
         name: The public function's name.
-        tensors: The names of its tensors. Any of them may be `None`.
-        options: The schema of its other arguments.
-        pools: The tensors that may be a `Pool`.
-        unsaved: The tensors that the backward pass gets as `None`.
-        differentiable: How many of the leading tensors have a gradient.
-        run: The extension's forward pass, on the tensors, the options and `out`.
+        declaration: The class of its arguments. `chunkwise._schema` explains their annotations.
+        run: The extension's forward pass, on the arguments and `out`.
     """
 
     name: ClassVar[str]
-    tensors: ClassVar[tuple[str, ...]]
-    options: ClassVar[str]
-    pools: ClassVar[tuple[str, ...]] = ()
-    unsaved: ClassVar[tuple[str, ...]] = ()
-    differentiable: ClassVar[int] = 0
+    declaration: ClassVar[Any]
     run: Any
 
-    def allocate(self, tensors: Arguments, options: Arguments) -> Results:
-        """Empty results with the shapes, types and strides of `run`'s. A pool is `None` here."""
+    def allocate(self, arguments: Arguments) -> Results:
+        """Empty results with the shapes, types and strides of `run`'s.
+
+        The arguments are flat, without the numbers at their end, and a pool is `None`.
+        """
         raise NotImplementedError
 
-    def allocate_gradient(self, name: str, tensor: Tensor, options: Arguments) -> Tensor:
+    def allocate_gradient(self, name: str, arguments: Arguments) -> Tensor:
         """An empty gradient with the strides of `run_backward`'s."""
+        tensor: Tensor = getattr(arguments, name)
         return tensor.new_empty(tensor.shape)
 
     def run_backward(self, *arguments: Any, **keywords: Any) -> Gradients | None:
@@ -68,23 +66,17 @@ class Operator(Generic[Results]):
         )
 
     def gradients(
-        self,
-        run: Backward,
-        tensors: Arguments,
-        options: Arguments,
-        d_out: Tensor,
-        d_final: Tensor | None,
-        wanted: list[bool],
+        self, run: Backward, flat: Values, d_out: Tensor, d_final: Tensor | None, wanted: list[bool]
     ) -> Gradients:
-        """Runs the backward pass. An operation with `unsaved` tensors makes up for them here."""
-        return run(tensors, options, d_out, d_final, wanted)
+        """Runs the backward pass. An operation with unsaved tensors makes up for them here."""
+        return run(flat, d_out, d_final, wanted)
 
     def __init__(self) -> None:
-        self._count = len(self.tensors)
-        self._end = self._count + len(self.options.split(","))
-        self._pool_indices = [self.tensors.index(name) for name in self.pools]
-        self._wanted = slice(self.differentiable or self._count)
-        self._no_gradients = (None,) * (self._end - self._wanted.stop)
+        check_fields(self.name, self.declaration)
+        self.schema = Schema(self.declaration)
+        # An operation for inference claims every gradient, so that asking for one raises.
+        self._with_gradient = self.schema.differentiable or self.schema.tensors
+        self._declared, self._count = len(self.declaration._fields), len(self.schema.names)
         methods: dict[str, Any] = {
             "forward": self._forward,
             "backward": partial(self._backward, self._eager),
@@ -97,91 +89,89 @@ class Operator(Generic[Results]):
         self._apply = inner.__get__(None, function) if inner else function.apply
         self._register()
 
-    def __call__(self, tensors: Arguments, options: Arguments, out: Tensor | None) -> Results:
+    def __call__(self, arguments: Arguments, out: Tensor | None) -> Results:
         """Records the call for autograd, or for the tracer that is watching."""
         if not is_traced():
-            return self.record(tensors, options)
-        if out is None and not any(isinstance(x, Pool) for x in tensors):
-            results = self._new(*tensors, *options)
+            return self.record(arguments)
+        flat = self.schema.flatten(arguments)
+        if out is None and not any(isinstance(x, Pool) for x in flat):
+            results = self._new(*flat)
             return cast(Results, (results[0], results[1] if len(results) > 1 else None))
-        return self._trace_in_place(tensors, options, out)
+        return self._trace_in_place(flat, out)
 
-    def record(self, tensors: Arguments, options: Arguments) -> Results:
+    def record(self, arguments: Arguments) -> Results:
         """Runs the call under autograd."""
         apply = self._function.apply if has_transforms() else self._apply
-        results: Results = apply(*tensors, options)
+        results: Results = apply(*self.schema.flatten(arguments))
         return results
 
-    def name_options(self, options: Arguments) -> dict[str, object]:
-        """The options by their names."""
-        names = [declaration.split()[-1] for declaration in self.options.split(",")]
-        return dict(zip(names, options, strict=True))
+    def name_options(self, arguments: Arguments) -> dict[str, object]:
+        """The arguments that are no tensors, by their names."""
+        take = self.schema.take_options
+        return dict(zip(take(self.schema.names), take(arguments), strict=True))
+
+    def _named(self, flat: Sequence[Any]) -> Arguments:
+        return cast(Arguments, self.declaration(*flat[: self._declared]))
 
     # Autograd. The eager function and the registered one share `_save` and `_backward`.
 
-    def _forward(self, ctx: Any, *inputs: Any) -> Any:
-        tensors, options = inputs[:-1], inputs[-1]
-        results = self.run(tensors, options, None)
-        self._save(ctx, tensors, options, results)
+    def _forward(self, ctx: Any, *flat: Any) -> Any:
+        results = self.run(self.schema.restore(flat), None)
+        self._save(ctx, flat, results)
         return results
 
-    def _save(self, ctx: Any, tensors: Arguments, options: Arguments, results: Arguments) -> None:
-        if self.unsaved:
-            named = zip(self.tensors, tensors, strict=True)
-            tensors = tuple(None if name in self.unsaved else x for name, x in named)
-        ctx.save_for_backward(*tensors)
-        ctx.options = options
-        if len(results) > 1 and results[1] is not None:
+    def _save(self, ctx: Any, inputs: Sequence[Any], output: Values) -> None:
+        schema = self.schema
+        if schema.unsaved:
+            inputs = list(inputs)
+            for index in schema.unsaved:
+                inputs[index] = None
+        ctx.save_for_backward(*schema.take_tensors(inputs))
+        ctx.options = schema.take_options(inputs)
+        if len(output) > 1 and output[1] is not None:
             # Often only one of the two has a gradient, and zeros for the other would take memory.
-            ctx.output_shape = results[0].shape
+            ctx.output_shape = output[0].shape
             ctx.set_materialize_grads(False)
 
     def _backward(
         self, run: Backward, ctx: Any, d_out: Tensor | None, d_final: Tensor | None = None
-    ) -> Arguments:
-        tensors, wanted = ctx.saved_tensors, [*ctx.needs_input_grad[self._wanted]]
+    ) -> Values:
+        positions, needed = self._with_gradient, ctx.needs_input_grad
+        flat = self.schema.interleave(ctx.saved_tensors + ctx.options)
         if d_out is None:
-            d_out = tensors[0].new_zeros(()).expand(ctx.output_shape)
-        gradients = self.gradients(run, tensors, ctx.options, d_out, d_final, wanted)
-        return *gradients, *self._no_gradients
+            d_out = flat[0].new_zeros(()).expand(ctx.output_shape)
+        gradients = self.gradients(run, flat, d_out, d_final, [needed[i] for i in positions])
+        results: list[Tensor | None] = [None] * self._count
+        for index, gradient in zip(positions, gradients, strict=True):
+            results[index] = gradient
+        return tuple(results)
 
     def _eager(
-        self,
-        tensors: Arguments,
-        options: Arguments,
-        d_out: Tensor,
-        d_final: Tensor | None,
-        wanted: list[bool],
+        self, flat: Values, d_out: Tensor, d_final: Tensor | None, wanted: list[bool]
     ) -> Gradients:
         if is_traced():
-            return self.traced_gradients(tensors, options, d_out, d_final, wanted)
+            return self.traced_gradients(flat, d_out, d_final, wanted)
         try:
-            if gradients := self.run_backward(tensors, options, d_out, d_final, wanted):
+            if gradients := self.run_backward(flat, d_out, d_final, wanted):
                 return gradients
         except TypeError:
             pass  # A lazy gradient is rare, and the extension notices one faster than `in_memory`.
         d_out, d_final = in_memory(d_out), None if d_final is None else in_memory(d_final)
-        run = partial(self.run_backward, tensors, options, d_out, d_final, wanted)
-        return first_derivative(self.name, run, *tensors, d_out, d_final)
+        run = partial(self.run_backward, flat, d_out, d_final, wanted)
+        return first_derivative(self.name, run, *self.schema.take_tensors(flat), d_out, d_final)
 
     def traced_gradients(
-        self,
-        tensors: Arguments,
-        options: Arguments,
-        d_out: Tensor,
-        d_final: Tensor | None,
-        wanted: list[bool],
+        self, flat: Values, d_out: Tensor, d_final: Tensor | None, wanted: list[bool]
     ) -> Gradients:
         """The backward pass as a registered operator."""
-        gradients = iter(self._new_gradients(*tensors, *options, d_out, d_final, wanted))
+        gradients = iter(self._new_gradients(*flat, d_out, d_final, wanted))
         return [next(gradients) if wish else None for wish in wanted]
 
     # The registered functions.
 
     def _register(self) -> None:
-        shared = "".join(f"Tensor? {name}, " for name in self.tensors) + self.options
-        results = "Tensor(a!) out, Tensor(b!)? final_state"
-        written = ", ".join([results, *map(pool_schema, self.pools)])
+        shared, pools = self.schema.text, [self.schema.names[i] for i in self.schema.pools]
+        written = ", ".join(["Tensor(a!) out, Tensor(b!)? final_state", *map(pool_schema, pools)])
         upstream = "Tensor d_out, Tensor? d_final_state, bool[] wanted"
         self._new = _define(self.name, f"({shared}) -> Tensor[]", self._run_new, self._fake_new)
         self._into = _define(
@@ -196,7 +186,7 @@ class Operator(Generic[Results]):
         torch.library.register_autograd(
             self._new,
             lambda ctx, upstream: self._backward(self.traced_gradients, ctx, *upstream),
-            setup_context=lambda ctx, inputs, output: self._save(ctx, *self._split(inputs), output),
+            setup_context=self._save,
             lib=_LIBRARY,
         )
         torch.library.register_autograd(self._new_gradients, self._refuse, lib=_LIBRARY)
@@ -204,57 +194,52 @@ class Operator(Generic[Results]):
     def _refuse(self, *_: object) -> None:
         raise NotImplementedError(f"chunkwise.{self.name} has no second derivative")
 
-    def _split(self, inputs: Arguments) -> tuple[Arguments, Arguments]:
-        return inputs[: self._count], inputs[self._count : self._end]
+    def _run_new(self, *flat: Any) -> list[Tensor]:
+        return _present(self.run(self.schema.restore(flat), None))
 
-    def _run_new(self, *inputs: Any) -> list[Tensor]:
-        return _present(self.run(*self._split(inputs), None))
-
-    def _fake_new(self, *inputs: Any) -> list[Tensor]:
-        return _present(self.allocate(*self._split(inputs)))
+    def _fake_new(self, *flat: Any) -> list[Tensor]:
+        return _present(self.allocate(self._named(flat)))
 
     def _run_gradients(self, *inputs: Any) -> list[Tensor]:
-        return _present(self.run_backward(*self._split(inputs), *inputs[self._end :]) or ())
+        return _present(self.run_backward(inputs[: self._count], *inputs[self._count :]) or ())
 
     def _fake_gradients(self, *inputs: Any) -> list[Tensor]:
-        tensors, options = self._split(inputs)
-        named = zip(self.tensors, tensors, inputs[-1], strict=False)
-        return [self.allocate_gradient(name, x, options) for name, x, wish in named if wish]
+        wishes = zip(self._with_gradient, inputs[-1], strict=True)
+        names = [self.schema.names[index] for index, wish in wishes if wish]
+        return [self.allocate_gradient(name, self._named(inputs)) for name in names]
 
     def _run_into(self, *inputs: Any) -> None:
-        tensors, (out, final_state, *pools) = list(inputs[: self._count]), inputs[self._end :]
-        for index in self._pool_indices:
+        flat, (out, final_state, *pools) = list(inputs[: self._count]), inputs[self._count :]
+        for index in self.schema.pools:
             fields, pools = pools[: len(NO_POOL)], pools[len(NO_POOL) :]
             if fields[0] is not None:
-                tensors[index] = unflatten_pool(fields)
-        results = self.run(tuple(tensors), inputs[self._count : self._end], out)
+                flat[index] = unflatten_pool(fields)
+        results = self.run(self.schema.restore(flat), out)
         if final_state is not None:
             final_state.copy_(results[1])
 
-    def _trace_in_place(
-        self, tensors: Arguments, options: Arguments, out: Tensor | None
-    ) -> Results:
+    def _trace_in_place(self, flat: Values, out: Tensor | None) -> Results:
         if traces_for_onnx():
             # That exporter would drop an operator without results, and report nothing.
             raise torch.onnx.OnnxExporterError(f"ONNX has no operator chunkwise::{self.name}_into")
-        inputs = [x.states if isinstance(x, Pool) else x for x in tensors]
-        for name, x in zip((*self.tensors, "out"), (*inputs, out), strict=True):
-            if torch.is_grad_enabled() and x is not None and x.requires_grad:
+        inputs = [x.states if isinstance(x, Pool) else x for x in flat]
+        for name, x in zip((*self.schema.names, "out"), (*inputs, out), strict=True):
+            if torch.is_grad_enabled() and isinstance(x, Tensor) and x.requires_grad:
                 raise ValueError(
                     f"`out` and a `Pool` must come only where no gradient is needed (see "
                     f"`torch.no_grad`), got `{name}` that requires one"
                 )
         pools: list[object] = []
-        for index in self._pool_indices:
-            pool = tensors[index]
+        for index in self.schema.pools:
+            pool = flat[index]
             if isinstance(pool, Pool):
                 inputs[index] = None
                 pools += flatten_pool(pool)
             else:
                 pools += NO_POOL
-        results = self.allocate(tuple(inputs), options)
+        results = self.allocate(self._named(inputs))
         written = results[0] if out is None else out, results[1] if len(results) > 1 else None
-        self._into(*inputs, *options, *written, *pools)
+        self._into(*inputs, *written, *pools)
         return cast(Results, written)
 
 

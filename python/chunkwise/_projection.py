@@ -1,10 +1,23 @@
 """The interleaved projection."""
 
+from typing import Annotated, NamedTuple
+
 from torch import Tensor
 
 from chunkwise import _native
-from chunkwise._operator import Arguments, Operator
+from chunkwise._operator import Operator
+from chunkwise._schema import SYMBOLIC
 from chunkwise._tracers import is_traced
+
+
+class _ProjectionArguments(NamedTuple):
+    x: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    offset: Annotated[int, SYMBOLIC]
+    width: Annotated[int, SYMBOLIC]
+    period: Annotated[int, SYMBOLIC]
+    heads: range | None
 
 
 def interleaved_linear(
@@ -39,28 +52,24 @@ def interleaved_linear(
         TypeError: An argument has the wrong type.
         RuntimeError: The tensors are on a GPU, and the driver or NVRTC is missing.
     """
-    if not is_traced():
-        y = _native.interleaved_linear(x, weight, bias, offset, width, period, heads, out)
-        if y is not None:
-            return y
-    bounds = None if heads is None else [heads.start, heads.stop, heads.step]
-    return OPERATOR((x, weight, bias), (offset, width, period, bounds), out)[0]
+    arguments = _ProjectionArguments(x, weight, bias, offset, width, period, heads)
+    results = None if is_traced() else _native.interleaved_linear(arguments, out)
+    return (results or OPERATOR(arguments, out))[0]
 
 
-class _InterleavedLinear(Operator[tuple[Tensor]]):
+class _InterleavedLinear(Operator[_ProjectionArguments, tuple[Tensor]]):
     name = "interleaved_linear"
-    tensors = ("x", "weight", "bias")
-    options = "SymInt offset, SymInt width, SymInt period, SymInt[]? heads"
+    declaration = _ProjectionArguments
+    run = staticmethod(_native.interleaved_linear)
 
-    def run(self, tensors: Arguments, options: Arguments, out: Tensor | None) -> Arguments:
-        (x, weight, bias), (offset, width, period, bounds) = tensors, options
-        heads = None if bounds is None else range(*bounds)
-        return (_native.interleaved_linear(x, weight, bias, offset, width, period, heads, out),)
-
-    def allocate(self, tensors: Arguments, options: Arguments) -> tuple[Tensor]:
-        (x, weight, _), (_, width, period, bounds) = tensors, options
-        heads = weight.shape[0] // period if bounds is None else bounds[1] - bounds[0]
-        return (x.new_empty(*x.shape[:-1], heads * width),)
+    def allocate(self, arguments: _ProjectionArguments) -> tuple[Tensor]:
+        x, bounds = arguments.x, arguments.heads
+        heads = (
+            arguments.weight.shape[0] // arguments.period
+            if bounds is None
+            else bounds[1] - bounds[0]
+        )
+        return (x.new_empty(*x.shape[:-1], heads * arguments.width),)
 
 
 OPERATOR = _InterleavedLinear()

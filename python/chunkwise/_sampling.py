@@ -1,13 +1,33 @@
 """Top-k, top-p and min-p: renormalising probabilities, and sampling from logits."""
 
-from typing import Any
+from typing import Annotated, NamedTuple
 
 import torch
 from torch import Tensor
 
 from chunkwise import _native
-from chunkwise._operator import Arguments, Operator
+from chunkwise._operator import Operator
+from chunkwise._schema import SYMBOLIC
 from chunkwise._tracers import is_traced
+
+
+class _MinPArguments(NamedTuple):
+    probs: Tensor
+    min_p: float | Tensor
+    top_k: Annotated[int | Tensor, SYMBOLIC]
+    top_p: float | Tensor
+    pdl: bool
+
+
+class _SampleArguments(NamedTuple):
+    logits: Tensor
+    temperature: float | Tensor
+    top_k: Annotated[int | Tensor, SYMBOLIC]
+    top_p: float | Tensor
+    min_p: float | Tensor
+    seed: Annotated[int | Tensor, SYMBOLIC]
+    offset: Annotated[int | Tensor, SYMBOLIC]
+    pdl: bool
 
 
 def min_p_renorm(
@@ -39,11 +59,9 @@ def min_p_renorm(
         TypeError: An argument has the wrong type.
         RuntimeError: The tensors are on a GPU, and the driver or NVRTC is missing.
     """
-    kept = None if is_traced() else _native.min_p_renorm(probs, (top_k, top_p), min_p, pdl, out)
-    if kept is not None:
-        return kept
-    tensors, numbers = _separate(top_k, top_p, min_p)
-    return MIN_P((probs, *tensors), (*numbers, pdl), out)[0]
+    arguments = _MinPArguments(probs, min_p, top_k, top_p, pdl)
+    results = None if is_traced() else _native.min_p_renorm(arguments, out)
+    return (results or MIN_P(arguments, out))[0]
 
 
 def sample(
@@ -87,10 +105,10 @@ def sample(
     """
     if seed is None:
         seed = _new_seed(logits)
-    if not is_traced():
-        return _native.sample(logits, temperature, (top_k, top_p), min_p, seed, offset, pdl, out)
-    tensors, numbers = _separate(temperature, top_k, top_p, min_p, _signed(seed), _signed(offset))
-    return SAMPLE((logits.detach(), *tensors), (*numbers, pdl), out)[0]
+    if traced := is_traced():
+        logits, seed, offset = logits.detach(), _signed(seed), _signed(offset)
+    arguments = _SampleArguments(logits, temperature, top_k, top_p, min_p, seed, offset, pdl)
+    return (SAMPLE if traced else _native.sample)(arguments, out)[0]
 
 
 def _new_seed(logits: object) -> int | Tensor:
@@ -100,16 +118,6 @@ def _new_seed(logits: object) -> int | Tensor:
     return torch.randint(1 << 62, (), device=logits.device)
 
 
-def _separate(*parameters: float | Tensor) -> tuple[list[Tensor | None], list[float]]:
-    """A schema has no unions, so each parameter is a tensor, or else `None` and a number."""
-    tensors = [x if isinstance(x, Tensor) else None for x in parameters]
-    return tensors, [0 if isinstance(x, Tensor) else x for x in parameters]
-
-
-def _join(tensors: Arguments, numbers: Arguments) -> list[Any]:
-    return [number if x is None else x for x, number in zip(tensors, numbers, strict=True)]
-
-
 def _signed(value: int | Tensor) -> int | Tensor:
     """The 64-bit integer that is equal modulo 2 ** 64."""
     if isinstance(value, Tensor) or -(1 << 63) <= value < 1 << 63:
@@ -117,34 +125,22 @@ def _signed(value: int | Tensor) -> int | Tensor:
     return (value + (1 << 63)) % (1 << 64) - (1 << 63)
 
 
-class _MinPRenorm(Operator[tuple[Tensor]]):
+class _MinPRenorm(Operator[_MinPArguments, tuple[Tensor]]):
     name = "min_p_renorm"
-    tensors = ("probs", "top_k", "top_p", "min_p")
-    options = "SymInt top_k_number, float top_p_number, float min_p_number, bool pdl"
+    declaration = _MinPArguments
+    run = staticmethod(_native.min_p_renorm)
 
-    def run(self, tensors: Arguments, options: Arguments, out: Tensor | None) -> Arguments:
-        top_k, top_p, min_p = _join(tensors[1:], options[:-1])
-        return (_native.min_p_renorm(tensors[0], (top_k, top_p), min_p, options[-1], out),)
-
-    def allocate(self, tensors: Arguments, options: Arguments) -> tuple[Tensor]:
-        return (tensors[0].new_empty(tensors[0].shape),)
+    def allocate(self, arguments: _MinPArguments) -> tuple[Tensor]:
+        return (arguments.probs.new_empty(arguments.probs.shape),)
 
 
-class _Sample(Operator[tuple[Tensor]]):
+class _Sample(Operator[_SampleArguments, tuple[Tensor]]):
     name = "sample"
-    tensors = ("logits", "temperature", "top_k", "top_p", "min_p", "seed", "offset")
-    options = (
-        "float temperature_number, SymInt top_k_number, float top_p_number, float min_p_number, "
-        "SymInt seed_number, SymInt offset_number, bool pdl"
-    )
+    declaration = _SampleArguments
+    run = staticmethod(_native.sample)
 
-    def run(self, tensors: Arguments, options: Arguments, out: Tensor | None) -> Arguments:
-        temperature, top_k, top_p, min_p, seed, offset = _join(tensors[1:], options[:-1])
-        cuts, pdl = (top_k, top_p), options[-1]
-        return (_native.sample(tensors[0], temperature, cuts, min_p, seed, offset, pdl, out),)
-
-    def allocate(self, tensors: Arguments, options: Arguments) -> tuple[Tensor]:
-        return (tensors[0].new_empty(tensors[0].shape[:1], dtype=torch.int64),)
+    def allocate(self, arguments: _SampleArguments) -> tuple[Tensor]:
+        return (arguments.logits.new_empty(arguments.logits.shape[:1], dtype=torch.int64),)
 
 
 MIN_P, SAMPLE = _MinPRenorm(), _Sample()

@@ -1,11 +1,43 @@
 """A layer's decoding step."""
 
+from typing import Literal, NamedTuple
+
 from torch import Tensor
 
 from chunkwise import _native
 from chunkwise._arguments import Gate, Pool, gate_fields
-from chunkwise._operator import Arguments, Operator
+from chunkwise._attention import QK_EPS
+from chunkwise._operator import Operator
 from chunkwise._tracers import is_traced
+
+
+class _StepArguments(NamedTuple):
+    x: Tensor
+    conv_weight: Tensor
+    output_gate: Tensor
+    conv_state: Pool
+    conv_bias: Tensor | None
+    conv_activation: str | None
+    conv_accepted: Tensor | None
+    channel_order: str
+    norm_weight: Tensor | None
+    norm_activation: str
+    norm_eps: float
+    norm_gate_first: bool
+    log_decay: Tensor | None
+    beta: Tensor | None
+    state: Pool
+    a_log: Tensor | None
+    dt_bias: Tensor | None
+    lower_bound: float | None
+    dt_limit: tuple[float, float] | None
+    scales_values: bool
+    skip: Tensor | None
+    cu_seqlens: Tensor | None
+    scale: float | None
+    normalize_qk: bool
+    qk_eps: float
+    beta_sigmoid_scale: float | None
 
 
 def decode_step(
@@ -18,22 +50,25 @@ def decode_step(
     conv_bias: Tensor | None = None,
     conv_activation: str | None = "silu",
     conv_accepted: Tensor | None = None,
+    channel_order: Literal["qkv", "vkq"] = "qkv",
     log_decay: Tensor | None = None,
     beta: Tensor | None = None,
     scale: float | None = None,
     normalize_qk: bool = False,
-    qk_eps: float = 1e-6,
+    qk_eps: float = QK_EPS,
     gate: Gate | None = None,
     beta_sigmoid_scale: float | None = None,
+    skip: Tensor | None = None,
     cu_seqlens: Tensor | None = None,
     norm_weight: Tensor | None = None,
     norm_activation: str = "silu",
     norm_eps: float = 1e-6,
+    norm_gate_first: bool = False,
     out: Tensor | None = None,
 ) -> Tensor:
     """Takes a layer from its packed projection to its gated output, and updates both its pools.
 
-    It computes these three calls, in one launch on Hopper and later::
+    It computes these three calls::
 
         mixed, _ = causal_conv(x, conv_weight, conv_bias, state=conv_state, ...)
         o, _ = linear_attention(*split(mixed), state=state, ...)
@@ -42,18 +77,21 @@ def decode_step(
     The arguments from `log_decay` to `cu_seqlens` are those of `linear_attention`. Inference only.
 
     Args:
-        x: `[B, T, D]`: the channels of q, k and v in that order, so `D = 2 H K + HV V`.
+        x: `[B, T, D]`: the channels of q, k and v, so `D = 2 H K + HV V`. With a beta of
+            `[B, T, n, HV]`, k and v have n times as many, update by update.
         conv_weight: `[D, W]`.
-        output_gate: `[B, T, HV, V]`.
+        output_gate: `[B, T, HV, V]`, or `[B, T, G, HV V / G]` for a norm over G groups of heads.
         conv_state: A pool of `[slots, D, L]`.
         state: A pool of `[slots, HV, K, V]`, whose shape tells how x is split.
         conv_bias: `[D]`.
         conv_activation: `"silu"` or `None`.
         conv_accepted: `[N]`: `causal_conv`'s `accepted`, for vLLM's layout of drafts.
-        norm_weight: `[V]`. By default ones.
+        channel_order: The order of q, k and v in x. Mamba-2's x, B and C are `"vkq"`.
+        norm_weight: The last axis of `output_gate`, or its last two. By default ones.
         norm_activation: `"silu"` or `"sigmoid"`.
-        norm_eps: Added to the mean square of each head's output.
-        out: Takes the result `[B, T, HV, V]`, in place of a new tensor of x's type.
+        norm_eps: Added to the mean square of each head's or group's output.
+        norm_gate_first: Whether the gated output is normalised, as in Mamba-2.
+        out: Takes the result, in place of a new tensor of x's type and `output_gate`'s shape.
 
     Raises:
         ValueError: A shape, a value or a device is wrong, or an input needs a gradient. Nothing has
@@ -61,34 +99,22 @@ def decode_step(
         TypeError: An argument has the wrong type.
         RuntimeError: The tensors are on a GPU, and the driver or NVRTC is missing.
     """
-    a_log, dt_bias, lower_bound = gate_fields(gate)
-    tensors = (
-        x, conv_weight, output_gate, conv_state, state, conv_bias, log_decay, beta, a_log, dt_bias,
-        cu_seqlens, norm_weight, conv_accepted,
+    arguments = _StepArguments(
+        x, conv_weight, output_gate, conv_state, conv_bias, conv_activation, conv_accepted,
+        channel_order, norm_weight, norm_activation, norm_eps, norm_gate_first, log_decay, beta,
+        state, *gate_fields(gate), skip, cu_seqlens, scale, normalize_qk, qk_eps,
+        beta_sigmoid_scale,
     )  # fmt: skip
-    options = (
-        conv_activation, scale, normalize_qk, qk_eps, lower_bound, beta_sigmoid_scale,
-        norm_activation, norm_eps,
-    )  # fmt: skip
-    return (OPERATOR if is_traced() else _native.decode_step)(tensors, options, out)[0]
+    return (OPERATOR if is_traced() else _native.decode_step)(arguments, out)[0]
 
 
-class _DecodeStep(Operator[tuple[Tensor]]):
+class _DecodeStep(Operator[_StepArguments, tuple[Tensor]]):
     name = "decode_step"
-    tensors = (
-        "x", "conv_weight", "output_gate", "conv_state", "state", "conv_bias", "log_decay", "beta",
-        "a_log", "dt_bias", "cu_seqlens", "norm_weight", "conv_accepted",
-    )  # fmt: skip
-    options = (
-        "str? conv_activation, float? scale, bool normalize_qk, float qk_eps, float? lower_bound, "
-        "float? beta_sigmoid_scale, str norm_activation, float norm_eps"
-    )
-    pools = ("conv_state", "state")
+    declaration = _StepArguments
     run = staticmethod(_native.decode_step)
 
-    def allocate(self, tensors: Arguments, options: Arguments) -> tuple[Tensor]:
-        x, _, output_gate, *_ = tensors
-        return (x.new_empty(output_gate.shape),)
+    def allocate(self, arguments: _StepArguments) -> tuple[Tensor]:
+        return (arguments.x.new_empty(arguments.output_gate.shape),)
 
 
 OPERATOR = _DecodeStep()

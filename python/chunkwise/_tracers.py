@@ -4,11 +4,11 @@ The fast answers come from private names of torch. Where one is missing, the ans
 is slower and always right.
 """
 
+import sys
 from collections.abc import Callable
 
 import torch
 from torch.compiler import is_dynamo_compiling
-from torch.utils import _python_dispatch
 
 
 def _query(owner: object, name: str) -> Callable[[], object]:
@@ -18,7 +18,9 @@ def _query(owner: object, name: str) -> Callable[[], object]:
 # This thread's modes, which autograd hands on to the threads of a backward pass.
 _has_modes = _query(torch._C, "_len_torch_dispatch_stack")
 # The modes of any thread, among them those that run before autograd, as in `torch.export`.
-_has_entered_mode = _query(_python_dispatch, "is_in_torch_dispatch_mode")
+_has_entered_mode = _query(
+    sys.modules.get("torch.utils._python_dispatch"), "is_in_torch_dispatch_mode"
+)
 # torch is removing TorchScript. Where this name is gone, so is that tracer.
 is_jit_tracing = getattr(torch.jit, "is_tracing", lambda: False)
 # The same at less cost, which Dynamo cannot trace.

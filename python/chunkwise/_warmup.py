@@ -1,10 +1,33 @@
 """Compiling a model's kernels ahead of its first request."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 
 from chunkwise import _native
+from chunkwise._schema import check_fields
+
+
+class _Model(NamedTuple):
+    variant: str
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    updates: int
+    conv_width: int
+    conv_activation: str | None
+    conv_gated: bool
+    dtype: torch.dtype
+    state_dtype: torch.dtype
+    journal_length: int | None
+    drafts: int
+    operations: Sequence[str] | None
+    training: bool
+
+
+check_fields("warmup", _Model)
 
 
 def warmup(
@@ -14,6 +37,7 @@ def warmup(
     value_heads: int = 32,
     key_dim: int = 128,
     value_dim: int = 128,
+    updates: int = 2,
     conv_width: int = 4,
     conv_activation: str | None = "silu",
     conv_gated: bool = False,
@@ -31,12 +55,13 @@ def warmup(
     the rest are compiled in parallel. The defaults describe Qwen3.5.
 
     Args:
-        variant: `"linear_attn"`, `"delta_rule"`, `"simple_gla"`, `"gated_delta_rule"`, `"gla"` or
-            `"kda"`. Retention and Mamba-2 are `"simple_gla"`.
+        variant: `"linear_attn"`, `"delta_rule"`, `"simple_gla"`, `"gated_delta_rule"`, `"gla"`,
+            `"kda"`, `"mamba2"` or `"gated_delta_product"`. Retention is `"simple_gla"`.
         key_heads: H, on this device.
         value_heads: HV, on this device.
         key_dim: K.
         value_dim: V.
+        updates: n, for `"gated_delta_product"`.
         conv_width: W.
         conv_activation: `"silu"` or `None`.
         conv_gated: Whether `causal_conv` gets `input_gate` and `output_gate`, as in LFM.
@@ -57,11 +82,11 @@ def warmup(
         TypeError: An argument has the wrong type.
         RuntimeError: The device is a GPU, and the driver or NVRTC is missing.
     """
-    sizes = key_heads, value_heads, key_dim, value_dim, conv_width, journal_length, drafts
-    conv, dtypes = (conv_activation, bool(conv_gated)), (dtype, state_dtype)
-    return _native.warmup(
-        variant, sizes, conv, dtypes, operations, bool(training), _ordinal(device)
-    )
+    model = _Model(
+        variant, key_heads, value_heads, key_dim, value_dim, updates, conv_width, conv_activation,
+        conv_gated, dtype, state_dtype, journal_length, drafts, operations, training,
+    )  # fmt: skip
+    return _native.warmup(model, _ordinal(device))
 
 
 def _ordinal(device: torch.device | str | int | None) -> int | None:

@@ -120,7 +120,7 @@ impl Part<'_> {
             [&layer.a_log, &layer.dt_bias].map(|x| Array::full(&[1], x.get(head)));
         let (out, state) = Attention {
             log_decay: Some(self.take(&layer.a, value_heads, &[head])),
-            gate: Some(Gate { a_log, dt_bias: Some(dt_bias), lower_bound: None }),
+            gate: Some(Gate::new(a_log, Some(dt_bias))),
             beta: Some(self.take(&layer.b, value_heads, &[head])),
             beta_sigmoid_scale: Some(layer.beta_scale.into()),
             norm_eps: Some(QK_EPS.into()),

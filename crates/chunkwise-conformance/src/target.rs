@@ -162,19 +162,19 @@ impl Target {
             _ => &own_faults,
         };
         let plan = match &self.kind {
-            Kind::Cpu(level, threads) => Cpu { executor: threads, level: *level }.plan(problem),
-            Kind::Gpu(device) => Cuda { gpu: *device, stream, faults }.plan(problem),
+            Kind::Cpu(level, threads) => Cpu { executor: threads, level: *level }.plan(&problem),
+            Kind::Gpu(device) => Cuda { gpu: *device, stream, faults }.plan(&problem),
             Kind::Emulated(emulator, seed) => {
                 seeded = emulator.with_seed(seed.fetch_add(1, Ordering::Relaxed));
                 emulator.allow(record, size_of::<FaultRecord>());
-                Cuda { gpu: &seeded, stream, faults }.plan(problem)
+                Cuda { gpu: &seeded, stream, faults }.plan(&problem)
             }
         };
         let plan = plan.unwrap_or_else(|error| panic!("{self} has no plan: {error}"));
         let (report, used) = (plan.report(), GUARD..GUARD + plan.scratch_bytes());
         let scratch = Memory::new(&self.kind, &vec![POISON; used.end + GUARD], used.clone());
         // SAFETY: the caller's contract, and the scratch memory is as the plan asks.
-        let mut outcome = unsafe { plan.run(scratch.data()) };
+        let mut outcome = unsafe { plan.run(&problem, scratch.data()) };
         match &self.kind {
             Kind::Cpu(..) => {}
             Kind::Gpu(device) => outcome = outcome.and_then(|()| device.synchronize()),

@@ -27,7 +27,14 @@ impl Case {
         let mut random = Random::new(1);
         let [x, gate, d_out] = [(); 3].map(|()| random.normal(shape));
         let weight = Some(random.normal(&shape[shape.len() - 1..]));
-        let norm = Norm { x, gate: gate.map(|x| 3.0 * x), weight, silu: true, eps: 1e-6 };
+        let norm = Norm {
+            x,
+            gate: gate.map(|x| 3.0 * x),
+            weight,
+            silu: true,
+            eps: 1e-6,
+            gate_first: false,
+        };
         Self { norm, d_out, dtypes: [dtype; 4], layouts: Default::default() }
     }
 
@@ -45,8 +52,10 @@ impl Case {
         let mut options = NormOptions::default();
         (options.weight, options.eps) = (weight.as_ref().map(Tensor::view), norm.eps as f32);
         options.activation = if norm.silu { NormActivation::Silu } else { NormActivation::Sigmoid };
+        options.gate_first = norm.gate_first;
+        let weight_axes = norm.weight.as_ref().map_or(1, |weight| weight.shape().len());
         let mut results: [_; 4] = std::array::from_fn(|i| {
-            let shape = if i == 3 { &shape[shape.len() - 1..] } else { shape };
+            let shape = if i == 3 { &shape[shape.len() - weight_axes..] } else { shape };
             (i == 0 || wanted[i - 1])
                 .then(|| target.output(shape, self.dtypes[i], &self.layouts[i]))
         });
@@ -174,7 +183,24 @@ fn a_gradient_has_the_same_bits_alone_and_on_any_schedule(target: &Target) {
     }
 }
 
+fn the_gate_may_come_first_and_each_group_have_a_weight(target: &Target) {
+    for (shape, dtype, gate_first, is_tuned) in [
+        ([70, 3, 512], BF16, true, true),
+        ([2, 1, 8192], BF16, true, true),
+        ([37, 2, 64], F32, false, true),
+        ([35, 4, 37], F16, true, false),
+        ([0, 2, 64], BF16, true, true),
+    ] {
+        let case = Case::new(&shape, dtype).with(|case| {
+            case.norm.gate_first = gate_first;
+            case.norm.weight = Some(Random::new(2).normal(&shape[1..]));
+        });
+        assert_eq!(case.check(target), is_tuned && !target.is_cpu());
+    }
+}
+
 on_every_target!(
+    the_gate_may_come_first_and_each_group_have_a_weight,
     widths_of_whole_vectors_are_tuned,
     any_other_width,
     no_rows_or_no_columns,

@@ -154,7 +154,7 @@ impl Case {
         (attention.cu_seqlens, attention.state) = (self.cu_seqlens.clone(), Some(starts));
         if usual {
             let (a_log, dt_bias) = (normal(&[heads]).map(|x| -x.abs()), Some(normal(&[heads])));
-            attention.gate = Some(attention::Gate { a_log, dt_bias, lower_bound: None });
+            attention.gate = Some(attention::Gate::new(a_log, dt_bias));
             attention.log_decay = Some(normal(&values[..3]));
             attention.beta = Some(normal(&values[..3]));
             (attention.norm_eps, attention.beta_sigmoid_scale) = (Some(1e-6), Some(1.0));
@@ -162,14 +162,21 @@ impl Case {
             attention.log_decay = Some(normal(&[batch, tokens, heads, key_dim]).map(|x| -x.abs()));
         }
         let (gate, weight) = (normal(&values), usual.then(|| normal(&[value_dim])));
-        let norm = Norm { x: Array::zeros(&values), gate, weight, silu: usual, eps: 1e-3 };
-        (Step { conv, attention, norm }, [conv_pool, pool])
+        let norm = Norm {
+            x: Array::zeros(&values),
+            gate,
+            weight,
+            silu: usual,
+            eps: 1e-3,
+            gate_first: false,
+        };
+        (Step { conv, attention, norm, values_first: false }, [conv_pool, pool])
     }
 
     /// The output, and the two pools after the call.
     fn run(&self, target: &Target, step: &Step, pools: &[Array; 2]) -> ([Array; 3], Report) {
         println!("{self:?}");
-        let Step { conv, attention, norm } = step;
+        let Step { conv, attention, norm, .. } = step;
         let put = |values: &Array| target.input(values, self.dtype, &Layout::dense().padded(0, 8));
         let [x, weight, output_gate] = [&conv.x, &conv.weight, &norm.gate].map(put);
         let gate = attention.gate.as_ref();

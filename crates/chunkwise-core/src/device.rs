@@ -4,7 +4,6 @@ use std::fmt;
 
 /// The memory that holds a tensor, and so the back end that works on it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
 pub enum Device {
     /// Host memory.
     Cpu,

@@ -28,13 +28,13 @@ impl Report {
 /// A back end that can solve problems of type `P`.
 pub trait Backend<P> {
     /// Chooses kernels and sizes the scratch memory, without touching a tensor's elements.
-    fn plan<'s>(self, problem: P) -> Result<Box<dyn Plan + 's>>
+    fn plan<'s>(self, problem: &P) -> Result<Box<dyn Plan<P> + 's>>
     where
         Self: 's;
 }
 
-/// A problem and the way to solve it.
-pub trait Plan: Send {
+/// The way to solve every problem of one [`Layout`](crate::Layout). It holds no tensor's address.
+pub trait Plan<P>: Send {
     /// How it will run.
     fn report(&self) -> Report;
 
@@ -44,10 +44,11 @@ pub trait Plan: Send {
     /// Runs on the CPU, or queues the work on the GPU's stream.
     ///
     /// # Safety
-    /// The problem is unchanged since its validation, and the views that it was made of are still
-    /// borrowed. `scratch` is [`Plan::scratch_bytes`] of the device's memory with any content,
-    /// aligned to [`SCRATCH_ALIGNMENT`], that nothing else uses until the work is done.
-    unsafe fn run(&self, scratch: *mut u8) -> Result<()>;
+    /// `problem` has the layout of the one that was planned and is unchanged since its validation,
+    /// and the views that it was made of are still borrowed. `scratch` is [`Plan::scratch_bytes`] of
+    /// the device's memory with any content, aligned to [`SCRATCH_ALIGNMENT`], that nothing else
+    /// uses until the work is done.
+    unsafe fn run(&self, problem: &P, scratch: *mut u8) -> Result<()>;
 }
 
 /// The threads that CPU kernels run on. Results do not depend on it.
@@ -66,6 +67,10 @@ pub struct ScratchLayout {
 }
 
 impl ScratchLayout {
+    /// An address that is aligned like any scratch memory. Planning touches no element, so it stands
+    /// in for the real one where a plan passes tensors in its scratch memory to another.
+    pub const PLACEHOLDER: *mut u8 = std::ptr::without_provenance_mut(SCRATCH_ALIGNMENT);
+
     /// Sets `bytes` aside and returns their offset. A sum that overflows cannot be allocated.
     pub fn reserve(&mut self, bytes: usize) -> usize {
         let offset = self.bytes;

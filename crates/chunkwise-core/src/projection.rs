@@ -3,7 +3,8 @@
 use std::ops::Range;
 
 use crate::check::{self, Named};
-use crate::{Error, Result, Strided, TensorSpec, View, ViewMut};
+use crate::layout::tensors;
+use crate::{Error, Result, Strided, TensorSpec, Tensors, View, ViewMut};
 
 /// Which rows of a weight belong to one projection: `width` of every `period`, from `offset` on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,7 +28,7 @@ pub struct ProjectionOptions<'a> {
 }
 
 /// The validated inputs of the projection. Every tensor has a type of its own.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct ProjectionInputs {
     /// The product of x's leading sizes.
@@ -49,7 +50,7 @@ pub struct ProjectionInputs {
 }
 
 /// The projection, validated.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct ProjectionProblem {
     /// What is read.
@@ -170,3 +171,17 @@ impl TokenAxes {
         self.0.iter().map(along).sum()
     }
 }
+
+impl Tensors for ProjectionInputs {
+    fn visit(&mut self, _: &'static str, visit: &mut dyn FnMut(&'static str, &mut Strided)) {
+        visit("x", &mut self.x);
+        for (weight, bias) in
+            [(&mut self.whole.0, &mut self.whole.1), (&mut self.weight, &mut self.bias)]
+        {
+            visit("weight", weight);
+            bias.visit("bias", visit);
+        }
+    }
+}
+
+tensors!(ProjectionProblem: inputs, out);

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use crate::layout::tensors;
 use crate::{BadIndex, Device, Error, Result, Strided, View, check};
 
 /// The sequences of a call: one per batch row, or packed into a single row by offsets.
@@ -86,3 +87,5 @@ impl Sequences {
         self.offsets.map_or(self.tokens, last)..self.tokens
     }
 }
+
+tensors!(Sequences: offsets = "cu_seqlens");

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 
 use crate::attention::Journal;
 use crate::check::{self, Named};
+use crate::layout::tensors;
 use crate::{BadIndex, Device, Error, Result, Sequences, Strided, View, ViewMut};
 
 /// The state that each sequence starts from.
@@ -380,3 +381,6 @@ impl Slots {
         Ok(())
     }
 }
+
+tensors!(Slots: read, write, after, rewind, sequences);
+tensors!(States: source = "state", target = "final_state", slots);

@@ -4,7 +4,7 @@ use std::fmt;
 
 use half::{bf16, f16};
 
-use crate::{DType, Device, Error, Result};
+use crate::{DType, Device, Error, PLANNED_ALIGNMENT, Result};
 
 /// The most axes that a tensor can have.
 pub const MAX_RANK: usize = 8;
@@ -76,6 +76,11 @@ impl Strided {
     #[inline]
     pub fn data(&self) -> *mut u8 {
         self.data
+    }
+
+    /// Keeps only as much of the address as a plan may depend on.
+    pub(crate) fn forget_address(&mut self) {
+        self.data = std::ptr::without_provenance_mut(self.data.addr() % PLANNED_ALIGNMENT);
     }
 
     /// The elements' type.
@@ -219,6 +224,14 @@ impl Strided {
         shape.splice(axis..=axis, [outer, inner]);
         strides.splice(axis..=axis, [stride.saturating_mul(inner), stride]);
         Self::new(self.data, self.dtype, self.device, &shape, &strides)
+    }
+
+    /// The same elements with `axis` moved behind all others, or left out if its size is 1.
+    pub(crate) fn move_to_end(mut self, axis: usize) -> Self {
+        self.shape[axis..self.rank].rotate_left(1);
+        self.strides[axis..self.rank].rotate_left(1);
+        self.rank -= usize::from(self.shape[self.rank - 1] == 1);
+        self
     }
 
     /// The same elements repeated `size` times along a new `axis`.

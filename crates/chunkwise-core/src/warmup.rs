@@ -1,6 +1,6 @@
 //! The description of a model whose kernels are compiled ahead, and its validation.
 
-use crate::attention::{JOURNAL_LENGTHS, MAX_KEY_DIM, MAX_REWIND, MAX_VALUE_DIM};
+use crate::attention::{JOURNAL_LENGTHS, MAX_KEY_DIM, MAX_REWIND, MAX_UPDATES, MAX_VALUE_DIM};
 use crate::conv::{ConvActivation, MAX_WIDTH};
 use crate::{DType, Error, Result};
 
@@ -15,7 +15,7 @@ pub enum AttentionVariant {
     LinearAttention,
     /// Beta alone: DeltaNet.
     DeltaRule,
-    /// A decay per head: retention, lightning attention, simple GLA, Mamba-2.
+    /// A decay per head: retention, lightning attention, simple GLA.
     SimpleGla,
     /// A decay per head, and beta: Gated DeltaNet.
     GatedDeltaRule,
@@ -23,18 +23,24 @@ pub enum AttentionVariant {
     Gla,
     /// A decay per channel, and beta.
     Kda,
+    /// A gate per head that scales the values, a skip, and a norm over groups after its gate.
+    Mamba2,
+    /// Gated DeltaNet with [`WarmupOptions::updates`] updates a token.
+    GatedDeltaProduct,
 }
 
 impl AttentionVariant {
     /// Each one, and what Python and the command line call it.
     #[doc(hidden)]
-    pub const NAMED: [(&str, Self); 6] = [
+    pub const NAMED: [(&str, Self); 8] = [
         ("linear_attn", Self::LinearAttention),
         ("delta_rule", Self::DeltaRule),
         ("simple_gla", Self::SimpleGla),
         ("gated_delta_rule", Self::GatedDeltaRule),
         ("gla", Self::Gla),
         ("kda", Self::Kda),
+        ("mamba2", Self::Mamba2),
+        ("gated_delta_product", Self::GatedDeltaProduct),
     ];
 }
 
@@ -86,6 +92,8 @@ pub struct WarmupOptions {
     pub key_dim: usize,
     /// V. By default 128.
     pub value_dim: usize,
+    /// n, for Gated DeltaProduct. By default 2.
+    pub updates: usize,
     /// W. By default 4.
     pub conv_width: usize,
     /// By default SiLU.
@@ -115,6 +123,7 @@ impl Default for WarmupOptions {
             value_heads: 32,
             key_dim: 128,
             value_dim: 128,
+            updates: 2,
             conv_width: 4,
             conv_activation: ConvActivation::Silu,
             conv_gated: false,
@@ -135,6 +144,7 @@ pub fn validate(model: &WarmupOptions) -> Result<()> {
         ("value_heads", model.value_heads, MAX_HEADS),
         ("key_dim", model.key_dim, MAX_KEY_DIM),
         ("value_dim", model.value_dim, MAX_VALUE_DIM),
+        ("updates", model.updates, MAX_UPDATES),
         ("conv_width", model.conv_width, MAX_WIDTH),
     ] {
         if !(1..=most).contains(&size) {
@@ -144,6 +154,11 @@ pub fn validate(model: &WarmupOptions) -> Result<()> {
     if let Some(length) = model.journal_length.filter(|x| !JOURNAL_LENGTHS.contains(x)) {
         let (least, most) = JOURNAL_LENGTHS.into_inner();
         return Err(Error::value("journal_length", format!("from {least} to {most}"), length));
+    }
+    if let Some(length) = model.journal_length
+        && model.variant == AttentionVariant::GatedDeltaProduct
+    {
+        return Err(Error::value("journal_length", "left out for Gated DeltaProduct", length));
     }
     if model.drafts >= MAX_REWIND {
         return Err(Error::value("drafts", format!("from 0 to {}", MAX_REWIND - 1), model.drafts));

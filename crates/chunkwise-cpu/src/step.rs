@@ -6,7 +6,7 @@ use chunkwise_core::{Backend, Plan, Result};
 use crate::Cpu;
 
 impl Backend<StepProblem> for Cpu<'_> {
-    fn plan<'s>(self, problem: StepProblem) -> Result<Box<dyn Plan + 's>>
+    fn plan<'s>(self, problem: &StepProblem) -> Result<Box<dyn Plan<StepProblem> + 's>>
     where
         Self: 's,
     {

@@ -21,29 +21,34 @@ pub(crate) fn kernel() -> Kernel {
 
 /// Where a kernel reads an argument.
 pub(crate) enum Source {
-    InPlace(Strided),
+    InPlace,
     Copied(AlignedCopy),
 }
 
 impl Source {
     /// The tensor itself if it is `usable`, and else a copy.
     pub fn new(tensor: Strided, usable: bool, scratch: &mut ScratchLayout) -> Self {
-        if usable { Self::InPlace(tensor) } else { Self::Copied(AlignedCopy::new(tensor, scratch)) }
+        if usable { Self::InPlace } else { Self::Copied(AlignedCopy::new(tensor, scratch)) }
     }
 
     pub fn is_copied(&self) -> bool {
         matches!(self, Self::Copied(_))
     }
 
-    /// Queues the copy, if there is one, and returns what to read.
+    /// Queues the copy, if there is one, and returns what to read in place of `tensor`.
     ///
     /// # Safety
     /// As for [`AlignedCopy::make`].
-    pub unsafe fn get(&self, cuda: &Cuda<'_>, scratch: *mut u8) -> Result<Strided> {
+    pub unsafe fn get(
+        &self,
+        cuda: &Cuda<'_>,
+        tensor: &Strided,
+        scratch: *mut u8,
+    ) -> Result<Strided> {
         match self {
-            Self::InPlace(tensor) => Ok(*tensor),
+            Self::InPlace => Ok(*tensor),
             // SAFETY: the caller's contract.
-            Self::Copied(copy) => unsafe { copy.make(cuda, scratch) },
+            Self::Copied(copy) => unsafe { copy.make(cuda, tensor, scratch) },
         }
     }
 }
@@ -89,7 +94,6 @@ impl AlignedTensor {
 
 /// A copy of a tensor of floats as an [`AlignedTensor`].
 pub(crate) struct AlignedCopy {
-    source: Strided,
     target: AlignedTensor,
 }
 
@@ -99,17 +103,23 @@ impl AlignedCopy {
     }
 
     pub fn converted(source: Strided, dtype: DType, scratch: &mut ScratchLayout) -> Self {
-        Self { source, target: AlignedTensor::new(source.shape(), dtype, source.device(), scratch) }
+        Self { target: AlignedTensor::new(source.shape(), dtype, source.device(), scratch) }
     }
 
     /// Queues the copy, and returns where it will be.
     ///
     /// # Safety
-    /// The source is alive, and `scratch` is the memory of the layout that `new` was given.
-    pub unsafe fn make(&self, cuda: &Cuda<'_>, scratch: *mut u8) -> Result<Strided> {
+    /// `source` is alive and has the layout of the tensor that `new` was given, and `scratch` is
+    /// the memory of its scratch layout.
+    pub unsafe fn make(
+        &self,
+        cuda: &Cuda<'_>,
+        source: &Strided,
+        scratch: *mut u8,
+    ) -> Result<Strided> {
         let target = self.target.at(scratch)?;
         // SAFETY: the caller's contract.
-        unsafe { copy(cuda, &self.source, &target)? };
+        unsafe { copy(cuda, source, &target)? };
         Ok(target)
     }
 }

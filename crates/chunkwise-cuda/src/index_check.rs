@@ -28,9 +28,6 @@ pub(crate) struct IndexCheck {
     flushes: bool,
 }
 
-// SAFETY: the host only copies these addresses into a launch.
-unsafe impl Send for IndexCheck {}
-
 impl IndexCheck {
     /// The check of a call's offsets and of its pool's tables, as far as it has any.
     pub fn new(cuda: &Cuda<'_>, sequences: &Sequences, states: &States) -> Self {

@@ -11,6 +11,7 @@ mod conv;
 mod copy;
 mod faults;
 mod gpu;
+mod heuristics;
 mod index_check;
 mod kernel;
 mod norm;

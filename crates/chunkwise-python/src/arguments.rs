@@ -5,7 +5,7 @@ use pyo3::exceptions::PyOverflowError;
 use pyo3::prelude::*;
 use pyo3::types::{PyFloat, PyInt, PyString};
 
-use crate::error::{Result, wrong_class};
+use crate::error::{Result, wrong_class, wrong_type};
 use crate::torch::{Object, Torch};
 
 /// Reads an argument that may be `None`.
@@ -30,6 +30,15 @@ pub fn number(name: &'static str, value: &Object<'_>) -> Result<f32> {
         wrong_class(name, EXPECTED, value)
     })?;
     Ok(number as f32)
+}
+
+/// Two real numbers in a tuple or a list.
+pub fn pair(name: &'static str, value: &Object<'_>) -> Result<[f32; 2]> {
+    const EXPECTED: &str = "a pair of numbers";
+    refuse_tensor(name, EXPECTED, value)?;
+    let [first, second] =
+        value.extract::<[Object<'_>; 2]>().map_err(|_| wrong_type(name, EXPECTED, value))?;
+    Ok([number(name, &first)?, number(name, &second)?])
 }
 
 /// An integer that fits 64 bits.

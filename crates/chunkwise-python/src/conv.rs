@@ -5,41 +5,23 @@ use chunkwise::{
     State, TensorSpec, View, ViewMut,
 };
 use pyo3::prelude::*;
+use pyo3::types::PyTuple;
 
-use crate::arguments::{choice, count, optional};
+use crate::arguments::{choice, count, integer, optional};
 use crate::call::Call;
 use crate::error::Result;
+use crate::fields::{Fields, arguments};
 use crate::state::StateArgument;
 use crate::torch::Object;
 
-/// The tensors that both passes share. Those with a gradient come first.
-#[derive(FromPyObject)]
-pub struct Tensors<'py>(
-    Object<'py>, // x
-    Object<'py>, // weight
-    Object<'py>, // bias
-    Object<'py>, // residual
-    Object<'py>, // state
-    Object<'py>, // input_gate
-    Object<'py>, // output_gate
-    Object<'py>, // cu_seqlens
-    Object<'py>, // seq_idx
-    Object<'py>, // accepted
-);
-
-/// The other arguments that both passes share. After the first three comes a Python `ConvStyle`.
-#[derive(FromPyObject)]
-pub struct Options<'py>(
-    Object<'py>, // activation
-    Object<'py>, // dilation
-    Object<'py>, // return_state
-    bool,        // channel_first
-    Object<'py>, // fastest
-    bool,        // short_ids
-    Option<i64>, // leading_id
-    bool,        // negative_ids_pad
-    bool,        // shifts_state
-);
+arguments! {
+    /// Those of both passes.
+    Arguments {
+        x, weight, bias, residual, state, input_gate, output_gate, cu_seqlens, seq_idx, accepted,
+        activation, dilation, return_state, channel_first, fastest, short_ids, leading_id,
+        negative_ids_pad, shifts_state,
+    }
+}
 
 /// The conventions of a drop-in. Applying them here saves it the views that torch would make.
 struct Style {
@@ -58,13 +40,19 @@ enum Order {
 }
 
 impl Style {
-    fn new(options: &Options<'_>) -> Result<Self> {
-        let Options(.., channel_first, ref fastest, short_ids, id, negative_ids_pad, shifts_state) =
-            *options;
+    fn new(arguments: &Arguments<'_>) -> Result<Self> {
         let orders = [("time", Order::Time), ("channel", Order::Channel)];
-        let order = optional("fastest", fastest, |name, axis| choice(name, axis, &orders))?;
-        let leading_id = short_ids.then(|| id.map_or(LeadingId::First, LeadingId::Fixed));
-        Ok(Self { channel_first, order, leading_id, negative_ids_pad, shifts_state })
+        let id = optional("leading_id", &arguments.leading_id, integer)?;
+        Ok(Self {
+            channel_first: arguments.channel_first.is_truthy()?,
+            order: optional("fastest", &arguments.fastest, |name, axis| {
+                choice(name, axis, &orders)
+            })?,
+            leading_id: (arguments.short_ids.is_truthy()?)
+                .then(|| id.map_or(LeadingId::First, LeadingId::Fixed)),
+            negative_ids_pad: arguments.negative_ids_pad.is_truthy()?,
+            shifts_state: arguments.shifts_state.is_truthy()?,
+        })
     }
 
     /// The caller's tensor as `[B, T, D]`.
@@ -119,56 +107,43 @@ fn check_one_state_per_row(x: &View<'_>, state: Option<&State<'_>>) -> Result<()
 
 fn borrow<'a, 'py>(
     call: &Call<'py>,
-    tensors: &'a Tensors<'py>,
-    Options(activation, dilation, return_state, ..): &Options<'py>,
+    arguments: &'a Arguments<'py>,
     style: &Style,
     state: &'a StateArgument<'py>,
 ) -> Result<(View<'a>, View<'a>, ConvOptions<'a>)> {
-    let Tensors(
-        x,
-        weight,
-        bias,
-        residual,
-        _,
-        input_gate,
-        output_gate,
-        cu_seqlens,
-        seq_idx,
-        accepted,
-    ) = tensors;
     let tokens = |name, value| style.read(name, call.input(name, value)?);
-    let (x, weight) = (tokens("x", x)?, call.input("weight", weight)?);
+    let (x, weight) = (tokens("x", &arguments.x)?, call.input("weight", &arguments.weight)?);
     let mut options = ConvOptions::default();
-    options.bias = call.optional("bias", bias)?;
-    options.residual = optional("residual", residual, tokens)?;
-    options.input_gate = optional("input_gate", input_gate, tokens)?;
-    options.output_gate = optional("output_gate", output_gate, tokens)?;
+    options.bias = call.optional("bias", &arguments.bias)?;
+    options.residual = optional("residual", &arguments.residual, tokens)?;
+    options.input_gate = optional("input_gate", &arguments.input_gate, tokens)?;
+    options.output_gate = optional("output_gate", &arguments.output_gate, tokens)?;
     options.state = state.borrow(call)?;
-    options.accepted = call.optional("accepted", accepted)?;
-    options.cu_seqlens = call.optional("cu_seqlens", cu_seqlens)?;
-    options.seq_idx = call.optional("seq_idx", seq_idx)?;
-    options.activation = conv_activation("activation", activation)?;
-    options.dilation = count("dilation", dilation)?;
+    options.accepted = call.optional("accepted", &arguments.accepted)?;
+    options.cu_seqlens = call.optional("cu_seqlens", &arguments.cu_seqlens)?;
+    options.seq_idx = call.optional("seq_idx", &arguments.seq_idx)?;
+    options.activation = conv_activation("activation", &arguments.activation)?;
+    options.dilation = count("dilation", &arguments.dilation)?;
     options.leading_id = style.leading_id;
     options.negative_ids_pad = style.negative_ids_pad;
-    options.return_state = return_state.is_truthy()?;
+    options.return_state = arguments.return_state.is_truthy()?;
     Ok((x, weight, options))
 }
 
 /// The forward pass: `(y, state)`.
 #[pyfunction]
 pub fn causal_conv<'py>(
-    tensors: Tensors<'py>,
-    options: Options<'py>,
+    arguments: &Bound<'py, PyTuple>,
     out: &Object<'py>,
 ) -> Result<Option<(Object<'py>, Option<Object<'py>>)>> {
-    let Tensors(like, _, _, _, state, ..) = &tensors;
-    let (call, style) = (Call::new("causal_conv", like)?, Style::new(&options)?);
+    let arguments = Arguments::unpack(arguments)?;
+    let (like, state) = (&arguments.x, &arguments.state);
+    let (call, style) = (Call::new("causal_conv", like)?, Style::new(&arguments)?);
     let mut state = StateArgument::new(&call, state)?;
     if style.shifts_state {
         state = state.into_pool();
     }
-    let (x, weight, options) = borrow(&call, &tensors, &options, &style, &state)?;
+    let (x, weight, options) = borrow(&call, &arguments, &style, &state)?;
     if style.shifts_state {
         check_one_state_per_row(&x, options.state.as_ref())?;
         if call.needs_gradient() {
@@ -189,14 +164,11 @@ pub fn causal_conv<'py>(
 
 /// Validates a forward pass that returns no state, and runs nothing.
 #[pyfunction]
-pub fn check_causal_conv<'py>(
-    tensors: Tensors<'py>,
-    options: Options<'py>,
-    out: &Object<'py>,
-) -> Result<()> {
-    let (call, style) = (Call::new("causal_conv", &tensors.0)?, Style::new(&options)?);
-    let state = StateArgument::new(&call, &tensors.4)?;
-    let (x, weight, options) = borrow(&call, &tensors, &options, &style, &state)?;
+pub fn check_causal_conv<'py>(arguments: &Bound<'py, PyTuple>, out: &Object<'py>) -> Result<()> {
+    let arguments = Arguments::unpack(arguments)?;
+    let (call, style) = (Call::new("causal_conv", &arguments.x)?, Style::new(&arguments)?);
+    let state = StateArgument::new(&call, &arguments.state)?;
+    let (x, weight, options) = borrow(&call, &arguments, &style, &state)?;
     let (conv, out) = (CausalConv::new(x, weight, options)?, call.in_place("out", out)?);
     call.needs_autograd()?;
     let context = call.context(x.device())?;
@@ -212,16 +184,16 @@ fn per_token<T>(all: &mut ConvGradients<T>) -> [&mut Option<T>; 4] {
 /// the two gates.
 #[pyfunction]
 pub fn causal_conv_backward<'py>(
-    tensors: Tensors<'py>,
-    options: Options<'py>,
+    arguments: &Bound<'py, PyTuple>,
     d_out: &Object<'py>,
     d_final_state: &Object<'py>,
     wanted: [Object<'py>; 7],
 ) -> Result<Option<[Option<Object<'py>>; 7]>> {
-    let Tensors(like, _, _, _, state, ..) = &tensors;
-    let (call, style) = (Call::new("causal_conv_backward", like)?, Style::new(&options)?);
+    let arguments = Arguments::unpack(arguments)?;
+    let (like, state) = (&arguments.x, &arguments.state);
+    let (call, style) = (Call::new("causal_conv_backward", like)?, Style::new(&arguments)?);
     let state = StateArgument::new(&call, state)?;
-    let (x, weight, options) = borrow(&call, &tensors, &options, &style, &state)?;
+    let (x, weight, options) = borrow(&call, &arguments, &style, &state)?;
     let d_out = style.read("d_out", call.input("d_out", d_out)?)?;
     let d_final_state = call.optional("d_final_state", d_final_state)?;
     if call.needs_autograd()? {

@@ -1,6 +1,6 @@
 //! `chunkwise._native`: torch tensors in, the `chunkwise` crate's plans run, torch tensors out.
 //!
-//! It links against neither libtorch nor CUDA. Every function takes its arguments by position, and
+//! It links against neither libtorch nor CUDA. An operation takes its arguments as one tuple, and
 //! returns `None` without running where autograd must record the call. The Python layer then calls
 //! it again from inside an autograd function, so a call without gradients pays for none of that.
 
@@ -10,6 +10,7 @@ mod attention;
 mod call;
 mod conv;
 mod error;
+mod fields;
 mod journal;
 mod norm;
 mod projection;
@@ -25,6 +26,7 @@ mod warmup;
 
 #[pyo3::pymodule(name = "_native")]
 mod native {
+    use std::collections::HashMap;
     use std::path::PathBuf;
 
     use chunkwise_cuda::runtime::DeviceHandle;
@@ -36,6 +38,7 @@ mod native {
     };
     #[pymodule_export]
     use crate::conv::{causal_conv, causal_conv_backward, check_causal_conv};
+    use crate::fields::Fields;
     #[pymodule_export]
     use crate::journal::{flush_journal, journal_layout};
     #[pymodule_export]
@@ -55,6 +58,26 @@ mod native {
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+    /// The names of the items in each function's tuple of arguments.
+    #[pyfunction]
+    fn argument_names() -> HashMap<&'static str, Vec<&'static str>> {
+        fn names<'py, T: Fields<'py>>() -> Vec<&'static str> {
+            let mut all = Vec::new();
+            T::names(&mut all);
+            all
+        }
+        HashMap::from([
+            ("linear_attention", names::<crate::attention::Arguments>()),
+            ("causal_conv", names::<crate::conv::Arguments>()),
+            ("gated_rms_norm", names::<crate::norm::Arguments>()),
+            ("decode_step", names::<crate::step::Arguments>()),
+            ("min_p_renorm", names::<crate::sampling::MinPArguments>()),
+            ("sample", names::<crate::sampling::SampleArguments>()),
+            ("interleaved_linear", names::<crate::projection::Arguments>()),
+            ("warmup", names::<crate::warmup::Arguments>()),
+        ])
+    }
 
     /// Whether the kernels can run on this GPU: the driver and NVRTC are there, and it is new enough.
     #[pyfunction]

@@ -6,10 +6,12 @@ use chunkwise::{Error, InterleavedLinear, Interleaving, ProjectionOptions};
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyRange;
+use pyo3::types::PyTuple;
 
 use crate::arguments::{count, integer, optional};
 use crate::call::Call;
 use crate::error::{Result, wrong_class};
+use crate::fields::{Fields, arguments};
 use crate::torch::{Object, Torch};
 
 fn range(name: &'static str, value: &Object<'_>) -> Result<Range<usize>> {
@@ -24,19 +26,19 @@ fn range(name: &'static str, value: &Object<'_>) -> Result<Range<usize>> {
     Ok(start..count(name, &value.getattr(intern!(py, "stop"))?)?)
 }
 
+arguments! {
+    /// Those of the projection.
+    Arguments { x, weight, bias, offset, width, period, heads }
+}
+
 /// The projection.
 #[pyfunction]
-#[expect(clippy::too_many_arguments, reason = "they are the Python function's")]
 pub fn interleaved_linear<'py>(
-    x: &Object<'py>,
-    weight: &Object<'py>,
-    bias: &Object<'py>,
-    offset: &Object<'py>,
-    width: &Object<'py>,
-    period: &Object<'py>,
-    heads: &Object<'py>,
+    arguments: &Bound<'py, PyTuple>,
     out: &Object<'py>,
-) -> Result<Option<Object<'py>>> {
+) -> Result<Option<(Object<'py>,)>> {
+    let Arguments { x, weight, bias, offset, width, period, heads } =
+        &Arguments::unpack(arguments)?;
     let call = Call::new("interleaved_linear", x)?;
     let (tokens, weight) = (call.input("x", x)?, call.input("weight", weight)?);
     let interleaving = Interleaving {
@@ -54,7 +56,7 @@ pub fn interleaved_linear<'py>(
     let projection = InterleavedLinear::new(tokens, weight, interleaving, options)?;
     let y = call.out_or_new(out, || projection.output_spec())?;
     call.run(projection.plan(call.result(&y)?, &call.context(tokens.device())?)?)?;
-    Ok(Some(y))
+    Ok(Some((y,)))
 }
 
 /// Whether a GPU runs a tuned kernel for this `torch.dtype` and width.

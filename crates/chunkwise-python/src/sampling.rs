@@ -2,11 +2,13 @@
 
 use chunkwise::{MinPOptions, MinPRenorm, PerRow, Sample, SampleOptions};
 use pyo3::prelude::*;
+use pyo3::types::PyTuple;
 use pyo3::types::{PyFloat, PyInt};
 
 use crate::arguments::{count, number, wrapping_integer};
 use crate::call::Call;
 use crate::error::Result;
+use crate::fields::{Fields, arguments};
 use crate::torch::Object;
 
 /// A tensor, or else a number that `read` accepts.
@@ -23,12 +25,20 @@ fn per_row<'a, 'py, T>(
     Ok(PerRow::Number(read(name, value)?))
 }
 
-/// `top_k` and `top_p`.
-type Cuts<'py> = (Object<'py>, Object<'py>);
+arguments! {
+    /// Those of `min_p_renorm`.
+    MinPArguments { probs, min_p, top_k, top_p, pdl }
+}
+
+arguments! {
+    /// Those of `sample`.
+    SampleArguments { logits, temperature, top_k, top_p, min_p, seed, offset, pdl }
+}
 
 fn read_cuts<'a, 'py>(
     call: &Call<'py>,
-    (top_k, top_p): &'a Cuts<'py>,
+    top_k: &'a Object<'py>,
+    top_p: &'a Object<'py>,
 ) -> Result<(PerRow<'a, u64>, PerRow<'a, f32>)> {
     let top_k = per_row(call, "top_k", top_k, |name, value| Ok(count(name, value)? as u64))?;
     Ok((top_k, per_row(call, "top_p", top_p, number)?))
@@ -37,16 +47,14 @@ fn read_cuts<'a, 'py>(
 /// The renormalised probabilities.
 #[pyfunction]
 pub fn min_p_renorm<'py>(
-    probs: &Object<'py>,
-    cuts: Cuts<'py>,
-    min_p: &Object<'py>,
-    pdl: &Object<'py>,
+    arguments: &Bound<'py, PyTuple>,
     out: &Object<'py>,
-) -> Result<Option<Object<'py>>> {
+) -> Result<Option<(Object<'py>,)>> {
+    let MinPArguments { probs, min_p, top_k, top_p, pdl } = &MinPArguments::unpack(arguments)?;
     let call = Call::new("min_p_renorm", probs)?;
     let (rows, min_p) = (call.input("probs", probs)?, per_row(&call, "min_p", min_p, number)?);
     let mut options = MinPOptions::default();
-    (options.top_k, options.top_p) = read_cuts(&call, &cuts)?;
+    (options.top_k, options.top_p) = read_cuts(&call, top_k, top_p)?;
     options.pdl = pdl.is_truthy()?;
     call.in_place("out", out)?;
     if call.needs_autograd()? {
@@ -55,28 +63,20 @@ pub fn min_p_renorm<'py>(
     let renorm = MinPRenorm::new(rows, min_p, options)?;
     let kept = call.out_or_new(out, || renorm.output_spec())?;
     call.run(renorm.plan(call.result(&kept)?, &call.context(rows.device())?)?)?;
-    Ok(Some(kept))
+    Ok(Some((kept,)))
 }
 
 /// The drawn ids. They have no gradient, so it always runs.
 #[pyfunction]
-#[expect(clippy::too_many_arguments, reason = "they are the Python function's")]
-pub fn sample<'py>(
-    logits: &Object<'py>,
-    temperature: &Object<'py>,
-    cuts: Cuts<'py>,
-    min_p: &Object<'py>,
-    seed: &Object<'py>,
-    offset: &Object<'py>,
-    pdl: &Object<'py>,
-    out: &Object<'py>,
-) -> Result<Object<'py>> {
+pub fn sample<'py>(arguments: &Bound<'py, PyTuple>, out: &Object<'py>) -> Result<(Object<'py>,)> {
+    let SampleArguments { logits, temperature, top_k, top_p, min_p, seed, offset, pdl } =
+        &SampleArguments::unpack(arguments)?;
     let call = Call::new("sample", logits)?;
     let rows = call.input("logits", logits)?;
     let seed = per_row(&call, "seed", seed, wrapping_integer)?;
     let mut options = SampleOptions::default();
     options.temperature = per_row(&call, "temperature", temperature, number)?;
-    (options.top_k, options.top_p) = read_cuts(&call, &cuts)?;
+    (options.top_k, options.top_p) = read_cuts(&call, top_k, top_p)?;
     options.min_p = per_row(&call, "min_p", min_p, number)?;
     options.offset = per_row(&call, "offset", offset, wrapping_integer)?;
     options.pdl = pdl.is_truthy()?;
@@ -84,5 +84,5 @@ pub fn sample<'py>(
     let draw = Sample::new(rows, seed, options)?;
     let ids = call.out_or_new(out, || draw.output_spec())?;
     call.run(draw.plan(call.result(&ids)?, &call.context(rows.device())?)?)?;
-    Ok(ids)
+    Ok((ids,))
 }

@@ -36,7 +36,10 @@ impl Shortcut {
                 return Ok(None);
             }
         }
-        let Device::Cuda(ordinal) = device else { return Ok(Some(&self.on_cpu)) };
+        let ordinal = match device {
+            Device::Cpu => return Ok(Some(&self.on_cpu)),
+            Device::Cuda(ordinal) => ordinal,
+        };
         let current = self.current_gpu.as_ref().map(|query| query.bind(py).call0()?.extract());
         Ok((current.transpose()? == Some(ordinal)).then_some(&self.on_current_gpu))
     }

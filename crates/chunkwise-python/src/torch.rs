@@ -105,7 +105,10 @@ impl Torch {
 
     /// This thread's current stream on `device`.
     pub fn stream(&self, py: Python<'_>, device: Device) -> PyResult<Stream> {
-        let Device::Cuda(ordinal) = device else { return Ok(Stream::default()) };
+        let ordinal = match device {
+            Device::Cpu => return Ok(Stream::default()),
+            Device::Cuda(ordinal) => ordinal,
+        };
         let query = self.exchange.0.current_work_stream.ok_or_else(|| missing("stream query"))?;
         let mut stream = std::ptr::null_mut();
         // SAFETY: the thread is attached, and the ordinal came from a tensor.

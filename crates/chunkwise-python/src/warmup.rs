@@ -2,10 +2,12 @@
 
 use chunkwise::{AttentionVariant, DType, Device, Operation, WarmupOptions};
 use pyo3::prelude::*;
+use pyo3::types::PyTuple;
 
 use crate::arguments::{choice, count, optional};
 use crate::conv::conv_activation;
 use crate::error::{Result, wrong_class, wrong_type};
+use crate::fields::{Fields, arguments};
 use crate::torch::{Object, Torch};
 
 fn element_type(name: &'static str, value: &Object<'_>) -> Result<DType> {
@@ -19,34 +21,34 @@ fn operations(name: &'static str, value: &Object<'_>) -> Result<Vec<Operation>> 
     words.iter().map(|word| choice(name, word, &Operation::NAMED)).collect()
 }
 
-/// `sizes` are H, HV, K, V, W, the journal's length and the drafts, and `dtypes` those of
-/// activations and of states. `conv` is the convolution's activation and whether it is gated.
+arguments! {
+    /// The description of a model.
+    Arguments {
+        variant, key_heads, value_heads, key_dim, value_dim, updates, conv_width, conv_activation,
+        conv_gated, dtype, state_dtype, journal_length, drafts, operations, training,
+    }
+}
+
 /// Without a GPU's `ordinal`, it only validates.
 #[pyfunction]
-pub fn warmup<'py>(
-    variant: &Object<'py>,
-    sizes: [Object<'py>; 7],
-    conv: (Object<'py>, bool),
-    dtypes: [Object<'py>; 2],
-    wanted: &Object<'py>,
-    training: bool,
-    ordinal: Option<usize>,
-) -> Result<usize> {
-    let mut model = WarmupOptions::default();
-    model.variant = choice("variant", variant, &AttentionVariant::NAMED)?;
-    model.key_heads = count("key_heads", &sizes[0])?;
-    model.value_heads = count("value_heads", &sizes[1])?;
-    model.key_dim = count("key_dim", &sizes[2])?;
-    model.value_dim = count("value_dim", &sizes[3])?;
-    model.conv_width = count("conv_width", &sizes[4])?;
-    model.journal_length = optional("journal_length", &sizes[5], count)?;
-    model.drafts = count("drafts", &sizes[6])?;
-    model.conv_activation = conv_activation("conv_activation", &conv.0)?;
-    model.conv_gated = conv.1;
-    model.dtype = element_type("dtype", &dtypes[0])?;
-    model.state_dtype = element_type("state_dtype", &dtypes[1])?;
-    model.operations = optional("operations", wanted, operations)?.unwrap_or(model.operations);
-    model.training = training;
+pub fn warmup(arguments: &Bound<'_, PyTuple>, ordinal: Option<usize>) -> Result<usize> {
+    let (given, mut model) = (Arguments::unpack(arguments)?, WarmupOptions::default());
+    model.variant = choice("variant", &given.variant, &AttentionVariant::NAMED)?;
+    model.key_heads = count("key_heads", &given.key_heads)?;
+    model.value_heads = count("value_heads", &given.value_heads)?;
+    model.key_dim = count("key_dim", &given.key_dim)?;
+    model.value_dim = count("value_dim", &given.value_dim)?;
+    model.updates = count("updates", &given.updates)?;
+    model.conv_width = count("conv_width", &given.conv_width)?;
+    model.drafts = count("drafts", &given.drafts)?;
+    model.journal_length = optional("journal_length", &given.journal_length, count)?;
+    model.conv_activation = conv_activation("conv_activation", &given.conv_activation)?;
+    model.conv_gated = given.conv_gated.is_truthy()?;
+    model.dtype = element_type("dtype", &given.dtype)?;
+    model.state_dtype = element_type("state_dtype", &given.state_dtype)?;
+    model.operations =
+        optional("operations", &given.operations, operations)?.unwrap_or(model.operations);
+    model.training = given.training.is_truthy()?;
     let device = ordinal.map_or(Device::Cpu, Device::Cuda);
-    Ok(variant.py().detach(|| chunkwise::warmup(&model, device))?)
+    Ok(arguments.py().detach(|| chunkwise::warmup(&model, device))?)
 }

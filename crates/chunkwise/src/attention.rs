@@ -5,7 +5,8 @@ use std::marker::PhantomData;
 use chunkwise_core::attention::{AttentionBackwardInputs, AttentionInputs};
 
 use crate::{
-    AttentionGradients, AttentionOptions, Context, Plan, Result, Tensor, TensorSpec, View, ViewMut,
+    AttentionGradients, AttentionOptions, Call, Context, Plan, Result, Tensor, TensorSpec, View,
+    ViewMut,
 };
 
 /// Runs linear attention of any kind, and returns the output and, if asked for, the final state.
@@ -102,9 +103,19 @@ impl<'a> LinearAttention<'a> {
         final_state: Option<ViewMut<'a>>,
         context: &Context<'a>,
     ) -> Result<Plan<'a>> {
+        self.with_outputs(out, final_state)?.plan(context)
+    }
+
+    /// Validates the tensors that [`Self::plan`] takes, and gives the call for a
+    /// [`ReusablePlan`](crate::ReusablePlan).
+    pub fn with_outputs(
+        self,
+        out: ViewMut<'a>,
+        final_state: Option<ViewMut<'a>>,
+    ) -> Result<Call<'a>> {
         let problem = self.inputs.with_outputs(out, final_state)?;
         // SAFETY: the problem was just validated, from views that live for `'a`.
-        unsafe { Plan::new(problem, problem.out.device(), context) }
+        Ok(unsafe { Call::new(problem, problem.out.device()) })
     }
 }
 
@@ -179,8 +190,14 @@ impl<'a> LinearAttentionBackward<'a> {
         gradients: AttentionGradients<ViewMut<'a>>,
         context: &Context<'a>,
     ) -> Result<Plan<'a>> {
+        self.with_outputs(gradients)?.plan(context)
+    }
+
+    /// Validates the tensors that [`Self::plan`] takes, and gives the call for a
+    /// [`ReusablePlan`](crate::ReusablePlan).
+    pub fn with_outputs(self, gradients: AttentionGradients<ViewMut<'a>>) -> Result<Call<'a>> {
         let problem = self.inputs.with_outputs(gradients)?;
         // SAFETY: the problem was just validated, from views that live for `'a`.
-        unsafe { Plan::new(problem, problem.inputs.d_out.device(), context) }
+        Ok(unsafe { Call::new(problem, problem.inputs.d_out.device()) })
     }
 }

@@ -4,7 +4,9 @@ use std::marker::PhantomData;
 
 use chunkwise_core::conv::{ConvBackwardInputs, ConvInputs};
 
-use crate::{Context, ConvGradients, ConvOptions, Plan, Result, Tensor, TensorSpec, View, ViewMut};
+use crate::{
+    Call, Context, ConvGradients, ConvOptions, Plan, Result, Tensor, TensorSpec, View, ViewMut,
+};
 
 /// Convolves each channel with its own taps, and returns the output and, if asked for, the final
 /// state.
@@ -102,9 +104,19 @@ impl<'a> CausalConv<'a> {
         final_state: Option<ViewMut<'a>>,
         context: &Context<'a>,
     ) -> Result<Plan<'a>> {
+        self.with_outputs(out, final_state)?.plan(context)
+    }
+
+    /// Validates the tensors that [`Self::plan`] takes, and gives the call for a
+    /// [`ReusablePlan`](crate::ReusablePlan).
+    pub fn with_outputs(
+        self,
+        out: ViewMut<'a>,
+        final_state: Option<ViewMut<'a>>,
+    ) -> Result<Call<'a>> {
         let problem = self.inputs.with_outputs(out, final_state)?;
         // SAFETY: the problem was just validated, from views that live for `'a`.
-        unsafe { Plan::new(problem, problem.out.device(), context) }
+        Ok(unsafe { Call::new(problem, problem.out.device()) })
     }
 }
 
@@ -176,8 +188,14 @@ impl<'a> CausalConvBackward<'a> {
         gradients: ConvGradients<ViewMut<'a>>,
         context: &Context<'a>,
     ) -> Result<Plan<'a>> {
+        self.with_outputs(gradients)?.plan(context)
+    }
+
+    /// Validates the tensors that [`Self::plan`] takes, and gives the call for a
+    /// [`ReusablePlan`](crate::ReusablePlan).
+    pub fn with_outputs(self, gradients: ConvGradients<ViewMut<'a>>) -> Result<Call<'a>> {
         let problem = self.inputs.with_outputs(gradients)?;
         // SAFETY: the problem was just validated, from views that live for `'a`.
-        unsafe { Plan::new(problem, problem.inputs.d_out.device(), context) }
+        Ok(unsafe { Call::new(problem, problem.inputs.d_out.device()) })
     }
 }

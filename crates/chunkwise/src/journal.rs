@@ -4,7 +4,7 @@ use std::marker::PhantomData;
 
 use chunkwise_core::attention::AttentionProblem;
 
-use crate::{Context, Journal, Plan, Result, View, ViewMut};
+use crate::{Call, Context, Journal, Plan, Result, View, ViewMut};
 
 /// Folds a journal's entries into its pool, so that `states` alone can be copied or used.
 ///
@@ -61,7 +61,12 @@ impl<'a> FlushJournal<'a> {
 
     /// Chooses the kernel.
     pub fn plan(self, context: &Context<'a>) -> Result<Plan<'a>> {
+        self.into_call().plan(context)
+    }
+
+    /// The call for a [`ReusablePlan`](crate::ReusablePlan).
+    pub fn into_call(self) -> Call<'a> {
         // SAFETY: the problem was validated, from views that live for `'a`.
-        unsafe { Plan::new(self.problem, self.problem.out.device(), context) }
+        unsafe { Call::new(self.problem, self.problem.out.device()) }
     }
 }

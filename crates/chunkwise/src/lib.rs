@@ -2,7 +2,8 @@
 //!
 //! Each operation comes in two forms. A function such as [`linear_attention`] allocates its results
 //! and runs. A type such as [`LinearAttention`] validates the inputs, and then makes a [`Plan`] that
-//! uses the caller's outputs, scratch memory, threads and stream, and allocates no tensor.
+//! uses the caller's outputs, scratch memory, threads and stream, and allocates no tensor. A
+//! [`ReusablePlan`] runs any number of calls that have one layout.
 //!
 //! Inputs are [`View`]s with any strides. They come from slices, from a [`Tensor`], or, for an engine
 //! with its own device memory, from [`View::from_raw_parts`] beside [`Stream::from_raw`].
@@ -28,7 +29,7 @@ pub use chunkwise_core::conv::{ConvActivation, ConvGradients, ConvOptions, Leadi
 pub use chunkwise_core::norm::{NormActivation, NormGradients, NormOptions};
 pub use chunkwise_core::projection::{Interleaving, ProjectionOptions};
 pub use chunkwise_core::sampling::{MinPOptions, PerRow, SampleOptions};
-pub use chunkwise_core::step::StepOptions;
+pub use chunkwise_core::step::{ChannelOrder, StepOptions};
 pub use chunkwise_core::warmup::{AttentionVariant, Operation, WarmupOptions};
 pub use chunkwise_core::{
     DType, Device, Element, Error, Executor, Pool, Report, Result, State, TensorSpec, View, ViewMut,
@@ -38,7 +39,7 @@ pub use conv::{CausalConv, CausalConvBackward, causal_conv, causal_conv_backward
 pub use half::{bf16, f16};
 pub use journal::{FlushJournal, flush_journal};
 pub use norm::{GatedRmsNorm, GatedRmsNormBackward, gated_rms_norm, gated_rms_norm_backward};
-pub use plan::{Context, Plan, check};
+pub use plan::{Call, Context, Plan, ReusablePlan, check};
 pub use projection::{InterleavedLinear, interleaved_linear};
 pub use sampling::{MinPRenorm, Sample, min_p_renorm, sample};
 pub use step::{DecodeStep, decode_step};

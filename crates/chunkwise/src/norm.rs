@@ -4,7 +4,9 @@ use std::marker::PhantomData;
 
 use chunkwise_core::norm::{NormBackwardInputs, NormInputs};
 
-use crate::{Context, NormGradients, NormOptions, Plan, Result, Tensor, TensorSpec, View, ViewMut};
+use crate::{
+    Call, Context, NormGradients, NormOptions, Plan, Result, Tensor, TensorSpec, View, ViewMut,
+};
 
 /// Normalises the last axis of `x`, and gates it.
 ///
@@ -58,9 +60,15 @@ impl<'a> GatedRmsNorm<'a> {
     /// Validates the output and chooses the kernel. `out` may have any floating type and any
     /// strides, but must not overlap itself or an input. On a GPU it needs no scratch memory.
     pub fn plan(self, out: ViewMut<'a>, context: &Context<'a>) -> Result<Plan<'a>> {
+        self.with_output(out)?.plan(context)
+    }
+
+    /// Validates the tensors that [`Self::plan`] takes, and gives the call for a
+    /// [`ReusablePlan`](crate::ReusablePlan).
+    pub fn with_output(self, out: ViewMut<'a>) -> Result<Call<'a>> {
         let problem = self.inputs.with_output(out)?;
         // SAFETY: the problem was just validated, from views that live for `'a`.
-        unsafe { Plan::new(problem, problem.out.device(), context) }
+        Ok(unsafe { Call::new(problem, problem.out.device()) })
     }
 }
 
@@ -130,8 +138,14 @@ impl<'a> GatedRmsNormBackward<'a> {
         gradients: NormGradients<ViewMut<'a>>,
         context: &Context<'a>,
     ) -> Result<Plan<'a>> {
+        self.with_outputs(gradients)?.plan(context)
+    }
+
+    /// Validates the tensors that [`Self::plan`] takes, and gives the call for a
+    /// [`ReusablePlan`](crate::ReusablePlan).
+    pub fn with_outputs(self, gradients: NormGradients<ViewMut<'a>>) -> Result<Call<'a>> {
         let problem = self.inputs.with_outputs(gradients)?;
         // SAFETY: the problem was just validated, from views that live for `'a`.
-        unsafe { Plan::new(problem, problem.inputs.d_out.device(), context) }
+        Ok(unsafe { Call::new(problem, problem.inputs.d_out.device()) })
     }
 }

@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 use chunkwise_core::projection::ProjectionInputs;
 
 use crate::{
-    Context, Interleaving, Plan, ProjectionOptions, Result, Tensor, TensorSpec, View, ViewMut,
+    Call, Context, Interleaving, Plan, ProjectionOptions, Result, Tensor, TensorSpec, View, ViewMut,
 };
 
 /// Computes one projection of `x`, `[..., in]`, out of a weight `[heads * period, in]` that stores
@@ -69,8 +69,14 @@ impl<'a> InterleavedLinear<'a> {
     /// Validates the output and chooses the kernel. `out` may have any floating type and any strides,
     /// but must not overlap itself or an input.
     pub fn plan(self, out: ViewMut<'a>, context: &Context<'a>) -> Result<Plan<'a>> {
+        self.with_output(out)?.plan(context)
+    }
+
+    /// Validates the tensors that [`Self::plan`] takes, and gives the call for a
+    /// [`ReusablePlan`](crate::ReusablePlan).
+    pub fn with_output(self, out: ViewMut<'a>) -> Result<Call<'a>> {
         let problem = self.inputs.with_output(out)?;
         // SAFETY: the problem was just validated, from views that live for `'a`.
-        unsafe { Plan::new(problem, problem.out.device(), context) }
+        Ok(unsafe { Call::new(problem, problem.out.device()) })
     }
 }

@@ -5,7 +5,8 @@ use std::marker::PhantomData;
 use chunkwise_core::sampling::{MinPInputs, SampleInputs};
 
 use crate::{
-    Context, MinPOptions, PerRow, Plan, Result, SampleOptions, Tensor, TensorSpec, View, ViewMut,
+    Call, Context, MinPOptions, PerRow, Plan, Result, SampleOptions, Tensor, TensorSpec, View,
+    ViewMut,
 };
 
 /// Keeps each `p >= min_p * max(p)` of every row of `probs`, `[rows, vocab]`, zeroes the rest, and
@@ -58,9 +59,15 @@ impl<'a> MinPRenorm<'a> {
     /// Validates the output and chooses the kernel. `out` may have any floating type and any strides,
     /// but must not overlap itself or an input.
     pub fn plan(self, out: ViewMut<'a>, context: &Context<'a>) -> Result<Plan<'a>> {
+        self.with_output(out)?.plan(context)
+    }
+
+    /// Validates the tensors that [`Self::plan`] takes, and gives the call for a
+    /// [`ReusablePlan`](crate::ReusablePlan).
+    pub fn with_output(self, out: ViewMut<'a>) -> Result<Call<'a>> {
         let problem = self.inputs.with_output(out)?;
         // SAFETY: the problem was just validated, from views that live for `'a`.
-        unsafe { Plan::new(problem, problem.out.device(), context) }
+        Ok(unsafe { Call::new(problem, problem.out.device()) })
     }
 }
 
@@ -122,8 +129,14 @@ impl<'a> Sample<'a> {
     /// Validates the output and chooses the kernel. `out` is i64 or i32 with any stride, and must not
     /// overlap itself or an input.
     pub fn plan(self, out: ViewMut<'a>, context: &Context<'a>) -> Result<Plan<'a>> {
+        self.with_output(out)?.plan(context)
+    }
+
+    /// Validates the tensors that [`Self::plan`] takes, and gives the call for a
+    /// [`ReusablePlan`](crate::ReusablePlan).
+    pub fn with_output(self, out: ViewMut<'a>) -> Result<Call<'a>> {
         let problem = self.inputs.with_output(out)?;
         // SAFETY: the problem was just validated, from views that live for `'a`.
-        unsafe { Plan::new(problem, problem.out.device(), context) }
+        Ok(unsafe { Call::new(problem, problem.out.device()) })
     }
 }

@@ -4,7 +4,7 @@ use std::marker::PhantomData;
 
 use chunkwise_core::step::StepInputs;
 
-use crate::{Context, Plan, Pool, Result, StepOptions, Tensor, TensorSpec, View, ViewMut};
+use crate::{Call, Context, Plan, Pool, Result, StepOptions, Tensor, TensorSpec, View, ViewMut};
 
 /// Takes a layer from its packed projection to its gated output, and updates both of its pools.
 ///
@@ -87,8 +87,14 @@ impl<'a> DecodeStep<'a> {
     /// strides, but must not overlap itself, a pool or an input. A single launch needs no scratch
     /// memory.
     pub fn plan(self, out: ViewMut<'a>, context: &Context<'a>) -> Result<Plan<'a>> {
+        self.with_output(out)?.plan(context)
+    }
+
+    /// Validates the tensors that [`Self::plan`] takes, and gives the call for a
+    /// [`ReusablePlan`](crate::ReusablePlan).
+    pub fn with_output(self, out: ViewMut<'a>) -> Result<Call<'a>> {
         let problem = self.inputs.with_output(out)?;
         // SAFETY: the problem was just validated, from views that live for `'a`.
-        unsafe { Plan::new(problem, problem.out.device(), context) }
+        Ok(unsafe { Call::new(problem, problem.out.device()) })
     }
 }

@@ -54,7 +54,7 @@ impl Tensor {
             Device::Cuda(ordinal) => {
                 Storage::Cuda(DeviceBuffer::zeros(DeviceHandle::get(ordinal)?, bytes)?)
             }
-            _ => Storage::Host(
+            Device::Cpu => Storage::Host(
                 bytemuck::allocation::try_zeroed_vec(bytes.div_ceil(size_of::<u64>()))
                     .map_err(|()| Error::Runtime(format!("cannot allocate {bytes} bytes")))?,
             ),

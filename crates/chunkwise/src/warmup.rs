@@ -25,8 +25,10 @@ use crate::{Device, Result, WarmupOptions};
 /// ```
 pub fn warmup(model: &WarmupOptions, device: Device) -> Result<usize> {
     chunkwise_core::warmup::validate(model)?;
-    let Device::Cuda(ordinal) = device else { return Ok(0) };
-    let gpu = DeviceHandle::get(ordinal)?;
+    let gpu = match device {
+        Device::Cpu => return Ok(0),
+        Device::Cuda(ordinal) => DeviceHandle::get(ordinal)?,
+    };
     let kernels = kernels_of(model, gpu.facts())?;
     load_all(gpu, &kernels)?;
     Ok(kernels.len())

@@ -226,7 +226,7 @@ fn arguments_of_the_backward_pass() {
         (6, [&[4], &[1]], "d_a_log", "only with `a_log`"),
     ];
     for (index, [shape, strides], name, detail) in cases {
-        let (mut memory, mut views) = ([0.0f32; 72], [const { None }; 8]);
+        let (mut memory, mut views) = ([0.0f32; 72], [const { None }; 9]);
         views[index] = Some(ViewMut::strided(&mut memory, shape, strides).unwrap());
         let mut options = AttentionOptions::default();
         options.log_decay = Some(ones(&[4]));

@@ -5,6 +5,7 @@ sequences, and the start of a sequence for later ranks. Each is one ordinary cal
 sequence passes right through a rank is more work needed, for its summary.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, cast
@@ -13,58 +14,67 @@ import torch
 from torch import Tensor
 
 from chunkwise import _native
-from chunkwise._attention import OPERATOR
+from chunkwise._attention import OPERATOR, AttentionArguments, output_shape
 from chunkwise._autograd import first_derivative_in_python, in_memory
 from chunkwise._distributed.scan import Summary, carry
 from chunkwise._distributed.shards import Shards, Terms, agree, describe, eager, refuse_states
-from chunkwise._operator import Arguments, Gradients
+from chunkwise._operator import Gradients
+from chunkwise._schema import Values
 from chunkwise._tracers import is_traced
 
-_STATE = OPERATOR.tensors.index("state")
+# The names of the arguments that have a gradient.
+_FLOATS = [OPERATOR.schema.names[index] for index in OPERATOR.schema.differentiable]
+_STATE = _FLOATS.index("state")
 
 
 @eager
-def split_attention(
-    tensors: Arguments, options: Arguments, out: Tensor | None, group: object
-) -> Tensor:
-    """This rank's output. The arguments are those of the operation's `Operator`."""
-    *floats, cu_seqlens = tensors
+def split_attention(arguments: AttentionArguments, out: Tensor | None, group: object) -> Tensor:
+    """This rank's output."""
+    floats = _floats(arguments)
 
     def check(no_offsets: Tensor | None) -> Terms:
-        refuse_states(floats[_STATE], options[-1])
-        _native.check_linear_attention((*floats, no_offsets), options, out)
-        named = zip(OPERATOR.tensors, floats, strict=False)
-        recorded = torch.is_grad_enabled() and any(x.requires_grad for x in floats if x is not None)
+        refuse_states(arguments.state, arguments.return_state)
+        _native.check_linear_attention(arguments._replace(cu_seqlens=no_offsets), out)
+        recorded = torch.is_grad_enabled() and any(
+            x.requires_grad for x in floats.values() if x is not None
+        )
         return {
             "operation": OPERATOR.name,
-            **{name: describe(x, per_token=_is_per_token(x)) for name, x in named},
-            **OPERATOR.name_options(options),
+            **{name: describe(x, per_token=_is_per_token(x)) for name, x in floats.items()},
+            **OPERATOR.name_options(arguments),
             "requires_grad": recorded,
         }
 
-    shards = agree(group, floats[2], cu_seqlens, check)
+    shards = agree(group, arguments.v, arguments.cu_seqlens, check)
     if out is None:
-        return cast(Tensor, _SplitAttention.apply(shards, options[:-1], *floats))
-    _Pieces(shards, options[:-1], tuple(floats)).forward(out)
+        return cast(Tensor, _SplitAttention.apply(shards, arguments, *floats.values()))
+    _Pieces(shards, arguments).forward(out)
     return out
 
 
-def _run(tensors: Arguments, options: Arguments, out: Tensor | None) -> Any:
-    return (OPERATOR if is_traced() else OPERATOR.run)(tensors, options, out)
+def _floats(arguments: AttentionArguments) -> dict[str, Any]:
+    return {name: getattr(arguments, name) for name in _FLOATS}
+
+
+def _with_floats(arguments: AttentionArguments, floats: Iterable[Any]) -> AttentionArguments:
+    return arguments._replace(**dict(zip(_FLOATS, floats, strict=True)))
+
+
+def _run(arguments: AttentionArguments, out: Tensor | None) -> Any:
+    return (OPERATOR if is_traced() else OPERATOR.run)(arguments, out)
 
 
 def _run_backward(
-    tensors: Arguments,
-    options: Arguments,
+    arguments: AttentionArguments,
     d_out: Tensor,
     d_final: Tensor | None,
     wanted: list[bool | Tensor],
 ) -> Gradients:
     """A piece's gradients. A tensor among `wanted` takes its gradient."""
     if not is_traced():
-        return _native.linear_attention_backward(tensors, options, d_out, d_final, wanted) or ()
+        return _native.linear_attention_backward(arguments, d_out, d_final, wanted) or ()
     wishes = [wish is not False for wish in wanted]
-    gradients = OPERATOR.traced_gradients(tensors, options, d_out, d_final, wishes)
+    gradients = OPERATOR.traced_gradients(arguments, d_out, d_final, wishes)
     return [
         wish.copy_(x) if isinstance(wish, Tensor) and x is not None else x
         for wish, x in zip(wanted, gradients, strict=True)
@@ -84,10 +94,11 @@ class _Piece:
 
 
 class _Pieces:
-    """One rank's part of a call. `floats` are the `Operator`'s tensors without `cu_seqlens`."""
+    """One rank's part of a call."""
 
-    def __init__(self, shards: Shards, options: Arguments, floats: Arguments) -> None:
-        self.shards, self.options, self.floats = shards, options, floats
+    def __init__(self, shards: Shards, arguments: AttentionArguments) -> None:
+        self.shards, self.arguments = shards, arguments
+        self.floats = list(_floats(arguments).values())
         start, stop = shards.tokens.start, shards.tokens.stop
         self.ending = self.starting = self.passing = None
         first, last = shards.sequence_across(start), shards.sequence_across(stop)
@@ -151,33 +162,36 @@ class _Pieces:
         start = piece.tokens.start - self.shards.tokens.start
         return x.narrow(1, start, len(piece.tokens)) if _is_per_token(x) else x
 
-    def _tensors(self, piece: _Piece, state: Tensor | None) -> Arguments:
-        floats = [self._cut(piece, x) for x in self.floats]
-        floats[_STATE] = state
-        if piece.ranks is not None:
-            return *floats, None
-        return *floats, self.shards.local_offsets(piece.tokens, floats[0].device)
+    def _arguments(self, piece: _Piece, state: Tensor | None) -> AttentionArguments:
+        offsets = None
+        if piece.ranks is None:
+            offsets = self.shards.local_offsets(piece.tokens, self.arguments.v.device)
+        cut = _with_floats(self.arguments, (self._cut(piece, x) for x in self.floats))
+        return cut._replace(state=state, cu_seqlens=offsets)
 
     def _new_state(self) -> Tensor:
-        _, k, v, *_ = self.floats
-        sizes = len(v), v.shape[2], k.shape[3], v.shape[3]
+        k, v = self.arguments.k, self.arguments.v
+        sizes = len(v), v.shape[-2], k.shape[-1], v.shape[-1]
         return torch.empty(sizes, dtype=torch.float32, device=v.device)
 
     def _run(
         self, piece: _Piece, state: Tensor | None, out: Tensor, *, summarise: bool = False
     ) -> Any:
-        options = (*self.options, summarise)
-        return _run(self._tensors(piece, state), options, self._cut(piece, out))[1]
+        arguments = self._arguments(piece, state)._replace(return_state=summarise)
+        return _run(arguments, self._cut(piece, out))[1]
 
     def _transit(self) -> Tensor:
         """What the tokens make of the identity, when they have no values to add."""
-        q, k, v, log_decay, beta, _, a_log, dt_bias = self.floats
-        (batch, tokens, heads, _), key_dim = v.shape, k.shape[3]
+        v, beta, key_dim = self.arguments.v, self.arguments.beta, self.arguments.k.shape[-1]
         identity = torch.eye(key_dim, dtype=torch.float32, device=v.device)
-        identity = identity.repeat(batch, heads, 1, 1)
-        nothing = v.new_zeros(batch, tokens, heads, key_dim)
-        tensors = q, k, nothing, log_decay, beta, identity, a_log, dt_bias, None
-        transition: Tensor = _run(tensors, (*self.options, True), None)[1]
+        arguments = self.arguments._replace(
+            v=v.new_zeros(*v.shape[:-1], key_dim),
+            state=identity.repeat(len(v), v.shape[-2], 1, 1),
+            skip=None,
+            cu_seqlens=None,
+            return_state=True,
+        )
+        transition: Tensor = _run(arguments, None)[1]
         return transition if beta is not None else transition.diagonal(0, 2, 3)[..., None].clone()
 
     def _differentiate(
@@ -194,8 +208,9 @@ class _Pieces:
         for index, x in enumerate(gradients):
             wanted[index] = self._cut(piece, x) if _is_per_token(x) else x is not None
         wanted[_STATE] = False if d_state is None else d_state
-        tensors, options = self._tensors(piece, state), (*self.options, False)
-        shares = _run_backward(tensors, options, self._cut(piece, d_out), d_final, wanted)
+        shares = _run_backward(
+            self._arguments(piece, state), self._cut(piece, d_out), d_final, wanted
+        )
         for total, share in zip(gradients, shares, strict=False):
             if total is not None and share is not None and not _is_per_token(total):
                 total += share
@@ -203,15 +218,16 @@ class _Pieces:
 
 class _SplitAttention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, shards: Shards, options: Arguments, *floats: Any) -> Tensor:
-        out: Tensor = floats[2].new_empty(floats[2].shape)
-        ctx.save_for_backward(*floats, *_Pieces(shards, options, floats).forward(out))
-        ctx.shards, ctx.options = shards, options
+    def forward(ctx: Any, shards: Shards, arguments: AttentionArguments, *floats: Any) -> Tensor:
+        out = arguments.v.new_empty(output_shape(arguments.v))
+        ctx.save_for_backward(*floats, *_Pieces(shards, arguments).forward(out))
+        ctx.shards, ctx.options = shards, _with_floats(arguments, [None] * len(floats))
         return out
 
     @staticmethod
-    def backward(ctx: Any, d_out: Tensor) -> Arguments:
+    def backward(ctx: Any, d_out: Tensor) -> Values:
         *floats, state, transition = ctx.saved_tensors
-        pieces, wanted = _Pieces(ctx.shards, ctx.options, tuple(floats)), ctx.needs_input_grad[2:]
+        pieces = _Pieces(ctx.shards, _with_floats(ctx.options, floats))
+        wanted = ctx.needs_input_grad[2:]
         run = partial(pieces.backward, in_memory(d_out), state, transition, list(wanted))
         return None, None, *first_derivative_in_python(OPERATOR.name, run, *floats, d_out)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from chunkwise import _native
 from chunkwise._autograd import first_derivative_in_python
-from chunkwise._conv import OPERATOR, causal_conv
+from chunkwise._conv import OPERATOR, ConvArguments, causal_conv
 from chunkwise._distributed.shards import (
     Shards,
     Terms,
@@ -19,19 +19,20 @@ from chunkwise._distributed.shards import (
     eager,
     refuse_states,
 )
-from chunkwise._operator import Arguments
+from chunkwise._schema import Values
 
 
 @eager
-def split_conv(tensors: Arguments, options: Arguments, out: Tensor | None, group: object) -> Tensor:
-    """This rank's output. The arguments are those of the operation's `Operator`."""
-    x, weight, bias, residual, state, input_gate, output_gate, cu_seqlens, seq_idx, _ = tensors
-    activation, dilation, return_state = options[:3]
+def split_conv(arguments: ConvArguments, out: Tensor | None, group: object) -> Tensor:
+    """This rank's output."""
+    x, weight, bias, residual = arguments.x, arguments.weight, arguments.bias, arguments.residual
+    input_gate, output_gate = arguments.input_gate, arguments.output_gate
+    cu_seqlens, seq_idx = arguments.cu_seqlens, arguments.seq_idx
+    activation, dilation, state = arguments.activation, arguments.dilation, None
 
     def check(no_offsets: Tensor | None) -> Terms:
-        refuse_states(state, return_state)
-        local = *tensors[:4], None, input_gate, output_gate, no_offsets, *tensors[8:]
-        _native.check_causal_conv(local, options, out)
+        refuse_states(arguments.state, arguments.return_state)
+        _native.check_causal_conv(arguments._replace(cu_seqlens=no_offsets), out)
         return {
             "operation": OPERATOR.name,
             "x": describe(x, per_token=True),
@@ -39,7 +40,7 @@ def split_conv(tensors: Arguments, options: Arguments, out: Tensor | None, group
             "bias": describe(bias, per_token=False),
             "input_gate": describe(input_gate, per_token=True),
             "seq_idx": describe(seq_idx, per_token=True),
-            **OPERATOR.name_options(options),
+            **OPERATOR.name_options(arguments),
             "requires_grad": torch.is_grad_enabled() and x.requires_grad,
             "input_gate.requires_grad": (
                 torch.is_grad_enabled() and input_gate is not None and input_gate.requires_grad
@@ -131,6 +132,6 @@ class _WithHalo(torch.autograd.Function):
         return x.view_as(x), halo.fetch(x)
 
     @staticmethod
-    def backward(ctx: Any, d_x: Tensor, d_earlier: Tensor) -> Arguments:
+    def backward(ctx: Any, d_x: Tensor, d_earlier: Tensor) -> Values:
         run = partial(ctx.halo.return_gradient, d_x, d_earlier)
         return None, *first_derivative_in_python(OPERATOR.name, run, d_x, d_earlier)

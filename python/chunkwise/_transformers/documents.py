@@ -90,7 +90,7 @@ def refuse_if(condition: Tensor, message: str) -> None:
 
     A GPU's assertion prints up to 255 characters of `message`.
     """
-    if can_wait(condition):
+    if can_wait(condition) or not hasattr(torch, "_assert_async"):
         _raise_if(condition, message)
     elif is_jit_tracing():
         # This tracer drops torch's assertions, but keeps a call to a scripted function.

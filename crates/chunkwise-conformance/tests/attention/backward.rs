@@ -211,7 +211,7 @@ fn a_fixed_decay_s_gradient_sees_unrounded_states(target: &Target) {
         backward.d_out = backward.d_out.map(|_| 0.0);
         let d_final_state = rounded(&backward.d_final_state, F32);
         let expected = backward.case.reference().backward(&backward.d_out, Some(&d_final_state));
-        let [_, _, _, actual, ..] = backward.run(target, [true; 8]).0;
+        let [_, _, _, actual, ..] = backward.run(target, [true; 9]).0;
         let tolerance = Tolerance::attention_gradient(Tolerance::attention(F32), true);
         assert_close("d_log_decay", &actual.unwrap(), &expected.log_decay.unwrap(), tolerance);
     }
@@ -308,22 +308,22 @@ fn offsets_out_of_range_are_clamped(target: &Target) {
         target.assert_reports("got 5 at position 0", || backward.check(target));
         // Offsets that fall have no right answer, but must stay inside the tensors and end.
         backward.case.raw_offsets = Some(vec![0, FAR, -FAR, 90]);
-        target.assert_reports("at position 1", || backward.run(target, [true; 8]));
+        target.assert_reports("at position 1", || backward.run(target, [true; 9]));
     }
 }
 
 fn a_nan_stays_in_its_sequence(target: &Target) {
     for recipe in variants() {
         let mut backward = Backward::of(recipe.packed(&[70, 10, 20], 6).draw());
-        let clean = backward.run(target, [true; 8]).0;
+        let clean = backward.run(target, [true; 9]).0;
         let poison = |backward: &mut Backward, tokens: std::ops::Range<usize>| {
             for values in per_token(&mut backward.case.call).chain([&mut backward.d_out]) {
                 tokens.clone().for_each(|token| values.at_mut(&[0, token]).fill(f64::NAN));
             }
-            backward.run(target, [true; 8]).0
+            backward.run(target, [true; 9]).0
         };
         let (padded, dirty) = (poison(&mut backward, 100..106), poison(&mut backward, 70..80));
-        for (i, name) in GRADIENTS.into_iter().enumerate() {
+        for (i, name) in GRADIENTS.into_iter().enumerate().filter(|x| clean[x.0].is_some()) {
             let [clean, padded, dirty] = [&clean, &padded, &dirty].map(|x| x[i].as_ref().unwrap());
             assert_same_bits(name, padded, clean);
             let others = match name {
@@ -346,7 +346,7 @@ fn same_bits_alone_and_under_any_schedule(target: &Target) {
     let skipped = usize::from(target.is_emulated());
     for recipe in variants().into_iter().skip(skipped) {
         let backward = Backward::of(recipe.packed(&[66, 1, 9], 0).draw());
-        let together = backward.run(target, [true; 8]).0;
+        let together = backward.run(target, [true; 9]).0;
         for (i, target) in (0..8).zip(target.rescheduled().iter().cycle()) {
             let alone = backward.run(target, std::array::from_fn(|j| i == j)).0;
             assert_same_bits(
@@ -371,7 +371,7 @@ fn batch_invariant_gradients_ignore_the_neighbours(target: &Target) {
     alone.case.call.state = alone.case.call.state.map(|x| x.slice(0, 1..2));
     alone.d_final_state = packed.d_final_state.slice(0, 1..2);
     alone.case.call.cu_seqlens = None;
-    let [alone, together] = [alone, packed].map(|x| x.run(target, [true; 8]).0);
+    let [alone, together] = [alone, packed].map(|x| x.run(target, [true; 9]).0);
     for (i, name) in GRADIENTS.into_iter().enumerate().take(6) {
         let (axis, range) = if name == "d_state" { (0, 1..2) } else { (1, tokens.clone()) };
         let together = together[i].as_ref().unwrap().slice(axis, range);

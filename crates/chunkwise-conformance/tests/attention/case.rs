@@ -16,6 +16,7 @@ pub struct Case {
     pub k: Form,
     pub v: Form,
     pub log_decay: Form,
+    /// Of the gate's parameters and of the skip.
     pub gate: Form,
     pub beta: Form,
     pub state: Form,
@@ -69,6 +70,7 @@ impl Case {
             (call.log_decay.as_mut(), &self.log_decay),
             (a_log, &self.gate),
             (dt_bias, &self.gate),
+            (call.skip.as_mut(), &self.gate),
             (call.beta.as_mut(), &self.beta),
             (call.state.as_mut(), &self.state),
         ] {
@@ -101,7 +103,7 @@ impl Case {
     ) -> (Array, Report) {
         self.with_arguments(target, state, |[q, k, v], mut options| {
             options.return_state = final_state.is_some();
-            let mut out = self.out.output(target, v.shape());
+            let mut out = self.out.output(target, &self.call.output_shape());
             let inputs = AttentionInputs::new(q, k, v, options).unwrap();
             let problem = inputs.with_outputs(out.view_mut(), final_state).unwrap();
             // SAFETY: it was just validated, from tensors of this target that outlive the call.
@@ -121,11 +123,12 @@ impl Case {
         let call = &self.call;
         let [q, k, v] = [(&self.q, &call.q), (&self.k, &call.k), (&self.v, &call.v)]
             .map(|(form, values)| form.put(target, values));
-        let [log_decay, a_log, dt_bias, beta] = [
+        let [log_decay, a_log, dt_bias, beta, skip] = [
             (&self.log_decay, call.log_decay.as_ref()),
             (&self.gate, call.gate.as_ref().map(|gate| &gate.a_log)),
             (&self.gate, call.gate.as_ref().and_then(|gate| gate.dt_bias.as_ref())),
             (&self.beta, call.beta.as_ref()),
+            (&self.gate, call.skip.as_ref()),
         ]
         .map(|(form, values)| values.map(|values| form.put(target, values)));
         let offsets = call.cu_seqlens.as_ref().map(|x| x.iter().map(|&x| x as i64).collect());
@@ -143,10 +146,13 @@ impl Case {
             let mut gate = Gate::new(a_log.view());
             gate.dt_bias = dt_bias.as_ref().map(Tensor::view);
             gate.lower_bound = given.lower_bound.map(|bound| bound as f32);
+            gate.dt_limit = given.dt_limit.map(|limit| limit.map(|x| x as f32));
+            gate.scales_values = given.scales_values;
             gate
         });
         options.beta_sigmoid_scale = call.beta_sigmoid_scale.map(|scale| scale as f32);
         options.cu_seqlens = offsets.as_ref().map(Tensor::view);
+        options.skip = skip.as_ref().map(Tensor::view);
         options.state = state;
         run([q.view(), k.view(), v.view()], options)
     }

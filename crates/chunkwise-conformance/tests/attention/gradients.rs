@@ -8,8 +8,8 @@ use chunkwise_core::{Report, State};
 
 use crate::case::Case;
 
-pub const GRADIENTS: [&str; 8] =
-    ["d_q", "d_k", "d_v", "d_log_decay", "d_beta", "d_state", "d_a_log", "d_dt_bias"];
+pub const GRADIENTS: [&str; 9] =
+    ["d_q", "d_k", "d_v", "d_log_decay", "d_beta", "d_state", "d_a_log", "d_dt_bias", "d_skip"];
 
 /// The upstream gradients are held as the case's output and final state would be.
 pub struct Backward {
@@ -18,7 +18,7 @@ pub struct Backward {
     pub d_out: Array,
     pub d_final_state: Array,
     /// How each of the [`GRADIENTS`] is held.
-    pub forms: [Form; 8],
+    pub forms: [Form; 9],
 }
 
 impl Backward {
@@ -26,27 +26,28 @@ impl Backward {
         let random = &mut Random::new(9);
         let Case { q, k, v, log_decay, beta, state, gate, .. } = &case;
         Self {
-            d_out: random.normal(case.call.v.shape()),
+            d_out: random.normal(&case.call.output_shape()),
             d_final_state: random.normal(&case.call.state_shape()),
-            forms: [q, k, v, log_decay, beta, state, gate, gate].map(|x| Form::dense(x.dtype)),
+            forms: [q, k, v, log_decay, beta, state, gate, gate, gate]
+                .map(|x| Form::dense(x.dtype)),
             case,
         }
     }
 
     /// Those of the `wanted` gradients that the call has.
-    pub fn run(&self, target: &Target, wanted: [bool; 8]) -> ([Option<Array>; 8], Report) {
+    pub fn run(&self, target: &Target, wanted: [bool; 9]) -> ([Option<Array>; 9], Report) {
         let case = &self.case;
         let start = case.call.state.as_ref().map(|state| case.state.put(target, state));
         let d_out = case.out.put(target, &self.d_out);
         let d_final_state = case.final_state.as_ref().map(|x| x.put(target, &self.d_final_state));
         let (d_out, d_final_state) =
-            (d_out.expanded(case.call.v.shape()), d_final_state.as_ref().map(Tensor::view));
+            (d_out.expanded(&case.call.output_shape()), d_final_state.as_ref().map(Tensor::view));
         let start = start.as_ref().map(|start| State::Start(start.view()));
         case.with_arguments(target, start, |[q, k, v], options| {
             let inputs =
                 AttentionBackwardInputs::new(q, k, v, options, d_out, d_final_state).unwrap();
             let specs = inputs.gradient_specs().into_array();
-            let mut tensors: [_; 8] = std::array::from_fn(|i| {
+            let mut tensors: [_; 9] = std::array::from_fn(|i| {
                 let (spec, form) = (specs[i].as_ref().filter(|_| wanted[i])?, &self.forms[i]);
                 Some(form.output(target, &spec.shape))
             });
@@ -60,24 +61,33 @@ impl Backward {
 
     /// Requires the reference's gradients.
     pub fn check(&self, target: &Target) -> Report {
-        self.check_some(target, [true; 8])
+        self.check_some(target, [true; 9])
     }
 
     /// The same, for the `wanted` ones.
-    pub fn check_some(&self, target: &Target, wanted: [bool; 8]) -> Report {
+    pub fn check_some(&self, target: &Target, wanted: [bool; 9]) -> Report {
         let (case, (actual, report)) = (&self.case, self.run(target, wanted));
         let is_strided = case.is_strided() || self.d_out.shape()[3] < case.call.v.shape()[3];
         assert!(report.tuned || !target.is_cpu() || is_strided, "{report:?}");
         let given = rounded(&self.d_out, case.out.dtype);
-        let d_out = Array::from_fn(case.call.v.shape(), |at| {
+        let d_out = Array::from_fn(&case.call.output_shape(), |at| {
             given[std::array::from_fn::<_, 4, _>(|axis| at[axis] % given.shape()[axis])]
         });
         let d_final_state =
             case.final_state.as_ref().map(|x| rounded(&self.d_final_state, x.dtype));
         let d = case.reference().backward(&d_out, d_final_state.as_ref());
         let d_state = case.call.state.as_ref().and(Some(d.state));
-        let expected =
-            [Some(d.q), Some(d.k), Some(d.v), d.log_decay, d.beta, d_state, d.a_log, d.dt_bias];
+        let expected = [
+            Some(d.q),
+            Some(d.k),
+            Some(d.v),
+            d.log_decay,
+            d.beta,
+            d_state,
+            d.a_log,
+            d.dt_bias,
+            d.skip,
+        ];
         for (i, name) in GRADIENTS.into_iter().enumerate() {
             assert_eq!(
                 actual[i].is_some(),

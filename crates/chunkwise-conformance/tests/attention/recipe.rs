@@ -32,6 +32,10 @@ pub struct Recipe {
     pub delta: bool,
     /// Whether the norm, the gate and the sigmoid are the kernel's work.
     pub fused: bool,
+    /// Whether it is Mamba-2, whose gate scales the values and which has a skip.
+    pub mamba: bool,
+    /// n, if k, v and beta have that axis.
+    pub updates: Option<usize>,
     pub seed: u64,
 }
 
@@ -47,6 +51,8 @@ impl Default for Recipe {
             decay: Decay::PerHead,
             delta: true,
             fused: false,
+            mamba: false,
+            updates: None,
             seed: 1,
         }
     }
@@ -63,18 +69,22 @@ impl Recipe {
         let Self { batch, tokens, heads: [key_heads, heads], dims: [key_dim, value_dim], .. } =
             *self;
         let random = &mut Random::new(self.seed);
-        let [q, k] = [(); 2].map(|()| {
-            let x = random.normal(&[batch, tokens, key_heads, key_dim]);
-            if self.fused { x } else { unit_rows(x) }
-        });
-        let mut call = Attention::new(q, k, random.normal(&[batch, tokens, heads, value_dim]));
+        let per_update =
+            |rest: &[usize]| [&[batch, tokens], self.updates.as_slice(), rest].concat();
+        let [q, k] = [vec![batch, tokens, key_heads, key_dim], per_update(&[key_heads, key_dim])]
+            .map(|shape| {
+                let x = random.normal(&shape);
+                if self.fused { x } else { unit_rows(x) }
+            });
+        let mut call = Attention::new(q, k, random.normal(&per_update(&[heads, value_dim])));
         call.cu_seqlens = self.cu_seqlens.clone();
         call.state = Some(random.normal(&call.state_shape()));
         let per_token = [batch, tokens, heads];
         if self.delta && self.fused {
-            (call.beta, call.beta_sigmoid_scale) = (Some(random.normal(&per_token)), Some(1.0));
+            (call.beta, call.beta_sigmoid_scale) =
+                (Some(random.normal(&per_update(&[heads]))), Some(1.0));
         } else if self.delta {
-            call.beta = Some(random.uniform(&per_token, 0.0, 1.0));
+            call.beta = Some(random.uniform(&per_update(&[heads]), 0.0, 1.0));
         }
         call.norm_eps = self.fused.then_some(1e-6);
         let (shape, channels) = match self.decay {
@@ -87,14 +97,15 @@ impl Recipe {
         let rates: Vec<f64> = (0..heads * channels)
             .map(|n| [3e-3, 0.3, 0.03, 8.0][n % 4] * (0.5 + random.unit()))
             .collect();
-        if self.fused {
+        if self.fused || self.mamba {
             let bias_shape = if channels > 1 { vec![heads, channels] } else { vec![heads] };
             call.log_decay = Some(random.normal(&shape));
-            call.gate = Some(Gate {
-                a_log: Array::new(&[heads], rates[..heads].iter().map(|x| x.ln()).collect()),
-                dt_bias: Some(random.normal(&bias_shape)),
-                lower_bound: None,
-            });
+            let a_log = Array::new(&[heads], rates[..heads].iter().map(|x| x.ln()).collect());
+            let gate = Gate::new(a_log, Some(random.normal(&bias_shape)));
+            call.gate = Some(Gate { scales_values: self.mamba, ..gate });
+            if self.mamba && self.updates.is_none() {
+                call.skip = Some(random.normal(&[heads]).map(|x| x / 8.0));
+            }
         } else {
             let mut rates = rates.iter().cycle();
             call.log_decay =
@@ -105,7 +116,7 @@ impl Recipe {
 }
 
 fn unit_rows(mut x: Array) -> Array {
-    let len = x.shape()[3];
+    let len = x.shape()[x.shape().len() - 1];
     for row in x.values_mut().chunks_mut(len) {
         let norm = row.iter().map(|x| x * x).sum::<f64>().sqrt();
         row.iter_mut().for_each(|x| *x /= norm);

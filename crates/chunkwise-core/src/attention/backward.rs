@@ -1,19 +1,24 @@
 //! The validation of linear attention's backward pass. It needs the forward pass's inputs, and
 //! nothing that the forward pass computed.
 
+use std::borrow::Cow;
+
+use super::rule::{UPDATE_AXIS, with_update_axis};
 use super::{AttentionInputs, AttentionOptions, STATE_AXES};
+use crate::layout::tensors;
 use crate::{Error, Result, State, Strided, TensorSpec, View, ViewMut, check};
 
 /// The name and the axes of each gradient, in the order of [`AttentionGradients::into_array`].
-const GRADIENTS: [(&str, &str); 8] = [
+const GRADIENTS: [(&str, &str); 9] = [
     ("d_q", "[B, T, H, K]"),
-    ("d_k", "[B, T, H, K]"),
-    ("d_v", "[B, T, HV, V]"),
+    ("d_k", "of `k`"),
+    ("d_v", "of `v`"),
     ("d_log_decay", "of `log_decay`"),
-    ("d_beta", "[B, T, HV]"),
+    ("d_beta", "of `beta`"),
     ("d_state", STATE_AXES),
     ("d_a_log", "[HV]"),
     ("d_dt_bias", "of `dt_bias`"),
+    ("d_skip", "of `skip`"),
 ];
 
 /// One `T` for each input of linear attention that has a gradient, shaped as that input was given.
@@ -23,13 +28,13 @@ const GRADIENTS: [(&str, &str); 8] = [
 pub struct AttentionGradients<T> {
     /// `[B, T, H, K]`.
     pub q: Option<T>,
-    /// `[B, T, H, K]`.
+    /// `[B, T, H, K]` or `[B, T, n, H, K]`.
     pub k: Option<T>,
-    /// `[B, T, HV, V]`.
+    /// `[B, T, HV, V]` or `[B, T, n, HV, V]`.
     pub v: Option<T>,
     /// `[HV]`, `[B, T, HV]` or `[B, T, HV, K]`. With a gate, it is that of the raw values.
     pub log_decay: Option<T>,
-    /// `[B, T, HV]`. With `beta_sigmoid_scale`, it is that of the logits.
+    /// `[B, T, HV]` or `[B, T, n, HV]`. With `beta_sigmoid_scale`, it is that of the logits.
     pub beta: Option<T>,
     /// `[N, HV, K, V]`.
     pub state: Option<T>,
@@ -37,25 +42,29 @@ pub struct AttentionGradients<T> {
     pub a_log: Option<T>,
     /// `[HV]` or `[HV, K]`.
     pub dt_bias: Option<T>,
+    /// `[HV]` or `[HV, V]`.
+    pub skip: Option<T>,
 }
 
 impl<T> Default for AttentionGradients<T> {
     fn default() -> Self {
-        Self::from_array([const { None }; 8])
+        Self::from_array([const { None }; 9])
     }
 }
 
 impl<T> AttentionGradients<T> {
     /// Every field, in the order of their declaration.
     #[doc(hidden)]
-    pub fn into_array(self) -> [Option<T>; 8] {
-        [self.q, self.k, self.v, self.log_decay, self.beta, self.state, self.a_log, self.dt_bias]
+    pub fn into_array(self) -> [Option<T>; 9] {
+        let Self { q, k, v, log_decay, beta, state, a_log, dt_bias, skip } = self;
+        [q, k, v, log_decay, beta, state, a_log, dt_bias, skip]
     }
 
     /// The reverse of [`AttentionGradients::into_array`].
     #[doc(hidden)]
-    pub fn from_array([q, k, v, log_decay, beta, state, a_log, dt_bias]: [Option<T>; 8]) -> Self {
-        Self { q, k, v, log_decay, beta, state, a_log, dt_bias }
+    pub fn from_array(all: [Option<T>; 9]) -> Self {
+        let [q, k, v, log_decay, beta, state, a_log, dt_bias, skip] = all;
+        Self { q, k, v, log_decay, beta, state, a_log, dt_bias, skip }
     }
 }
 
@@ -78,6 +87,7 @@ pub struct AttentionBackwardProblem {
     /// What is read.
     pub inputs: AttentionBackwardInputs,
     /// What is written, in any floating type. Each comes only with its input. Padding gets 0.
+    /// Those of k, v and beta have their axis of updates where the validated inputs have it.
     pub gradients: AttentionGradients<Strided>,
 }
 
@@ -96,7 +106,7 @@ impl AttentionBackwardInputs {
         }
         let forward = AttentionInputs::new(q, k, v, options)?;
         let (d_out, d_final_state) = (Strided::from(d_out), d_final_state.map(Strided::from));
-        check::shaped_float("d_out", &d_out, "[B, T, HV, V]", forward.v.shape())?;
+        check::shaped_float("d_out", &d_out, "[B, T, HV, V]", &forward.output_shape())?;
         if let Some(gradient) = &d_final_state {
             check::shaped_float("d_final_state", gradient, STATE_AXES, &forward.state_shape())?;
         }
@@ -110,27 +120,33 @@ impl AttentionBackwardInputs {
     }
 
     /// Each given input, and its shape as it was given.
-    fn differentiated(&self) -> [Option<(&Strided, &[usize])>; 8] {
-        fn whole(tensor: &Strided) -> (&Strided, &[usize]) {
-            (tensor, tensor.shape())
+    fn differentiated(&self) -> [Option<(&Strided, Cow<'_, [usize]>)>; 9] {
+        fn leading(tensor: &Strided, axes: usize) -> (&Strided, Cow<'_, [usize]>) {
+            (tensor, tensor.shape()[..axes].into())
         }
-        let forward = &self.forward;
-        let gate = forward.decay.as_ref().and_then(|decay| decay.gate.as_ref());
+        let (forward, gate) = (&self.forward, self.forward.gate());
+        let per_update = |tensor, axes| match leading(tensor, axes) {
+            (_, sizes) if forward.has_update_axis => {
+                (tensor, with_update_axis(&sizes, forward.updates).into())
+            }
+            plain => plain,
+        };
         let gradients = AttentionGradients {
-            q: Some(whole(&forward.q)),
-            k: Some(whole(&forward.k)),
-            v: Some(whole(&forward.v)),
+            q: Some(leading(&forward.q, 4)),
+            k: Some(per_update(&forward.k, 4)),
+            v: Some(per_update(&forward.v, 4)),
             log_decay: forward.decay.as_ref().map(|decay| {
                 let axes = if decay.per_token { 0 } else { 2 }..3 + usize::from(decay.per_channel);
-                (&decay.values, &decay.values.shape()[axes])
+                (&decay.values, decay.values.shape()[axes].into())
             }),
-            beta: forward.beta.as_ref().map(whole),
-            state: forward.states.source.as_ref().map(whole),
-            a_log: gate.map(|gate| whole(&gate.a_log)),
+            beta: forward.rule.beta().map(|beta| per_update(beta, 3)),
+            state: forward.states.source.as_ref().map(|state| leading(state, 4)),
+            a_log: gate.map(|gate| leading(&gate.a_log, 1)),
             dt_bias: gate.and_then(|gate| {
-                let axes = 1 + usize::from(gate.bias_per_channel);
-                gate.dt_bias.as_ref().map(|bias| (bias, &bias.shape()[..axes]))
+                Some(leading(gate.dt_bias.as_ref()?, 1 + usize::from(gate.bias_per_channel)))
             }),
+            skip: (forward.skip.as_ref())
+                .map(|skip| leading(skip, 1 + usize::from(forward.skip_per_channel))),
         };
         gradients.into_array()
     }
@@ -138,7 +154,7 @@ impl AttentionBackwardInputs {
     /// The gradient of each given input, with that input's type, where the caller has no other wish.
     pub fn gradient_specs(&self) -> AttentionGradients<TensorSpec> {
         AttentionGradients::from_array(self.differentiated().map(|input| {
-            input.map(|(x, shape)| TensorSpec::contiguous(shape, x.dtype(), x.device()))
+            input.map(|(x, shape)| TensorSpec::contiguous(&shape, x.dtype(), x.device()))
         }))
     }
 
@@ -156,12 +172,22 @@ impl AttentionBackwardInputs {
                 let expected = format!("given only with `{}`", name.trim_start_matches("d_"));
                 return Err(Error::value(name, expected, "one without it"));
             };
-            check::shaped_float(name, tensor, axes, shape)?;
+            check::shaped_float(name, tensor, axes, &shape)?;
         }
-        let written: [_; 8] = std::array::from_fn(|i| (GRADIENTS[i].0, tensors[i].as_ref()));
+        let written: [_; 9] = std::array::from_fn(|i| (GRADIENTS[i].0, tensors[i].as_ref()));
         check::on_device(self.d_out.device(), &written)?;
         check::disjoint(&written, &[&self.forward.read()[..], &self.upstream()].concat())?;
-        let gradients = AttentionGradients::from_array(tensors);
+        let mut gradients = AttentionGradients::from_array(tensors);
+        if self.forward.has_update_axis {
+            for gradient in [&mut gradients.k, &mut gradients.v, &mut gradients.beta] {
+                *gradient = gradient.map(|tensor| tensor.move_to_end(UPDATE_AXIS));
+            }
+        }
         Ok(AttentionBackwardProblem { inputs: self, gradients })
     }
 }
+
+tensors!(AttentionGradients<Strided>: q = "d_q", k = "d_k", v = "d_v", log_decay = "d_log_decay",
+    beta = "d_beta", state = "d_state", a_log = "d_a_log", dt_bias = "d_dt_bias", skip = "d_skip");
+tensors!(AttentionBackwardInputs: forward, d_out, d_final_state);
+tensors!(AttentionBackwardProblem: inputs, gradients);

@@ -14,6 +14,7 @@ use std::ops::RangeInclusive;
 
 use super::sizes::pool_sizes;
 use crate::check::{self, Named};
+use crate::layout::tensors;
 use crate::{DType, Device, Error, Result, Strided, TensorSpec, View, ViewMut};
 
 /// The most tokens of a sequence that go into a journal, and that the next call can rewind.
@@ -192,3 +193,6 @@ impl JournalRing {
         }
     }
 }
+
+tensors!(JournalRing: keys = "journal.keys", updates = "journal.updates",
+    log_decays = "journal.log_decays", cursors = "journal.cursors");

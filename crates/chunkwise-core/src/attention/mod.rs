@@ -1,16 +1,21 @@
 //! The linear-attention family: its options and their validation.
 
 mod backward;
+mod decay;
 mod flush;
 mod journal;
+mod rule;
 mod sizes;
 
 pub use backward::{AttentionBackwardInputs, AttentionBackwardProblem, AttentionGradients};
+pub use decay::{Decay, DecayGate, Gate};
 pub use journal::{Cursor, JOURNAL_LENGTHS, Journal, JournalOptions, JournalRing, MAX_REWIND};
+pub use rule::{DeltaRule, MAX_UPDATES, Rule};
 pub(crate) use sizes::pool_sizes;
 pub use sizes::{MAX_KEY_DIM, MAX_VALUE_DIM};
 
 use crate::check::{self, Named};
+use crate::layout::tensors;
 use crate::{
     BadIndex, DType, Device, Error, Pool, Result, Sequences, State, States, Strided, TensorSpec,
     View, ViewMut,
@@ -18,33 +23,14 @@ use crate::{
 
 const STATE_AXES: &str = "[N, HV, K, V]";
 
-/// Turns the raw values `x` in `log_decay` into the decay: `-exp(a_log) * softplus(x + dt_bias)`,
-/// or with a bound `lower_bound * sigmoid(exp(a_log) * (x + dt_bias))`.
-#[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
-pub struct Gate<'a> {
-    /// `[HV]`.
-    pub a_log: View<'a>,
-    /// `[HV]`, or `[HV, K]` for per-channel decay.
-    pub dt_bias: Option<View<'a>>,
-    /// The least log-decay, 0 or below.
-    pub lower_bound: Option<f32>,
-}
-
-impl<'a> Gate<'a> {
-    /// An unbounded gate without a bias.
-    pub fn new(a_log: View<'a>) -> Self {
-        Self { a_log, dt_bias: None, lower_bound: None }
-    }
-}
-
 /// The optional arguments of linear attention. The default is plain linear attention from zeros.
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct AttentionOptions<'a> {
     /// The logarithm of the decay, from 0 down to `-inf`: `[HV]`, `[B, T, HV]` or `[B, T, HV, K]`.
     pub log_decay: Option<View<'a>>,
-    /// `[B, T, HV]`, from 0 to 2. Giving it turns the delta rule on.
+    /// `[B, T, HV]`, or `[B, T, n, HV]` for n updates a token, from 0 to 2. Giving it turns the
+    /// delta rule on.
     pub beta: Option<View<'a>>,
     /// The factor on the output, by default `K^-0.5`.
     pub scale: Option<f32>,
@@ -56,6 +42,8 @@ pub struct AttentionOptions<'a> {
     pub gate: Option<Gate<'a>>,
     /// Makes `beta` logits: this number times their sigmoid is used.
     pub beta_sigmoid_scale: Option<f32>,
+    /// `[HV]` or `[HV, V]`: this times v is added to the output.
+    pub skip: Option<View<'a>>,
     /// `[N + 1]` offsets of the sequences packed into a single batch row. Tokens after the last
     /// offset are padding, and their output is 0.
     pub cu_seqlens: Option<View<'a>>,
@@ -90,6 +78,7 @@ impl Default for AttentionOptions<'_> {
             qk_eps: 1e-6,
             gate: None,
             beta_sigmoid_scale: None,
+            skip: None,
             cu_seqlens: None,
             state: None,
             return_state: false,
@@ -97,34 +86,6 @@ impl Default for AttentionOptions<'_> {
             form: None,
         }
     }
-}
-
-/// A validated decay.
-#[derive(Clone, Copy, Debug, PartialEq)]
-#[non_exhaustive]
-pub struct Decay {
-    /// Always `[B, T, HV, K]`: axes that the caller left out have stride 0.
-    pub values: Strided,
-    /// Whether the caller gave the B and T axes.
-    pub per_token: bool,
-    /// Whether the caller gave the K axis.
-    pub per_channel: bool,
-    /// The gate that `values` go through, if any.
-    pub gate: Option<DecayGate>,
-}
-
-/// A validated [`Gate`].
-#[derive(Clone, Copy, Debug, PartialEq)]
-#[non_exhaustive]
-pub struct DecayGate {
-    /// `[HV]`.
-    pub a_log: Strided,
-    /// Always `[HV, K]`: a K axis that the caller left out has stride 0.
-    pub dt_bias: Option<Strided>,
-    /// Whether the caller gave `dt_bias` the K axis.
-    pub bias_per_channel: bool,
-    /// Finite, and 0 or below.
-    pub lower_bound: Option<f32>,
 }
 
 /// The validated inputs of linear attention. Every floating tensor has a type of its own.
@@ -143,16 +104,21 @@ pub struct AttentionInputs {
     pub value_dim: usize,
     /// `[B, T, H, K]`.
     pub q: Strided,
-    /// `[B, T, H, K]`.
+    /// `[B, T, H, K]`. With several `updates`, their axis comes last: `[B, T, H, K, n]`.
     pub k: Strided,
-    /// `[B, T, HV, V]`.
+    /// `[B, T, HV, V]`, or likewise `[B, T, HV, V, n]`.
     pub v: Strided,
+    /// n: the updates that a token makes, from 1 to [`MAX_UPDATES`]. More than 1 come only with the
+    /// delta rule, and without `skip` or a journal.
+    pub updates: usize,
     /// The decay, if any.
     pub decay: Option<Decay>,
-    /// `[B, T, HV]`, if the delta rule is on.
-    pub beta: Option<Strided>,
-    /// The factor on the sigmoid of `beta`, if that holds logits.
-    pub beta_sigmoid_scale: Option<f32>,
+    /// How a token updates the state.
+    pub rule: Rule,
+    /// Always `[HV, V]`: a V axis that the caller left out has stride 0.
+    pub skip: Option<Strided>,
+    /// Whether the caller gave `skip` the V axis.
+    pub skip_per_channel: bool,
     /// The factor on the output.
     pub scale: f32,
     /// The epsilon of the q/k norm, if that is on.
@@ -168,6 +134,8 @@ pub struct AttentionInputs {
     /// The form that a batch-invariant call must take. `None` leaves it to each length.
     pub form: Option<AttentionForm>,
     return_state: bool,
+    /// Whether the caller gave k, v and beta an axis for the updates, even one of size 1.
+    has_update_axis: bool,
 }
 
 /// The forward pass of linear attention, validated.
@@ -194,27 +162,28 @@ impl AttentionInputs {
             let expected = format!("[B, T, H, K] with H >= 1 and K from 1 to {MAX_KEY_DIM}");
             return Err(Error::shape("q", expected, q.shape()));
         }
-        check::shape("k", &k, "[B, T, H, K]", q.shape())?;
-        let [_, _, value_heads, value_dim] = check::sizes("v", &v, "[B, T, HV, V]")?;
-        check::shape("v", &v, "[B, T, HV, V]", &[batch, tokens, value_heads, value_dim])?;
+        let updates = rule::given_updates(&k)?;
+        let k = rule::per_update("k", k, updates, "H, K", q.shape())?;
+        let [value_heads, value_dim] = v.shape().last_chunk().copied().unwrap_or_default();
+        let values = [batch, tokens, value_heads, value_dim];
+        let given_v = v;
+        let v = rule::per_update("v", v, updates, "HV, V", &values)?;
         let grouped = value_heads > 0 && value_heads.is_multiple_of(key_heads);
         if !grouped || !(1..=MAX_VALUE_DIM).contains(&value_dim) {
             let expected = format!(
                 "[B, T, HV, V] with HV a multiple of H = {key_heads} and V from 1 to {MAX_VALUE_DIM}"
             );
-            return Err(Error::shape("v", expected, v.shape()));
+            return Err(Error::shape("v", expected, given_v.shape()));
         }
         let decay = Decay::new(&options, [batch, tokens, value_heads, key_dim])?;
-        let beta = options.beta.map(Strided::from);
-        if let Some(beta) = &beta {
-            check::shape("beta", beta, "[B, T, HV]", &[batch, tokens, value_heads])?;
-        }
-        if let Some(scale) = options.beta_sigmoid_scale {
-            check::not_negative("beta_sigmoid_scale", scale)?;
-            if beta.is_none() {
-                return Err(Error::value("beta", "given with `beta_sigmoid_scale`", "none"));
+        let rule = Rule::new(&options, updates, [batch, tokens, value_heads])?;
+        let skip_per_channel = options.skip.is_some_and(|skip| skip.shape().len() == 2);
+        let skip = options.skip.map(|skip| {
+            if updates.is_some() {
+                return Err(Error::value("skip", "left out where k has an axis of updates", "one"));
             }
-        }
+            decay::per_channel("skip", skip.into(), "[HV] or [HV, V]", [value_heads, value_dim])
+        });
         let scale = options.scale.unwrap_or_else(|| (key_dim as f64).powf(-0.5) as f32);
         check::finite("scale", scale)?;
         check::not_negative("qk_eps", options.qk_eps)?;
@@ -229,6 +198,10 @@ impl AttentionInputs {
         if let (Some(form), Some(_)) = (options.form, &journal) {
             return Err(Error::value("form", "left out with a journal", format!("{form:?}")));
         }
+        if let (Some(updates @ 2..), Some(_)) = (updates, &journal) {
+            let actual = format!("one with {updates}");
+            return Err(Error::value("journal", "given only with one update a token", actual));
+        }
         let states = States::new(options.state, options.return_state, &sequences, q.device())?;
         let mut inputs = Self {
             sequences,
@@ -239,9 +212,11 @@ impl AttentionInputs {
             q,
             k,
             v,
+            updates: updates.unwrap_or(1),
             decay,
-            beta,
-            beta_sigmoid_scale: options.beta_sigmoid_scale,
+            rule,
+            skip: skip.transpose()?,
+            skip_per_channel,
             scale,
             norm_eps: options.normalize_qk.then_some(options.qk_eps),
             states,
@@ -250,6 +225,7 @@ impl AttentionInputs {
             batch_invariant: options.batch_invariant,
             form: options.form.filter(|_| options.batch_invariant),
             return_state: options.return_state,
+            has_update_axis: updates.is_some(),
         };
         states.check_shape(STATE_AXES, inputs.state_shape())?;
         check::floats_on(q.device(), &inputs.floats())?;
@@ -262,8 +238,28 @@ impl AttentionInputs {
         Ok(inputs)
     }
 
-    fn floats(&self) -> [Named<'_>; 7] {
-        let gate = self.decay.as_ref().and_then(|decay| decay.gate.as_ref());
+    /// The gate that the decay goes through, if any.
+    pub fn gate(&self) -> Option<&DecayGate> {
+        self.decay.as_ref()?.gate.as_ref()
+    }
+
+    /// Whether the gate's `dt * v` takes the place of v in the update.
+    pub fn scales_values(&self) -> bool {
+        self.gate().is_some_and(|gate| gate.scales_values)
+    }
+
+    /// Whether the call has any of Mamba-2's options: a limit on dt, its scaling of v, or a skip.
+    pub fn has_mamba_options(&self) -> bool {
+        self.skip.is_some() || self.gate().is_some_and(|x| x.scales_values || x.dt_limit.is_some())
+    }
+
+    /// `[B, T, HV, V]`.
+    pub fn output_shape(&self) -> [usize; 4] {
+        [self.sequences.batch, self.sequences.tokens, self.value_heads, self.value_dim]
+    }
+
+    fn floats(&self) -> [Named<'_>; 8] {
+        let gate = self.gate();
         [
             ("q", Some(&self.q)),
             ("k", Some(&self.k)),
@@ -271,7 +267,8 @@ impl AttentionInputs {
             ("log_decay", self.decay.as_ref().map(|decay| &decay.values)),
             ("a_log", gate.map(|gate| &gate.a_log)),
             ("dt_bias", gate.and_then(|gate| gate.dt_bias.as_ref())),
-            ("beta", self.beta.as_ref()),
+            ("beta", self.rule.beta()),
+            ("skip", self.skip.as_ref()),
         ]
     }
 
@@ -292,7 +289,7 @@ impl AttentionInputs {
 
     /// The output, where the caller has no other wish.
     pub fn output_spec(&self) -> TensorSpec {
-        TensorSpec::like(&self.v)
+        TensorSpec::contiguous(&self.output_shape(), self.v.dtype(), self.v.device())
     }
 
     /// The returned state, if the call returns one.
@@ -308,7 +305,7 @@ impl AttentionInputs {
         final_state: Option<ViewMut<'_>>,
     ) -> Result<AttentionProblem> {
         let out = Strided::from(out);
-        check::shaped_float("out", &out, "[B, T, HV, V]", self.v.shape())?;
+        check::shaped_float("out", &out, "[B, T, HV, V]", &self.output_shape())?;
         let shape = self.state_shape();
         self.states.return_into(final_state, STATE_AXES, self.return_state.then_some(&shape))?;
         let [states, keys, updates, log_decays, cursors] = self.written();
@@ -319,55 +316,8 @@ impl AttentionInputs {
     }
 }
 
-impl Decay {
-    fn new(options: &AttentionOptions<'_>, full: [usize; 4]) -> Result<Option<Self>> {
-        let [batch, tokens, heads, key_dim] = full;
-        let Some(given) = options.log_decay.map(Strided::from) else {
-            return match options.gate {
-                Some(_) => Err(Error::value("log_decay", "given with `gate`", "none")),
-                None => Ok(None),
-            };
-        };
-        let per_channel = given.shape() == full;
-        let values = if per_channel {
-            given
-        } else if given.shape() == &full[..3] {
-            given.repeat_along_new_axis(3, key_dim)
-        } else if given.shape() == [heads] {
-            let per_token = given.repeat_along_new_axis(0, tokens).repeat_along_new_axis(0, batch);
-            per_token.repeat_along_new_axis(3, key_dim)
-        } else {
-            let expected = format!("[HV], [B, T, HV] or [B, T, HV, K] = {full:?}");
-            return Err(Error::shape("log_decay", expected, given.shape()));
-        };
-        let gate = options.gate.map(|gate| DecayGate::new(gate, heads, key_dim, per_channel));
-        let per_token = given.shape().len() > 1;
-        Ok(Some(Self { values, per_token, per_channel, gate: gate.transpose()? }))
-    }
-}
-
-impl DecayGate {
-    fn new(gate: Gate<'_>, heads: usize, key_dim: usize, per_channel: bool) -> Result<Self> {
-        let a_log = Strided::from(gate.a_log);
-        check::shape("a_log", &a_log, "[HV]", &[heads])?;
-        let dt_bias = match gate.dt_bias.map(Strided::from) {
-            Some(bias) if per_channel && bias.shape() != [heads] => {
-                check::shape("dt_bias", &bias, "[HV] or [HV, K]", &[heads, key_dim])?;
-                Some(bias)
-            }
-            Some(bias) => {
-                check::shape("dt_bias", &bias, "[HV]", &[heads])?;
-                Some(bias.repeat_along_new_axis(1, key_dim))
-            }
-            None => None,
-        };
-        if let Some(bound) = gate.lower_bound.filter(|bound| !bound.is_finite() || *bound > 0.0) {
-            return Err(Error::value("lower_bound", "finite, and 0 or below", bound));
-        }
-        let bias_per_channel = gate.dt_bias.is_some_and(|bias| bias.shape().len() == 2);
-        Ok(Self { a_log, dt_bias, bias_per_channel, lower_bound: gate.lower_bound })
-    }
-}
+tensors!(AttentionInputs: q, k, v, decay, rule, skip, sequences, states, journal);
+tensors!(AttentionProblem: inputs, out);
 
 /// The checks of a journal against the call that it is given to.
 impl JournalRing {

@@ -1,11 +1,12 @@
 //! The validation of the convolution's backward pass.
 
 use super::{AXES, ConvInputs, ConvOptions, STATE_AXES, spec_like};
+use crate::layout::tensors;
 use crate::{Error, Result, State, Strided, TensorSpec, View, ViewMut, check};
 
 /// One `T` for each input of a convolution that has a gradient. `None` means that the input was not
 /// given, or that its gradient is not wanted.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct ConvGradients<T> {
     /// `[B, T, D]`.
@@ -54,7 +55,7 @@ impl<T> ConvGradients<T> {
 }
 
 /// The validated inputs of a convolution's backward pass.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct ConvBackwardInputs {
     /// The forward pass's inputs. They hold no pool, and store no state.
@@ -66,7 +67,7 @@ pub struct ConvBackwardInputs {
 }
 
 /// The backward pass of a causal convolution, validated.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct ConvBackwardProblem {
     /// What is read.
@@ -153,3 +154,9 @@ impl ConvBackwardInputs {
         Ok(ConvBackwardProblem { inputs: self, gradients })
     }
 }
+
+tensors!(ConvGradients<Strided>: x = "d_x", weight = "d_weight", bias = "d_bias",
+    residual = "d_residual", state = "d_state", input_gate = "d_input_gate",
+    output_gate = "d_output_gate");
+tensors!(ConvBackwardInputs: forward, d_out, d_final_state);
+tensors!(ConvBackwardProblem: inputs, gradients);

@@ -1,6 +1,7 @@
 //! Packing by an id for each token.
 
 use super::ConvOptions;
+use crate::layout::tensors;
 use crate::{Error, Result, Strided, check};
 
 /// The id of the tokens in front of a `seq_idx` that is shorter than T.
@@ -14,7 +15,7 @@ pub enum LeadingId {
 }
 
 /// A validated `seq_idx`.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct TokenIds {
     /// `[1 or B, T - skipped]`, with stride 0 on the first axis in the former case. Never empty.
@@ -82,3 +83,5 @@ impl TokenIds {
         own == last && !(self.negative_pads && own < 0)
     }
 }
+
+tensors!(TokenIds: values = "seq_idx");

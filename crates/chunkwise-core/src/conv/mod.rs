@@ -9,6 +9,7 @@ pub use columns::Columns;
 pub use ids::{LeadingId, TokenIds};
 
 use crate::check::{self, Named};
+use crate::layout::tensors;
 use crate::{Error, Result, Sequences, State, States, Strided, TensorSpec, View, ViewMut};
 
 /// The most taps.
@@ -92,7 +93,7 @@ impl Default for ConvOptions<'_> {
 }
 
 /// The validated inputs of a causal convolution. Every floating tensor has a type of its own.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct ConvInputs {
     /// B, T and the packing by offsets.
@@ -129,7 +130,7 @@ pub struct ConvInputs {
 }
 
 /// The forward pass of a causal convolution, validated.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct ConvProblem {
     /// What is read, and where states go.
@@ -302,3 +303,7 @@ impl ConvInputs {
         Ok(ConvProblem { inputs: self, out })
     }
 }
+
+tensors!(ConvInputs: x, weight, bias, residual, input_gate, output_gate, sequences, ids, states,
+    accepted);
+tensors!(ConvProblem: inputs, out);

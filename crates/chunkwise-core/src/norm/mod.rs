@@ -5,6 +5,7 @@ mod rows;
 pub use rows::RowAxes;
 
 use crate::check::{self, Named};
+use crate::layout::tensors;
 use crate::{Error, Result, Strided, TensorSpec, View, ViewMut};
 
 const AXES: &str = "of `x`";
@@ -24,30 +25,32 @@ pub enum NormActivation {
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct NormOptions<'a> {
-    /// `[D]`. By default ones.
+    /// `[D]`, or `[G, D]` with a row for each group of an x `[..., G, D]`. By default ones.
     pub weight: Option<View<'a>>,
     /// By default SiLU.
     pub activation: NormActivation,
     /// Added to the mean square. By default 1e-6.
     pub eps: f32,
+    /// Whether `x * activation(gate)` is normalised, as in Mamba-2. By default the gate comes last.
+    pub gate_first: bool,
 }
 
 impl Default for NormOptions<'_> {
     fn default() -> Self {
-        Self { weight: None, activation: NormActivation::Silu, eps: 1e-6 }
+        Self { weight: None, activation: NormActivation::Silu, eps: 1e-6, gate_first: false }
     }
 }
 
 /// One `T` for each input of a gated norm. `None` means that the input was not given, or that its
 /// gradient is not wanted.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct NormGradients<T> {
     /// `[..., D]`.
     pub x: Option<T>,
     /// `[..., D]`.
     pub gate: Option<T>,
-    /// `[D]`.
+    /// `[D]` or `[G, D]`.
     pub weight: Option<T>,
 }
 
@@ -72,7 +75,7 @@ impl<T> NormGradients<T> {
 }
 
 /// The validated inputs of a gated RMS norm. Every tensor has a floating type of its own.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct NormInputs {
     /// The product of all axes but the last.
@@ -83,8 +86,12 @@ pub struct NormInputs {
     pub x: Strided,
     /// `[..., D]`.
     pub gate: Strided,
-    /// `[D]`.
+    /// `[D]` or `[G, D]`.
     pub weight: Option<Strided>,
+    /// The weight's rows, or 1. Row `r` of x takes row `r % groups` of the weight.
+    pub groups: usize,
+    /// Whether the gate is applied before the norm.
+    pub gate_first: bool,
     /// Whether the gate goes through SiLU, or else through the sigmoid.
     pub silu: bool,
     /// Finite, and 0 or more.
@@ -92,7 +99,7 @@ pub struct NormInputs {
 }
 
 /// The forward pass of a gated RMS norm, validated.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct NormProblem {
     /// What is read.
@@ -102,7 +109,7 @@ pub struct NormProblem {
 }
 
 /// The validated inputs of a gated norm's backward pass.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct NormBackwardInputs {
     /// The forward pass's inputs.
@@ -112,7 +119,7 @@ pub struct NormBackwardInputs {
 }
 
 /// The backward pass of a gated RMS norm, validated.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct NormBackwardProblem {
     /// What is read.
@@ -129,12 +136,15 @@ impl NormInputs {
             return Err(Error::shape("x", "[..., D]", x.shape()));
         };
         check::not_negative("eps", options.eps)?;
+        let weight = options.weight.map(Strided::from);
         let inputs = Self {
             rows: leading.iter().product(),
             width,
             x,
             gate: gate.into(),
-            weight: options.weight.map(Strided::from),
+            weight,
+            groups: weight.filter(|x| x.shape().len() == 2).map_or(1, |x| x.shape()[0]),
+            gate_first: options.gate_first,
             silu: options.activation == NormActivation::Silu,
             eps: options.eps,
         };
@@ -147,11 +157,13 @@ impl NormInputs {
         [("x", Some(&self.x)), ("gate", Some(&self.gate)), ("weight", self.weight.as_ref())]
     }
 
-    /// Requires floating tensors beside x: some of its shape, and one that is `[D]`.
+    /// Requires floating tensors beside x: some of its shape, and one of the weight's.
     fn check(&self, like_x: &[Named<'_>], like_weight: Named<'_>) -> Result<()> {
-        let one_row = [self.width];
+        let is_grouped = self.weight.is_some_and(|x| x.shape().len() == 2);
+        let last_axes = self.x.shape().len().saturating_sub(1 + usize::from(is_grouped));
+        let like_weight = (like_weight, "[D] or [G, D]", &self.x.shape()[last_axes..]);
         let like_x = like_x.iter().map(|&named| (named, AXES, self.x.shape()));
-        for (named, axes, shape) in like_x.chain([(like_weight, "[D]", &one_row[..])]) {
+        for (named, axes, shape) in like_x.chain([like_weight]) {
             let (name, Some(tensor)) = named else { continue };
             check::shape(name, tensor, axes, shape)?;
             check::float(name, tensor)?;
@@ -213,3 +225,9 @@ impl NormBackwardInputs {
         Ok(NormBackwardProblem { inputs: self, gradients })
     }
 }
+
+tensors!(NormInputs: x, gate, weight);
+tensors!(NormProblem: inputs, out);
+tensors!(NormGradients<Strided>: x = "d_x", gate = "d_gate", weight = "d_weight");
+tensors!(NormBackwardInputs: forward, d_out);
+tensors!(NormBackwardProblem: inputs, gradients);

@@ -2,10 +2,11 @@
 
 use super::{PerRow, RowValues};
 use crate::check::Named;
+use crate::layout::tensors;
 use crate::{Device, Error, Result};
 
 /// The validated top-k and top-p. A kernel checks the values that lie on a GPU.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Cuts {
     /// Below 2^63. It is off at 0, and from the length of a row on.
@@ -45,3 +46,5 @@ impl Cuts {
         [("top_k", self.top_k.tensor.as_ref()), ("top_p", self.top_p.tensor.as_ref())]
     }
 }
+
+tensors!(Cuts: top_k, top_p);

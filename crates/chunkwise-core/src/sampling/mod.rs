@@ -6,7 +6,8 @@ use std::fmt::Display;
 
 pub use self::cuts::Cuts;
 use crate::check::{self, Named};
-use crate::{DType, Device, Error, Result, Strided, TensorSpec, View, ViewMut};
+use crate::layout::tensors;
+use crate::{DType, Device, Error, Result, Strided, TensorSpec, Tensors, View, ViewMut};
 
 const AXES: &str = "[rows, vocab]";
 
@@ -91,7 +92,7 @@ impl Default for SampleOptions<'_> {
 }
 
 /// A validated [`PerRow`].
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct RowValues<T> {
     /// Every row's value, unless there is a tensor.
@@ -184,7 +185,7 @@ pub fn fraction_bits(vocab: usize) -> u32 {
 }
 
 /// The validated inputs of min-p renormalisation.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct MinPInputs {
     /// The number of rows.
@@ -202,7 +203,7 @@ pub struct MinPInputs {
 }
 
 /// Min-p renormalisation, validated.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct MinPProblem {
     /// What is read.
@@ -242,7 +243,7 @@ impl MinPInputs {
 }
 
 /// The validated inputs of sampling.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct SampleInputs {
     /// The number of rows.
@@ -266,7 +267,7 @@ pub struct SampleInputs {
 }
 
 /// Sampling, validated.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct SampleProblem {
     /// What is read.
@@ -336,5 +337,26 @@ impl SampleInputs {
         check::on_device(self.logits.device(), &written)?;
         check::disjoint(&written, &self.tensors())?;
         Ok(SampleProblem { inputs: self, out })
+    }
+}
+
+impl<T> Tensors for RowValues<T> {
+    fn visit(&mut self, name: &'static str, visit: &mut dyn FnMut(&'static str, &mut Strided)) {
+        self.tensor.visit(name, visit);
+    }
+}
+
+tensors!(MinPInputs: probs, cuts, min_p);
+tensors!(SampleInputs: logits, temperature, cuts, min_p, seed, offset);
+tensors!(MinPProblem: inputs, out);
+
+impl Tensors for SampleProblem {
+    fn visit(&mut self, name: &'static str, visit: &mut dyn FnMut(&'static str, &mut Strided)) {
+        self.inputs.visit(name, visit);
+        visit("out", &mut self.out);
+    }
+
+    fn forget_numbers(&mut self) {
+        (self.inputs.seed.number, self.inputs.offset.number) = (0, 0);
     }
 }

@@ -1,17 +1,19 @@
 //! A layer's decoding step, which is a convolution, linear attention and a gated norm in one call:
 //! its options and their validation.
 
+mod channels;
 mod stages;
 
+pub use channels::ChannelOrder;
 pub use stages::Stages;
 
-use crate::attention::{AttentionInputs, AttentionOptions, pool_sizes};
+use self::channels::Channels;
+use crate::attention::{AttentionInputs, AttentionOptions};
 use crate::conv::{ConvActivation, ConvInputs, ConvOptions};
+use crate::layout::tensors;
 use crate::names::{Names, rename, renamed};
 use crate::norm::{NormInputs, NormOptions};
 use crate::{Error, Pool, Result, State, Strided, TensorSpec, View, ViewMut, check};
-
-const OUTPUT_AXES: &str = "[B, T, HV, V]";
 
 const CONV_NAMES: &Names = &[
     ("weight", "conv_weight"),
@@ -37,9 +39,11 @@ pub struct StepOptions<'a> {
     pub conv_activation: ConvActivation,
     /// `[N]`: the convolution's `accepted`, which gives its pool vLLM's layout for drafts.
     pub conv_accepted: Option<View<'a>>,
+    /// How the channels of x divide into q, k and v.
+    pub channel_order: ChannelOrder,
     /// Those of the attention, without a `state`. Its `cu_seqlens` packs the convolution too.
     pub attention: AttentionOptions<'a>,
-    /// Those of the norm, whose weight is `[V]`.
+    /// Those of the norm, which is over the last axis of `output_gate`.
     pub norm: NormOptions<'a>,
 }
 
@@ -49,6 +53,7 @@ impl Default for StepOptions<'_> {
             conv_bias: None,
             conv_activation: ConvActivation::Silu,
             conv_accepted: None,
+            channel_order: ChannelOrder::default(),
             attention: AttentionOptions::default(),
             norm: NormOptions::default(),
         }
@@ -57,31 +62,27 @@ impl Default for StepOptions<'_> {
 
 /// The validated inputs of a decoding step. Slices of x stand in for what one stage hands the next,
 /// which has their shape and type.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct StepInputs {
     /// With a pool, and without dilation, residual or ids.
     pub conv: ConvInputs,
     /// With a pool.
     pub attention: AttentionInputs,
-    /// Over `[B, T, HV, V]`.
+    /// Over `[B, T, G, HV V / G]`: each head's output, or that of a group of heads.
     pub norm: NormInputs,
+    /// How the channels of x divide into q, k and v.
+    pub channel_order: ChannelOrder,
 }
 
 /// A decoding step, validated.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct StepProblem {
     /// What is read, and where states go.
     pub inputs: StepInputs,
-    /// `[B, T, HV, V]`.
+    /// Shaped like the output gate.
     pub out: Strided,
-}
-
-/// Where q, k and v start among the channels, and their heads and head sizes.
-fn parts([key_heads, key_dim]: [usize; 2], values: [usize; 2]) -> [(usize, [usize; 2]); 3] {
-    let keys = [key_heads, key_dim];
-    [(0, keys), (key_heads * key_dim, keys), (2 * key_heads * key_dim, values)]
 }
 
 impl StepInputs {
@@ -94,7 +95,14 @@ impl StepInputs {
         state: Pool<'_>,
         options: StepOptions<'_>,
     ) -> Result<Self> {
-        let StepOptions { conv_bias, conv_activation, conv_accepted, attention, norm } = options;
+        let StepOptions {
+            conv_bias,
+            conv_activation,
+            conv_accepted,
+            channel_order,
+            attention,
+            norm,
+        } = options;
         if attention.state.is_some() {
             return Err(Error::value("attention.state", "left out, since `state` is given", "one"));
         }
@@ -108,36 +116,58 @@ impl StepInputs {
         };
         let conv = ConvInputs::new(x, conv_weight, conv).map_err(|x| rename(x, CONV_NAMES))?;
 
-        let [_, heads, key_dim, value_dim] = pool_sizes("state", state.states.shape())?;
-        let key_channels = conv.channels.saturating_sub(heads * value_dim);
-        let key_heads = key_channels / (2 * key_dim);
-        if !key_channels.is_multiple_of(2 * key_dim) || !heads.is_multiple_of(key_heads) {
-            let expected = format!(
-                "[B, T, 2 H K + HV V] with H a divisor of HV, where `state` has \
-                 HV = {heads}, K = {key_dim} and V = {value_dim}"
-            );
-            return Err(Error::shape("x", expected, x.shape()));
-        }
-        let [q, k, v] = parts([key_heads, key_dim], [heads, value_dim])
-            .map(|(start, sizes)| x.narrow(2, start, sizes[0] * sizes[1])?.unflatten(2, sizes));
+        let updates = attention.beta.filter(|x| x.shape().len() == 4).map(|x| x.shape()[2]);
+        let channels = Channels::new(channel_order, x.shape(), state.states.shape(), updates)?;
+        let [q, k, v] = channels.parts().map(|part| {
+            let heads = x.narrow(2, part.start, part.len())?.unflatten(2, part.flat_heads())?;
+            part.updates.map_or(Ok(heads), |updates| heads.unflatten(2, [updates, part.heads]))
+        });
         let (q, k, v) = (q?, k?, v?);
         let attention = AttentionOptions { state: Some(State::Pool(state)), ..attention };
         let attention = AttentionInputs::new(q, k, v, attention)?;
 
-        check::shape("output_gate", &output_gate.into(), OUTPUT_AXES, v.shape())?;
-        let norm = NormInputs::new(v, output_gate, norm).map_err(|x| rename(x, NORM_NAMES))?;
-        Ok(Self { conv, attention, norm })
+        let [batch, tokens, heads, value_dim] = attention.output_shape();
+        let rows = match *output_gate.shape() {
+            [b, t, groups, width]
+                if [b, t] == [batch, tokens] && groups * width == heads * value_dim =>
+            {
+                [groups, width]
+            }
+            _ => {
+                let expected = format!(
+                    "[B, T, HV, V] = {:?}, or [B, T, G, HV V / G] for a norm over G groups",
+                    attention.output_shape()
+                );
+                return Err(Error::shape("output_gate", expected, output_gate.shape()));
+            }
+        };
+        let attended = x.narrow(2, 0, heads * value_dim)?.unflatten(2, rows)?;
+        let norm =
+            NormInputs::new(attended, output_gate, norm).map_err(|x| rename(x, NORM_NAMES))?;
+        Ok(Self { conv, attention, norm, channel_order })
+    }
+
+    /// Whether the layer is one of the Gated DeltaNet kind: channels in the order q, k, v, one update
+    /// a token, none of Mamba-2's options, and one weight for a norm of each head before its gate.
+    pub fn is_per_head(&self) -> bool {
+        let Self { attention, norm, .. } = self;
+        self.channel_order == ChannelOrder::Qkv
+            && attention.updates == 1
+            && !attention.has_mamba_options()
+            && norm.width == attention.value_dim
+            && norm.weight.is_none_or(|weight| weight.shape().len() == 1)
+            && !norm.gate_first
     }
 
     /// The output, where the caller has no other wish.
     pub fn output_spec(&self) -> TensorSpec {
-        self.attention.output_spec()
+        self.norm.output_spec()
     }
 
     /// Validates the tensor that takes the result.
     pub fn with_output(self, out: ViewMut<'_>) -> Result<StepProblem> {
         let out = Strided::from(out);
-        check::shaped_float("out", &out, OUTPUT_AXES, self.attention.v.shape())?;
+        check::shaped_float("out", &out, "of `output_gate`", self.norm.x.shape())?;
         check::on_device(self.conv.x.device(), &[("out", Some(&out))])?;
         let conv_state = ("conv_state", self.conv.states.target.as_ref());
         let written = [&[("out", Some(&out)), conv_state][..], &self.attention.written()].concat();
@@ -148,3 +178,6 @@ impl StepInputs {
         Ok(StepProblem { inputs: self, out })
     }
 }
+
+tensors!(StepInputs: conv, attention, norm);
+tensors!(StepProblem: inputs, out);

@@ -1,87 +1,97 @@
 //! A decoding step as its three operations in turn, on any back end.
 
-use super::{StepInputs, StepProblem, parts};
+use super::channels::Channels;
+use super::{StepInputs, StepProblem};
 use crate::attention::AttentionProblem;
 use crate::conv::ConvProblem;
 use crate::norm::NormProblem;
-use crate::{
-    Backend, Error, Plan, Report, Result, SCRATCH_ALIGNMENT, ScratchLayout, Strided, TensorSpec,
-};
+use crate::{Backend, Plan, Report, Result, ScratchLayout, Strided, TensorSpec};
+
+/// The outputs of the convolution and of the attention, and their offsets in the scratch memory.
+struct Intermediates([(TensorSpec, usize); 2]);
+
+impl Intermediates {
+    /// The problem of each stage.
+    fn problems(
+        &self,
+        problem: &StepProblem,
+        scratch: *mut u8,
+    ) -> Result<(ConvProblem, AttentionProblem, NormProblem)> {
+        let [mixed, attended] =
+            self.0.each_ref().map(|(spec, offset)| spec.at(scratch.wrapping_add(*offset)));
+        let (mixed, attended): (Strided, Strided) = (mixed?, attended?);
+        let StepInputs { conv, mut attention, mut norm, channel_order } = problem.inputs;
+        let [q, k, v] = Channels::of(channel_order, &attention).parts().map(|part| {
+            let heads = mixed.narrow(2, part.start, part.len())?.unflatten(2, part.flat_heads())?;
+            let Some(updates) = part.updates else { return Ok(heads) };
+            heads.unflatten(2, [updates, part.heads]).map(|x| x.move_to_end(2))
+        });
+        (attention.q, attention.k, attention.v) = (q?, k?, v?);
+        norm.x = attended.unflatten(2, [norm.x.shape()[2], norm.width])?;
+        let heads = attended.unflatten(2, [attention.value_heads, attention.value_dim])?;
+        Ok((
+            ConvProblem { inputs: conv, out: mixed },
+            AttentionProblem { inputs: attention, out: heads },
+            NormProblem { inputs: norm, out: problem.out },
+        ))
+    }
+}
 
 /// The plan that passes the convolution's and the attention's outputs through scratch memory.
-pub struct Stages<B> {
-    backend: B,
-    problem: StepProblem,
-    /// The two outputs, and their offsets in the scratch memory.
-    handed: [(TensorSpec, usize); 2],
-    /// The offset of the part that each stage uses for itself.
+pub struct Stages<'s> {
+    conv: Box<dyn Plan<ConvProblem> + 's>,
+    attention: Box<dyn Plan<AttentionProblem> + 's>,
+    norm: Box<dyn Plan<NormProblem> + 's>,
+    intermediates: Intermediates,
+    /// The offset of the part of the scratch memory that each stage uses for itself.
     own: usize,
-    scratch_bytes: usize,
-    tuned: bool,
 }
 
-impl<B> Stages<B>
-where
-    B: Backend<ConvProblem> + Backend<AttentionProblem> + Backend<NormProblem> + Copy,
-{
+impl<'s> Stages<'s> {
     /// Plans each stage.
-    pub fn new(backend: B, problem: StepProblem) -> Result<Self> {
-        let mut scratch = ScratchLayout::default();
-        let handed = [&problem.inputs.conv.x, &problem.inputs.attention.v].map(|like| {
-            let spec = TensorSpec::like(like);
+    pub fn new<B>(backend: B, problem: &StepProblem) -> Result<Self>
+    where
+        B: Backend<ConvProblem> + Backend<AttentionProblem> + Backend<NormProblem> + Copy + 's,
+    {
+        let (x, mut scratch) = (&problem.inputs.conv.x, ScratchLayout::default());
+        let [batch, tokens, heads, value_dim] = problem.inputs.attention.output_shape();
+        let intermediates = Intermediates([x.shape()[2], heads * value_dim].map(|channels| {
+            let spec = TensorSpec::contiguous(&[batch, tokens, channels], x.dtype(), x.device());
             let offset = scratch.reserve(spec.bytes());
             (spec, offset)
-        });
-        let own = scratch.bytes();
-        let mut stages = Self { backend, problem, handed, own, scratch_bytes: 0, tuned: true };
-        // Planning touches no element, so any address that is aligned like the real one will do.
-        for plan in stages.plans(std::ptr::without_provenance_mut(SCRATCH_ALIGNMENT))? {
-            stages.scratch_bytes =
-                stages.scratch_bytes.max(own.saturating_add(plan.scratch_bytes()));
-            stages.tuned &= plan.report().tuned;
-        }
-        Ok(stages)
-    }
-
-    fn plans<'s>(&self, scratch: *mut u8) -> Result<[Box<dyn Plan + 's>; 3]>
-    where
-        B: 's,
-    {
-        let [mixed, attended] =
-            self.handed.each_ref().map(|(spec, offset)| spec.at(scratch.wrapping_add(*offset)));
-        let (mixed, attended): (Strided, Strided) = (mixed?, attended?);
-        let StepInputs { conv, mut attention, mut norm } = self.problem.inputs;
-        let keys = [attention.key_heads, attention.key_dim];
-        let [q, k, v] = parts(keys, [attention.value_heads, attention.value_dim])
-            .map(|(start, sizes)| mixed.narrow(2, start, sizes[0] * sizes[1])?.unflatten(2, sizes));
-        (attention.q, attention.k, attention.v, norm.x) = (q?, k?, v?, attended);
-        Ok([
-            self.backend.plan(ConvProblem { inputs: conv, out: mixed })?,
-            self.backend.plan(AttentionProblem { inputs: attention, out: attended })?,
-            self.backend.plan(NormProblem { inputs: norm, out: self.problem.out })?,
-        ])
+        }));
+        let (conv, attention, norm) =
+            intermediates.problems(problem, ScratchLayout::PLACEHOLDER)?;
+        Ok(Self {
+            conv: backend.plan(&conv)?,
+            attention: backend.plan(&attention)?,
+            norm: backend.plan(&norm)?,
+            intermediates,
+            own: scratch.bytes(),
+        })
     }
 }
 
-impl<B> Plan for Stages<B>
-where
-    B: Backend<ConvProblem> + Backend<AttentionProblem> + Backend<NormProblem> + Copy + Send,
-{
+impl Plan<StepProblem> for Stages<'_> {
     fn report(&self) -> Report {
-        Report::new("step_in_stages", self.tuned)
+        let stages = [self.conv.report(), self.attention.report(), self.norm.report()];
+        Report::new("step_in_stages", stages.iter().all(|stage| stage.tuned))
     }
 
     fn scratch_bytes(&self) -> usize {
-        self.scratch_bytes
+        let most = self.conv.scratch_bytes().max(self.attention.scratch_bytes());
+        self.own.saturating_add(most.max(self.norm.scratch_bytes()))
     }
 
-    unsafe fn run(&self, scratch: *mut u8) -> Result<()> {
-        let plans = self.plans(scratch)?;
-        if plans.iter().any(|plan| plan.scratch_bytes() > self.scratch_bytes - self.own) {
-            return Err(Error::Runtime("the number of threads has grown since the plan".into()));
-        }
+    unsafe fn run(&self, problem: &StepProblem, scratch: *mut u8) -> Result<()> {
+        let (conv, attention, norm) = self.intermediates.problems(problem, scratch)?;
+        let own = scratch.wrapping_add(self.own);
         // SAFETY: the caller's contract. Each stage is as validated, but for tensors of the same
         // shape that lie apart in the scratch memory, in front of the part that the stages use.
-        plans.iter().try_for_each(|plan| unsafe { plan.run(scratch.wrapping_add(self.own)) })
+        unsafe {
+            self.conv.run(&conv, own)?;
+            self.attention.run(&attention, own)?;
+            self.norm.run(&norm, own)
+        }
     }
 }

@@ -90,7 +90,7 @@ impl Chunk {
                     [self.scores, self.kkt] = self.dots;
                     return self.decay_qk_rows(simd, len, key_dim);
                 }
-                if head.inputs.beta.is_some() {
+                if head.inputs.rule.is_delta() {
                     self.multiply_by_keys::<S, false, true>(simd, len, key_dim);
                 } else {
                     self.multiply_by_keys::<S, false, false>(simd, len, key_dim);

@@ -138,7 +138,7 @@ impl Workspace {
         for (token, v) in tokens.zip(&mut self.values) {
             head.load_value(simd, token, state.columns(), v);
         }
-        let (key_dim, delta) = (inputs.key_dim, inputs.beta.is_some());
+        let (key_dim, delta) = (inputs.key_dim, inputs.rule.is_delta());
         let qk_rows = first_key(len) * if delta { 2 } else { 1 };
         let unit = pairs.map(|pairs| (simd, pairs));
         if const { Pairs::fits::<S>() }

@@ -15,7 +15,12 @@ use crate::transpose::MAX_LANES;
 pub(super) const KEY_AXIS: usize = 2;
 pub(super) const VALUE_AXIS: usize = 3;
 
+/// The columns of an output to which the skip is added at once.
+const SKIP_COLUMNS: usize = 64;
+
 /// Tokens are counted from the sequence's start, and every method checks that they lie inside it.
+/// Where a token makes n updates, it counts as n tokens here: the first has its decay, and the last its
+/// output. Values are multiplied by `dt` as they are loaded, and the skip joins an output as it is stored.
 /// Buffers have room for their values rounded up to a whole vector.
 pub(super) struct Head<'p> {
     pub inputs: &'p AttentionInputs,
@@ -50,7 +55,7 @@ impl<'p> Head<'p> {
         span: Span,
         index: usize,
     ) -> Self {
-        let gate = inputs.decay.as_ref().and_then(|decay| decay.gate.as_ref());
+        let gate = inputs.gate();
         // SAFETY: the caller's contract; `a_log` is `[HV]`.
         let rate = gate.map_or(0.0, |gate| unsafe { gate.a_log.read_float(&[index]) }.exp());
         let key_head = index / (inputs.value_heads / inputs.key_heads);
@@ -59,7 +64,7 @@ impl<'p> Head<'p> {
 
     /// The sequence's tokens.
     pub fn len(&self) -> usize {
-        self.span.tokens.len()
+        self.span.tokens.len() * self.inputs.updates
     }
 
     /// Heads that give the same number have the same queries and keys.
@@ -74,10 +79,33 @@ impl<'p> Head<'p> {
         }
     }
 
+    /// The caller's token that `token` belongs to, and which of its updates it is.
     #[inline(always)]
-    fn at(&self, token: usize, head: usize, column: usize) -> [usize; 4] {
+    fn locate(&self, token: usize) -> [usize; 2] {
         assert!(token < self.len());
-        [self.span.row, self.span.tokens.start + token, head, column]
+        match self.inputs.updates {
+            1 => [self.span.tokens.start + token, 0],
+            n => [self.span.tokens.start + token / n, token % n],
+        }
+    }
+
+    /// An index into a tensor `[B, T, heads, columns]`, which may have an axis of updates too.
+    #[inline(always)]
+    fn at(&self, token: usize, head: usize, column: usize) -> [usize; 5] {
+        let [token, update] = self.locate(token);
+        [self.span.row, token, head, column, update]
+    }
+
+    /// Whether the state decays before this token's update.
+    #[inline(always)]
+    pub fn has_decay(&self, token: usize) -> bool {
+        self.locate(token)[1] == 0
+    }
+
+    /// Whether an output follows this token's update.
+    #[inline(always)]
+    pub fn has_output(&self, token: usize) -> bool {
+        self.locate(token)[1] + 1 == self.inputs.updates
     }
 
     /// The sequence and the value head.
@@ -89,6 +117,13 @@ impl<'p> Head<'p> {
     #[inline(always)]
     pub fn row(&self, tensor: &Strided, token: usize, axis: usize) -> Row {
         Row::new(tensor, &self.at(token, self.index, 0), axis)
+    }
+
+    /// A token's element of a tensor that is shaped like beta.
+    #[inline(always)]
+    pub fn element(&self, tensor: &Strided, token: usize) -> Row {
+        let [token, update] = self.locate(token);
+        Row::new(tensor, &[self.span.row, token, self.index, update], 1)
     }
 
     /// A token's key as it was given.
@@ -131,9 +166,25 @@ impl<'p> Head<'p> {
         factors
     }
 
-    /// Some `columns` of a token's value.
+    /// Some `columns` of a token's value, as the update takes it.
     #[inline(always)]
     pub fn load_value<S: Simd>(&self, simd: S, token: usize, columns: Range<usize>, v: &mut [f32]) {
+        self.load_given_value(simd, token, columns.clone(), v);
+        if self.inputs.scales_values() {
+            let dt = self.dt(simd, token);
+            v[..columns.len()].iter_mut().for_each(|v| *v *= dt);
+        }
+    }
+
+    /// The same without the factor `dt`.
+    #[inline(always)]
+    pub fn load_given_value<S: Simd>(
+        &self,
+        simd: S,
+        token: usize,
+        columns: Range<usize>,
+        v: &mut [f32],
+    ) {
         assert!(columns.end <= self.inputs.value_dim);
         let row = Row::new(&self.inputs.v, &self.at(token, self.index, columns.start), 3);
         // SAFETY: `new`'s contract, and the columns were just checked.
@@ -145,13 +196,57 @@ impl<'p> Head<'p> {
     pub fn store_output<S: Simd>(&self, simd: S, token: usize, columns: Range<usize>, o: &[f32]) {
         assert!(columns.end <= self.inputs.value_dim);
         let row = Row::new(self.out, &self.at(token, self.index, columns.start), 3);
-        // SAFETY: `new`'s contract, and the columns were just checked.
-        unsafe { row.store(simd, &o[..columns.len()]) };
+        if self.inputs.skip.is_some() {
+            self.store_with_skip(simd, token, columns, o);
+        } else if self.has_output(token) {
+            // SAFETY: `new`'s contract, and the columns were just checked.
+            unsafe { row.store(simd, &o[..columns.len()]) };
+        }
     }
 
-    /// All of a token's row in the tensor that stands in the output's place.
+    #[inline(never)]
+    fn store_with_skip<S: Simd>(&self, simd: S, token: usize, columns: Range<usize>, o: &[f32]) {
+        simd.vectorize(
+            #[inline(always)]
+            || {
+                let [mut sums, mut skips] = [[0.0; SKIP_COLUMNS]; 2];
+                for (first, o) in columns.clone().step_by(SKIP_COLUMNS).zip(o.chunks(SKIP_COLUMNS))
+                {
+                    let part = first..columns.end.min(first + SKIP_COLUMNS);
+                    self.load_given_value(simd, token, part.clone(), &mut sums);
+                    self.load_skip(simd, part.clone(), &mut skips);
+                    for ((sum, skip), o) in sums.iter_mut().zip(&skips).zip(o) {
+                        *sum = *sum * skip + o;
+                    }
+                    let row = Row::new(self.out, &self.at(token, self.index, first), 3);
+                    // SAFETY: `new`'s contract, and `load_given_value` checked the columns.
+                    unsafe { row.store(simd, &sums[..part.len()]) };
+                }
+            },
+        )
+    }
+
+    /// Some `columns` of the skip, if there is one.
+    #[inline(always)]
+    pub fn load_skip<S: Simd>(&self, simd: S, columns: Range<usize>, skips: &mut [f32]) {
+        let Some(skip) = &self.inputs.skip else { return };
+        assert!(columns.end <= self.inputs.value_dim);
+        let skips = &mut skips[..columns.len()];
+        // SAFETY: `new`'s contract, and the skip is `[HV, V]`.
+        unsafe {
+            match self.inputs.skip_per_channel {
+                true => Row::new(skip, &[self.index, columns.start], 1).load(simd, skips),
+                false => skips.fill(skip.read_float(&[self.index])),
+            }
+        }
+    }
+
+    /// All of a token's row in the tensor that stands in the output's place, or zeros if it has no output.
     #[inline(always)]
     pub fn load_output<S: Simd>(&self, simd: S, token: usize, o: &mut [f32]) {
+        if !self.has_output(token) {
+            return o[..self.inputs.value_dim].fill(0.0);
+        }
         // SAFETY: `new`'s contract, and the row is V long.
         unsafe { self.row(self.out, token, 3).load(simd, &mut o[..self.inputs.value_dim]) };
     }
@@ -160,7 +255,7 @@ impl<'p> Head<'p> {
     #[inline(always)]
     pub fn load_betas<S: Simd>(&self, simd: S, tokens: Range<usize>, betas: &mut [f32]) {
         let betas = self.load_raw_betas(simd, tokens, betas);
-        if let Some(scale) = self.inputs.beta_sigmoid_scale {
+        if let Some(scale) = self.inputs.rule.sigmoid_scale() {
             for x in betas.chunks_exact_mut(S::f32s::LEN) {
                 (sigmoid(simd, S::f32s::from_slice(simd, x)) * scale).store_slice(x);
             }
@@ -175,19 +270,40 @@ impl<'p> Head<'p> {
         tokens: Range<usize>,
         betas: &'b mut [f32],
     ) -> &'b mut [f32] {
-        let Some(beta) = &self.inputs.beta else { return &mut [] };
-        self.load_per_token(simd, beta, tokens, betas)
+        let Some(beta) = self.inputs.rule.beta() else { return &mut [] };
+        self.load_per_token(simd, |token| self.element(beta, token), tokens, betas)
     }
 
     /// The per-head log-decay of each of the `tokens`.
     #[inline(always)]
     pub fn load_head_decays<S: Simd>(&self, simd: S, tokens: Range<usize>, logs: &mut [f32]) {
-        self.apply_gate(simd, self.load_raw_head_decays(simd, tokens, logs));
+        self.apply_gate(simd, self.load_raw_head_decays(simd, tokens.clone(), logs));
+        if self.inputs.updates > 1 {
+            tokens.zip(logs).filter(|x| !self.has_decay(x.0)).for_each(|(_, log)| *log = 0.0);
+        }
+    }
+
+    /// The `dt` of a token, for a gate per head without a bound.
+    #[inline(never)]
+    pub fn dt<S: Simd>(&self, simd: S, token: usize) -> f32 {
+        let (mut raw, gate) = ([0.0; MAX_LANES], self.inputs.gate().expect("only a gate has dt"));
+        simd.vectorize(
+            #[inline(always)]
+            || {
+                let raw = self.load_raw_head_decays(simd, token..token + 1, &mut raw);
+                limited(simd, gate, softplus(simd, S::f32s::from_slice(simd, raw)))
+                    .store_slice(raw);
+                raw[0]
+            },
+        )
     }
 
     /// The log-decay of each channel of a token.
     #[inline(always)]
     pub fn load_channel_decays<S: Simd>(&self, simd: S, token: usize, logs: &mut [f32]) {
+        if !self.has_decay(token) {
+            return logs[..self.inputs.key_dim.next_multiple_of(S::f32s::LEN)].fill(0.0);
+        }
         self.apply_gate(simd, self.load_raw_channel_decays(simd, token, logs));
     }
 
@@ -203,7 +319,7 @@ impl<'p> Head<'p> {
             raw.fill(0.0);
             return raw;
         };
-        let raw = self.load_per_token(simd, &decay.values, tokens, raw);
+        let raw = self.load_per_token(simd, |token| self.row(&decay.values, token, 1), tokens, raw);
         if let Some(bias) = self.bias() {
             // SAFETY: `new`'s contract; the bias is `[HV, K]`.
             let bias = unsafe { bias.read_float(&[self.index]) };
@@ -235,19 +351,23 @@ impl<'p> Head<'p> {
         raw
     }
 
-    /// Returns the whole vectors that were filled.
+    /// `along_time` gives the run from a token on. Returns the whole vectors that were filled.
     #[inline(always)]
     fn load_per_token<'b, S: Simd>(
         &self,
         simd: S,
-        tensor: &Strided,
+        along_time: impl Fn(usize) -> Row,
         tokens: Range<usize>,
         buffer: &'b mut [f32],
     ) -> &'b mut [f32] {
         assert!(tokens.end <= self.len());
-        let row = Row::new(tensor, &self.at(tokens.start, self.index, 0), 1);
-        // SAFETY: `new`'s contract, and the tokens were just checked.
-        unsafe { row.load(simd, &mut buffer[..tokens.len()]) };
+        let run = if self.inputs.updates == 1 { tokens.len().max(1) } else { 1 };
+        for (token, values) in
+            tokens.clone().step_by(run).zip(buffer[..tokens.len()].chunks_mut(run))
+        {
+            // SAFETY: `new`'s contract, and the tokens were just checked.
+            unsafe { along_time(token).load(simd, values) };
+        }
         &mut buffer[..tokens.len().next_multiple_of(S::f32s::LEN)]
     }
 
@@ -272,7 +392,7 @@ impl<'p> Head<'p> {
                 for value in values.chunks_exact_mut(S::f32s::LEN) {
                     let x = S::f32s::from_slice(simd, value);
                     match gate.lower_bound {
-                        None => softplus(simd, x) * -rate,
+                        None => limited(simd, gate, softplus(simd, x)) * -rate,
                         Some(bound) => sigmoid(simd, x * rate) * bound,
                     }
                     .store_slice(value);
@@ -308,7 +428,7 @@ impl<'p> Head<'p> {
             ((!same_keys).then_some(&inputs.q), self.key_head, 0..inputs.key_dim),
             ((!same_keys).then_some(&inputs.k), self.key_head, 0..inputs.key_dim),
             (Some(&inputs.v), self.index, columns),
-            (inputs.beta.as_ref(), self.index, 0..1),
+            (inputs.rule.beta(), self.index, 0..1),
             (inputs.decay.as_ref().map(|decay| &decay.values), self.index, 0..channels),
         ] {
             let Some(tensor) = tensor else { continue };
@@ -331,7 +451,8 @@ impl<'p> Head<'p> {
         queue: &mut FetchQueue,
     ) {
         let count = tokens.end.min(self.len()).saturating_sub(tokens.start);
-        if count > 0 && !run.is_empty() {
+        // Updates of one token need not be evenly spaced with those of the next.
+        if count > 0 && !run.is_empty() && self.inputs.updates == 1 {
             let (first, size) = (self.at(tokens.start, head, run.start), tensor.dtype().size());
             queue.push(tensor.address(&first), run.len() * size, tensor.strides()[1] * size, count);
         }
@@ -352,11 +473,13 @@ impl<'p> Head<'p> {
 
     /// Each place that takes a state, and after how many tokens.
     pub fn stores(&self) -> impl Iterator<Item = (StoredState<'p>, usize)> + Clone {
-        let (states, head) = (&self.inputs.states, self.index);
+        let (states, head, updates) = (&self.inputs.states, self.index, self.inputs.updates);
         // SAFETY: `new`'s contract.
-        unsafe { states.stores(self.sequence, self.len()) }.filter_map(move |(slot, after)| {
-            Some((StoredState { tensor: states.target.as_ref()?, slot, head }, after))
-        })
+        unsafe { states.stores(self.sequence, self.span.tokens.len()) }.filter_map(
+            move |(slot, after)| {
+                Some((StoredState { tensor: states.target.as_ref()?, slot, head }, after * updates))
+            },
+        )
     }
 }
 
@@ -394,8 +517,16 @@ pub(super) fn reads_whole_vectors(inputs: &AttentionInputs, out: &Strided) -> bo
     let decay = inputs.decay.as_ref().filter(|decay| decay.per_channel).map(|decay| &decay.values);
     let mut rows = [&inputs.q, &inputs.k, &inputs.v, out].into_iter().chain(decay);
     let mut states = inputs.states.source.iter().chain(&inputs.states.target);
-    rows.all(|x| x.is_dense_along(x.shape().len() - 1))
+    rows.all(|x| x.is_dense_along(3))
         && states.all(|x| x.is_dense_along(KEY_AXIS) || x.is_dense_along(VALUE_AXIS))
+}
+
+/// `dt` within the gate's limits. A NaN stays one.
+#[inline(always)]
+pub(super) fn limited<S: Simd>(simd: S, gate: &DecayGate, dt: S::f32s) -> S::f32s {
+    let Some([least, most]) = gate.dt_limit else { return dt };
+    let (least, most) = (S::f32s::splat(simd, least), S::f32s::splat(simd, most));
+    dt.simd_lt(least).select(least, most.simd_lt(dt).select(most, dt))
 }
 
 /// Replaces each value `x` by `exp(x)`.

@@ -294,7 +294,7 @@ impl<'a, S: Simd> Journaled<'a, S> {
                 let update = &mut self.entries[j].update[..columns];
                 for (u, from_state) in update.iter_mut().zip(&*from_state) {
                     *u = key_factor
-                        * inputs.beta.as_ref().map_or(*u, |_| scalars[0] * (*u - from_state));
+                        * inputs.rule.beta().map_or(*u, |_| scalars[0] * (*u - from_state));
                 }
                 add_multiple(simd, &mut out[..columns], own_score, update);
                 out[..columns].iter_mut().for_each(|out| *out *= inputs.scale);

@@ -23,7 +23,7 @@ use std::ops::Range;
 use chunkwise_core::attention::{
     AttentionForm, AttentionInputs, AttentionProblem, JournalRing, MAX_REWIND, MAX_VALUE_DIM,
 };
-use chunkwise_core::{Backend, Plan, Report, Result, Span};
+use chunkwise_core::{Backend, Plan, Report, Result, Span, Strided};
 use fearless_simd::{Level, Simd, dispatch};
 
 use self::head::{Head, reads_whole_vectors};
@@ -50,7 +50,7 @@ const MAX_HEADS_PER_TASK: usize = 16;
 
 /// A task is some of the columns of some of the heads of one sequence.
 struct AttentionPlan<'e> {
-    problem: AttentionProblem,
+    report: Report,
     level: Level,
     pairs: Option<Pairs>,
     tasks: Tasks<'e>,
@@ -59,7 +59,7 @@ struct AttentionPlan<'e> {
 }
 
 impl Backend<AttentionProblem> for Cpu<'_> {
-    fn plan<'s>(self, problem: AttentionProblem) -> Result<Box<dyn Plan + 's>>
+    fn plan<'s>(self, problem: &AttentionProblem) -> Result<Box<dyn Plan<AttentionProblem> + 's>>
     where
         Self: 's,
     {
@@ -93,7 +93,10 @@ impl Backend<AttentionProblem> for Cpu<'_> {
         let has_work = tokens > 0 || inputs.states.target.is_some();
         let count = if has_work { spans.saturating_mul(per_span) } else { 0 };
         let state_len = inputs.key_dim * inputs.value_dim;
-        let work = tokens.max(sequences.count).saturating_mul(heads).saturating_mul(state_len);
+        let work = tokens
+            .max(sequences.count)
+            .saturating_mul(heads)
+            .saturating_mul(state_len * inputs.updates);
         let mut scratch = recurrent::scratch_floats(inputs);
         if !is_recurrent(inputs, sequences.tokens) {
             scratch =
@@ -101,9 +104,9 @@ impl Backend<AttentionProblem> for Cpu<'_> {
         }
         scratch += journal::scratch_floats(inputs);
         let tasks = Tasks::new(self.executor, count, work, scratch);
-        let (level, pairs) = (self.level, paired::choose(&problem, self.level));
+        let (level, pairs) = (self.level, paired::choose(problem, self.level));
         Ok(Box::new(AttentionPlan {
-            problem,
+            report: report(problem, pairs),
             level,
             pairs,
             tasks,
@@ -113,30 +116,34 @@ impl Backend<AttentionProblem> for Cpu<'_> {
     }
 }
 
-impl Plan for AttentionPlan<'_> {
+fn report(problem: &AttentionProblem, pairs: Option<Pairs>) -> Report {
+    let (sequences, journal) = (&problem.inputs.sequences, &problem.inputs.journal);
+    let kernel = match (sequences.offsets, pairs) {
+        _ if journal.is_some() && sequences.tokens <= MAX_REWIND => "attention_journal",
+        (Some(_), _) if journal.is_some() => "attention_chunked_or_journal",
+        _ if is_recurrent(&problem.inputs, sequences.tokens) => "attention_recurrent",
+        (None, None) => "attention_chunked",
+        (None, Some(_)) => "attention_chunked_bf16",
+        (Some(_), None) => "attention_chunked_or_recurrent",
+        (Some(_), Some(_)) => "attention_chunked_bf16_or_recurrent",
+    };
+    Report::new(kernel, reads_whole_vectors(&problem.inputs, &problem.out))
+}
+
+impl Plan<AttentionProblem> for AttentionPlan<'_> {
     fn report(&self) -> Report {
-        let (sequences, journal) = (&self.problem.inputs.sequences, &self.problem.inputs.journal);
-        let kernel = match (sequences.offsets, self.pairs) {
-            _ if journal.is_some() && sequences.tokens <= MAX_REWIND => "attention_journal",
-            (Some(_), _) if journal.is_some() => "attention_chunked_or_journal",
-            _ if is_recurrent(&self.problem.inputs, sequences.tokens) => "attention_recurrent",
-            (None, None) => "attention_chunked",
-            (None, Some(_)) => "attention_chunked_bf16",
-            (Some(_), None) => "attention_chunked_or_recurrent",
-            (Some(_), Some(_)) => "attention_chunked_bf16_or_recurrent",
-        };
-        Report::new(kernel, reads_whole_vectors(&self.problem.inputs, &self.problem.out))
+        self.report.clone()
     }
 
     fn scratch_bytes(&self) -> usize {
         self.tasks.scratch_bytes()
     }
 
-    unsafe fn run(&self, scratch: *mut u8) -> Result<()> {
+    unsafe fn run(&self, problem: &AttentionProblem, scratch: *mut u8) -> Result<()> {
         let task = |task, scratch: &mut [f32]| {
             flushing_subnormals(&mut || {
                 // SAFETY: the caller keeps the tensors alive, and each task runs once.
-                dispatch!(self.level, simd => unsafe { self.task(simd, task, scratch) })
+                dispatch!(self.level, simd => unsafe { self.task(simd, problem, task, scratch) })
             })
         };
         // SAFETY: the caller's contract.
@@ -149,8 +156,14 @@ impl AttentionPlan<'_> {
     /// # Safety
     /// The problem's tensors are alive, and no other thread runs the same task.
     #[inline(always)]
-    unsafe fn task<S: Simd>(&self, simd: S, task: usize, scratch: &mut [f32]) {
-        let inputs = &self.problem.inputs;
+    unsafe fn task<S: Simd>(
+        &self,
+        simd: S,
+        problem: &AttentionProblem,
+        task: usize,
+        scratch: &mut [f32],
+    ) {
+        let inputs = &problem.inputs;
         let (task, columns) = take_part(task, inputs.value_dim, self.columns_per_task);
         let (sequence, heads) = take_part(task, inputs.value_heads, self.heads_per_task);
         // SAFETY: the caller's contract. Validation proved that no two sequences write one slot or
@@ -159,13 +172,13 @@ impl AttentionPlan<'_> {
         unsafe {
             if sequence == inputs.sequences.count {
                 let span = Span { row: 0, tokens: inputs.sequences.padding() };
-                return self.write_zeros(simd, span, heads, columns);
+                return Self::write_zeros(simd, &problem.out, span, heads, columns);
             }
             let span = inputs.sequences.span(sequence);
             if inputs.states.is_padding(sequence) {
-                return self.write_zeros(simd, span, heads, columns);
+                return Self::write_zeros(simd, &problem.out, span, heads, columns);
             }
-            let head = |index| Head::new(inputs, &self.problem.out, sequence, span.clone(), index);
+            let head = |index| Head::new(inputs, &problem.out, sequence, span.clone(), index);
             if let Some(ring) = &inputs.journal {
                 heads.for_each(|index| self.run_journaled(simd, ring, || head(index), scratch));
             } else if !is_recurrent(inputs, span.tokens.len()) {
@@ -206,14 +219,14 @@ impl AttentionPlan<'_> {
     /// # Safety
     /// That part of the output is alive, and the caller's own.
     unsafe fn write_zeros<S: Simd>(
-        &self,
         simd: S,
+        out: &Strided,
         span: Span,
         heads: Range<usize>,
         columns: Range<usize>,
     ) {
         for (token, head) in span.tokens.flat_map(|token| heads.clone().map(move |h| (token, h))) {
-            let row = Row::new(&self.problem.out, &[span.row, token, head, columns.start], 3);
+            let row = Row::new(out, &[span.row, token, head, columns.start], 3);
             // SAFETY: the caller's contract.
             unsafe { row.store(simd, &[0.0; MAX_VALUE_DIM][..columns.len()]) };
         }

@@ -122,5 +122,5 @@ fn load<S: Simd>(simd: S, head: &Head<'_>, index: usize, token: &mut Token) -> O
         token.decay[..channels].fill(scalars[0]);
     }
     head.load_betas(simd, index..index + 1, &mut scalars);
-    head.inputs.beta.as_ref().map(|_| scalars[0])
+    head.inputs.rule.beta().map(|_| scalars[0])
 }

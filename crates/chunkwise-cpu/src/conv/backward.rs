@@ -31,7 +31,6 @@ use crate::tasks::Tasks;
 const TOKENS_PER_PARTIAL: usize = 256;
 
 struct Backward<'e> {
-    problem: ConvBackwardProblem,
     level: Level,
     grid: Grid,
     tasks: Tasks<'e>,
@@ -50,7 +49,10 @@ fn tile_lines(inputs: &ConvInputs, grid: &Grid) -> [usize; 10] {
 }
 
 impl Backend<ConvBackwardProblem> for Cpu<'_> {
-    fn plan<'s>(self, problem: ConvBackwardProblem) -> Result<Box<dyn Plan + 's>>
+    fn plan<'s>(
+        self,
+        problem: &ConvBackwardProblem,
+    ) -> Result<Box<dyn Plan<ConvBackwardProblem> + 's>>
     where
         Self: 's,
     {
@@ -67,11 +69,11 @@ impl Backend<ConvBackwardProblem> for Cpu<'_> {
         layout.reserve(tasks.scratch_bytes());
         let partials = Partials::new(&mut layout, grid.chunks, most, len);
         let (level, scratch_bytes) = (self.level, layout.bytes());
-        Ok(Box::new(Backward { problem, level, grid, tasks, partials, scratch_bytes }))
+        Ok(Box::new(Backward { level, grid, tasks, partials, scratch_bytes }))
     }
 }
 
-impl Plan for Backward<'_> {
+impl Plan<ConvBackwardProblem> for Backward<'_> {
     fn report(&self) -> Report {
         Report::new("conv_backward", true)
     }
@@ -80,8 +82,8 @@ impl Plan for Backward<'_> {
         self.scratch_bytes
     }
 
-    unsafe fn run(&self, scratch: *mut u8) -> Result<()> {
-        let (inputs, grid) = (&self.problem.inputs.forward, &self.grid);
+    unsafe fn run(&self, problem: &ConvBackwardProblem, scratch: *mut u8) -> Result<()> {
+        let (inputs, grid) = (&problem.inputs.forward, &self.grid);
         let (shared, len) = (AtomicPtr::new(scratch), (inputs.width + 1) * grid.pitch);
         // SAFETY: the caller keeps the tensors alive. Each task runs once, and has its own chunks,
         // channels and part of a partial sum.
@@ -90,9 +92,9 @@ impl Plan for Backward<'_> {
                 let (partial, block) = (task / grid.blocks, task % grid.blocks);
                 let part = block * len..(block + 1) * len;
                 let sums = self.partials.part(shared.load(Ordering::Relaxed), partial, part);
-                dispatch!(self.level, simd => self.task(simd, (partial, block), sums, floats))
+                dispatch!(self.level, simd => self.task(simd, problem, (partial, block), sums, floats))
             });
-            let gradients = &self.problem.gradients;
+            let gradients = &problem.gradients;
             for (line, total) in self.partials.total(scratch).chunks(grid.pitch).enumerate() {
                 let (block, tap) = (line / (inputs.width + 1), line % (inputs.width + 1));
                 let channels = grid.channels(inputs, block);
@@ -131,11 +133,12 @@ impl Backward<'_> {
     unsafe fn task<S: Simd>(
         &self,
         simd: S,
+        problem: &ConvBackwardProblem,
         (partial, block): (usize, usize),
         sums: &mut [f32],
         mut scratch: &mut [f32],
     ) {
-        let (ConvBackwardProblem { inputs, gradients, .. }, grid) = (&self.problem, &self.grid);
+        let (ConvBackwardProblem { inputs, gradients, .. }, grid) = (problem, &self.grid);
         let (forward, lag) = (&inputs.forward, inputs.forward.width - 1);
         let [mut filter_tile, mut d_out_tile, mut gate_tile, mut g_tile, others @ ..] =
             tile_lines(forward, grid).map(|lines| Tile::new(&mut scratch, grid.pitch, lines));
@@ -198,7 +201,7 @@ impl Backward<'_> {
                     if gradients.weight.is_some() || gradients.bias.is_some() {
                         run.add_to_filter_gradient(simd, sums, grid.pitch);
                     }
-                    self.write_gradients(simd, &run, &mut result_tiles);
+                    self.write_gradients(simd, problem, &run, &mut result_tiles);
                 }
             }
         }
@@ -210,19 +213,19 @@ impl Backward<'_> {
     unsafe fn write_gradients<S: Simd>(
         &self,
         simd: S,
+        problem: &ConvBackwardProblem,
         run: &Run<'_>,
         [tile, d_product, spare]: &mut [Tile<'_>; 3],
     ) {
         let spare = spare.line(0);
-        let (gradients, Run { segment, first, steps, filter, .. }) =
-            (&self.problem.gradients, *run);
+        let (gradients, Run { segment, first, steps, filter, .. }) = (&problem.gradients, *run);
         // SAFETY: the caller's contract.
         unsafe {
             if let (Some(d_state), Some(sequence), ..0) =
                 (&gradients.state, segment.sequence, first)
             {
-                self.input_gradient(simd, run, tile.lines(), spare);
-                let oldest = first + self.problem.inputs.forward.state_len as isize;
+                self.input_gradient(simd, problem, run, tile.lines(), spare);
+                let oldest = first + problem.inputs.forward.state_len as isize;
                 for step in 0..steps {
                     let row = segment.state_row(
                         d_state,
@@ -236,7 +239,7 @@ impl Backward<'_> {
             let (patch, masks) = (segment.patch(first, steps), &run.masks[..steps]);
             if let Some([x, gate]) = run.factors {
                 let d_product = d_product.lines();
-                self.input_gradient(simd, run, d_product, spare);
+                self.input_gradient(simd, problem, run, d_product, spare);
                 for (gradient, other) in [(&gradients.x, gate), (&gradients.input_gate, x)] {
                     let (Some(gradient), other) = (gradient, other.from(filter.width - 1)) else {
                         continue;
@@ -246,10 +249,12 @@ impl Backward<'_> {
                     });
                 }
             } else if let Some(d_x) = &gradients.x {
-                tile.write(simd, d_x, &patch, |lines| self.input_gradient(simd, run, lines, spare));
+                tile.write(simd, d_x, &patch, |lines| {
+                    self.input_gradient(simd, problem, run, lines, spare)
+                });
             }
             if let Some(d_gate) = &gradients.output_gate {
-                let filter = (*filter, self.problem.inputs.forward.silu);
+                let filter = (*filter, problem.inputs.forward.silu);
                 tile.write(simd, d_gate, &patch, |lines| {
                     write_output_gate_gradient(simd, filter, [run.x, run.d_out, lines], masks)
                 });
@@ -275,11 +280,12 @@ impl Backward<'_> {
     unsafe fn input_gradient<S: Simd>(
         &self,
         simd: S,
+        problem: &ConvBackwardProblem,
         run: &Run<'_>,
         target: Lines,
         spare: &mut [f32],
     ) {
-        let (inputs, segment, lag) = (&self.problem.inputs, run.segment, run.filter.width - 1);
+        let (inputs, segment, lag) = (&problem.inputs, run.segment, run.filter.width - 1);
         let first_kept = segment.len() - inputs.forward.state_len as isize;
         simd.vectorize(
             #[inline(always)]

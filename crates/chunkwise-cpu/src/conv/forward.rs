@@ -13,7 +13,6 @@ use crate::Cpu;
 use crate::tasks::Tasks;
 
 struct Forward<'e> {
-    problem: ConvProblem,
     level: Level,
     grid: Grid,
     outputs: Tasks<'e>,
@@ -33,13 +32,13 @@ fn tile_lines(problem: &ConvProblem, grid: &Grid) -> [usize; 7] {
 }
 
 impl Backend<ConvProblem> for Cpu<'_> {
-    fn plan<'s>(self, problem: ConvProblem) -> Result<Box<dyn Plan + 's>>
+    fn plan<'s>(self, problem: &ConvProblem) -> Result<Box<dyn Plan<ConvProblem> + 's>>
     where
         Self: 's,
     {
         let inputs = &problem.inputs;
         let grid = Grid::new(inputs, inputs.per_token().chain([&problem.out]), [1024, 16]);
-        let floats = tile_lines(&problem, &grid).map(|lines| Tile::floats(grid.pitch, lines));
+        let floats = tile_lines(problem, &grid).map(|lines| Tile::floats(grid.pitch, lines));
         let state_work = inputs.states.target.map_or(0, |_| {
             (inputs.sequences.count.saturating_mul(inputs.channels))
                 .saturating_mul(inputs.state_len)
@@ -55,11 +54,11 @@ impl Backend<ConvProblem> for Cpu<'_> {
         let stores_apart = grid.chunks_per_row > 1 && state_work > 0;
         let count = if stores_apart { inputs.sequences.count * grid.blocks } else { 0 };
         let stores = Tasks::new(self.executor, count, state_work, grid.pitch);
-        Ok(Box::new(Forward { problem, level: self.level, grid, outputs, stores }))
+        Ok(Box::new(Forward { level: self.level, grid, outputs, stores }))
     }
 }
 
-impl Plan for Forward<'_> {
+impl Plan<ConvProblem> for Forward<'_> {
     fn report(&self) -> Report {
         Report::new("conv_forward", true)
     }
@@ -68,13 +67,13 @@ impl Plan for Forward<'_> {
         self.outputs.scratch_bytes().max(self.stores.scratch_bytes())
     }
 
-    unsafe fn run(&self, scratch: *mut u8) -> Result<()> {
-        let (inputs, blocks) = (&self.problem.inputs, self.grid.blocks);
+    unsafe fn run(&self, problem: &ConvProblem, scratch: *mut u8) -> Result<()> {
+        let (inputs, blocks) = (&problem.inputs, self.grid.blocks);
         // SAFETY: the caller keeps the tensors alive, and each task runs once. Validation proved that
         // no two sequences write one slot or read another's.
         unsafe {
             self.outputs.run(scratch, &|task, floats| {
-                dispatch!(self.level, simd => self.write_chunk(simd, task / blocks, task % blocks, floats))
+                dispatch!(self.level, simd => self.write_chunk(simd, problem, task / blocks, task % blocks, floats))
             });
             self.stores.run(scratch, &|task, floats| {
                 let segment =
@@ -93,21 +92,21 @@ impl Forward<'_> {
     unsafe fn write_chunk<S: Simd>(
         &self,
         simd: S,
+        problem: &ConvProblem,
         chunk: usize,
         block: usize,
         mut scratch: &mut [f32],
     ) {
-        let (ConvProblem { inputs, out, .. }, grid) = (&self.problem, &self.grid);
+        let (ConvProblem { inputs, out, .. }, grid) = (problem, &self.grid);
         let [mut filter_tile, mut gate_tile, mut residual_tile, mut out_tile, mut x_tiles @ ..] =
-            tile_lines(&self.problem, grid).map(|lines| Tile::new(&mut scratch, grid.pitch, lines));
+            tile_lines(problem, grid).map(|lines| Tile::new(&mut scratch, grid.pitch, lines));
         let lag = inputs.width - 1;
         // SAFETY: the caller's contract. Every run is inside its sequence, and fits the tiles.
         unsafe {
             let filter = Filter::load(simd, inputs, grid.channels(inputs, block), &mut filter_tile);
             for (segment, mut positions) in grid.segments(inputs, chunk, block) {
-                if along_time::takes(&self.problem) {
-                    positions =
-                        along_time::write(simd, &self.problem, &segment, positions, scratch);
+                if along_time::takes(problem) {
+                    positions = along_time::write(simd, problem, &segment, positions, scratch);
                 }
                 for run @ (first, steps) in grid.runs(positions, inputs.dilation) {
                     let oldest = segment.advance(first, -(lag as isize));

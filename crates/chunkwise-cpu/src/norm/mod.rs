@@ -3,11 +3,14 @@
 //! ```text
 //! n = x r      r = 1 / sqrt(mean(x^2) + eps)      y = n * weight * a(gate)
 //! ```
+//!
+//! With the gate first, `x * a(gate)` takes the place of x, and `y = n * weight`.
 
 mod backward;
 mod forward;
 
 use chunkwise_core::Strided;
+use chunkwise_core::norm::NormInputs;
 use fearless_simd::prelude::*;
 
 use crate::math::{sigmoid, silu_and_slope, silu_divisors};
@@ -51,18 +54,18 @@ impl<'s> Line<'s> {
         self.values
     }
 
-    /// The weight, or else ones.
+    /// Fills it with the weight of that row of x, or with ones.
     ///
     /// # Safety
     /// The weight is alive in host memory.
     #[inline(always)]
-    unsafe fn read_weight<S: Simd>(&mut self, simd: S, weight: Option<&Strided>) -> &[f32] {
-        let Some(weight) = weight else {
-            self.values[..self.width].fill(1.0);
-            return self.values;
-        };
-        // SAFETY: the caller's contract.
-        unsafe { self.read(simd, weight, &[]) }
+    unsafe fn load_weight<S: Simd>(&mut self, simd: S, inputs: &NormInputs, row: usize) {
+        let values = &mut self.values[..self.width];
+        match &inputs.weight {
+            // SAFETY: the caller's contract.
+            Some(weight) => unsafe { group_row(weight, row % inputs.groups).load(simd, values) },
+            None => values.fill(1.0),
+        }
     }
 
     /// Stores its values as a row of `tensor`, if that is wanted.
@@ -76,6 +79,11 @@ impl<'s> Line<'s> {
             unsafe { Row::new(tensor, index, 0).store(simd, &self.values[..self.width]) };
         }
     }
+}
+
+/// One group's row of a weight or of its gradient.
+fn group_row(weight: &Strided, group: usize) -> Row {
+    Row::new(weight, &[group], weight.shape().len() - 1)
 }
 
 #[inline(always)]

@@ -31,19 +31,19 @@ const SPAN: usize = 1024;
 const PADDING: usize = 16;
 
 struct ProjectionPlan<'e> {
-    problem: ProjectionProblem,
     x_tokens: TokenAxes,
     out_tokens: TokenAxes,
     tile_tokens: usize,
     /// The stride of the copied rows, in words.
     pitch: usize,
+    tuned: bool,
     level: Level,
     pairs: Option<Pairs>,
     tasks: Tasks<'e>,
 }
 
 impl Backend<ProjectionProblem> for Cpu<'_> {
-    fn plan<'s>(self, problem: ProjectionProblem) -> Result<Box<dyn Plan + 's>>
+    fn plan<'s>(self, problem: &ProjectionProblem) -> Result<Box<dyn Plan<ProjectionProblem> + 's>>
     where
         Self: 's,
     {
@@ -60,7 +60,7 @@ impl Backend<ProjectionProblem> for Cpu<'_> {
             inputs.tokens.min(tile_tokens) * (TILE_COLUMNS + pitch) + MAX_BLOCK_COLUMNS * pitch;
         let work = problem.out.len().saturating_mul(inputs.inner.div_ceil(4));
         Ok(Box::new(ProjectionPlan {
-            problem,
+            tuned: inputs.weight.is_dense_along(2),
             x_tokens: TokenAxes::of(&inputs.x),
             out_tokens: TokenAxes::of(&problem.out),
             tile_tokens,
@@ -76,18 +76,18 @@ fn has_max_lanes<S: Simd>(_: S) -> bool {
     S::f32s::LEN == MAX_LANES
 }
 
-impl Plan for ProjectionPlan<'_> {
+impl Plan<ProjectionProblem> for ProjectionPlan<'_> {
     fn report(&self) -> Report {
         let kernel = if self.pairs.is_some() { "projection_dots_bf16" } else { "projection_dots" };
-        Report::new(kernel, self.problem.inputs.weight.is_dense_along(2))
+        Report::new(kernel, self.tuned)
     }
 
     fn scratch_bytes(&self) -> usize {
         self.tasks.scratch_bytes()
     }
 
-    unsafe fn run(&self, scratch: *mut u8) -> Result<()> {
-        let inputs = &self.problem.inputs;
+    unsafe fn run(&self, problem: &ProjectionProblem, scratch: *mut u8) -> Result<()> {
+        let inputs = &problem.inputs;
         let across = inputs.columns().div_ceil(TILE_COLUMNS);
         let part = |index: usize, len: usize, end: usize| index * len..end.min((index + 1) * len);
         // SAFETY: the caller's contract, and the tiles cover the output once.
@@ -95,7 +95,7 @@ impl Plan for ProjectionPlan<'_> {
             self.tasks.run(scratch, &|tile, scratch| {
                 let tokens = part(tile / across, self.tile_tokens, inputs.tokens);
                 let columns = part(tile % across, TILE_COLUMNS, inputs.columns());
-                dispatch!(self.level, simd => self.task(simd, [tokens, columns], scratch));
+                dispatch!(self.level, simd => self.task(simd, problem, [tokens, columns], scratch));
             });
         }
         Ok(())
@@ -186,18 +186,31 @@ impl ProjectionPlan<'_> {
     /// # Safety
     /// The tensors are alive in host memory, and this tile of `out` is the caller's to write.
     #[inline(always)]
-    unsafe fn task<S: Simd>(&self, simd: S, tile: [Range<usize>; 2], scratch: &mut [f32]) {
+    unsafe fn task<S: Simd>(
+        &self,
+        simd: S,
+        problem: &ProjectionProblem,
+        tile: [Range<usize>; 2],
+        scratch: &mut [f32],
+    ) {
         // SAFETY: the caller's contract, and the plan has pairs only for bf16.
         unsafe {
             if const { !Pairs::fits::<S>() } {
-                self.tile::<S, _, 3, 4>((simd, Single), tile, scratch)
+                self.tile::<S, _, 3, 4>((simd, Single), problem, tile, scratch)
             } else if let Some(pairs) = self.pairs {
                 pairs.vectorize(
                     #[inline(always)]
-                    || self.tile::<S, _, 4, MAX_BLOCK_COLUMNS>((simd, pairs), tile, scratch),
+                    || {
+                        self.tile::<S, _, 4, MAX_BLOCK_COLUMNS>(
+                            (simd, pairs),
+                            problem,
+                            tile,
+                            scratch,
+                        )
+                    },
                 )
             } else {
-                self.tile::<S, _, 4, MAX_BLOCK_COLUMNS>((simd, Single), tile, scratch)
+                self.tile::<S, _, 4, MAX_BLOCK_COLUMNS>((simd, Single), problem, tile, scratch)
             }
         }
     }
@@ -208,10 +221,11 @@ impl ProjectionPlan<'_> {
     unsafe fn tile<S: Simd, A: Arithmetic, const TOKENS: usize, const COLUMNS: usize>(
         &self,
         unit @ (simd, _): (S, A),
+        problem: &ProjectionProblem,
         [tokens, columns]: [Range<usize>; 2],
         scratch: &mut [f32],
     ) {
-        let (ProjectionProblem { inputs, out, .. }, pitch) = (&self.problem, self.pitch);
+        let (ProjectionProblem { inputs, out, .. }, pitch) = (problem, self.pitch);
         let (x, scratch) = scratch.split_at_mut(tokens.len() * pitch);
         let (weight_buffers, sums) = scratch.split_at_mut(COLUMNS * pitch);
         let sums = &mut sums[..tokens.len() * TILE_COLUMNS];

@@ -20,13 +20,13 @@ const MIN_DIVISOR: f32 = 1e-20;
 const MIN_STREAMED_BYTES: usize = 16 << 20;
 
 struct MinPPlan<'e> {
-    problem: MinPProblem,
+    tuned: bool,
     level: Level,
     tasks: Tasks<'e>,
 }
 
 impl Backend<MinPProblem> for Cpu<'_> {
-    fn plan<'s>(self, problem: MinPProblem) -> Result<Box<dyn Plan + 's>>
+    fn plan<'s>(self, problem: &MinPProblem) -> Result<Box<dyn Plan<MinPProblem> + 's>>
     where
         Self: 's,
     {
@@ -35,25 +35,25 @@ impl Backend<MinPProblem> for Cpu<'_> {
         let floats =
             inputs.vocab.div_ceil(BLOCK_LEN) + cuts::scratch_floats(&inputs.cuts, inputs.vocab);
         let tasks = Tasks::new(self.executor, rows, inputs.probs.len(), floats);
-        Ok(Box::new(MinPPlan { problem, level: self.level, tasks }))
+        let tuned = inputs.probs.is_dense_along(1) && problem.out.is_dense_along(1);
+        Ok(Box::new(MinPPlan { tuned, level: self.level, tasks }))
     }
 }
 
-impl Plan for MinPPlan<'_> {
+impl Plan<MinPProblem> for MinPPlan<'_> {
     fn report(&self) -> Report {
-        let dense = self.problem.inputs.probs.is_dense_along(1);
-        Report::new("min_p_blocks", dense && self.problem.out.is_dense_along(1))
+        Report::new("min_p_blocks", self.tuned)
     }
 
     fn scratch_bytes(&self) -> usize {
         self.tasks.scratch_bytes()
     }
 
-    unsafe fn run(&self, scratch: *mut u8) -> Result<()> {
+    unsafe fn run(&self, problem: &MinPProblem, scratch: *mut u8) -> Result<()> {
         // SAFETY: the caller's contract, and each task writes a row of its own.
         unsafe {
             self.tasks.run(scratch, &|row, scratch| {
-                dispatch!(self.level, simd => renormalize(simd, &self.problem, row, scratch));
+                dispatch!(self.level, simd => renormalize(simd, problem, row, scratch));
             });
         }
         Ok(())

@@ -16,13 +16,13 @@ use crate::Cpu;
 use crate::tasks::Tasks;
 
 struct SamplePlan<'e> {
-    problem: SampleProblem,
+    tuned: bool,
     level: Level,
     tasks: Tasks<'e>,
 }
 
 impl Backend<SampleProblem> for Cpu<'_> {
-    fn plan<'s>(self, problem: SampleProblem) -> Result<Box<dyn Plan + 's>>
+    fn plan<'s>(self, problem: &SampleProblem) -> Result<Box<dyn Plan<SampleProblem> + 's>>
     where
         Self: 's,
     {
@@ -31,21 +31,25 @@ impl Backend<SampleProblem> for Cpu<'_> {
         let floats =
             3 * inputs.vocab.div_ceil(BLOCK_LEN) + cuts::scratch_floats(&inputs.cuts, inputs.vocab);
         let tasks = Tasks::new(self.executor, inputs.rows, inputs.logits.len(), floats);
-        Ok(Box::new(SamplePlan { problem, level: self.level, tasks }))
+        Ok(Box::new(SamplePlan {
+            tuned: inputs.logits.is_dense_along(1),
+            level: self.level,
+            tasks,
+        }))
     }
 }
 
-impl Plan for SamplePlan<'_> {
+impl Plan<SampleProblem> for SamplePlan<'_> {
     fn report(&self) -> Report {
-        Report::new("sample_blocks", self.problem.inputs.logits.is_dense_along(1))
+        Report::new("sample_blocks", self.tuned)
     }
 
     fn scratch_bytes(&self) -> usize {
         self.tasks.scratch_bytes()
     }
 
-    unsafe fn run(&self, scratch: *mut u8) -> Result<()> {
-        let SampleProblem { inputs, out, .. } = &self.problem;
+    unsafe fn run(&self, problem: &SampleProblem, scratch: *mut u8) -> Result<()> {
+        let SampleProblem { inputs, out, .. } = problem;
         // SAFETY: the caller's contract, and each task writes an element of its own, whose type
         // validation checked to hold every id.
         unsafe {

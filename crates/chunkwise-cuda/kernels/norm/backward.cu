@@ -1,6 +1,6 @@
 // The gated norm's gradients for dense, aligned rows of T, each read once.
 //
-// Grid: one block per partial sum of d_weight. It takes every gridDim.x-th run of kRows * kTeams rows.
+// Grid: one block per partial sum of d_weight. A group's blocks take its runs of kRows * kTeams rows in turn.
 #include "norm/vectors.cuh"
 #include "ptx/warp.cuh"
 
@@ -46,8 +46,10 @@ __device__ inline void run_rows(const Params<5>& params, u64 task, Columns& weig
         for (int column = 0; column < kVecs * kRun; ++column) {
             const int p = column / kRun, i = column % kRun;
             if (!kKeepsWeight && i == 0) load_weight(weight[p], params, p);
-            sums[2 * r] += x[r][p][i] * x[r][p][i];
-            sums[2 * r + 1] += d_out[r][p][i] * Activation(gate[r][p][i]).value * weight[p][i] * x[r][p][i];
+            const Activation activation(gate[r][p][i]);
+            const float input = x[r][p][i] * activation.before();
+            sums[2 * r] += input * input;
+            sums[2 * r + 1] += d_out[r][p][i] * activation.after() * weight[p][i] * input;
         }
         if constexpr (!kKeepsWeight || kArch >= 120)
             forget_widened(x[r]), forget_widened(gate[r]), forget_widened(d_out[r]);
@@ -63,11 +65,10 @@ __device__ inline void run_rows(const Params<5>& params, u64 task, Columns& weig
             float d_x[kRun], d_gate[kRun];
 #pragma unroll
             for (int i = 0; i < kRun; ++i) {
-                const Activation activation(gate[r][p][i]);
-                const float normed = x[r][p][i] * scale, gated = d_out[r][p][i] * activation.value;
-                d_x[i] = scale * (gated * weight[p][i] - normed * mean);
-                d_gate[i] = d_out[r][p][i] * activation.slope * weight[p][i] * normed;
-                d_weight[p][i] += gated * normed;
+                const Gradients element(x[r][p][i], gate[r][p][i], weight[p][i], d_out[r][p][i], scale, mean);
+                d_x[i] = element.d_x;
+                d_gate[i] = element.d_gate;
+                d_weight[p][i] += element.d_weight;
             }
             const auto store = [&](int which, const float (&values)[kRun]) {
                 const auto& tensor = params.tensors[which];
@@ -84,7 +85,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     Columns weight, d_weight = {};
 #pragma unroll
     for (int p = 0; kKeepsWeight && p < kVecs; ++p) load_weight(weight[p], params, p);
-    for (u64 task = blockIdx.x; task * kRows * kTeams < u64(params.rows); task += gridDim.x) {
+    for (u64 task = params.first_task(); task * kRows * kTeams < u64(params.rows); task += params.task_stride()) {
         run_rows(params, task, weight, d_weight);
     }
     if (!params.partials) return;

@@ -8,7 +8,7 @@ static_assert(sizeof(WarpSums<kRows>) <= kSharedBytes);
 
 extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     norm_forward(const __grid_constant__ Params<3> params) {
-    for (u64 task = blockIdx.x; task * kRows * kTeams < u64(params.rows); task += gridDim.x) {
+    for (u64 task = params.first_task(); task * kRows * kTeams < u64(params.rows); task += params.task_stride()) {
         Vec128 x[kRows][kVecs], gate[kRows][kVecs];
         T* out[kRows];
         int widths[kRows];
@@ -27,7 +27,10 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
 #pragma unroll
         for (int r = 0; r < kRows; ++r) {
 #pragma unroll
-            for (int i = 0; i < kVecs * kRun; ++i) squares[r] += x[r][i / kRun][i % kRun] * x[r][i / kRun][i % kRun];
+            for (int i = 0; i < kVecs * kRun; ++i) {
+                const float input = x[r][i / kRun][i % kRun] * Activation(gate[r][i / kRun][i % kRun]).before();
+                squares[r] += input * input;
+            }
         }
         sum_over_team(squares, ptx::shared_memory<WarpSums<kRows>>());
 #pragma unroll
@@ -37,8 +40,10 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
             for (int p = 0; p < kVecs; ++p) {
                 float y[kRun];
 #pragma unroll
-                for (int i = 0; i < kRun; ++i)
-                    y[i] = x[r][p][i] * scale * weight[p][i] * Activation(gate[r][p][i]).value;
+                for (int i = 0; i < kRun; ++i) {
+                    const Activation activation(gate[r][p][i]);
+                    y[i] = x[r][p][i] * activation.before() * scale * weight[p][i] * activation.after();
+                }
                 Vec128::rounded(y).store(out[r] + column_of(p), column_of(p) < widths[r]);
             }
         }

@@ -1,6 +1,7 @@
 // Both passes of the gated norm for any types, strides and width. A row is read twice, an element at a time.
 //
-// Grid: a block is one team, and takes every gridDim.x-th row. In the backward pass it has a partial sum of d_weight.
+// Grid: a block is one team, and a group's blocks take its rows in turn. In the backward pass each has a partial sum of
+// d_weight.
 #include "norm/rows.cuh"
 
 using ForwardParams = Params<3>;
@@ -25,7 +26,7 @@ struct Row {
     }
 
     __device__ float weight(i64 column) const {
-        return params.weight.present() ? params.weight.load(params.weight.offset(column)) : 1;
+        return params.weight.present() ? params.weight.load(params.weight_offset(column)) : 1;
     }
 };
 
@@ -33,7 +34,7 @@ __device__ inline void run_row(const ForwardParams& params, u64 index) {
     const Row<3> row(params, index);
     float squares[1] = {};
     for (i64 column = threadIdx.x; column < params.width; column += kLanes) {
-        const float x = row.load(kX, column);
+        const float x = row.load(kX, column) * Activation(row.load(kGate, column)).before();
         squares[0] += x * x;
     }
     sum_over_team(squares, ptx::shared_memory<WarpSums<1>>());
@@ -48,25 +49,25 @@ __device__ inline void run_row(const BackwardParams& params, u64 index) {
     const Row<5> row(params, index);
     float sums[2] = {};  // of x^2 and of m x
     for (i64 column = threadIdx.x; column < params.width; column += kLanes) {
-        const float x = row.load(kX, column);
+        const Activation activation(row.load(kGate, column));
+        const float x = row.load(kX, column) * activation.before();
         sums[0] += x * x;
-        sums[1] += row.load(kDOut, column) * Activation(row.load(kGate, column)).value * row.weight(column) * x;
+        sums[1] += row.load(kDOut, column) * activation.after() * row.weight(column) * x;
     }
     sum_over_team(sums, ptx::shared_memory<WarpSums<2>>());
     const float scale = params.inverse_rms(sums[0]), mean = sums[1] * scale * params.inverse_width;
     for (i64 column = threadIdx.x; column < params.width; column += kLanes) {
-        const Activation activation(row.load(kGate, column));
-        const float d_out = row.load(kDOut, column), weight = row.weight(column);
-        const float normed = row.load(kX, column) * scale, gated = d_out * activation.value;
-        row.store(kDX, column, scale * (gated * weight - normed * mean));
-        row.store(kDGate, column, d_out * activation.slope * weight * normed);
+        const Gradients element(row.load(kX, column), row.load(kGate, column), row.weight(column),
+                                row.load(kDOut, column), scale, mean);
+        row.store(kDX, column, element.d_x);
+        row.store(kDGate, column, element.d_gate);
         if (params.partials) {
             float& partial = params.partials[blockIdx.x * params.width + column];
-            partial = (index == blockIdx.x ? 0 : partial) + gated * normed;
+            partial = (index == params.first_task() ? 0 : partial) + element.d_weight;
         }
     }
 }
 
 extern "C" __global__ void norm_general(const __grid_constant__ Params<kTensors> params) {
-    for (u64 row = blockIdx.x; row < u64(params.rows); row += gridDim.x) run_row(params, row);
+    for (u64 row = params.first_task(); row < u64(params.rows); row += params.task_stride()) run_row(params, row);
 }

@@ -5,6 +5,10 @@
 // With m = d_out * weight * a(gate):
 //
 //     d_x = r (m - n mean(m n))      d_gate = d_out * n * weight * a'(gate)      d_weight = sum of d_out * n * a(gate)
+//
+// With kGateFirst, x * a(gate) takes the place of x, and a(gate) is 1 elsewhere in these formulas.
+//
+// Block b works on the rows of group b % groups, which share a row of the weight. Rows are counted within that group.
 #pragma once
 #include "common/packed.cuh"
 #include "common/sigmoid.cuh"
@@ -22,17 +26,27 @@ template <int kTensors>
 struct Params {
     Tensor<1 + kRowAxes> tensors[kTensors];  // the columns, then the axes of rows, fastest first
     i64 sizes[kRowAxes];
-    Tensor<1> weight;
-    float* partials;  // [blocks, width] of d_weight, or null
-    i64 rows;
+    Tensor<2> weight;  // [groups, width]
+    float* partials;   // [blocks, width] of d_weight, or null
+    i64 rows;          // of each group
     i64 width;
     i32 axes;
+    u32 groups;
     float eps;
     float inverse_width;
     bool dense_weight;  // whether it is aligned to 16 bytes, and of the kernel's type
 
+    __device__ u32 group() const { return kGrouped ? blockIdx.x % groups : 0; }
+
+    // This block's number among those of its group, and how many those are.
+    __device__ u32 first_task() const { return kGrouped ? blockIdx.x / groups : blockIdx.x; }
+    __device__ u32 task_stride() const { return kGrouped ? gridDim.x / groups : gridDim.x; }
+
+    __device__ i64 weight_offset(i64 column) const { return weight.offset(group(), column); }
+
     // Where a row starts in each tensor.
     __device__ void locate(u64 row, i64 (&offsets)[kTensors]) const {
+        if constexpr (kGrouped) row = row * groups + group();
 #pragma unroll
         for (int i = 0; i < kTensors; ++i) offsets[i] = 0;
         int axis = 0;
@@ -58,6 +72,24 @@ struct Activation {
         const float sigma = sigmoid(gate);
         value = kSilu ? gate * sigma : sigma;
         slope = kSilu ? silu_slope(gate, sigma) : sigma * (1 - sigma);
+    }
+
+    // The factor on x before the norm, and that on its result.
+    __device__ float before() const { return kGateFirst ? value : 1; }
+    __device__ float after() const { return kGateFirst ? 1 : value; }
+};
+
+// One element's gradients, given its row's r and mean(m n).
+struct Gradients {
+    float d_x, d_gate, d_weight;
+
+    __device__ Gradients(float x, float gate, float weight, float d_out, float scale, float mean) {
+        const Activation activation(gate);
+        const float normed = x * activation.before() * scale, gated = d_out * activation.after();
+        const float d_input = scale * (gated * weight - normed * mean);
+        d_x = d_input * activation.before();
+        d_gate = kGateFirst ? d_input * x * activation.slope : d_out * activation.slope * weight * normed;
+        d_weight = gated * normed;
     }
 };
 

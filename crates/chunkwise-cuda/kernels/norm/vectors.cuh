@@ -23,11 +23,11 @@ template <int kTensors>
 __device__ inline void load_weight(float (&weight)[kRun], const Params<kTensors>& params, int vec) {
     const int column = column_of(vec) < params.width ? column_of(vec) : 0;
     if (params.dense_weight) {
-        Vec128::load(params.weight.template at<T>(column)).widen(weight);
+        Vec128::load(params.weight.template at<T>(params.group() * params.weight.stride[0] + column)).widen(weight);
     } else if (params.weight.present()) {
-        params.weight.visit(params.weight.offset(column), [&](const auto* first) {
+        params.weight.visit(params.weight_offset(column), [&](const auto* first) {
 #pragma unroll
-            for (int i = 0; i < kRun; ++i) weight[i] = ptx::to_float(first[params.weight.offset(i)]);
+            for (int i = 0; i < kRun; ++i) weight[i] = ptx::to_float(first[params.weight.offset(0, i)]);
         });
     } else {
 #pragma unroll

@@ -52,7 +52,6 @@ pub(super) trait ChunkKernel: Send {
 pub(super) struct Chunked<'g, K> {
     cuda: Cuda<'g>,
     kernel: K,
-    problem: AttentionProblem,
     lengths: Lengths,
     /// q, k and v.
     sources: [Source; 3],
@@ -63,7 +62,7 @@ pub(super) struct Chunked<'g, K> {
 }
 
 impl<'g, K: ChunkKernel> Chunked<'g, K> {
-    pub fn new(cuda: Cuda<'g>, kernel: K, problem: AttentionProblem, lengths: Lengths) -> Self {
+    pub fn new(cuda: Cuda<'g>, kernel: K, problem: &AttentionProblem, lengths: Lengths) -> Self {
         let (inputs, block) = (&problem.inputs, kernel.block());
         let sm_count = cuda.gpu.facts().sm_count as usize;
         let mut scratch = ScratchLayout::default();
@@ -77,7 +76,7 @@ impl<'g, K: ChunkKernel> Chunked<'g, K> {
         let mut source = |tensor| Source::new(tensor, K::addresses(&tensor), &mut scratch);
         let sources = [inputs.q, inputs.k, inputs.v].map(&mut source);
         let channel_decay = inputs.decay.filter(|x| x.per_channel).map(|x| source(x.values));
-        Self { cuda, kernel, problem, lengths, sources, channel_decay, split, hand_offs, scratch }
+        Self { cuda, kernel, lengths, sources, channel_decay, split, hand_offs, scratch }
     }
 }
 
@@ -91,7 +90,7 @@ fn work(inputs: &AttentionInputs, slices: usize, is_split: bool) -> Work {
     }
 }
 
-impl<K: ChunkKernel> Plan for Chunked<'_, K> {
+impl<K: ChunkKernel> Plan<AttentionProblem> for Chunked<'_, K> {
     fn report(&self) -> Report {
         let mut report = Report::new(K::NAME, true);
         let sources = self.sources.iter().chain(&self.channel_decay);
@@ -104,14 +103,14 @@ impl<K: ChunkKernel> Plan for Chunked<'_, K> {
         self.scratch.bytes()
     }
 
-    unsafe fn run(&self, scratch: *mut u8) -> Result<()> {
-        let mut problem = self.problem;
+    unsafe fn run(&self, problem: &AttentionProblem, scratch: *mut u8) -> Result<()> {
+        let mut problem = *problem;
         let inputs = &mut problem.inputs;
         let tensors = [&mut inputs.q, &mut inputs.k, &mut inputs.v].into_iter();
         let tensors = tensors.chain(inputs.decay.as_mut().map(|decay| &mut decay.values));
         for (tensor, source) in tensors.zip(self.sources.iter().chain(&self.channel_decay)) {
             // SAFETY: the caller's contract.
-            *tensor = unsafe { source.get(&self.cuda, scratch)? };
+            *tensor = unsafe { source.get(&self.cuda, tensor, scratch)? };
         }
         let AttentionProblem { inputs, out, .. } = &problem;
         let out_is_vectorized = out.dtype() == inputs.v.dtype()

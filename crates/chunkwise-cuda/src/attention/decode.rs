@@ -6,21 +6,15 @@ use chunkwise_core::{DType, Plan, Report, Result, Strided};
 use super::gates::Gates32;
 use super::lengths::{Lengths, MAX_TOKENS};
 use super::padding::padded_key_dim;
+use crate::heuristics::decode::prefetches;
 use crate::index_check::IndexCheck;
 use crate::tensor32::{Divisor, SlotTables, Tensor32, narrow};
-use crate::{Arch, Cuda, Facts, Kernel, Launch};
+use crate::{Arch, Cuda, Kernel, Launch};
 
 const NAME: &str = "attention_decode";
 /// The value columns of one block's state.
 pub(crate) const COLUMNS: usize = 32;
 const MAX_BLOCKS: usize = 1 << 29;
-
-/// Whether a programmatic launch should ask L2 for its states while the kernel before it still runs.
-/// That pays if the whole grid is resident: on an H100, with 32 heads of 128 x 128, one sequence takes
-/// 3.0 µs in place of 3.8, but 16 take 26.0 in place of 25.6.
-fn prefetches(blocks: usize, blocks_per_sm: usize, facts: Facts) -> bool {
-    blocks <= blocks_per_sm * facts.sm_count as usize
-}
 
 /// A tensor of states that is aligned runs of four elements.
 #[derive(Clone, Copy, Debug)]
@@ -145,33 +139,23 @@ struct Params {
     check: IndexCheck,
 }
 
-pub(super) fn catalogue() -> impl Iterator<Item = Kernel> {
-    let (wide, narrow) = (DType::F32, DType::BF16);
-    [(64, narrow, false), (128, wide, false), (128, wide, true), (256, narrow, true)]
-        .into_iter()
-        .map(|(key_dim, dtype, keys_dense)| Slicing::in_place(key_dim, dtype, keys_dense).kernel())
-}
-
-pub(super) struct Decode<'g> {
-    cuda: Cuda<'g>,
-    kernel: Kernel,
-    launch: Launch,
-    params: Params,
-}
-
-impl<'g> Decode<'g> {
-    /// `None` unless this kernel can solve the problem.
-    pub fn new(cuda: Cuda<'g>, problem: &AttentionProblem, lengths: Lengths) -> Option<Self> {
+impl Params {
+    /// The parameters and the blocks. `None` if a size or a stride does not fit 32 bits.
+    fn new(
+        cuda: &Cuda<'_>,
+        problem: &AttentionProblem,
+        slicing: Slicing,
+        lengths: Lengths,
+    ) -> Option<(Self, usize)> {
         let (inputs, facts) = (&problem.inputs, cuda.gpu.facts());
         let (sequences, slices) = (&inputs.sequences, inputs.value_dim.div_ceil(COLUMNS));
         let blocks = sequences.count.checked_mul(inputs.value_heads * slices)?;
         if !(1..=MAX_BLOCKS).contains(&blocks) {
             return None;
         }
-        let slicing = Slicing::of(inputs)?;
-        let check = IndexCheck::new(&cuda, sequences, &inputs.states);
+        let check = IndexCheck::new(cuda, sequences, &inputs.states);
         let check_blocks = check.blocks(slicing.threads());
-        let params = Params {
+        let params = Self {
             recurrence: Recurrence::new(inputs)?,
             q: Tensor32::new(&inputs.q)?,
             k: Tensor32::new(&inputs.k)?,
@@ -188,19 +172,39 @@ impl<'g> Decode<'g> {
             check_blocks: check_blocks as u32,
             check,
         };
-        let launch = Launch {
-            programmatic: facts.arch >= Arch::HOPPER,
-            ..Launch::new(
-                check_blocks + blocks,
-                slicing.threads() as u32,
-                slicing.shared_bytes() as u32,
-            )
-        };
-        Some(Self { cuda, kernel: slicing.kernel(), launch, params })
+        Some((params, check_blocks + blocks))
     }
 }
 
-impl Plan for Decode<'_> {
+pub(super) fn catalogue() -> impl Iterator<Item = Kernel> {
+    let (wide, narrow) = (DType::F32, DType::BF16);
+    [(64, narrow, false), (128, wide, false), (128, wide, true), (256, narrow, true)]
+        .into_iter()
+        .map(|(key_dim, dtype, keys_dense)| Slicing::in_place(key_dim, dtype, keys_dense).kernel())
+}
+
+pub(super) struct Decode<'g> {
+    cuda: Cuda<'g>,
+    kernel: Kernel,
+    launch: Launch,
+    slicing: Slicing,
+    lengths: Lengths,
+}
+
+impl<'g> Decode<'g> {
+    /// `None` unless this kernel can solve the problem.
+    pub fn new(cuda: Cuda<'g>, problem: &AttentionProblem, lengths: Lengths) -> Option<Self> {
+        let (slicing, facts) = (Slicing::of(&problem.inputs)?, cuda.gpu.facts());
+        let (_, blocks) = Params::new(&cuda, problem, slicing, lengths)?;
+        let launch = Launch {
+            programmatic: facts.arch >= Arch::HOPPER,
+            ..Launch::new(blocks, slicing.threads() as u32, slicing.shared_bytes() as u32)
+        };
+        Some(Self { cuda, kernel: slicing.kernel(), launch, slicing, lengths })
+    }
+}
+
+impl Plan<AttentionProblem> for Decode<'_> {
     fn report(&self) -> Report {
         Report::new(NAME, true)
     }
@@ -209,9 +213,11 @@ impl Plan for Decode<'_> {
         0
     }
 
-    unsafe fn run(&self, _: *mut u8) -> Result<()> {
+    unsafe fn run(&self, problem: &AttentionProblem, _: *mut u8) -> Result<()> {
+        let (params, _) = Params::new(&self.cuda, problem, self.slicing, self.lengths)
+            .expect("the plan has checked this layout");
         // SAFETY: validation proved the shapes and that nothing written overlaps, `Slicing::of` the
         // states' layout, and the kernel bounds the offsets and slots.
-        unsafe { self.cuda.launch(&self.kernel, &self.launch, &self.params) }
+        unsafe { self.cuda.launch(&self.kernel, &self.launch, &params) }
     }
 }

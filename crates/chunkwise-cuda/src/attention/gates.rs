@@ -44,17 +44,23 @@ impl<const RANK: usize> View for Tensor32<RANK> {
 impl<View1: View, View2: View, View4: View> GatesOf<View1, View2, View4> {
     /// `None` if a tensor's strides do not fit its view.
     pub fn new(inputs: &AttentionInputs) -> Option<Self> {
-        let gate = inputs.decay.as_ref().and_then(|decay| decay.gate.as_ref());
+        let gate = inputs.gate();
         let lower_bound = gate.and_then(|gate| gate.lower_bound);
         Some(Self {
             log_decay: View::of(inputs.decay.as_ref().map(|decay| &decay.values))?,
             a_log: View::of(gate.map(|gate| &gate.a_log))?,
             dt_bias: View::of(gate.and_then(|gate| gate.dt_bias.as_ref()))?,
-            beta: View::of(inputs.beta.map(|beta| beta.repeat_along_new_axis(3, 1)).as_ref())?,
+            beta: View::of(
+                inputs
+                    .rule
+                    .beta()
+                    .map(|beta| beta.repeat_along_new_axis(beta.shape().len(), 1))
+                    .as_ref(),
+            )?,
             lower_bound: lower_bound.unwrap_or_default(),
-            sigmoid_scale: inputs.beta_sigmoid_scale.unwrap_or_default(),
+            sigmoid_scale: inputs.rule.sigmoid_scale().unwrap_or_default(),
             bounded: lower_bound.is_some(),
-            beta_is_logit: inputs.beta_sigmoid_scale.is_some(),
+            beta_is_logit: inputs.rule.sigmoid_scale().is_some(),
         })
     }
 }

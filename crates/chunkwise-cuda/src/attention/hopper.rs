@@ -85,7 +85,7 @@ impl ChunkKernel for Hopper {
             hand_offs: pass.hand_offs,
             out_is_mapped: pass.out_is_vectorized,
         };
-        let kernel = kernel(inputs.v.dtype(), inputs.beta.is_some(), pass.purpose);
+        let kernel = kernel(inputs.v.dtype(), inputs.rule.is_delta(), pass.purpose);
         let launch = Launch::new(pass.blocks, threads(pass.purpose) as u32, SHARED_BYTES as u32);
         // SAFETY: the caller's contract, and the kernel bounds the offsets and slots.
         unsafe { cuda.launch(&kernel, &launch, &params) }

@@ -5,22 +5,23 @@
 //! lists those slots. A prefill kernel then runs the long ones with that list as its `read` table.
 
 use chunkwise_core::attention::AttentionProblem;
-use chunkwise_core::{
-    DType, Error, Plan, Report, Result, SCRATCH_ALIGNMENT, ScratchLayout, TensorSpec,
-};
+use chunkwise_core::{DType, Error, Plan, Report, Result, ScratchLayout, TensorSpec};
 
 use super::decode_mma::DecodeMma;
 use super::lengths::{Lengths, decoded_lengths};
 use super::prefill::prefill;
 use crate::Cuda;
 
-pub(super) fn plan(cuda: Cuda<'_>, problem: AttentionProblem) -> Result<Box<dyn Plan + '_>> {
+pub(super) fn plan<'g>(
+    cuda: Cuda<'g>,
+    problem: &AttentionProblem,
+) -> Result<Box<dyn Plan<AttentionProblem> + 'g>> {
     let inputs = &problem.inputs;
     if inputs.sequences.count == 0 {
         return Ok(prefill(cuda, problem, Lengths::All));
     }
     let lengths = decoded_lengths(inputs).unwrap_or(Lengths::Short);
-    let Some(short) = DecodeMma::new(cuda, &problem, lengths) else {
+    let Some(short) = DecodeMma::new(cuda, problem, lengths) else {
         let expected = "[B, T, HV, V] with T below 2^31 and up to 2^30 heads of all sequences \
                         together, for a journal on a GPU";
         return Err(Error::shape("v", expected, inputs.v.shape()));
@@ -32,55 +33,50 @@ pub(super) fn plan(cuda: Cuda<'_>, problem: AttentionProblem) -> Result<Box<dyn 
     let mut scratch = ScratchLayout::default();
     scratch.reserve(starts.bytes());
     let own = scratch.bytes();
-    // Planning touches no element, so any address that is aligned like the real one will do.
-    let long =
-        long_plan(cuda, problem, &starts, std::ptr::without_provenance_mut(SCRATCH_ALIGNMENT))?;
-    scratch.reserve(long.scratch_bytes());
-    let mut report = long.report();
-    report.tuned &= short.report().tuned;
-    Ok(Box::new(Journaled { cuda, problem, short, starts, own, scratch, report }))
+    let listed = with_starts(problem, &starts, ScratchLayout::PLACEHOLDER)?;
+    let long = prefill(cuda, &listed, Lengths::Listed);
+    Ok(Box::new(Journaled { short, long, starts, own }))
 }
 
-/// The plan for the long sequences, whose starting slots lie at `data`.
-fn long_plan<'g>(
-    cuda: Cuda<'g>,
-    mut problem: AttentionProblem,
+/// The problem of the long sequences, whose starting slots lie at `data`.
+fn with_starts(
+    problem: &AttentionProblem,
     starts: &TensorSpec,
     data: *mut u8,
-) -> Result<Box<dyn Plan + 'g>> {
+) -> Result<AttentionProblem> {
+    let mut problem = *problem;
     let slots = problem.inputs.states.slots.as_mut().expect("a journal comes in a pool");
     (slots.read, slots.rewind) = (Some(starts.at(data)?), None);
-    Ok(prefill(cuda, problem, Lengths::Listed))
+    Ok(problem)
 }
 
 struct Journaled<'g> {
-    cuda: Cuda<'g>,
-    problem: AttentionProblem,
     short: DecodeMma<'g>,
+    long: Box<dyn Plan<AttentionProblem> + 'g>,
     /// The list of slots, at the front of the scratch memory.
     starts: TensorSpec,
     /// The offset of the prefill kernel's own scratch memory.
     own: usize,
-    scratch: ScratchLayout,
-    report: Report,
 }
 
-impl Plan for Journaled<'_> {
+impl Plan<AttentionProblem> for Journaled<'_> {
     fn report(&self) -> Report {
-        self.report.clone()
+        let mut report = self.long.report();
+        report.tuned &= self.short.report().tuned;
+        report
     }
 
     fn scratch_bytes(&self) -> usize {
-        self.scratch.bytes()
+        self.own.saturating_add(self.long.scratch_bytes())
     }
 
-    unsafe fn run(&self, scratch: *mut u8) -> Result<()> {
-        let long = long_plan(self.cuda, self.problem, &self.starts, scratch)?;
+    unsafe fn run(&self, problem: &AttentionProblem, scratch: *mut u8) -> Result<()> {
+        let listed = with_starts(problem, &self.starts, scratch)?;
         // SAFETY: the caller's contract. The first kernel fills the list with null or the sequence's
         // own slots, so the second one's tables are as valid as the call's.
         unsafe {
-            self.short.run_listing(scratch)?;
-            long.run(scratch.wrapping_add(self.own))
+            self.short.run_listing(problem, scratch)?;
+            self.long.run(&listed, scratch.wrapping_add(self.own))
         }
     }
 }

@@ -1,13 +1,12 @@
 //! Sharing a packed call between the decoding kernel and a prefill kernel, by each sequence's length.
 
-use chunkwise_core::attention::{AttentionForm, AttentionInputs};
+use chunkwise_core::attention::{AttentionForm, AttentionInputs, AttentionProblem};
 use chunkwise_core::{Plan, Report, Result};
+
+use crate::heuristics::decode::SPARE_TOKENS;
 
 /// The most tokens of a short sequence.
 pub(crate) const MAX_TOKENS: usize = 8;
-/// The most tokens beyond one a sequence for which further launches are not worth it. Were they all
-/// in one sequence, the decoding kernel would take about 90 µs on an H100.
-pub(crate) const SPARE_TOKENS: usize = 64;
 
 /// The sequences that a kernel takes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,11 +45,11 @@ pub(super) fn decoded_lengths(inputs: &AttentionInputs) -> Option<Lengths> {
 /// Both kernels in turn. No sequence of one reads a slot that the other writes, since no sequence
 /// of a call does.
 pub(super) struct ByLength<'g> {
-    pub long: Box<dyn Plan + 'g>,
-    pub short: Box<dyn Plan + 'g>,
+    pub long: Box<dyn Plan<AttentionProblem> + 'g>,
+    pub short: Box<dyn Plan<AttentionProblem> + 'g>,
 }
 
-impl Plan for ByLength<'_> {
+impl Plan<AttentionProblem> for ByLength<'_> {
     fn report(&self) -> Report {
         self.long.report()
     }
@@ -59,8 +58,8 @@ impl Plan for ByLength<'_> {
         self.long.scratch_bytes()
     }
 
-    unsafe fn run(&self, scratch: *mut u8) -> Result<()> {
+    unsafe fn run(&self, problem: &AttentionProblem, scratch: *mut u8) -> Result<()> {
         // SAFETY: the caller's contract, and the decoding kernel needs no scratch memory.
-        unsafe { self.long.run(scratch).and_then(|()| self.short.run(scratch)) }
+        unsafe { self.long.run(problem, scratch).and_then(|()| self.short.run(problem, scratch)) }
     }
 }

@@ -17,20 +17,21 @@ mod recurrent;
 mod rows;
 mod split;
 
-use chunkwise_core::attention::AttentionProblem;
+use chunkwise_core::attention::{AttentionInputs, AttentionProblem};
 use chunkwise_core::{Backend, Error, Plan, Result};
 
 use self::decode::Decode;
 use self::decode_mma::DecodeMma;
 use self::lengths::{ByLength, Lengths, decoded_lengths};
 use self::prefill::prefill;
+use crate::heuristics::decode::tensor_cores_pay;
 use crate::{Arch, Cuda, Kernel};
 
 /// Kernels number the slices of all heads in 32 bits.
 const MAX_HEADS: usize = 1 << 24;
 
 impl Backend<AttentionProblem> for Cuda<'_> {
-    fn plan<'s>(self, problem: AttentionProblem) -> Result<Box<dyn Plan + 's>>
+    fn plan<'s>(self, problem: &AttentionProblem) -> Result<Box<dyn Plan<AttentionProblem> + 's>>
     where
         Self: 's,
     {
@@ -39,11 +40,12 @@ impl Backend<AttentionProblem> for Cuda<'_> {
             let expected = format!("[B, T, HV, V] with HV up to {MAX_HEADS} on a GPU");
             return Err(Error::shape("v", expected, inputs.v.shape()));
         }
+        refuse_unported(inputs)?;
         if inputs.journal.is_some() {
             return journaled::plan(self, problem);
         }
         let decoded = decoded_lengths(inputs);
-        Ok(match decoded.and_then(|lengths| decoding(self, &problem, lengths)) {
+        Ok(match decoded.and_then(|lengths| decoding(self, problem, lengths)) {
             Some(short) if decoded == Some(Lengths::Short) => {
                 Box::new(ByLength { long: prefill(self, problem, Lengths::Long), short })
             }
@@ -53,13 +55,22 @@ impl Backend<AttentionProblem> for Cuda<'_> {
     }
 }
 
+/// Refuses the options that only the CPU has.
+fn refuse_unported(inputs: &AttentionInputs) -> Result<()> {
+    if inputs.has_mamba_options() || inputs.updates > 1 {
+        let expected = "on the CPU with `dt_limit`, `scales_values`, `skip` or several updates";
+        return Err(Error::value("v", expected, inputs.v.device()));
+    }
+    Ok(())
+}
+
 /// The plan of a decoding kernel for those sequences, if one can take them.
 fn decoding<'g>(
     cuda: Cuda<'g>,
     problem: &AttentionProblem,
     lengths: Lengths,
-) -> Option<Box<dyn Plan + 'g>> {
-    let on_tensor_cores = decode_mma::pays(&problem.inputs, cuda.gpu.facts());
+) -> Option<Box<dyn Plan<AttentionProblem> + 'g>> {
+    let on_tensor_cores = tensor_cores_pay(&problem.inputs, cuda.gpu.facts());
     let mma = on_tensor_cores.then(|| DecodeMma::new(cuda, problem, lengths)).flatten();
     Some(match mma.filter(|plan| plan.report().tuned) {
         Some(plan) => Box::new(plan),

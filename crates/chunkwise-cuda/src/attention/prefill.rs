@@ -11,11 +11,11 @@ use super::recurrent::Recurrent;
 use crate::Cuda;
 
 /// The plan for the sequences that the decoding kernel does not take.
-pub(super) fn prefill(
-    cuda: Cuda<'_>,
-    problem: AttentionProblem,
+pub(super) fn prefill<'g>(
+    cuda: Cuda<'g>,
+    problem: &AttentionProblem,
     lengths: Lengths,
-) -> Box<dyn Plan + '_> {
+) -> Box<dyn Plan<AttentionProblem> + 'g> {
     let (inputs, facts) = (&problem.inputs, cuda.gpu.facts());
     let sequences = &inputs.sequences;
     // The choice of a kernel changes bits, so a batch-invariant call ignores its size.
@@ -23,7 +23,7 @@ pub(super) fn prefill(
         && !inputs.batch_invariant
         && sequences.batch * sequences.tokens <= sequences.count;
     if one_token_each || inputs.form == Some(AttentionForm::Recurrent) || !chunked::takes(inputs) {
-        Box::new(Recurrent { cuda, problem, lengths })
+        Box::new(Recurrent { cuda, lengths })
     } else if hopper::takes(inputs, facts) {
         Box::new(Chunked::new(cuda, Hopper, problem, lengths))
     } else {

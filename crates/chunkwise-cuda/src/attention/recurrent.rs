@@ -31,11 +31,10 @@ pub(super) fn catalogue() -> impl Iterator<Item = Kernel> {
 
 pub(super) struct Recurrent<'g> {
     pub cuda: Cuda<'g>,
-    pub problem: AttentionProblem,
     pub lengths: Lengths,
 }
 
-impl Plan for Recurrent<'_> {
+impl Plan<AttentionProblem> for Recurrent<'_> {
     fn report(&self) -> Report {
         Report::new(NAME, false)
     }
@@ -44,15 +43,14 @@ impl Plan for Recurrent<'_> {
         0
     }
 
-    unsafe fn run(&self, _: *mut u8) -> Result<()> {
-        let inputs = &self.problem.inputs;
+    unsafe fn run(&self, problem: &AttentionProblem, _: *mut u8) -> Result<()> {
+        let inputs = &problem.inputs;
         let key_dim = padded_key_dim(inputs);
         // Offsets without a sequence still leave padding to be zeroed.
         let pairs = inputs.sequences.count.max(1).saturating_mul(inputs.value_heads);
         let tasks = pairs.saturating_mul(inputs.value_dim.div_ceil(COLUMNS));
         let launch = Launch::new(tasks, THREADS as u32, shared_bytes(key_dim) as u32);
-        let params =
-            ProblemParam::new(&self.cuda, inputs, Some(&self.problem.out)).only(self.lengths);
+        let params = ProblemParam::new(&self.cuda, inputs, Some(&problem.out)).only(self.lengths);
         // SAFETY: validation proved the shapes and that nothing written overlaps, and the kernel
         // bounds the offsets and slots.
         unsafe { self.cuda.launch(&kernel(key_dim), &launch, &params) }

@@ -5,15 +5,13 @@ use chunkwise_core::{Result, Strided};
 
 use super::params::InputsParam;
 use super::variant::Variant;
+use crate::heuristics::conv::MIN_TOKENS_ALONG_TIME;
 use crate::index_check::IndexCheck;
 use crate::params::TensorParam;
 use crate::{Cuda, Kernel, Launch};
 
 const WARPS: usize = 4;
 const CHANNELS_PER_WARP: usize = 8;
-
-/// With fewer tokens, most lanes would idle.
-const MIN_TOKENS: usize = 32;
 
 #[repr(C)]
 struct Params {
@@ -36,7 +34,7 @@ pub(super) fn fits(problem: &ConvProblem) -> bool {
     let agrees = |tensor: &Strided| tensor.is_dense_along(1) && place(tensor) == place(&inputs.x);
     inputs.dilation == 1
         && !inputs.is_gated()
-        && inputs.sequences.tokens >= MIN_TOKENS
+        && inputs.sequences.tokens >= MIN_TOKENS_ALONG_TIME
         && is_time_fastest(&inputs.x)
         && [&inputs.x, &problem.out].into_iter().chain(&inputs.residual).all(agrees)
 }

@@ -6,18 +6,14 @@ use chunkwise_core::{Backend, DType, Plan, Report, Result};
 use super::params::InputsParam;
 use super::strips::{Access, StripKernel, Strips};
 use super::variant::{Variant, has_vector_channels};
+use crate::heuristics::conv::{LONGEST_BACKWARD_STRIP, TOKENS_PER_PLANE, enough_strips};
 use crate::index_check::IndexCheck;
 use crate::params::TensorParam;
 use crate::partials::Partials;
 use crate::{Cuda, Kernel, Launch};
 
-/// Tokens per plane of a partial sum that keep the scratch memory near 4% of 16-bit x and d_out.
-const TOKENS_PER_PLANE: usize = 24;
-
 /// With more taps, the windows and sums of two channels outgrow a thread's registers.
 pub(super) const MAX_TUNED_TAPS: usize = 8;
-
-const LONGEST_STRIP: usize = 256;
 
 #[repr(C)]
 struct Params {
@@ -59,7 +55,6 @@ pub(super) fn edges_kernel(variant: Variant) -> Kernel {
 
 struct Backward<'g> {
     cuda: Cuda<'g>,
-    problem: ConvBackwardProblem,
     shape: StripKernel,
     strips: Strips,
     /// Those of the main kernel, and then those of the kernel for states.
@@ -68,7 +63,10 @@ struct Backward<'g> {
 }
 
 impl Backend<ConvBackwardProblem> for Cuda<'_> {
-    fn plan<'s>(self, problem: ConvBackwardProblem) -> Result<Box<dyn Plan + 's>>
+    fn plan<'s>(
+        self,
+        problem: &ConvBackwardProblem,
+    ) -> Result<Box<dyn Plan<ConvBackwardProblem> + 's>>
     where
         Self: 's,
     {
@@ -88,8 +86,8 @@ impl Backend<ConvBackwardProblem> for Cuda<'_> {
 
         let (sequences, planes) = (&inputs.sequences, inputs.width + 1);
         let shortest = TOKENS_PER_PLANE * planes;
-        let enough = 32 * self.gpu.facts().sm_count as usize;
-        let strips = shape.cut(inputs, [shortest, LONGEST_STRIP], enough);
+        let enough = enough_strips(self.gpu.facts());
+        let strips = shape.cut(inputs, [shortest, LONGEST_BACKWARD_STRIP], enough);
         let affordable = (sequences.batch * sequences.tokens).div_ceil(shortest);
         // Warps that take several strips take equally many.
         let main_partials = match affordable {
@@ -105,15 +103,15 @@ impl Backend<ConvBackwardProblem> for Cuda<'_> {
             leading: gradients.weight,
             last: gradients.bias,
         };
-        Ok(Box::new(Backward { cuda: self, problem, shape, strips, partials, main_partials }))
+        Ok(Box::new(Backward { cuda: self, shape, strips, partials, main_partials }))
     }
 }
 
 impl Backward<'_> {
     /// # Safety
     /// As for [`Plan::run`].
-    unsafe fn launch_main(&self, scratch: *mut u8) -> Result<()> {
-        let ConvBackwardProblem { inputs, gradients, .. } = &self.problem;
+    unsafe fn launch_main(&self, problem: &ConvBackwardProblem, scratch: *mut u8) -> Result<()> {
+        let ConvBackwardProblem { inputs, gradients, .. } = problem;
         let params = Params {
             inputs: InputsParam::new(&inputs.forward, self.shape.dtype()),
             d_out: TensorParam::new(&inputs.d_out),
@@ -134,9 +132,9 @@ impl Backward<'_> {
 
     /// # Safety
     /// As for [`Plan::run`].
-    unsafe fn launch_edges(&self, scratch: *mut u8) -> Result<()> {
+    unsafe fn launch_edges(&self, problem: &ConvBackwardProblem, scratch: *mut u8) -> Result<()> {
         const THREADS: usize = 128;
-        let ConvBackwardProblem { inputs, gradients, .. } = &self.problem;
+        let ConvBackwardProblem { inputs, gradients, .. } = problem;
         let forward = &inputs.forward;
         let params = EdgeParams {
             inputs: InputsParam::new(forward, DType::F32),
@@ -158,7 +156,7 @@ impl Backward<'_> {
     }
 }
 
-impl Plan for Backward<'_> {
+impl Plan<ConvBackwardProblem> for Backward<'_> {
     fn report(&self) -> Report {
         match self.shape.access {
             Access::Elements => Report::new("conv_general_backward", false),
@@ -170,11 +168,11 @@ impl Plan for Backward<'_> {
         self.partials.scratch_bytes()
     }
 
-    unsafe fn run(&self, scratch: *mut u8) -> Result<()> {
+    unsafe fn run(&self, problem: &ConvBackwardProblem, scratch: *mut u8) -> Result<()> {
         // SAFETY: the caller's contract, and the first two kernels fill every partial sum.
         unsafe {
-            self.launch_main(scratch)?;
-            self.launch_edges(scratch)?;
+            self.launch_main(problem, scratch)?;
+            self.launch_edges(problem, scratch)?;
             self.partials.sum(&self.cuda, scratch)
         }
     }

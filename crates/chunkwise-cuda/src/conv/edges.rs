@@ -5,14 +5,12 @@ use chunkwise_core::{DType, Report, Result, Strided};
 
 use super::params::InputsParam;
 use super::variant::{Variant, has_vector_channels};
+use crate::heuristics::conv::FEW_TOKENS;
 use crate::index_check::IndexCheck;
 use crate::params::{StatesParam, TensorParam};
 use crate::{Cuda, Kernel, Launch};
 
 const WARPS: usize = 4;
-
-/// Up to this many tokens, a sequence is not worth splitting among threads.
-const FEW_TOKENS: usize = 8;
 
 /// `EdgeParams`.
 #[repr(C)]

@@ -8,6 +8,7 @@ use super::edges::Edges;
 use super::params::InputsParam;
 use super::strips::{Access, SECTOR_BYTES, StripKernel, Strips};
 use super::variant::{Variant, has_vector_channels};
+use crate::heuristics::conv as heuristics;
 use crate::index_check::IndexCheck;
 use crate::params::TensorParam;
 use crate::{Cuda, Kernel};
@@ -55,46 +56,43 @@ impl Main {
 
 struct Forward<'g> {
     cuda: Cuda<'g>,
-    problem: ConvProblem,
     main: Main,
     edges: Option<Edges>,
 }
 
 impl Backend<ConvProblem> for Cuda<'_> {
-    fn plan<'s>(self, problem: ConvProblem) -> Result<Box<dyn Plan + 's>>
+    fn plan<'s>(self, problem: &ConvProblem) -> Result<Box<dyn Plan<ConvProblem> + 's>>
     where
         Self: 's,
     {
-        let (main, edges) = (Main::choose(&problem), Edges::plan(&problem));
-        Ok(Box::new(Forward { cuda: self, problem, main, edges }))
+        let (main, edges) = (Main::choose(problem), Edges::plan(problem));
+        Ok(Box::new(Forward { cuda: self, main, edges }))
     }
 }
 
 impl Forward<'_> {
     /// The main kernel checks the offsets unless the kernel of the states does.
-    fn main_check(&self) -> IndexCheck {
-        let inputs = &self.problem.inputs;
+    fn main_check(&self, problem: &ConvProblem) -> IndexCheck {
+        let inputs = &problem.inputs;
         IndexCheck::new(&self.cuda, &inputs.sequences, &inputs.states).only_if(self.edges.is_none())
     }
 
     /// # Safety
     /// As for [`Plan::run`], and the problem's tensors allow `access`.
-    unsafe fn launch_strips(&self, access: Access) -> Result<()> {
-        let inputs = &self.problem.inputs;
+    unsafe fn launch_strips(&self, problem: &ConvProblem, access: Access) -> Result<()> {
+        let inputs = &problem.inputs;
         let shape = StripKernel::forward(Variant::of(inputs), access);
-        // Short strips keep the addresses that are in use at one time close together. On an H100, at
-        // 8 x 4096 x 8192 with 4 taps, 16 steps take 364 µs, 32 take 382 and 256 take 394.
         let lens = match access {
-            Access::Vectors => [8, 4 * inputs.width.next_power_of_two().max(4)],
-            Access::Transposing => [32, 32],
-            Access::Ragged | Access::Elements => [64, 128],
+            Access::Vectors => heuristics::vector_strip_lens(inputs.width),
+            Access::Transposing => heuristics::TRANSPOSING_STRIP_LENS,
+            Access::Ragged | Access::Elements => heuristics::GENERAL_STRIP_LENS,
         };
-        let strips = shape.cut(inputs, lens, 32 * self.cuda.gpu.facts().sm_count as usize);
+        let strips = shape.cut(inputs, lens, heuristics::enough_strips(self.cuda.gpu.facts()));
         let params = Params {
             inputs: InputsParam::new(inputs, shape.dtype()),
-            out: TensorParam::new(&self.problem.out),
+            out: TensorParam::new(&problem.out),
             strips,
-            check: self.main_check(),
+            check: self.main_check(problem),
         };
         let launch = shape.launch(strips.tiles * strips.per_tile);
         // SAFETY: the caller's contract.
@@ -102,7 +100,7 @@ impl Forward<'_> {
     }
 }
 
-impl Plan for Forward<'_> {
+impl Plan<ConvProblem> for Forward<'_> {
     fn report(&self) -> Report {
         match (&self.edges, self.main) {
             (Some(edges), _) if edges.alone => edges.report(),
@@ -119,18 +117,18 @@ impl Plan for Forward<'_> {
         0
     }
 
-    unsafe fn run(&self, _: *mut u8) -> Result<()> {
+    unsafe fn run(&self, problem: &ConvProblem, _: *mut u8) -> Result<()> {
         // SAFETY: the caller's contract, and each kernel was chosen for the problem's layouts.
         unsafe {
             if !self.edges.as_ref().is_some_and(|edges| edges.alone) {
                 match self.main {
                     Main::AlongTime => {
-                        along_time::launch(&self.cuda, &self.problem, self.main_check())?
+                        along_time::launch(&self.cuda, problem, self.main_check(problem))?
                     }
-                    Main::Strips(access) => self.launch_strips(access)?,
+                    Main::Strips(access) => self.launch_strips(problem, access)?,
                 }
             }
-            self.edges.iter().try_for_each(|edges| edges.launch(&self.cuda, &self.problem))
+            self.edges.iter().try_for_each(|edges| edges.launch(&self.cuda, problem))
         }
     }
 }

@@ -3,9 +3,10 @@
 mod params;
 
 use chunkwise_core::norm::{NormBackwardProblem, NormInputs, NormProblem, RowAxes};
-use chunkwise_core::{Backend, DType, Plan, Report, Result, Strided};
+use chunkwise_core::{Backend, DType, Error, Plan, Report, Result, Strided};
 
 use self::params::Params;
+use crate::heuristics::norm::{MAX_WARP_WIDTH, ROWS_PER_PARTIAL, enough_blocks};
 use crate::partials::Partials;
 use crate::{Cuda, Kernel, Launch};
 
@@ -16,11 +17,20 @@ const BACKWARD: usize = 5;
 
 const THREADS: usize = 256;
 
+/// Each group has its own blocks, so this bounds the groups too.
+const MAX_BLOCKS: usize = 1 << 30;
+
 /// The 16-byte vectors of one tensor that a thread can hold.
 const MAX_VECS: usize = 4;
 
-/// Rows per partial sum that keep the scratch memory near 4% of three 16-bit inputs.
-const ROWS_PER_PARTIAL: usize = 16;
+/// What a kernel's variant computes.
+#[derive(Clone, Copy)]
+struct Form {
+    silu: bool,
+    gate_first: bool,
+    /// Whether the weight has a row for each of several groups.
+    grouped: bool,
+}
 
 /// A kernel and the shape of its blocks.
 struct Shape {
@@ -33,7 +43,7 @@ struct Shape {
 
 impl Shape {
     /// For rows of that many whole vectors, if a block can hold one.
-    fn tuned<const N: usize>(dtype: DType, vecs: usize, silu: bool) -> Option<Self> {
+    fn tuned<const N: usize>(dtype: DType, vecs: usize, form: Form) -> Option<Self> {
         let lanes = vecs.next_power_of_two().min(THREADS);
         let each = Some(vecs.div_ceil(lanes)).filter(|each| (1..=MAX_VECS).contains(each))?;
         let (name, path, blocks_per_sm) = match N {
@@ -50,121 +60,180 @@ impl Shape {
             .int("kBlocksPerSm", blocks_per_sm);
         Some(
             Self { kernel, threads: THREADS, rows: rows * THREADS / lanes, shared_bytes }
-                .finish(lanes, silu),
+                .finish(lanes, form),
         )
     }
 
-    fn general<const N: usize>(width: usize, silu: bool) -> Self {
-        let threads = if width <= 512 { 32 } else { THREADS };
+    fn general<const N: usize>(width: usize, form: Form) -> Self {
+        let threads = if width <= MAX_WARP_WIDTH { 32 } else { THREADS };
         let kernel = Kernel::new::<Params<N>>("norm_general", "norm/general.cu")
             .untuned()
             .int("kTensors", N);
         let shared_bytes = 2 * threads / 32 * size_of::<f32>();
-        Self { kernel, threads, rows: 1, shared_bytes }.finish(threads, silu)
+        Self { kernel, threads, rows: 1, shared_bytes }.finish(threads, form)
     }
 
-    fn finish(mut self, lanes: usize, silu: bool) -> Self {
-        self.kernel = (self.kernel.flag("kSilu", silu).int("kLanes", lanes))
+    fn finish(mut self, lanes: usize, form: Form) -> Self {
+        self.kernel = (self.kernel.flag("kSilu", form.silu))
+            .flag("kGateFirst", form.gate_first)
+            .flag("kGrouped", form.grouped)
+            .int("kLanes", lanes)
             .int("kThreads", self.threads)
             .int("kSharedBytes", self.shared_bytes);
         self
     }
 }
 
-struct Norm<'g, const N: usize> {
-    cuda: Cuda<'g>,
-    inputs: NormInputs,
-    axes: RowAxes<N>,
-    shape: Shape,
-    /// One for each block.
-    partials: Partials,
+/// What the two passes have in common.
+trait Pass<const N: usize> {
+    fn inputs(&self) -> &NormInputs;
+
+    /// The tensors with rows.
+    fn tensors(&self) -> [Option<&Strided>; N];
+
+    fn d_weight(&self) -> Option<Strided>;
 }
 
-impl<'g, const N: usize> Norm<'g, N> {
-    fn new(
-        cuda: Cuda<'g>,
-        inputs: &NormInputs,
-        tensors: [Option<&Strided>; N],
-        d_weight: Option<Strided>,
-    ) -> Result<Self> {
-        let (axes, dtype) = (RowAxes::new(inputs, tensors)?, inputs.x.dtype());
-        let row_bytes = inputs.width * dtype.size();
-        let is_vectorized = |x: &Strided| x.dtype() == dtype && x.has_aligned_runs(0, 16);
-        let shape = (row_bytes.is_multiple_of(16)
-            && axes.tensors.iter().flatten().all(is_vectorized))
-        .then(|| Shape::tuned::<N>(dtype, row_bytes / 16, inputs.silu))
-        .flatten()
-        .unwrap_or_else(|| Shape::general::<N>(inputs.width, inputs.silu));
-        let mut blocks = if inputs.width == 0 { 0 } else { inputs.rows.div_ceil(shape.rows) };
-        if d_weight.is_some() {
-            // Several rounds of blocks, so that the last ones to finish leave little idle.
-            let enough = cuda.gpu.facts().sm_count as usize * 4096 / shape.threads;
-            blocks = blocks.min(enough).min(inputs.rows.div_ceil(ROWS_PER_PARTIAL));
-        }
-        let partials = Partials {
-            count: blocks,
-            planes: 1,
-            columns: inputs.width,
-            leading: None,
-            last: d_weight,
-        };
-        Ok(Self { cuda, inputs: *inputs, axes, shape, partials })
+impl Pass<FORWARD> for NormProblem {
+    fn inputs(&self) -> &NormInputs {
+        &self.inputs
+    }
+
+    fn tensors(&self) -> [Option<&Strided>; FORWARD] {
+        [&self.inputs.x, &self.inputs.gate, &self.out].map(Some)
+    }
+
+    fn d_weight(&self) -> Option<Strided> {
+        None
     }
 }
 
-impl<const N: usize> Plan for Norm<'_, N> {
+impl Pass<BACKWARD> for NormBackwardProblem {
+    fn inputs(&self) -> &NormInputs {
+        &self.inputs.forward
+    }
+
+    fn tensors(&self) -> [Option<&Strided>; BACKWARD] {
+        let (inputs, gradients) = (self.inputs(), &self.gradients);
+        let [x, gate, d_out] = [&inputs.x, &inputs.gate, &self.inputs.d_out].map(Some);
+        [x, gate, d_out, gradients.x.as_ref(), gradients.gate.as_ref()]
+    }
+
+    fn d_weight(&self) -> Option<Strided> {
+        self.gradients.weight
+    }
+}
+
+/// The partial sums of the weight's gradient, one for each of a group's `blocks`.
+fn partials<const N: usize>(problem: &impl Pass<N>, blocks: usize) -> Result<Partials> {
+    let NormInputs { groups, width, .. } = *problem.inputs();
+    let (leading, last) = match problem.d_weight() {
+        Some(rows) if rows.is_empty() => (None, None),
+        Some(rows) if rows.shape().len() == 2 => {
+            let last = rows.narrow(0, groups - 1, 1)?.transpose(0, 1)?;
+            (Some(rows.transpose(0, 1)?), Some(last))
+        }
+        row => (None, row),
+    };
+    Ok(Partials { count: blocks, planes: groups, columns: width, leading, last })
+}
+
+struct Norm<'g, const N: usize> {
+    cuda: Cuda<'g>,
+    shape: Shape,
+    /// For each group.
+    blocks: usize,
+    scratch_bytes: usize,
+}
+
+impl<'g, const N: usize> Norm<'g, N> {
+    fn new(cuda: Cuda<'g>, problem: &impl Pass<N>) -> Result<Self> {
+        let inputs = problem.inputs();
+        let (dtype, groups) = (inputs.x.dtype(), inputs.groups.max(1));
+        if groups > MAX_BLOCKS {
+            let expected = format!("[G, D] with G up to {MAX_BLOCKS} on a GPU");
+            return Err(Error::shape("weight", expected, &[groups, inputs.width]));
+        }
+        let form = Form { silu: inputs.silu, gate_first: inputs.gate_first, grouped: groups > 1 };
+        let (row_bytes, columns) = (inputs.width * dtype.size(), inputs.x.shape().len() - 1);
+        let is_vectorized = |x: &Strided| x.dtype() == dtype && x.has_aligned_runs(columns, 16);
+        let shape = (row_bytes.is_multiple_of(16)
+            && problem.tensors().into_iter().flatten().all(is_vectorized))
+        .then(|| Shape::tuned::<N>(dtype, row_bytes / 16, form))
+        .flatten()
+        .unwrap_or_else(|| Shape::general::<N>(inputs.width, form));
+        let rows = if inputs.width == 0 { 0 } else { inputs.rows / groups };
+        let mut blocks = rows.div_ceil(shape.rows).min(MAX_BLOCKS / groups);
+        if problem.d_weight().is_some() {
+            let enough = enough_blocks(shape.threads, cuda.gpu.facts()).div_ceil(groups);
+            blocks = blocks.min(enough).min(rows.div_ceil(ROWS_PER_PARTIAL));
+        }
+        let scratch_bytes = partials(problem, blocks)?.scratch_bytes();
+        Ok(Self { cuda, shape, blocks, scratch_bytes })
+    }
+}
+
+impl<const N: usize, P: Pass<N>> Plan<P> for Norm<'_, N> {
     fn report(&self) -> Report {
         Report::new(self.shape.kernel.name, self.shape.kernel.tuned)
     }
 
     fn scratch_bytes(&self) -> usize {
-        self.partials.scratch_bytes()
+        self.scratch_bytes
     }
 
-    unsafe fn run(&self, scratch: *mut u8) -> Result<()> {
+    unsafe fn run(&self, problem: &P, scratch: *mut u8) -> Result<()> {
         let Shape { kernel, threads, shared_bytes, .. } = &self.shape;
-        let params = Params::new(&self.inputs, &self.axes, self.partials.at(scratch, 0));
-        let launch = Launch::new(self.partials.count, *threads as u32, *shared_bytes as u32);
+        let (inputs, partials) = (problem.inputs(), partials(problem, self.blocks)?);
+        let axes = RowAxes::new(inputs, problem.tensors())?;
+        let params = Params::new(inputs, &axes, partials.at(scratch, 0));
+        let launch =
+            Launch::new(self.blocks * inputs.groups, *threads as u32, *shared_bytes as u32);
         // SAFETY: the caller's contract. `new` chose the kernel for these layouts, and every block
         // has rows, so it fills its partial sum.
         unsafe {
             self.cuda.launch(kernel, &launch, &params)?;
-            self.partials.sum(&self.cuda, scratch)
+            partials.sum(&self.cuda, scratch)
         }
     }
 }
 
 impl Backend<NormProblem> for Cuda<'_> {
-    fn plan<'s>(self, problem: NormProblem) -> Result<Box<dyn Plan + 's>>
+    fn plan<'s>(self, problem: &NormProblem) -> Result<Box<dyn Plan<NormProblem> + 's>>
     where
         Self: 's,
     {
-        let inputs = &problem.inputs;
-        let tensors = [&inputs.x, &inputs.gate, &problem.out].map(Some);
-        Ok(Box::new(Norm::<FORWARD>::new(self, inputs, tensors, None)?))
+        Ok(Box::new(Norm::<FORWARD>::new(self, problem)?))
     }
 }
 
 impl Backend<NormBackwardProblem> for Cuda<'_> {
-    fn plan<'s>(self, problem: NormBackwardProblem) -> Result<Box<dyn Plan + 's>>
+    fn plan<'s>(
+        self,
+        problem: &NormBackwardProblem,
+    ) -> Result<Box<dyn Plan<NormBackwardProblem> + 's>>
     where
         Self: 's,
     {
-        let (inputs, gradients) = (&problem.inputs.forward, &problem.gradients);
-        let [x, gate, d_out] = [&inputs.x, &inputs.gate, &problem.inputs.d_out].map(Some);
-        let tensors = [x, gate, d_out, gradients.x.as_ref(), gradients.gate.as_ref()];
-        Ok(Box::new(Norm::<BACKWARD>::new(self, inputs, tensors, gradients.weight)?))
+        Ok(Box::new(Norm::<BACKWARD>::new(self, problem)?))
     }
 }
 
 pub(crate) fn catalogue() -> Vec<Kernel> {
+    let plain = Form { silu: true, gate_first: false, grouped: false };
+    let (sigmoid, mamba) =
+        (Form { silu: false, ..plain }, Form { gate_first: true, grouped: true, ..plain });
     let mut shapes =
-        vec![Shape::general::<FORWARD>(1, true), Shape::general::<BACKWARD>(4099, false)];
-    for (dtype, vecs, silu) in
-        [(DType::BF16, 16, true), (DType::F32, 48, false), (DType::F16, THREADS * MAX_VECS, true)]
-    {
-        shapes.extend(Shape::tuned::<FORWARD>(dtype, vecs, silu));
-        shapes.extend(Shape::tuned::<BACKWARD>(dtype, vecs, silu));
+        vec![Shape::general::<FORWARD>(1, mamba), Shape::general::<BACKWARD>(4099, sigmoid)];
+    for (dtype, vecs, form) in [
+        (DType::BF16, 16, plain),
+        (DType::F32, 48, sigmoid),
+        (DType::F16, THREADS * MAX_VECS, plain),
+        (DType::BF16, 64, mamba),
+        (DType::BF16, THREADS * MAX_VECS, mamba),
+    ] {
+        shapes.extend(Shape::tuned::<FORWARD>(dtype, vecs, form));
+        shapes.extend(Shape::tuned::<BACKWARD>(dtype, vecs, form));
     }
     shapes.into_iter().map(|shape| shape.kernel).collect()
 }

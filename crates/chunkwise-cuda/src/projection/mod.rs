@@ -10,15 +10,12 @@ use chunkwise_core::{Backend, DType, Plan, Report, Result};
 use self::operands::{Operands, is_vectorized};
 use self::stream::Streaming;
 use self::wgmma::Tiling;
+use crate::heuristics::projection::{SCALAR_STREAM_TOKENS, STREAM_TOKENS};
 use crate::{Arch, Cuda, Facts, Kernel, Launch};
 
 const HALVES: [DType; 2] = [DType::BF16, DType::F16];
 const MMA_SHARED_BYTES: usize = 99 * 1024;
 const SCALAR_SHARED_BYTES: usize = 16 * (132 + 68) * size_of::<f32>();
-/// Above this, tiles that occupy half of an H100 beat streaming (5120 x 5120 weights).
-const STREAM_TOKENS: usize = 16;
-/// The most tokens for which f32 dot products beat a tile that is partly empty, on the same weights.
-const SCALAR_STREAM_TOKENS: usize = 64;
 
 /// Whether the projection has its best kernels for tensors of this type, all with aligned rows.
 pub fn projection_is_tuned(dtype: DType, width: usize) -> bool {
@@ -103,24 +100,23 @@ pub(crate) fn catalogue(arch: Arch) -> Vec<Kernel> {
 
 struct ProjectionPlan<'g> {
     cuda: Cuda<'g>,
-    problem: ProjectionProblem,
     method: Method,
     tuned: bool,
     kernel: Kernel,
 }
 
 impl Backend<ProjectionProblem> for Cuda<'_> {
-    fn plan<'s>(self, problem: ProjectionProblem) -> Result<Box<dyn Plan + 's>>
+    fn plan<'s>(self, problem: &ProjectionProblem) -> Result<Box<dyn Plan<ProjectionProblem> + 's>>
     where
         Self: 's,
     {
         let (method, tuned) = Method::choose(&problem.inputs, self.gpu.facts());
         let kernel = method.kernel(problem.inputs.x.dtype());
-        Ok(Box::new(ProjectionPlan { cuda: self, problem, method, tuned, kernel }))
+        Ok(Box::new(ProjectionPlan { cuda: self, method, tuned, kernel }))
     }
 }
 
-impl Plan for ProjectionPlan<'_> {
+impl Plan<ProjectionProblem> for ProjectionPlan<'_> {
     fn report(&self) -> Report {
         Report::new(self.kernel.name, self.tuned)
     }
@@ -129,8 +125,8 @@ impl Plan for ProjectionPlan<'_> {
         0
     }
 
-    unsafe fn run(&self, _: *mut u8) -> Result<()> {
-        let Self { cuda, problem, kernel, .. } = self;
+    unsafe fn run(&self, problem: &ProjectionProblem, _: *mut u8) -> Result<()> {
+        let Self { cuda, kernel, .. } = self;
         if problem.out.is_empty() {
             return Ok(());
         }

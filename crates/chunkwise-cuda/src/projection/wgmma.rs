@@ -4,6 +4,7 @@ use chunkwise_core::projection::{ProjectionInputs, ProjectionProblem, TokenAxes}
 use chunkwise_core::{DType, Result};
 
 use super::operands::{Operands, is_vectorized};
+use crate::heuristics::projection::step_cost;
 use crate::{Cuda, Facts, Kernel, Launch, Swizzle, TensorMap, TensorMapAxis, TensorMapSpec};
 
 const TILE_TOKENS: usize = 128;
@@ -99,10 +100,11 @@ impl Tiling {
         self.clusters * self.cluster
     }
 
-    /// Waves times the cost of a step: its products, and the rows that it draws from L2.
+    /// Waves times the cost of a step.
     fn cost(&self) -> usize {
         let rows = TILE_TOKENS + self.tile.columns / self.cluster;
-        (self.down * self.across).div_ceil(self.clusters.max(1)) * (4 * self.tile.columns + rows)
+        (self.down * self.across).div_ceil(self.clusters.max(1))
+            * step_cost(self.tile.columns, rows)
     }
 
     /// # Safety

@@ -86,15 +86,15 @@ pub(crate) fn catalogue() -> impl Iterator<Item = Kernel> {
     [DType::F32, DType::BF16, DType::F16].into_iter().flat_map(both)
 }
 
-struct RowsPlan<'g, P> {
+struct RowsPlan<'g> {
     cuda: Cuda<'g>,
-    problem: P,
+    tuned: bool,
     split: Split,
     kernel: Kernel,
 }
 
 impl Backend<MinPProblem> for Cuda<'_> {
-    fn plan<'s>(self, problem: MinPProblem) -> Result<Box<dyn Plan + 's>>
+    fn plan<'s>(self, problem: &MinPProblem) -> Result<Box<dyn Plan<MinPProblem> + 's>>
     where
         Self: 's,
     {
@@ -102,25 +102,24 @@ impl Backend<MinPProblem> for Cuda<'_> {
         let split = Split::new("probs", probs, cuts.then_some(Passes::Many), self.gpu.facts())?;
         Ok(Box::new(RowsPlan {
             cuda: self,
-            problem,
+            tuned: probs.is_dense_along(1) && problem.out.is_dense_along(1),
             split,
             kernel: min_p_kernel(probs.dtype(), cuts),
         }))
     }
 }
 
-impl Plan for RowsPlan<'_, MinPProblem> {
+impl Plan<MinPProblem> for RowsPlan<'_> {
     fn report(&self) -> Report {
-        let dense = self.problem.inputs.probs.is_dense_along(1);
-        Report::new(self.kernel.name, dense && self.problem.out.is_dense_along(1))
+        Report::new(self.kernel.name, self.tuned)
     }
 
     fn scratch_bytes(&self) -> usize {
         self.split.scratch_bytes()
     }
 
-    unsafe fn run(&self, scratch: *mut u8) -> Result<()> {
-        let MinPProblem { inputs, out, .. } = &self.problem;
+    unsafe fn run(&self, problem: &MinPProblem, scratch: *mut u8) -> Result<()> {
+        let MinPProblem { inputs, out, .. } = problem;
         if out.is_empty() {
             return Ok(());
         }
@@ -132,12 +131,14 @@ impl Plan for RowsPlan<'_, MinPProblem> {
             cuts: (&inputs.cuts).into(),
         };
         // SAFETY: validation proved the shapes, and that `out` overlaps nothing.
-        unsafe { self.split.launch(self.cuda, &self.kernel, inputs.pdl, scratch, params) }
+        unsafe {
+            self.split.launch(self.cuda, &self.kernel, &inputs.probs, inputs.pdl, scratch, params)
+        }
     }
 }
 
 impl Backend<SampleProblem> for Cuda<'_> {
-    fn plan<'s>(self, problem: SampleProblem) -> Result<Box<dyn Plan + 's>>
+    fn plan<'s>(self, problem: &SampleProblem) -> Result<Box<dyn Plan<SampleProblem> + 's>>
     where
         Self: 's,
     {
@@ -149,24 +150,24 @@ impl Backend<SampleProblem> for Cuda<'_> {
         let split = Split::new("logits", logits, cuts.then_some(passes), self.gpu.facts())?;
         Ok(Box::new(RowsPlan {
             cuda: self,
-            problem,
+            tuned: logits.is_dense_along(1),
             split,
             kernel: sample_kernel(logits.dtype(), cuts),
         }))
     }
 }
 
-impl Plan for RowsPlan<'_, SampleProblem> {
+impl Plan<SampleProblem> for RowsPlan<'_> {
     fn report(&self) -> Report {
-        Report::new(self.kernel.name, self.problem.inputs.logits.is_dense_along(1))
+        Report::new(self.kernel.name, self.tuned)
     }
 
     fn scratch_bytes(&self) -> usize {
         self.split.scratch_bytes()
     }
 
-    unsafe fn run(&self, scratch: *mut u8) -> Result<()> {
-        let SampleProblem { inputs, out, .. } = &self.problem;
+    unsafe fn run(&self, problem: &SampleProblem, scratch: *mut u8) -> Result<()> {
+        let SampleProblem { inputs, out, .. } = problem;
         let params = |split| SampleParams {
             split,
             temperature: (&inputs.temperature).into(),
@@ -178,6 +179,8 @@ impl Plan for RowsPlan<'_, SampleProblem> {
             cuts: (&inputs.cuts).into(),
         };
         // SAFETY: validation proved the shapes, and that `out` overlaps nothing.
-        unsafe { self.split.launch(self.cuda, &self.kernel, inputs.pdl, scratch, params) }
+        unsafe {
+            self.split.launch(self.cuda, &self.kernel, &inputs.logits, inputs.pdl, scratch, params)
+        }
     }
 }

@@ -3,17 +3,14 @@
 use chunkwise_core::sampling::fraction_bits;
 use chunkwise_core::{Error, Result, Strided};
 
+use crate::heuristics::sampling::{
+    self as heuristics, MAX_CUT_BLOCKS, MIN_PART_VECS, PREFERRED_BLOCK_BYTES,
+};
 use crate::params::TensorParam;
 use crate::{Arch, Cuda, Facts, Kernel, Launch};
 
 const VEC_BYTES: usize = 16;
-/// A part shorter than this gains less from another block than the exchange costs.
-const MIN_PART_VECS: usize = 512;
-/// Three blocks of this size fit a Hopper SM, so some load while others reduce.
-const PREFERRED_BLOCK_BYTES: usize = 75 * 1024;
 const MAX_THREADS: usize = 512;
-/// An SM runs this many blocks of 256 threads with top-k and top-p, which take 64 registers.
-const MAX_CUT_BLOCKS: usize = 4;
 /// `kBatch` in `kernels/sampling/rows.cuh`.
 const BATCH: usize = 4;
 const ROWS_PER_LAUNCH: usize = 1 << 24;
@@ -69,7 +66,7 @@ pub(super) enum Passes {
 /// The blocks of one row.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Split {
-    values: Strided,
+    rows: usize,
     clusters: bool,
     /// A power of two.
     parts: usize,
@@ -121,38 +118,38 @@ impl Split {
                 .max(to_hold.next_power_of_two())
                 .min(facts.largest_cluster())
         } else {
-            // Sharing a row takes three launches here, so it must gain more than that.
-            Some(usize::min(to_fill, worthwhile).min(32)).filter(|&parts| parts >= 4).unwrap_or(1)
+            heuristics::parts_without_clusters(usize::min(to_fill, worthwhile))
         };
         let part_vecs = part_vecs(vecs, parts);
         // Two blocks of a large cluster must fit an SM, since some GPCs have under 16.
         let room = room_of_block(facts, if parts == 16 && clusters { 2 } else { 1 });
         let held_vecs = part_vecs.min((room - header_bytes) / VEC_BYTES);
-        // A block that has its SM nearly to itself needs more warps to hide latency.
-        let vecs_each = if rows * parts <= 2 * sms { 4 } else { 8 };
+        let vecs_each = heuristics::vecs_per_thread(rows * parts, facts);
         let threads = power_within((part_vecs / vecs_each).clamp(64, MAX_THREADS));
         let shared_bytes = header_bytes + held_vecs * VEC_BYTES;
-        Self { values, clusters, parts, part_vecs, held_vecs, log2_group: 0, threads, shared_bytes }
+        Self {
+            rows: values.shape()[0],
+            clusters,
+            parts,
+            part_vecs,
+            held_vecs,
+            log2_group: 0,
+            threads,
+            shared_bytes,
+        }
     }
 
     /// The exchanges take longer than the loads, so as many rows as possible run at once, and they
     /// are held in shared memory only if that leaves room. On an H200, a top-k of 50 on 128 rows of
     /// 151936 f32 takes 35 µs that way, and 47 µs in two waves of 8 parts.
-    ///
-    /// With more passes over a row, the slowest rows set the time, so parts stay short even if that
-    /// takes several waves. On the same rows a top-p of 0.9 takes 68 µs in 8 parts, and 78 µs in 2.
     fn with_cuts(values: Strided, vecs: usize, passes: Passes, facts: Facts) -> Self {
-        let (rows, sms) = (values.shape()[0].max(1), facts.sm_count as usize);
+        let rows = values.shape()[0].max(1);
         let (clusters, header_bytes) = (facts.arch >= Arch::HOPPER, header_bytes(true));
-        // Clusters of 4 or more cannot reach all SMs, because a cluster stays within one GPC.
         let blocks_per_sm = |parts: usize| {
-            rows.saturating_mul(parts).div_ceil(if parts < 4 {
-                sms
-            } else {
-                (sms * 27).div_ceil(32)
-            })
+            rows.saturating_mul(parts).div_ceil(heuristics::reached_sms(parts, facts))
         };
-        let short = if passes == Passes::Many { power_within(vecs / 3072).min(8) } else { 1 };
+        let short =
+            if passes == Passes::Many { power_within(heuristics::short_parts(vecs)) } else { 1 };
         let mut parts = worthwhile_parts(vecs).min(facts.largest_cluster().max(1));
         while parts > short && blocks_per_sm(parts) > MAX_CUT_BLOCKS {
             parts /= 2;
@@ -172,7 +169,16 @@ impl Split {
         let held_vecs = if fits { part_vecs } else { 0 };
         let shared_bytes = header_bytes + held_vecs * VEC_BYTES + maxima_bytes;
         let log2_group = group.ilog2();
-        Self { values, clusters, parts, part_vecs, held_vecs, log2_group, threads, shared_bytes }
+        Self {
+            rows: values.shape()[0],
+            clusters,
+            parts,
+            part_vecs,
+            held_vecs,
+            log2_group,
+            threads,
+            shared_bytes,
+        }
     }
 
     fn passes(&self) -> u32 {
@@ -181,14 +187,10 @@ impl Split {
 
     /// Room for each block's maximum and sum, where they pass between launches.
     pub fn scratch_bytes(&self) -> usize {
-        if self.passes() > 1 {
-            self.values.shape()[0] * self.parts * 2 * size_of::<u64>()
-        } else {
-            0
-        }
+        if self.passes() > 1 { self.rows * self.parts * 2 * size_of::<u64>() } else { 0 }
     }
 
-    /// Queues the launches of `kernel`, whose parameters `params` makes.
+    /// Queues the launches of `kernel` on `values`, whose parameters `params` makes.
     ///
     /// # Safety
     /// As for [`Cuda::launch`], and `scratch` is [`Split::scratch_bytes`] of the GPU's memory.
@@ -196,11 +198,12 @@ impl Split {
         &self,
         cuda: Cuda<'_>,
         kernel: &Kernel,
+        values: &Strided,
         pdl: bool,
         scratch: *mut u8,
         params: impl Fn(SplitParam) -> P,
     ) -> Result<()> {
-        let (rows, vocab) = (self.values.shape()[0], self.values.shape()[1]);
+        let (rows, vocab) = (self.rows, values.shape()[1]);
         for first_row in (0..rows).step_by(ROWS_PER_LAUNCH) {
             let blocks = (rows - first_row).min(ROWS_PER_LAUNCH) * self.parts;
             let launch = Launch {
@@ -210,7 +213,7 @@ impl Split {
             };
             for pass in 0..self.passes() {
                 let split = SplitParam {
-                    values: TensorParam::new(&self.values),
+                    values: TensorParam::new(values),
                     vocab: vocab as i64,
                     first_row: first_row as i64,
                     partials: scratch,

@@ -1,10 +1,11 @@
 //! The step in one launch for a small batch, with several blocks for each head.
 
-use chunkwise_core::step::StepProblem;
+use chunkwise_core::step::{StepInputs, StepProblem};
 use chunkwise_core::{DType, Plan, Report, Result};
 
 use crate::attention::decode::{COLUMNS, Recurrence, Slicing};
 use crate::attention::lengths::MAX_TOKENS;
+use crate::heuristics::step::max_sliced_blocks;
 use crate::index_check::IndexCheck;
 use crate::tensor32::{Divisor, SlotTables, Tensor32, narrow};
 use crate::{Arch, Cuda, Facts, Kernel, Launch};
@@ -13,9 +14,6 @@ use crate::{Arch, Cuda, Facts, Kernel, Launch};
 pub(super) const ONE_LAUNCH: &str = "step_fused";
 /// A thread keeps the starting state of three channels in registers.
 const MAX_STATE_LEN: usize = 8;
-/// For each SM. One launch saves latency, but moves states more slowly: on an H100 with 32
-/// heads of 128 x 128, it is faster than the stages for 4 sequences, and a fifth slower for 16.
-const MAX_BLOCKS: usize = 4;
 
 /// `Convolution`.
 #[repr(C)]
@@ -107,46 +105,15 @@ pub(super) fn catalogue(arch: Arch) -> Vec<Kernel> {
     fitting.map(Variant::kernel).collect()
 }
 
-pub(super) struct Fused<'g> {
-    cuda: Cuda<'g>,
-    kernel: Kernel,
-    launch: Launch,
-    params: Params,
-}
-
-impl<'g> Fused<'g> {
-    /// `None` unless the kernel can solve the problem.
-    pub fn new(cuda: Cuda<'g>, problem: &StepProblem) -> Option<Self> {
-        let (conv, attention, norm) =
-            (&problem.inputs.conv, &problem.inputs.attention, &problem.inputs.norm);
-        let (facts, sequences, conv_states) =
-            (cuda.gpu.facts(), &conv.sequences, conv.states.source?);
-        let variant = Variant {
-            slicing: Slicing::of(attention)?,
-            dtypes: [conv.x.dtype(), conv.weight.dtype(), conv_states.dtype()],
-            width: conv.width,
-            state_len: conv.state_len,
-            silu: conv.silu,
-            slices: attention.value_dim.div_ceil(COLUMNS),
-            group: attention.value_heads / attention.key_heads,
-        };
-        let blocks = sequences.count.checked_mul(attention.value_heads * variant.slices)?;
-        let fits = variant.cluster() <= facts.largest_cluster()
-            && attention.journal.is_none()
-            && conv.rewind().or(conv.accepted.as_ref()).is_none()
-            && sequences.offsets.is_none()
-            && (1..=MAX_TOKENS).contains(&sequences.tokens)
-            && (1..=MAX_BLOCKS * facts.sm_count as usize).contains(&blocks)
-            && narrow(conv.channels).is_some()
-            && (1..=MAX_STATE_LEN).contains(&conv.state_len);
-        if !fits {
-            return None;
-        }
-        let checks =
-            [&conv.states, &attention.states].map(|x| IndexCheck::new(&cuda, sequences, x));
+impl Params {
+    /// `None` if a size or a stride does not fit 32 bits.
+    fn new(cuda: &Cuda<'_>, problem: &StepProblem, variant: Variant) -> Option<Self> {
+        let StepInputs { conv, attention, norm, .. } = &problem.inputs;
+        let (sequences, conv_states) = (&conv.sequences, conv.states.source?);
+        let checks = [&conv.states, &attention.states].map(|x| IndexCheck::new(cuda, sequences, x));
         let [first, second] = checks.map(|check| check.blocks(variant.slicing.threads()));
         let check_blocks = first.max(second).next_multiple_of(variant.cluster());
-        let params = Params {
+        Some(Self {
             recurrence: Recurrence::new(attention)?,
             conv: Convolution {
                 x: Tensor32::new(&conv.x)?,
@@ -165,7 +132,45 @@ impl<'g> Fused<'g> {
             gate_is_silu: norm.silu,
             check_blocks: check_blocks as u32,
             checks,
+        })
+    }
+}
+
+pub(super) struct Fused<'g> {
+    cuda: Cuda<'g>,
+    kernel: Kernel,
+    launch: Launch,
+    variant: Variant,
+}
+
+impl<'g> Fused<'g> {
+    /// `None` unless the kernel can solve the problem.
+    pub fn new(cuda: Cuda<'g>, problem: &StepProblem) -> Option<Self> {
+        let StepInputs { conv, attention, .. } = &problem.inputs;
+        let (facts, sequences, conv_states) =
+            (cuda.gpu.facts(), &conv.sequences, conv.states.source?);
+        let variant = Variant {
+            slicing: Slicing::of(attention)?,
+            dtypes: [conv.x.dtype(), conv.weight.dtype(), conv_states.dtype()],
+            width: conv.width,
+            state_len: conv.state_len,
+            silu: conv.silu,
+            slices: attention.value_dim.div_ceil(COLUMNS),
+            group: attention.value_heads / attention.key_heads,
         };
+        let blocks = sequences.count.checked_mul(attention.value_heads * variant.slices)?;
+        let fits = variant.cluster() <= facts.largest_cluster()
+            && attention.journal.is_none()
+            && conv.rewind().or(conv.accepted.as_ref()).is_none()
+            && sequences.offsets.is_none()
+            && (1..=MAX_TOKENS).contains(&sequences.tokens)
+            && (1..=max_sliced_blocks(facts)).contains(&blocks)
+            && narrow(conv.channels).is_some()
+            && (1..=MAX_STATE_LEN).contains(&conv.state_len);
+        if !fits {
+            return None;
+        }
+        let check_blocks = Params::new(&cuda, problem, variant)?.check_blocks as usize;
         let launch = Launch {
             cluster: variant.cluster() as u32,
             programmatic: true,
@@ -175,11 +180,11 @@ impl<'g> Fused<'g> {
                 variant.shared_bytes() as u32,
             )
         };
-        Some(Self { cuda, kernel: variant.kernel(), launch, params })
+        Some(Self { cuda, kernel: variant.kernel(), launch, variant })
     }
 }
 
-impl Plan for Fused<'_> {
+impl Plan<StepProblem> for Fused<'_> {
     fn report(&self) -> Report {
         Report::new(ONE_LAUNCH, true)
     }
@@ -188,9 +193,11 @@ impl Plan for Fused<'_> {
         0
     }
 
-    unsafe fn run(&self, _: *mut u8) -> Result<()> {
+    unsafe fn run(&self, problem: &StepProblem, _: *mut u8) -> Result<()> {
+        let params = Params::new(&self.cuda, problem, self.variant)
+            .expect("the plan has checked this layout");
         // SAFETY: validation proved the shapes and that nothing written overlaps, `Slicing::of` the
         // states' layout, and the kernel bounds the slots.
-        unsafe { self.cuda.launch(&self.kernel, &self.launch, &self.params) }
+        unsafe { self.cuda.launch(&self.kernel, &self.launch, &params) }
     }
 }

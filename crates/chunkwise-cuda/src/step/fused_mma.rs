@@ -1,6 +1,5 @@
 //! The step in one launch for a batch of any size, with a block for each head.
 
-use chunkwise_core::attention::AttentionInputs;
 use chunkwise_core::conv::ConvInputs;
 use chunkwise_core::step::{StepInputs, StepProblem};
 use chunkwise_core::{DType, Plan, Report, Result};
@@ -8,7 +7,9 @@ use chunkwise_core::{DType, Plan, Report, Result};
 use super::fused::ONE_LAUNCH;
 use crate::attention::decode_mma::variant::{has_short_strides, has_whole_runs, tensors_of};
 use crate::attention::decode_mma::{self, Decoding, THREADS};
-use crate::attention::lengths::{Lengths, MAX_TOKENS, SPARE_TOKENS};
+use crate::attention::lengths::{Lengths, MAX_TOKENS};
+use crate::heuristics::decode::SPARE_TOKENS;
+use crate::heuristics::step::blocks_per_sm;
 use crate::index_check::IndexCheck;
 use crate::params::{StatesParam, TensorParam};
 use crate::tensor32::narrow;
@@ -44,9 +45,6 @@ struct Params {
     norm_eps: f32,
     gate_is_silu: bool,
 }
-
-// SAFETY: the host only copies these addresses into a launch.
-unsafe impl Send for Params {}
 
 /// The kernel's compile-time options.
 #[derive(Clone, Copy)]
@@ -117,22 +115,45 @@ fn has_only_short_sequences(conv: &ConvInputs) -> bool {
         && tokens <= count.saturating_mul(1 + drafts).saturating_add(SPARE_TOKENS)
 }
 
-/// Fewer blocks at once rewrite f32 states faster, but make the last wave longer. On an H100 with 32
-/// heads of 128 x 128, three in place of four gain 1% at a batch of 256, and lose 3% at 64. Drafts
-/// need the fourth block for their arithmetic.
-fn blocks_per_sm(variant: decode_mma::Variant, inputs: &AttentionInputs, facts: Facts) -> usize {
-    let blocks = inputs.sequences.count.saturating_mul(inputs.value_heads);
-    let is_large = blocks > 40 * facts.sm_count as usize;
-    let has_drafts = inputs.sequences.batch * inputs.sequences.tokens > inputs.sequences.count;
-    let rewrites = variant.journal.is_none() && variant.state == DType::F32;
-    variant.blocks_per_sm().min(if is_large && rewrites && !has_drafts { 3 } else { 4 })
+impl Params {
+    /// The parameters and the blocks. `None` if a size does not fit 31 bits.
+    fn new(cuda: &Cuda<'_>, problem: &StepProblem, variant: Variant) -> Option<(Self, usize)> {
+        let StepInputs { conv, attention, norm, .. } = &problem.inputs;
+        let (mut decoding, blocks) =
+            Decoding::new(cuda, attention, &problem.out, variant.attention, Lengths::All)?;
+        let check = IndexCheck::new(cuda, &conv.sequences, &conv.states);
+        let check_blocks = check
+            .blocks(THREADS)
+            .max(decoding.check_blocks as usize)
+            .next_multiple_of(variant.group);
+        decoding.check_blocks = check_blocks as u32;
+        let params = Self {
+            decoding,
+            conv: Convolution {
+                x: TensorParam::new(&conv.x),
+                weight: TensorParam::new(&conv.weight),
+                bias: TensorParam::new(&conv.bias),
+                states: (&conv.states).into(),
+                shifts: TensorParam::new(conv.accepted.as_ref().or(conv.rewind())),
+                from_left: conv.accepted.is_some(),
+                key_channels: (attention.key_heads * attention.key_dim) as u32,
+                check,
+            },
+            gate: TensorParam::new(&norm.gate),
+            norm_weight: TensorParam::new(&norm.weight),
+            inverse_width: 1.0 / norm.width as f32,
+            norm_eps: norm.eps,
+            gate_is_silu: norm.silu,
+        };
+        Some((params, check_blocks + blocks))
+    }
 }
 
 pub(super) struct FusedMma<'g> {
     cuda: Cuda<'g>,
     kernel: Kernel,
     launch: Launch,
-    params: Params,
+    variant: Variant,
 }
 
 impl<'g> FusedMma<'g> {
@@ -174,40 +195,17 @@ impl<'g> FusedMma<'g> {
         if !fits {
             return None;
         }
-        let (mut decoding, blocks) =
-            Decoding::new(&cuda, attention, &problem.out, variant.attention, Lengths::All)?;
-        let check = IndexCheck::new(&cuda, &conv.sequences, &conv.states);
-        let check_blocks =
-            check.blocks(THREADS).max(decoding.check_blocks as usize).next_multiple_of(group);
-        decoding.check_blocks = check_blocks as u32;
-        let params = Params {
-            decoding,
-            conv: Convolution {
-                x: TensorParam::new(&conv.x),
-                weight: TensorParam::new(&conv.weight),
-                bias: TensorParam::new(&conv.bias),
-                states: (&conv.states).into(),
-                shifts: TensorParam::new(conv.accepted.as_ref().or(conv.rewind())),
-                from_left: conv.accepted.is_some(),
-                key_channels: (attention.key_heads * attention.key_dim) as u32,
-                check,
-            },
-            gate: TensorParam::new(&norm.gate),
-            norm_weight: TensorParam::new(&norm.weight),
-            inverse_width: 1.0 / norm.width as f32,
-            norm_eps: norm.eps,
-            gate_is_silu: norm.silu,
-        };
+        let (_, blocks) = Params::new(&cuda, problem, variant)?;
         let launch = Launch {
             cluster: group as u32,
             programmatic: true,
-            ..Launch::new(check_blocks + blocks, THREADS as u32, variant.shared_bytes() as u32)
+            ..Launch::new(blocks, THREADS as u32, variant.shared_bytes() as u32)
         };
-        Some(Self { cuda, kernel: variant.kernel(), launch, params })
+        Some(Self { cuda, kernel: variant.kernel(), launch, variant })
     }
 }
 
-impl Plan for FusedMma<'_> {
+impl Plan<StepProblem> for FusedMma<'_> {
     fn report(&self) -> Report {
         Report::new(ONE_LAUNCH, true)
     }
@@ -216,9 +214,11 @@ impl Plan for FusedMma<'_> {
         0
     }
 
-    unsafe fn run(&self, _: *mut u8) -> Result<()> {
+    unsafe fn run(&self, problem: &StepProblem, _: *mut u8) -> Result<()> {
+        let (params, _) = Params::new(&self.cuda, problem, self.variant)
+            .expect("the plan has checked this layout");
         // SAFETY: validation proved the shapes and that nothing written overlaps, `Variant::of` the
         // states' layout, and the kernel bounds the offsets, slots, cursors and rewinds.
-        unsafe { self.cuda.launch(&self.kernel, &self.launch, &self.params) }
+        unsafe { self.cuda.launch(&self.kernel, &self.launch, &params) }
     }
 }

@@ -18,16 +18,20 @@ pub(crate) fn catalogue(arch: Arch) -> Vec<Kernel> {
 }
 
 impl Backend<StepProblem> for Cuda<'_> {
-    fn plan<'s>(self, problem: StepProblem) -> Result<Box<dyn Plan + 's>>
+    fn plan<'s>(self, problem: &StepProblem) -> Result<Box<dyn Plan<StepProblem> + 's>>
     where
         Self: 's,
     {
         // The choice of a kernel changes bits, and it depends on the size of the batch.
-        if !problem.inputs.attention.batch_invariant && problem.inputs.conv.width <= MAX_TAPS {
-            if let Some(plan) = Fused::new(self, &problem) {
+        let inputs = &problem.inputs;
+        if !inputs.attention.batch_invariant
+            && inputs.conv.width <= MAX_TAPS
+            && inputs.is_per_head()
+        {
+            if let Some(plan) = Fused::new(self, problem) {
                 return Ok(Box::new(plan));
             }
-            if let Some(plan) = FusedMma::new(self, &problem) {
+            if let Some(plan) = FusedMma::new(self, problem) {
                 return Ok(Box::new(plan));
             }
         }

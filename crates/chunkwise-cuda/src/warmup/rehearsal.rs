@@ -74,9 +74,9 @@ impl Rehearsal {
         for<'g> Cuda<'g>: Backend<P>,
     {
         let faults = &FaultRecord::default();
-        let plan = Cuda { gpu: self, stream: Stream::default(), faults }.plan(problem)?;
+        let plan = Cuda { gpu: self, stream: Stream::default(), faults }.plan(&problem)?;
         // SAFETY: as in `input`.
-        unsafe { plan.run(self.address()) }
+        unsafe { plan.run(&problem, self.address()) }
     }
 
     pub fn launched(self) -> HashSet<Kernel> {

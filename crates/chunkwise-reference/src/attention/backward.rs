@@ -16,6 +16,7 @@ pub struct AttentionGradients {
     pub state: Array,
     pub a_log: Option<Array>,
     pub dt_bias: Option<Array>,
+    pub skip: Option<Array>,
 }
 
 impl Attention {
@@ -32,70 +33,109 @@ impl Attention {
             state: d_final_state.cloned().unwrap_or_else(|| Array::zeros(&shape)),
             a_log: self.gate.as_ref().map(|gate| like(&gate.a_log)),
             dt_bias: self.gate.as_ref().and_then(|gate| gate.dt_bias.as_ref()).map(like),
+            skip: self.skip.as_ref().map(like),
         };
         for (sequence, head) in (0..sequences).flat_map(|n| (0..heads).map(move |h| (n, h))) {
             let ((row, tokens), pair) = (self.span(sequence), [sequence, head]);
             let start = self.state.as_ref().map(|state| state.at(&pair).to_vec());
             let mut state = start.unwrap_or_else(|| vec![0.0; key_dim * value_dim]);
             let mut before_each = Vec::new();
-            for token in tokens {
-                before_each.push(([row, token, head], state.clone()));
-                self.step([row, token, head], &mut state, &mut vec![0.0; value_dim]);
+            for (token, update) in tokens.flat_map(|t| (0..self.updates()).map(move |j| (t, j))) {
+                before_each.push(([row, token, head], update, state.clone()));
+                self.update([row, token, head], update, &mut state);
             }
             let mut d_state = gradients.state.at(&pair).to_vec();
-            for (at, before) in before_each.into_iter().rev() {
-                self.step_back(at, before, d_out.at(&at), &mut d_state, &mut gradients);
+            for (at, update, before) in before_each.into_iter().rev() {
+                if update + 1 == self.updates() {
+                    self.read_back(at, &state, d_out.at(&at), &mut d_state, &mut gradients);
+                }
+                self.update_back(at, update, before.clone(), &mut d_state, &mut gradients);
+                state = before;
             }
             gradients.state.at_mut(&pair).copy_from_slice(&d_state);
         }
         gradients
     }
 
-    /// Turns the gradient of the state after a token into that of the `state` before it.
-    fn step_back(
+    /// Adds what follows from the gradient of a token's output, given the `state` that it read.
+    fn read_back(
         &self,
         at @ [row, token, head]: [usize; 3],
-        mut state: Vec<f64>,
+        state: &[f64],
         d_out: &[f64],
         d_state: &mut [f64],
         gradients: &mut AttentionGradients,
     ) {
         let (key_at, width) = ([row, token, self.key_head(head)], d_out.len());
-        let [q, k] = [&self.q, &self.k].map(|x| self.normalized(x.at(&key_at)));
-        let decays: Vec<f64> = (0..k.len()).map(|c| self.log_decay_at(at, c).exp()).collect();
-        let (beta, mut error) = (self.beta_at(at), self.v.at(&at).to_vec());
-        let mut d_update = vec![0.0; width];
-        for (c, (state, d_state)) in
-            state.chunks_mut(width).zip(d_state.chunks_mut(width)).enumerate()
+        for (d_state, q) in d_state.chunks_mut(width).zip(self.normalized(self.q.at(&key_at))) {
+            add_multiple(d_state, self.scale() * q, d_out);
+        }
+        let d_q: Vec<f64> = state.chunks(width).map(|row| self.scale() * dot(row, d_out)).collect();
+        self.add_through_norm(gradients.q.at_mut(&key_at), self.q.at(&key_at), &d_q);
+        let Some((skip, d_skip)) = self.skip.as_ref().zip(gradients.skip.as_mut()) else { return };
+        let (skip, d_skip) = (skip.at(&[head]), d_skip.at_mut(&[head]));
+        for (column, d_out) in d_out.iter().enumerate() {
+            gradients.v.at_mut(&at)[column] += skip[column % skip.len()] * d_out;
+            d_skip[column % skip.len()] += self.v.at(&at)[column] * d_out;
+        }
+    }
+
+    /// Turns the gradient of the state after an update into that of the `state` before it.
+    fn update_back(
+        &self,
+        at @ [row, token, head]: [usize; 3],
+        update: usize,
+        mut state: Vec<f64>,
+        d_state: &mut [f64],
+        gradients: &mut AttentionGradients,
+    ) {
+        let index = self.of_update(at, update);
+        let key_at = self.of_update([row, token, self.key_head(head)], update);
+        let (k, v) = (self.normalized(self.k.at(&key_at)), self.v.at(&index));
+        let (beta, value_scale, width) = (self.beta_at(&index), self.value_scale(at), v.len());
+        let decays: Vec<f64> = (0..k.len()).map(|c| self.decay_at(at, update, c)).collect();
+        let mut error: Vec<f64> = v.iter().map(|v| v * value_scale).collect();
+        let mut d_written = vec![0.0; width];
+        for (c, (state, d_state)) in state.chunks_mut(width).zip(d_state.chunks(width)).enumerate()
         {
             state.iter_mut().for_each(|s| *s *= decays[c]);
             if beta.is_some() {
                 add_multiple(&mut error, -k[c], state);
             }
-            add_multiple(d_state, self.scale() * q[c], d_out);
-            add_multiple(&mut d_update, k[c], d_state);
+            add_multiple(&mut d_written, k[c], d_state);
         }
         let times_beta = |x: &[f64]| x.iter().map(|x| x * beta.unwrap_or(1.0)).collect::<Vec<_>>();
-        let (update, d_v) = (times_beta(&error), times_beta(&d_update));
-        gradients.v.at_mut(&at).copy_from_slice(&d_v);
-        if let Some((d_beta, given)) = gradients.beta.as_mut().zip(self.beta.as_ref()) {
-            let slope = self.beta_sigmoid_scale.map_or(1.0, |most| most * sigmoid_slope(given[at]));
-            d_beta[at] = dot(&d_update, &error) * slope;
+        let (written, d_error) = (times_beta(&error), times_beta(&d_written));
+        add_multiple(gradients.v.at_mut(&index), value_scale, &d_error);
+        if self.gate.as_ref().is_some_and(|gate| gate.scales_values) {
+            self.add_input_gradient(at, 0, dot(&d_error, v) * self.dt_slope(at, 0), gradients);
         }
-        let (mut d_q, mut d_k, written) = (Vec::new(), Vec::new(), dot(&update, d_out));
+        if let Some((d_beta, given)) = gradients.beta.as_mut().zip(self.beta.as_ref()) {
+            let logit = given.at(&index)[0];
+            let slope = self.beta_sigmoid_scale.map_or(1.0, |most| most * sigmoid_slope(logit));
+            d_beta.at_mut(&index)[0] = dot(&d_written, &error) * slope;
+        }
+        let mut d_k = Vec::new();
         for (c, (state, d_state)) in state.chunks(width).zip(d_state.chunks_mut(width)).enumerate()
         {
-            d_q.push(self.scale() * (dot(state, d_out) + k[c] * written));
-            d_k.push(dot(d_state, &update));
+            d_k.push(dot(d_state, &written));
             if beta.is_some() {
-                d_k[c] -= dot(state, &d_v);
-                add_multiple(d_state, -k[c], &d_v);
+                d_k[c] -= dot(state, &d_error);
+                add_multiple(d_state, -k[c], &d_error);
             }
-            self.add_decay_gradient(at, c, dot(d_state, state), gradients);
+            if update == 0 {
+                self.add_decay_gradient(at, c, dot(d_state, state), gradients);
+            }
             d_state.iter_mut().for_each(|d| *d *= decays[c]);
         }
-        self.add_through_norm(gradients.q.at_mut(&key_at), self.q.at(&key_at), &d_q);
         self.add_through_norm(gradients.k.at_mut(&key_at), self.k.at(&key_at), &d_k);
+    }
+
+    /// The derivative of `dt` by the gate's input. It is 0 where `dt` is clamped.
+    fn dt_slope(&self, at: [usize; 3], channel: usize) -> f64 {
+        let x = self.gate_input(at, channel);
+        let is_free = self.gate.as_ref().is_some_and(|gate| gate.dt(x) == softplus(x));
+        if is_free { sigmoid(x) } else { 0.0 }
     }
 
     /// Adds to `d_x`, given the gradient of the normalized `x`.
@@ -109,16 +149,15 @@ impl Attention {
     /// Adds what follows from the gradient of the log-decay that one channel used.
     fn add_decay_gradient(
         &self,
-        at @ [row, token, head]: [usize; 3],
+        at @ [_, _, head]: [usize; 3],
         channel: usize,
         mut gradient: f64,
         gradients: &mut AttentionGradients,
     ) {
-        let Some(d_given) = &mut gradients.log_decay else { return };
         if let Some((gate, d_a_log)) = self.gate.as_ref().zip(gradients.a_log.as_mut()) {
             let (x, rate) = (self.gate_input(at, channel), gate.a_log[[head]].exp());
             let (slope, by_a_log) = match gate.lower_bound {
-                None => (-rate * sigmoid(x), -rate * softplus(x)),
+                None => (-rate * self.dt_slope(at, channel), -rate * gate.dt(x)),
                 Some(bound) => {
                     let slope = bound * rate * sigmoid_slope(rate * x);
                     (slope, slope * x)
@@ -130,6 +169,18 @@ impl Attention {
                 gradient *= slope;
             }
         }
+        self.add_input_gradient(at, channel, gradient, gradients);
+    }
+
+    /// Adds what follows from the gradient of the given log-decay plus the gate's bias.
+    fn add_input_gradient(
+        &self,
+        at @ [row, token, head]: [usize; 3],
+        channel: usize,
+        gradient: f64,
+        gradients: &mut AttentionGradients,
+    ) {
+        let Some(d_given) = &mut gradients.log_decay else { return };
         if let Some(d_bias) = &mut gradients.dt_bias {
             let axes = d_bias.shape().len();
             d_bias.at_mut(&[head, channel][..axes])[0] += gradient;
@@ -157,14 +208,14 @@ mod tests {
     use crate::differences::{assert_gradient, dot, wavy};
 
     fn check(call: &Attention) {
-        let (d_out, d_final_state) = (wavy(call.v.shape(), 7), wavy(&call.state_shape(), 8));
+        let (d_out, d_final_state) = (wavy(&call.output_shape(), 7), wavy(&call.state_shape(), 8));
         let loss = |call: &Attention| {
             let (out, state) = call.forward();
             dot(&out, &d_out) + dot(&state, &d_final_state)
         };
         let d = call.backward(&d_out, Some(&d_final_state));
         type Input = fn(&mut Attention) -> Option<&mut Array>;
-        let pairs: [(Input, _); 8] = [
+        let pairs: [(Input, _); 9] = [
             (|c| Some(&mut c.q), Some(d.q)),
             (|c| Some(&mut c.k), Some(d.k)),
             (|c| Some(&mut c.v), Some(d.v)),
@@ -173,6 +224,7 @@ mod tests {
             (|c| c.state.as_mut(), Some(d.state)),
             (|c| c.gate.as_mut().map(|gate| &mut gate.a_log), d.a_log),
             (|c| c.gate.as_mut()?.dt_bias.as_mut(), d.dt_bias),
+            (|c| c.skip.as_mut(), d.skip),
         ];
         for (input, gradient) in pairs {
             assert_eq!(input(&mut call.clone()).is_some(), gradient.is_some());
@@ -198,7 +250,7 @@ mod tests {
                     let (a_log, dt_bias) = (wavy(&[4], 9).map(|x| x - 1.0), Some(wavy(bias, 10)));
                     check(&Attention {
                         log_decay: Some(wavy(shape, 11)),
-                        gate: Some(Gate { a_log, dt_bias, lower_bound }),
+                        gate: Some(Gate { lower_bound, ..Gate::new(a_log, dt_bias) }),
                         beta_sigmoid_scale: plain.beta.as_ref().map(|_| 2.0),
                         norm_eps: Some(0.1),
                         ..plain.clone()
@@ -206,5 +258,26 @@ mod tests {
                 }
             }
         }
+    }
+
+    #[test]
+    fn so_do_those_of_mamba_and_of_several_updates() {
+        let [q, k] = [1, 2].map(|seed| wavy(&[1, 5, 2, 3], seed).map(|x| 0.3 * x));
+        let gate = Gate::new(wavy(&[4], 9).map(|x| x - 1.0), Some(wavy(&[4], 10)));
+        let mamba = Attention {
+            log_decay: Some(wavy(&[1, 5, 4], 11)),
+            gate: Some(Gate { dt_limit: Some([0.4, 1.1]), scales_values: true, ..gate }),
+            ..Attention::new(q, k, wavy(&[1, 5, 4, 2], 3))
+        };
+        for shape in [&[4][..], &[4, 2]] {
+            check(&Attention { skip: Some(wavy(shape, 12)), ..mamba.clone() });
+        }
+        check(&Attention {
+            k: wavy(&[1, 5, 3, 2, 3], 2),
+            v: wavy(&[1, 5, 3, 4, 2], 3),
+            beta: Some(wavy(&[1, 5, 3, 4], 5).map(|x| 1.0 + 0.4 * x)),
+            norm_eps: Some(0.1),
+            ..mamba
+        });
     }
 }

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from chunkwise._arguments import Gate, gate_fields
-from chunkwise._attention import attention_in_form
+from chunkwise._attention import QK_EPS, AttentionArguments, run_attention
 from chunkwise.compat._shared import shape, wrong_shape
 
 Results = tuple[Tensor, Tensor | None]
@@ -98,10 +98,12 @@ def attend(
         q, k, v = _reorder("q", q, order), _reorder("k", k, order), _reorder("v", v, order)
         if log_decay is not None and len(shape("g", log_decay)) > 1:
             log_decay = _reorder("g", log_decay, order)
-    a_log, dt_bias, lower_bound = gate_fields(gate)
-    tensors = q, k, v, log_decay, beta, state, a_log, dt_bias, cu_seqlens
-    options = scale, normalize_qk, 1e-6, lower_bound, beta_sigmoid_scale
-    o, final = attention_in_form(form, tensors, options, return_state, out)
+    arguments = AttentionArguments(
+        q, k, v, return_state, form, log_decay, beta, state, *gate_fields(gate), skip=None,
+        cu_seqlens=cu_seqlens, scale=scale, normalize_qk=normalize_qk, qk_eps=QK_EPS,
+        beta_sigmoid_scale=beta_sigmoid_scale,
+    )  # fmt: skip
+    o, final = run_attention(arguments, out)
     if v_first and final is not None:
         final = final.mT.contiguous()
     if reverse:

@@ -18,7 +18,7 @@ pub(super) struct Gather<'e> {
     level: Level,
     tasks: Tasks<'e>,
     /// The [`PartialSums`], each with its offset in the scratch memory.
-    places: [Option<(usize, TensorSpec)>; 3],
+    places: [Option<(usize, TensorSpec)>; 4],
 }
 
 impl<'e> Gather<'e> {
@@ -34,9 +34,10 @@ impl<'e> Gather<'e> {
             Some((layout.reserve(spec.bytes()), spec))
         };
         let grouped = heads > inputs.key_heads;
-        let [q, k] = [gradients.q, gradients.k].map(|wanted| {
-            place(wanted.filter(|_| grouped), &[sequences.batch, sequences.tokens, heads, key_dim])
-        });
+        let keys = [sequences.batch, sequences.tokens, heads, key_dim, inputs.updates];
+        let [q, k] = [(gradients.q, 4), (gradients.k, inputs.k.shape().len())]
+            .map(|(wanted, axes)| place(wanted.filter(|_| grouped), &keys[..axes]));
+        let skip = place(gradients.skip, &[sequences.count, heads, inputs.value_dim]);
         let fixed_decay = gradients.log_decay.filter(|gradient| gradient.shape().len() == 1);
         let per_channel = inputs.decay.is_some_and(|decay| decay.per_channel);
         let shape = [sequences.count, heads, 1 + if per_channel { key_dim } else { 1 }];
@@ -48,14 +49,14 @@ impl<'e> Gather<'e> {
         };
         let work = if grouped { tokens.saturating_mul(heads).saturating_mul(key_dim) } else { 0 };
         let tasks = Tasks::new(cpu.executor, tokens.div_ceil(TOKENS_PER_TASK), work, 0);
-        Self { level: cpu.level, tasks, places: [q, k, sums] }
+        Self { level: cpu.level, tasks, places: [q, k, sums, skip] }
     }
 
     pub fn partials(&self, scratch: *mut u8) -> Result<PartialSums> {
-        let [q, k, sums] = self.places.each_ref().map(|place| {
+        let [q, k, sums, skip] = self.places.each_ref().map(|place| {
             place.as_ref().map(|(offset, spec)| spec.at(scratch.wrapping_add(*offset))).transpose()
         });
-        Ok(PartialSums { query_and_key: [q?, k?], sums: sums? })
+        Ok(PartialSums { query_and_key: [q?, k?], sums: sums?, skip: skip? })
     }
 
     /// # Safety
@@ -74,6 +75,9 @@ impl<'e> Gather<'e> {
             self.tasks.run(std::ptr::null_mut(), &task);
             if let Some(sums) = &partials.sums {
                 dispatch!(self.level, simd => add_sequences(simd, problem, sums));
+            }
+            if let (Some(sums), Some(gradient)) = (&partials.skip, &problem.gradients.skip) {
+                dispatch!(self.level, simd => add_skips(simd, sums, gradient));
             }
         }
     }
@@ -97,15 +101,17 @@ unsafe fn finish_tokens<S: Simd>(
     for position in positions {
         let (row, token) = (position / inputs.sequences.tokens, position % inputs.sequences.tokens);
         if padding.contains(&token) {
+            // Each of these is `[B, T, heads, columns, updates]`, or lacks the last axes.
             let all = [gradients.q, gradients.k, gradients.v, gradients.log_decay, gradients.beta];
             for tensor in all.iter().flatten().filter(|tensor| tensor.shape().len() > 1) {
-                let zeros = &[0.0; MAX_VALUE_DIM][..tensor.shape().get(3).map_or(1, |&len| len)];
-                for head in 0..tensor.shape()[2] {
+                let [columns, updates] =
+                    [3, 4].map(|axis| tensor.shape().get(axis).map_or(1, |&len| len));
+                for (head, update) in
+                    (0..tensor.shape()[2]).flat_map(|h| (0..updates).map(move |j| (h, j)))
+                {
+                    let zeros = Row::new(tensor, &[row, token, head, 0, update], 3);
                     // SAFETY: the caller's contract, and the row is that long.
-                    unsafe {
-                        Row::new(tensor, &[row, token, head], tensor.shape().len() - 1)
-                            .store(simd, zeros)
-                    };
+                    unsafe { zeros.store(simd, &[0.0; MAX_VALUE_DIM][..columns]) };
                 }
             }
             continue;
@@ -113,8 +119,11 @@ unsafe fn finish_tokens<S: Simd>(
         let pairs = [(&inputs.q, &gradients.q), (&inputs.k, &gradients.k)];
         for ((input, gradient), partial) in pairs.into_iter().zip(&partials.query_and_key) {
             let (Some(gradient), Some(partial)) = (gradient, partial) else { continue };
-            for key_head in 0..inputs.key_heads {
-                let at = |tensor, head| Row::new(tensor, &[row, token, head], 3);
+            let updates = input.shape().get(4).map_or(1, |&len| len);
+            for (key_head, update) in
+                (0..inputs.key_heads).flat_map(|h| (0..updates).map(move |j| (h, j)))
+            {
+                let at = |tensor, head| Row::new(tensor, &[row, token, head, 0, update], 3);
                 sum.fill(0.0);
                 // SAFETY: the caller's contract, and all these rows are K long.
                 unsafe {
@@ -158,6 +167,24 @@ unsafe fn add_sequences<S: Simd>(simd: S, problem: &AttentionBackwardProblem, su
             let Some(tensor) = tensor else { continue };
             // SAFETY: the caller's contract, and a head has that many values in the tensor.
             unsafe { Row::new(&tensor, &[head], tensor.shape().len() - 1).store(simd, values) };
+        }
+    }
+}
+
+/// Adds up `sums`, which is `[N, HV, V]`, into the `gradient` of the skip.
+///
+/// # Safety
+/// As for [`Gather::run`].
+#[inline(always)]
+unsafe fn add_skips<S: Simd>(simd: S, sums: &Strided, gradient: &Strided) {
+    let &[sequences, heads, columns] = sums.shape() else { unreachable!("it has three axes") };
+    let width = if gradient.shape().len() == 2 { 1 } else { columns };
+    for (head, first) in (0..heads).flat_map(|h| (0..columns).step_by(width).map(move |c| (h, c))) {
+        let terms = (0..sequences).flat_map(|n| (first..first + width).map(move |c| [n, head, c]));
+        // SAFETY: the caller's contract, and the indices are inside the shapes.
+        unsafe {
+            let total: f64 = terms.map(|index| f64::from(sums.read_float(&index))).sum();
+            Row::new(gradient, &[head, first], 0).store(simd, &[total as f32]);
         }
     }
 }

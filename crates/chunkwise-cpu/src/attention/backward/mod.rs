@@ -31,7 +31,7 @@ use crate::processor::flushing_subnormals;
 use crate::tasks::Tasks;
 
 struct BackwardPlan<'e> {
-    problem: AttentionBackwardProblem,
+    tuned: bool,
     level: Level,
     wanted: Wanted,
     segments: Segments,
@@ -41,7 +41,10 @@ struct BackwardPlan<'e> {
 }
 
 impl Backend<AttentionBackwardProblem> for Cpu<'_> {
-    fn plan<'s>(self, problem: AttentionBackwardProblem) -> Result<Box<dyn Plan + 's>>
+    fn plan<'s>(
+        self,
+        problem: &AttentionBackwardProblem,
+    ) -> Result<Box<dyn Plan<AttentionBackwardProblem> + 's>>
     where
         Self: 's,
     {
@@ -54,17 +57,19 @@ impl Backend<AttentionBackwardProblem> for Cpu<'_> {
             + Panels::floats(inputs.key_dim, inputs.value_dim)
             + if wanted.history { segments.floats() } else { 0 };
         let tokens = sequences.batch * sequences.tokens;
-        let has_work = tokens > 0 || problem.gradients.state.is_some() || wanted.decay;
+        let has_work = tokens > 0
+            || problem.gradients.state.or(problem.gradients.skip).is_some()
+            || wanted.decay;
         let count = if has_work { sequences.count.saturating_mul(heads) } else { 0 };
         let state_len = inputs.key_dim * inputs.value_dim;
         let work = tokens.max(sequences.count).saturating_mul(heads).saturating_mul(4 * state_len);
         let tasks = Tasks::new(self.executor, count, work, floats);
         let mut layout = ScratchLayout::default();
         layout.reserve(tasks.scratch_bytes());
-        let gather = Gather::new(self, &problem, &mut layout);
+        let gather = Gather::new(self, problem, &mut layout);
         let (level, scratch_bytes) = (self.level, layout.bytes());
         Ok(Box::new(BackwardPlan {
-            problem,
+            tuned: reads_whole_vectors(inputs, &problem.inputs.d_out),
             level,
             wanted,
             segments,
@@ -75,32 +80,28 @@ impl Backend<AttentionBackwardProblem> for Cpu<'_> {
     }
 }
 
-impl Plan for BackwardPlan<'_> {
+impl Plan<AttentionBackwardProblem> for BackwardPlan<'_> {
     fn report(&self) -> Report {
-        let inputs = &self.problem.inputs;
-        Report::new(
-            "attention_backward_chunked",
-            reads_whole_vectors(&inputs.forward, &inputs.d_out),
-        )
+        Report::new("attention_backward_chunked", self.tuned)
     }
 
     fn scratch_bytes(&self) -> usize {
         self.scratch_bytes
     }
 
-    unsafe fn run(&self, scratch: *mut u8) -> Result<()> {
+    unsafe fn run(&self, problem: &AttentionBackwardProblem, scratch: *mut u8) -> Result<()> {
         let partials = self.gather.partials(scratch)?;
         let task = |task, scratch: &mut [f32]| {
             flushing_subnormals(&mut || {
                 // SAFETY: the caller keeps the tensors alive, and each task runs once.
-                dispatch!(self.level, simd => unsafe { self.task(simd, task, &partials, scratch) })
+                dispatch!(self.level, simd => unsafe { self.task(simd, problem, task, &partials, scratch) })
             })
         };
         // SAFETY: the caller's contract. The tasks' memory comes first, and they fill the
         // partial sums.
         unsafe {
             self.tasks.run(scratch, &task);
-            self.gather.run(&self.problem, &partials);
+            self.gather.run(problem, &partials);
         }
         Ok(())
     }
@@ -113,11 +114,12 @@ impl BackwardPlan<'_> {
     unsafe fn task<S: Simd>(
         &self,
         simd: S,
+        problem: &AttentionBackwardProblem,
         task: usize,
         partials: &PartialSums,
         mut scratch: &mut [f32],
     ) {
-        let (upstream, gradients) = (&self.problem.inputs, &self.problem.gradients);
+        let (upstream, gradients) = (&problem.inputs, &problem.gradients);
         let inputs = &upstream.forward;
         let (sequence, index) = (task / inputs.value_heads, task % inputs.value_heads);
         let (head, mut results);

@@ -35,7 +35,8 @@ impl Segments {
     pub fn new(inputs: &AttentionInputs) -> Self {
         let AttentionInputs { key_dim, value_dim, .. } = *inputs;
         let sizes = Self { key_dim, value_dim, count: 0, chunks_each: 0 };
-        let chunks = inputs.sequences.tokens.div_ceil(CHUNK_LEN).max(1);
+        let chunks =
+            (inputs.sequences.tokens.saturating_mul(inputs.updates)).div_ceil(CHUNK_LEN).max(1);
         let usual = (RECORDS_FLOATS / sizes.record_floats()).min(USUAL_CHUNKS);
         let chunks_each = usual.max(chunks.isqrt()).min(chunks);
         Self { count: chunks.div_ceil(chunks_each), chunks_each, ..sizes }
@@ -187,7 +188,7 @@ impl Record<'_> {
         simd.vectorize(
             #[inline(always)]
             || {
-                let (width, delta) = (width::<S>(), head.inputs.beta.is_some());
+                let (width, delta) = (width::<S>(), head.inputs.rule.is_delta());
                 let mut lines = [[S::f32s::splat(simd, 0.0); VECTORS]; CHUNK_LEN];
                 let mut updates = [0.0; CHUNK_LEN * MAX_COLUMNS];
                 let mut targets = after.as_mut().map(Panels::iter_mut::<S>);

@@ -3,14 +3,14 @@
 use std::ops::Range;
 
 use chunkwise_core::Strided;
-use chunkwise_core::attention::{AttentionGradients, MAX_KEY_DIM};
+use chunkwise_core::attention::{AttentionGradients, MAX_KEY_DIM, MAX_VALUE_DIM};
 use fearless_simd::prelude::*;
 
-use super::reverse::Reverse;
+use super::reverse::{Reverse, ValueRows};
 use super::wanted::Wanted;
 use crate::attention::chunk::CHUNK_LEN;
 use crate::attention::fetch::FetchQueue;
-use crate::attention::head::{DecayKind, Head};
+use crate::attention::head::{DecayKind, Head, limited};
 use crate::attention::product::dot;
 use crate::math::{sigmoid, softplus};
 use crate::rows::Row;
@@ -22,6 +22,8 @@ pub(super) struct PartialSums {
     /// `[N, HV, 2]` or `[N, HV, 1 + K]`: the gradient of `a_log`, then that of the decay's raw
     /// values, summed over a sequence's tokens.
     pub sums: Option<Strided>,
+    /// `[N, HV, V]`: the gradient of the skip, summed likewise.
+    pub skip: Option<Strided>,
 }
 
 /// Where one head's gradients go.
@@ -32,6 +34,10 @@ pub(super) struct Results<'p> {
     /// The sums over tokens that make a row of [`PartialSums::sums`].
     d_a_log: f64,
     d_raw: [f64; MAX_KEY_DIM],
+    /// Those for [`PartialSums::skip`].
+    d_skip: [f64; MAX_VALUE_DIM],
+    /// What the later updates of a token have added to the gradient of its `dt`.
+    pending_d_dt: f32,
 }
 
 impl<'p> Results<'p> {
@@ -43,7 +49,8 @@ impl<'p> Results<'p> {
         gradients: &'p AttentionGradients<Strided>,
         partials: &'p PartialSums,
     ) -> Self {
-        Self { head, gradients, partials, d_a_log: 0.0, d_raw: [0.0; MAX_KEY_DIM] }
+        let (d_raw, d_skip) = ([0.0; MAX_KEY_DIM], [0.0; MAX_VALUE_DIM]);
+        Self { head, gradients, partials, d_a_log: 0.0, d_raw, d_skip, pending_d_dt: 0.0 }
     }
 
     /// The tensors that take the gradients of q and k, with a row for each value head.
@@ -76,10 +83,17 @@ impl<'p> Results<'p> {
         let (head, inputs) = (self.head, self.head.inputs);
         let (key_dim, value_dim) = (inputs.key_dim, inputs.value_dim);
         let grouped = inputs.value_heads > inputs.key_heads;
+        let mut d_dts = [0.0; CHUNK_LEN];
+        if inputs.skip.is_some() || inputs.scales_values() {
+            self.undo_value_options(simd, tokens.clone(), &mut reverse.d_values, &mut d_dts);
+        }
         for (i, token) in tokens.clone().enumerate() {
+            let [q, k] = self.query_and_key();
             let rows = [&mut reverse.tokens.queries[i], &mut reverse.tokens.keys[i]];
-            for ((tensor, row), input) in
-                self.query_and_key().into_iter().zip(rows).zip([&inputs.q, &inputs.k])
+            for ((tensor, row), input) in [q.filter(|_| head.has_output(token)), k]
+                .into_iter()
+                .zip(rows)
+                .zip([&inputs.q, &inputs.k])
             {
                 let Some(tensor) = tensor else { continue };
                 // SAFETY: `new`'s contract. All these rows are K long, and without groups the key
@@ -108,11 +122,11 @@ impl<'p> Results<'p> {
                 let (rows, mut raw) = (&mut reverse.tokens.decays, [0.0; MAX_KEY_DIM]);
                 let gated = head.gate().is_some();
                 if head.decay_kind() == DecayKind::PerChannel {
-                    for (token, row) in tokens.zip(rows) {
+                    for (token, row) in tokens.zip(rows).filter(|x| head.has_decay(x.0)) {
                         if gated {
                             head.load_raw_channel_decays(simd, token, &mut raw);
                         }
-                        self.store_decays(simd, token, 3, &mut raw, row, key_dim);
+                        self.store_decays(simd, token, 3, &mut raw, (row, None), key_dim);
                     }
                     return;
                 }
@@ -123,7 +137,53 @@ impl<'p> Results<'p> {
                 if gated {
                     head.load_raw_head_decays(simd, tokens.clone(), &mut raw);
                 }
-                self.store_decays(simd, tokens.start, 1, &mut raw, &mut sums, tokens.len());
+                // Only a token's first update has a decay.
+                let mut decaying = tokens.clone().filter(|&token| head.has_decay(token)).peekable();
+                let (Some(&first), mut len) = (decaying.peek(), 0) else { return };
+                for i in decaying.map(|token| token - tokens.start) {
+                    (sums[len], raw[len], d_dts[len]) = (sums[i], raw[i], d_dts[i]);
+                    len += 1;
+                }
+                self.store_decays(simd, first, 1, &mut raw, (&mut sums, Some(&d_dts)), len);
+            },
+        )
+    }
+
+    /// Turns the gradients of the values as the updates took them into those of the given values.
+    /// `d_dts` takes the share of `dt`'s gradient that comes from scaling them.
+    #[inline(never)]
+    fn undo_value_options<S: Simd>(
+        &mut self,
+        simd: S,
+        tokens: Range<usize>,
+        d_values: &mut ValueRows,
+        d_dts: &mut [f32; CHUNK_LEN],
+    ) {
+        let (head, len) = (self.head, self.head.inputs.value_dim);
+        simd.vectorize(
+            #[inline(always)]
+            || {
+                let [mut v, mut d_out, mut skip] = [[0.0; MAX_VALUE_DIM]; 3];
+                head.load_skip(simd, 0..len, &mut skip);
+                for (i, token) in tokens.enumerate().rev() {
+                    let d_v = &mut d_values[i][..len];
+                    head.load_given_value(simd, token, 0..len, &mut v);
+                    if head.inputs.scales_values() {
+                        self.pending_d_dt += dot(simd, d_v, &v);
+                        if head.has_decay(token) {
+                            d_dts[i] = std::mem::take(&mut self.pending_d_dt);
+                        }
+                        let dt = head.dt(simd, token);
+                        d_v.iter_mut().for_each(|d| *d *= dt);
+                    }
+                    if head.inputs.skip.is_some() {
+                        head.load_output(simd, token, &mut d_out);
+                        for (c, (d_v, d_skip)) in d_v.iter_mut().zip(&mut self.d_skip).enumerate() {
+                            *d_v += skip[c] * d_out[c];
+                            *d_skip += f64::from(d_out[c] * v[c]);
+                        }
+                    }
+                }
             },
         )
     }
@@ -131,7 +191,7 @@ impl<'p> Results<'p> {
     #[inline(always)]
     fn store_betas<S: Simd>(&self, simd: S, tokens: Range<usize>, d_betas: &mut [f32; CHUNK_LEN]) {
         let Some(tensor) = &self.gradients.beta else { return };
-        if let Some(most) = self.head.inputs.beta_sigmoid_scale {
+        if let Some(most) = self.head.inputs.rule.sigmoid_scale() {
             let (lanes, mut logits) = (S::f32s::LEN, [0.0; CHUNK_LEN]);
             self.head.load_raw_betas(simd, tokens.clone(), &mut logits);
             for (d, x) in d_betas.chunks_exact_mut(lanes).zip(logits.chunks_exact(lanes)) {
@@ -139,12 +199,14 @@ impl<'p> Results<'p> {
                 (S::f32s::from_slice(simd, d) * slope).store_slice(d);
             }
         }
-        // SAFETY: `new`'s contract, and these tokens are the head's.
-        unsafe { self.head.row(tensor, tokens.start, 1).store(simd, &d_betas[..tokens.len()]) };
+        for (token, d_beta) in tokens.zip(d_betas.chunks(1)) {
+            // SAFETY: `new`'s contract, and the token is the head's.
+            unsafe { self.head.element(tensor, token).store(simd, d_beta) };
+        }
     }
 
     /// Takes the gradients of `len` log-decays, which run along `axis` from `token`, through the gate
-    /// whose inputs were `raw`.
+    /// whose inputs were `raw`. `d_dts` adds to the gradient of each `dt`.
     #[inline(never)]
     fn store_decays<S: Simd>(
         &mut self,
@@ -152,7 +214,7 @@ impl<'p> Results<'p> {
         token: usize,
         axis: usize,
         raw: &mut [f32],
-        gradients: &mut [f32],
+        (gradients, d_dts): (&mut [f32], Option<&[f32; CHUNK_LEN]>),
         len: usize,
     ) {
         simd.vectorize(
@@ -161,20 +223,32 @@ impl<'p> Results<'p> {
                 if let Some((gate, rate)) = self.head.gate() {
                     let lanes = S::f32s::LEN;
                     let vectors = gradients[..len.next_multiple_of(lanes)].chunks_exact_mut(lanes);
-                    for (gradient, raw) in vectors.zip(raw.chunks_exact_mut(lanes)) {
-                        let x = S::f32s::from_slice(simd, raw);
-                        let (slope, by_a_log) = match gate.lower_bound {
-                            None => (sigmoid(simd, x) * -rate, softplus(simd, x) * -rate),
+                    for (i, (gradient, raw)) in vectors.zip(raw.chunks_exact_mut(lanes)).enumerate()
+                    {
+                        let (x, d_log) =
+                            (S::f32s::from_slice(simd, raw), S::f32s::from_slice(simd, gradient));
+                        let zero = S::f32s::splat(simd, 0.0);
+                        let (d_raw, d_a_log) = match gate.lower_bound {
+                            None => {
+                                let free = softplus(simd, x);
+                                let dt = limited(simd, gate, free);
+                                let slope = dt.simd_lt(free).select(zero, sigmoid(simd, x));
+                                let slope = free.simd_lt(dt).select(zero, slope);
+                                let d_dt = d_dts.map_or(zero, |all| {
+                                    S::f32s::from_slice(simd, &all[i * lanes..][..lanes])
+                                });
+                                // An infinite input has no gradient, and gives none to `a_log`.
+                                let d_a_log = d_log.simd_eq(0.0).select(zero, d_log * (dt * -rate));
+                                (d_log * (slope * -rate) + d_dt * slope, d_a_log)
+                            }
                             Some(bound) => {
                                 let slope = sigmoid_slope(simd, x * rate) * (bound * rate);
-                                (slope, slope * x)
+                                let d_raw = d_log * slope;
+                                (d_raw, d_raw.simd_eq(0.0).select(zero, d_log * (slope * x)))
                             }
                         };
-                        let d_log = S::f32s::from_slice(simd, gradient);
-                        let d_raw = d_log * slope;
                         d_raw.store_slice(gradient);
-                        // An infinite input has no gradient, and gives none to `a_log`.
-                        d_raw.simd_eq(0.0).select(d_raw, d_log * by_a_log).store_slice(raw);
+                        d_a_log.store_slice(raw);
                     }
                     self.d_a_log += f64::from(dot(simd, &raw[..len], &[1.0; MAX_KEY_DIM]));
                 }
@@ -192,6 +266,11 @@ impl<'p> Results<'p> {
 
     /// Writes the sums over all of the head's tokens.
     pub fn finish<S: Simd>(&self, simd: S) {
+        if let Some(sums) = &self.partials.skip {
+            let row = &self.d_skip.map(|sum| sum as f32)[..sums.shape()[2]];
+            // SAFETY: `new`'s contract, and the row is that long.
+            unsafe { Row::new(sums, &self.head.position(), 2).store(simd, row) };
+        }
         let Some(sums) = &self.partials.sums else { return };
         let (mut row, len) = ([self.d_a_log as f32; 1 + MAX_KEY_DIM], sums.shape()[2]);
         row[1..].iter_mut().zip(&self.d_raw).for_each(|(x, &sum)| *x = sum as f32);

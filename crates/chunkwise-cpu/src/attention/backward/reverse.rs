@@ -36,7 +36,7 @@ const FETCHED_BYTES: usize = 1024;
 /// A matrix with a column for each token.
 type Columns<const ROWS: usize> = [[f32; CHUNK_LEN]; ROWS];
 /// A matrix with a row along V for each token.
-type ValueRows = [[f32; VALUE_STRIDE]; CHUNK_LEN];
+pub(super) type ValueRows = [[f32; VALUE_STRIDE]; CHUNK_LEN];
 
 /// The working memory of a step, and its results.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -71,7 +71,7 @@ impl Reverse {
         queue: &mut FetchQueue,
     ) {
         let (inputs, len) = (head.inputs, tokens.len());
-        let (value_dim, delta) = (inputs.value_dim, inputs.beta.is_some());
+        let (value_dim, delta) = (inputs.value_dim, inputs.rule.is_delta());
         for (token, d_out) in tokens.clone().zip(&mut self.d_outs) {
             head.load_output(simd, token, d_out);
         }

@@ -5,6 +5,8 @@ mod params;
 mod pass;
 mod sums;
 
+use std::ops::Range;
+
 use chunkwise_core::attention::{AttentionBackwardProblem, AttentionGradients};
 use chunkwise_core::{Backend, Plan, Report, Result, Strided};
 
@@ -17,10 +19,14 @@ use crate::Cuda;
 const PASS_BYTES: usize = 8 << 20;
 
 impl Backend<AttentionBackwardProblem> for Cuda<'_> {
-    fn plan<'s>(self, problem: AttentionBackwardProblem) -> Result<Box<dyn Plan + 's>>
+    fn plan<'s>(
+        self,
+        problem: &AttentionBackwardProblem,
+    ) -> Result<Box<dyn Plan<AttentionBackwardProblem> + 's>>
     where
         Self: 's,
     {
+        super::refuse_unported(&problem.inputs.forward)?;
         let facts = self.gpu.facts();
         let whole = Pass::new(problem, facts)?;
         let key_heads = problem.inputs.forward.key_heads;
@@ -30,11 +36,11 @@ impl Backend<AttentionBackwardProblem> for Cuda<'_> {
         let wanted = whole.scratch_bytes().div_ceil(PASS_BYTES * sm_count);
         let count = wanted.min(most).min(key_heads);
         let passes = if count <= 1 {
-            vec![whole]
+            vec![(0..key_heads, whole)]
         } else {
             let pass = |n: usize| {
-                let (first, end) = (n * key_heads / count, (n + 1) * key_heads / count);
-                Pass::new(narrowed(problem, first, end - first)?, facts)
+                let heads = n * key_heads / count..(n + 1) * key_heads / count;
+                Ok((heads.clone(), Pass::new(&narrowed(problem, heads)?, facts)?))
             };
             (0..count).map(pass).collect::<Result<_>>()?
         };
@@ -42,12 +48,12 @@ impl Backend<AttentionBackwardProblem> for Cuda<'_> {
     }
 }
 
-/// The same problem for `count` key heads from `first` on, and their value heads.
+/// The same problem for some key `heads` and their value heads.
 fn narrowed(
-    mut problem: AttentionBackwardProblem,
-    first: usize,
-    count: usize,
+    problem: &AttentionBackwardProblem,
+    heads: Range<usize>,
 ) -> Result<AttentionBackwardProblem> {
+    let (mut problem, first, count) = (*problem, heads.start, heads.len());
     let (inputs, gradients) = (&mut problem.inputs, &mut problem.gradients);
     let forward = &mut inputs.forward;
     let group = forward.value_heads / forward.key_heads;
@@ -65,8 +71,8 @@ fn narrowed(
     for tensor in [&mut forward.v, &mut inputs.d_out].into_iter().chain(v) {
         narrow(Some(tensor), 2, group)?;
     }
-    for tensor in [&mut forward.beta, beta] {
-        narrow(tensor.as_mut(), 2, group)?;
+    for tensor in [forward.rule.beta_mut(), beta.as_mut()] {
+        narrow(tensor, 2, group)?;
     }
     for tensor in [&mut forward.states.source, &mut inputs.d_final_state, state] {
         narrow(tensor.as_mut(), 1, group)?;
@@ -87,20 +93,23 @@ fn narrowed(
 /// Runs of heads that use the same scratch memory in turn.
 struct Passes<'g> {
     cuda: Cuda<'g>,
-    passes: Vec<Pass>,
+    /// Each with its key heads.
+    passes: Vec<(Range<usize>, Pass)>,
 }
 
-impl Plan for Passes<'_> {
+impl Plan<AttentionBackwardProblem> for Passes<'_> {
     fn report(&self) -> Report {
-        self.passes[0].report()
+        self.passes[0].1.report()
     }
 
     fn scratch_bytes(&self) -> usize {
-        self.passes.iter().map(Pass::scratch_bytes).max().unwrap_or_default()
+        self.passes.iter().map(|(_, pass)| pass.scratch_bytes()).max().unwrap_or_default()
     }
 
-    unsafe fn run(&self, scratch: *mut u8) -> Result<()> {
-        // SAFETY: the caller's contract. The stream ends one pass before it starts the next.
-        self.passes.iter().try_for_each(|pass| unsafe { pass.run(&self.cuda, scratch) })
+    unsafe fn run(&self, problem: &AttentionBackwardProblem, scratch: *mut u8) -> Result<()> {
+        self.passes.iter().try_for_each(|(heads, pass)| {
+            // SAFETY: the caller's contract. The stream ends one pass before it starts the next.
+            unsafe { pass.run(&self.cuda, &narrowed(problem, heads.clone())?, scratch) }
+        })
     }
 }

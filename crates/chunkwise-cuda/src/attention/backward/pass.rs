@@ -1,6 +1,6 @@
 //! The backward pass of some heads: its scratch memory, and its launches in order.
 
-use chunkwise_core::attention::AttentionBackwardProblem;
+use chunkwise_core::attention::{AttentionBackwardProblem, AttentionInputs};
 use chunkwise_core::{DType, Error, Report, Result, ScratchLayout, Strided};
 
 use super::kernels::{
@@ -41,7 +41,9 @@ struct Arrays {
 }
 
 pub(super) struct Pass {
-    problem: AttentionBackwardProblem,
+    /// The value heads of all sequences, and V.
+    pairs: usize,
+    value_dim: usize,
     tuned: Option<Tuned>,
     /// Whether `sweep.cu` stands in for the forward scan and `gradients.cu`.
     sweeps: bool,
@@ -66,7 +68,7 @@ pub(super) struct Pass {
 }
 
 impl Pass {
-    pub fn new(problem: AttentionBackwardProblem, facts: Facts) -> Result<Self> {
+    pub fn new(problem: &AttentionBackwardProblem, facts: Facts) -> Result<Self> {
         let (inputs, gradients) = (&problem.inputs.forward, &problem.gradients);
         let (sequences, key_dim, value_dim) = (&inputs.sequences, inputs.key_dim, inputs.value_dim);
         let slots = match sequences.offsets {
@@ -95,7 +97,7 @@ impl Pass {
         let mut scratch = ScratchLayout::default();
         let mut source = |tensor: Strided, dtype| match is_tuned && !is_readable(&tensor, dtype) {
             true => Source::Copied(AlignedCopy::converted(tensor, dtype, &mut scratch)),
-            false => Source::InPlace(tensor),
+            false => Source::InPlace,
         };
         let sources = [inputs.q, inputs.k, inputs.v, problem.inputs.d_out];
         let sources = sources.map(|tensor| source(tensor, DType::BF16));
@@ -120,7 +122,7 @@ impl Pass {
         let refines = tuned.is_some_and(|tuned| tuned.refines);
         let sweeps =
             finishes_keys && !refines && tuned.is_some_and(|x| x.prefers_sweep(inputs, facts));
-        let written = inputs.beta.filter(|_| !sweeps).map(|_| rows(value_dim, kept_type));
+        let written = inputs.rule.beta().filter(|_| !sweeps).map(|_| rows(value_dim, kept_type));
 
         let [key_tiles, value_tiles] = [key_dim, value_dim].map(|x| x.div_ceil(TILE_COLUMNS));
         let (partials_per_head, state_bytes) = if is_tuned {
@@ -138,7 +140,8 @@ impl Pass {
             partials: array(partials_per_head * PARTIAL_BYTES),
         };
         Ok(Self {
-            problem,
+            pairs: sequences.count * inputs.value_heads,
+            value_dim,
             tuned,
             sweeps,
             sm_count: facts.sm_count as usize,
@@ -152,7 +155,7 @@ impl Pass {
             d_channels,
             d_keys,
             arrays,
-            sums: Sums::new(&problem, slots, &mut scratch)?,
+            sums: Sums::new(problem, slots, &mut scratch)?,
             scratch,
         })
     }
@@ -172,20 +175,15 @@ impl Pass {
     }
 
     fn scan_tasks(&self, columns: usize) -> usize {
-        let inputs = &self.problem.inputs.forward;
         let directions = if self.sweeps { 1 } else { 2 };
-        directions
-            * inputs.sequences.count
-            * inputs.value_heads
-            * inputs.value_dim.div_ceil(columns)
+        directions * self.pairs * self.value_dim.div_ceil(columns)
     }
 
     pub fn scan_blocks(&self) -> usize {
         self.scan_tasks(self.tuned.map_or(SLICE_CHANNELS, |tuned| tuned.scan_columns()))
     }
 
-    fn heads_per_task(&self) -> usize {
-        let inputs = &self.problem.inputs.forward;
+    fn heads_per_task(&self, inputs: &AttentionInputs) -> usize {
         if self.d_keys.is_some() { 1 } else { inputs.value_heads / inputs.key_heads }
     }
 
@@ -193,14 +191,19 @@ impl Pass {
     ///
     /// # Safety
     /// As for [`Pass::run`].
-    unsafe fn params(&self, cuda: &Cuda<'_>, scratch: *mut u8) -> Result<Params> {
-        let (mut inputs, gradients) = (self.problem.inputs, &self.problem.gradients);
+    unsafe fn params(
+        &self,
+        cuda: &Cuda<'_>,
+        problem: &AttentionBackwardProblem,
+        scratch: *mut u8,
+    ) -> Result<Params> {
+        let (mut inputs, gradients) = (problem.inputs, &problem.gradients);
         let forward = &mut inputs.forward;
         let tensors = [&mut forward.q, &mut forward.k, &mut forward.v, &mut inputs.d_out];
         let tensors = tensors.into_iter().chain(forward.decay.as_mut().map(|x| &mut x.values));
         for (tensor, source) in tensors.zip(self.sources.iter().chain(&self.channel_decay)) {
             // SAFETY: the caller's contract.
-            *tensor = unsafe { source.get(cuda, scratch)? };
+            *tensor = unsafe { source.get(cuda, tensor, scratch)? };
         }
         let place = |stand_in: Option<&AlignedTensor>, tensor: Option<Strided>| -> Result<_> {
             Ok(stand_in.map(|x| x.at(scratch)).transpose()?.or(tensor))
@@ -227,6 +230,7 @@ impl Pass {
                 *map = map_chunks(cuda, tensor)?;
             }
         }
+        let totals = self.sums.totals(problem)?;
         let forward_scan = ScanParam {
             first_state: TensorParam::new(&forward.states.source),
             last_state: TensorParam::new(None),
@@ -253,10 +257,10 @@ impl Pass {
             records: scratch.wrapping_add(self.arrays.records),
             decayed: scratch.wrapping_add(self.arrays.decayed),
             partials: scratch.wrapping_add(self.arrays.partials),
-            bias_sums: self.sums.of_channels(scratch),
+            bias_sums: totals.of_channels(scratch),
             slots: self.slots as u32,
             partials_per_head: self.partials_per_head as i32,
-            heads_per_task: self.heads_per_task() as i32,
+            heads_per_task: self.heads_per_task(forward) as i32,
             per_channel: self.per_channel,
             projects: self.d_keys.is_none() && forward.norm_eps.is_some(),
             mapped,
@@ -267,8 +271,12 @@ impl Pass {
     ///
     /// # Safety
     /// `params` are this pass's.
-    unsafe fn differentiate(&self, cuda: &Cuda<'_>, params: &Params) -> Result<()> {
-        let inputs = &self.problem.inputs.forward;
+    unsafe fn differentiate(
+        &self,
+        cuda: &Cuda<'_>,
+        inputs: &AttentionInputs,
+        params: &Params,
+    ) -> Result<()> {
         let chunks = self.slots * inputs.value_heads;
         // SAFETY: validation proved the shapes and that nothing written overlaps, the kernels bound
         // the offsets, and `new` reserved an entry of each array for every slot and head.
@@ -283,12 +291,12 @@ impl Pass {
         queue(&scan, scan.on_blocks(self.scan_blocks()))?;
         if self.sweeps {
             let (sweep, cluster) =
-                (tuned.sweep(self.heads_per_task()), self.heads_per_task() as u32);
+                (tuned.sweep(self.heads_per_task(inputs)), self.heads_per_task(inputs) as u32);
             let launch = sweep.on_blocks(inputs.sequences.count * inputs.value_heads);
             return queue(&sweep, Launch { cluster, ..launch });
         }
         let gradients = tuned.gradients();
-        let tasks = chunks / self.heads_per_task() * inputs.key_dim.div_ceil(SLICE_CHANNELS);
+        let tasks = chunks / self.heads_per_task(inputs) * inputs.key_dim.div_ceil(SLICE_CHANNELS);
         queue(&gradients, gradients.on_blocks(tasks.min(self.sm_count)))?;
         if tuned.refines {
             let refine = tuned.refine();
@@ -301,14 +309,19 @@ impl Pass {
     ///
     /// # Safety
     /// As for [`chunkwise_core::Plan::run`].
-    pub unsafe fn run(&self, cuda: &Cuda<'_>, scratch: *mut u8) -> Result<()> {
-        let (inputs, gradients) = (&self.problem.inputs.forward, &self.problem.gradients);
+    pub unsafe fn run(
+        &self,
+        cuda: &Cuda<'_>,
+        problem: &AttentionBackwardProblem,
+        scratch: *mut u8,
+    ) -> Result<()> {
+        let (inputs, gradients) = (&problem.inputs.forward, &problem.gradients);
         let tokens = inputs.sequences.batch * inputs.sequences.tokens;
         // SAFETY: the caller's contract. Each stand-in has its gradient's shape. What they hold for
         // padding is never initialised, and the last kernel overwrites its copies with zeros.
         unsafe {
-            let mut backward = self.params(cuda, scratch)?;
-            self.differentiate(cuda, &backward)?;
+            let mut backward = self.params(cuda, problem, scratch)?;
+            self.differentiate(cuda, inputs, &backward)?;
             for pair in [(&self.d_v, &gradients.v), (&self.d_channels, &gradients.log_decay)] {
                 if let (Some(stand_in), Some(gradient)) = pair {
                     copy(cuda, &stand_in.at(scratch)?, gradient)?;
@@ -328,12 +341,13 @@ impl Pass {
             };
             let results =
                 [gradients.q, gradients.k, gradients.v, gradients.log_decay, gradients.beta];
-            let head_sums = self.sums.of_heads(scratch);
+            let totals = self.sums.totals(problem)?;
+            let head_sums = totals.of_heads(scratch);
             let params = FinishParams { backward, results: results.map(per_token), head_sums };
             let (finish, chunks) = (Step::finish(), self.slots.max(tokens.div_ceil(CHUNK_LEN)));
             let warps = (chunks * inputs.value_heads).div_ceil(FINISHED_CHUNKS);
             cuda.launch(&finish.kernel, &finish.on_warps(warps), &params)?;
-            self.sums.add_up(cuda, scratch)
+            totals.add_up(cuda, scratch)
         }
     }
 }

@@ -7,11 +7,18 @@ use crate::Cuda;
 use crate::partials::Partials;
 
 /// Each chunk's part of them, in scratch memory.
-pub(super) struct Sums {
+pub(super) struct Totals {
     /// Of a bias per head and a_log. A fixed decay's gradient equals its bias's.
     heads: [Partials; 2],
     heads_offset: usize,
     channels: Partials,
+    channels_offset: usize,
+}
+
+/// Where the [`Totals`] lie in scratch memory.
+pub(super) struct Sums {
+    slots: usize,
+    heads_offset: usize,
     channels_offset: usize,
 }
 
@@ -21,6 +28,14 @@ impl Sums {
         slots: usize,
         scratch: &mut ScratchLayout,
     ) -> Result<Self> {
+        let Totals { heads, channels, .. } =
+            Self { slots, heads_offset: 0, channels_offset: 0 }.totals(problem)?;
+        let heads_offset = scratch.reserve(heads[0].scratch_bytes().max(heads[1].scratch_bytes()));
+        Ok(Self { slots, heads_offset, channels_offset: scratch.reserve(channels.scratch_bytes()) })
+    }
+
+    pub fn totals(&self, problem: &AttentionBackwardProblem) -> Result<Totals> {
+        let Self { slots, heads_offset, channels_offset } = *self;
         let (inputs, gradients) = (&problem.inputs.forward, &problem.gradients);
         let of_rank = |tensor: Option<Strided>, rank| tensor.filter(|x| x.shape().len() == rank);
         let per_head = |bias: Option<Strided>, last| Partials {
@@ -39,11 +54,11 @@ impl Sums {
             leading: of_rank(gradients.dt_bias, 2).map(|x| x.transpose(0, 1)).transpose()?,
             last: None,
         };
-        let heads_offset = scratch.reserve(heads[0].scratch_bytes().max(heads[1].scratch_bytes()));
-        let channels_offset = scratch.reserve(channels.scratch_bytes());
-        Ok(Self { heads, heads_offset, channels, channels_offset })
+        Ok(Totals { heads, heads_offset, channels, channels_offset })
     }
+}
 
+impl Totals {
     /// Where the parts per head go, or null.
     pub fn of_heads(&self, scratch: *mut u8) -> *mut f32 {
         let [gate, fixed] = self.heads.map(|x| x.at(scratch.wrapping_add(self.heads_offset), 0));

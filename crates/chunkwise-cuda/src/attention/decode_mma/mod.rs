@@ -3,36 +3,15 @@
 mod params;
 pub(crate) mod variant;
 
-use chunkwise_core::attention::{AttentionInputs, AttentionProblem};
+use chunkwise_core::attention::AttentionProblem;
 use chunkwise_core::{DType, Plan, Report, Result};
 pub(crate) use params::Decoding;
 pub(crate) use variant::{Access, THREADS, Variant};
 
-use super::lengths::{Lengths, MAX_TOKENS};
-use crate::{Arch, Cuda, Facts, Kernel, Launch};
+use super::lengths::Lengths;
+use crate::{Arch, Cuda, Kernel, Launch};
 
 const NAME: &str = "attention_decode_mma";
-
-/// For each SM. On an H100 with heads of 128 x 128, the two kernels are level at about 4.
-const MIN_HEAD_TOKENS: usize = 3;
-
-/// Whether this kernel is faster than the one that goes token by token, for a call without a journal.
-/// That one starts sooner and moves f32 states at full speed, but it needs more instructions for each
-/// token than drafts or 16-bit states leave time for. This one moves such states well only along K.
-pub(crate) fn pays(inputs: &AttentionInputs, facts: Facts) -> bool {
-    let tokens = inputs.sequences.batch * inputs.sequences.tokens;
-    let has_narrow_states = inputs
-        .states
-        .source
-        .is_some_and(|states| states.dtype() != DType::F32 && states.is_dense_along(2));
-    // Where the further tokens must include a prompt, only an `after` table suggests drafts beside it.
-    let (count, slots) = (inputs.sequences.count, inputs.states.slots.as_ref());
-    let has_drafts = tokens > count
-        && (tokens <= count.saturating_mul(MAX_TOKENS) || slots.is_some_and(|x| x.after.is_some()));
-    !inputs.batch_invariant
-        && (has_drafts || has_narrow_states)
-        && tokens.saturating_mul(inputs.value_heads) > MIN_HEAD_TOKENS * facts.sm_count as usize
-}
 
 fn kernel(variant: Variant) -> Kernel {
     (variant.configure(
@@ -64,7 +43,8 @@ pub(super) struct DecodeMma<'g> {
     cuda: Cuda<'g>,
     kernel: Kernel,
     launch: Launch,
-    params: Decoding,
+    variant: Variant,
+    lengths: Lengths,
 }
 
 impl<'g> DecodeMma<'g> {
@@ -78,7 +58,7 @@ impl<'g> DecodeMma<'g> {
             programmatic: cuda.gpu.facts().arch >= Arch::HOPPER,
             ..Launch::new(params.check_blocks as usize + blocks, threads, shared_bytes)
         };
-        Some(Self { cuda, kernel: kernel(variant), launch, params })
+        Some(Self { cuda, kernel: kernel(variant), launch, variant, lengths })
     }
 
     /// Runs, and writes the slot that each long sequence starts from to `long_starts`.
@@ -86,8 +66,14 @@ impl<'g> DecodeMma<'g> {
     /// # Safety
     /// As for [`Plan::run`]. If there is a journal and the kernel takes only the short sequences,
     /// `long_starts` has room for an i32 for each sequence.
-    pub unsafe fn run_listing(&self, long_starts: *mut u8) -> Result<()> {
-        let mut params = self.params;
+    pub unsafe fn run_listing(
+        &self,
+        problem: &AttentionProblem,
+        long_starts: *mut u8,
+    ) -> Result<()> {
+        let (mut params, _) =
+            Decoding::new(&self.cuda, &problem.inputs, &problem.out, self.variant, self.lengths)
+                .expect("the plan has checked this layout");
         params.long_starts = long_starts;
         // SAFETY: validation proved the shapes and that nothing written overlaps, `Variant::of` the
         // states' layout, and the kernel bounds the offsets, slots, cursors and rewinds.
@@ -95,7 +81,7 @@ impl<'g> DecodeMma<'g> {
     }
 }
 
-impl Plan for DecodeMma<'_> {
+impl Plan<AttentionProblem> for DecodeMma<'_> {
     fn report(&self) -> Report {
         Report::new(NAME, self.kernel.tuned)
     }
@@ -104,8 +90,8 @@ impl Plan for DecodeMma<'_> {
         0
     }
 
-    unsafe fn run(&self, _: *mut u8) -> Result<()> {
+    unsafe fn run(&self, problem: &AttentionProblem, _: *mut u8) -> Result<()> {
         // SAFETY: the caller's contract. A journal's long sequences are planned by `Journaled`.
-        unsafe { self.run_listing(std::ptr::null_mut()) }
+        unsafe { self.run_listing(problem, std::ptr::null_mut()) }
     }
 }

@@ -58,9 +58,6 @@ pub(crate) struct Decoding {
     early_blocks: u32,
 }
 
-// SAFETY: the host only copies these addresses into a launch.
-unsafe impl Send for Decoding {}
-
 impl Decoding {
     /// The parameters, and the blocks beside those that check the indices. `None` if a size does not
     /// fit 31 bits.

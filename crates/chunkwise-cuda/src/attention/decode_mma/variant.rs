@@ -48,7 +48,7 @@ fn is_aligned(inputs: &AttentionInputs, out: &Strided) -> bool {
         decay.map(|decay| &decay.values),
         gate.map(|gate| &gate.a_log),
         gate.and_then(|gate| gate.dt_bias.as_ref()),
-        inputs.beta.as_ref(),
+        inputs.rule.beta(),
         inputs.sequences.offsets.as_ref(),
         ring.map(|ring| &ring.log_decays),
         ring.map(|ring| &ring.cursors),

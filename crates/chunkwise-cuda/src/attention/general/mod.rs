@@ -25,7 +25,7 @@ impl General {
             Self(Variant {
                 input: inputs.v.dtype(),
                 channel_decay,
-                delta_rule: inputs.beta.is_some(),
+                delta_rule: inputs.rule.is_delta(),
                 slice: Slice::new(inputs.key_dim, inputs.value_dim, states, sm_count),
                 room: facts.shared_bytes as usize,
             })

@@ -1,0 +1,12 @@
+//! Every threshold and tuned size of the plans, with the chip and the shape that it was measured on.
+//!
+//! Each operation has a module. A choice that differs by architecture takes the GPU's
+//! [`Facts`](crate::Facts). Only Hopper has been measured, so the other architectures use its figures
+//! unless a comment says otherwise. Limits that a kernel needs to be correct stay beside its plan.
+
+pub(crate) mod conv;
+pub(crate) mod decode;
+pub(crate) mod norm;
+pub(crate) mod projection;
+pub(crate) mod sampling;
+pub(crate) mod step;
