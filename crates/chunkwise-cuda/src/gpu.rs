@@ -103,6 +103,12 @@ impl Launch {
         let blocks = tasks.min(1 << 30) as u32;
         Self { blocks, threads, shared_bytes, cluster: 1, programmatic: false }
     }
+
+    /// The same launch, programmatic where the GPU has that. The kernel must start with
+    /// `follow_earlier_kernels`.
+    pub(crate) fn early(self, facts: Facts) -> Self {
+        Self { programmatic: facts.arch >= Arch::HOPPER, ..self }
+    }
 }
 
 /// Something that runs kernels.

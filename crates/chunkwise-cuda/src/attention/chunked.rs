@@ -1,14 +1,13 @@
-//! What the plans of all chunked kernels share: copies, the division of the work, and splitting.
+//! What the plans of all chunked kernels share: copies, and the schedule.
 
 use chunkwise_core::attention::{AttentionInputs, AttentionProblem};
 use chunkwise_core::{DType, Plan, Report, Result, ScratchLayout, Strided};
 
-use super::division::{Block, Division, HandOffs, HandOffsParam, Work};
 use super::lengths::Lengths;
 use super::params::ProblemParam;
-use super::split::{Purpose, Split};
-use crate::Cuda;
+use super::schedule::{self, Block, Purpose, Schedule, ScheduleParam};
 use crate::copy::Source;
+use crate::{Cuda, Facts};
 
 /// The schedule and TMA count in i32, and a chunk reaches past the last token.
 const MAX_SIZE: usize = i32::MAX as usize - 64;
@@ -19,6 +18,7 @@ pub(super) fn takes(inputs: &AttentionInputs) -> bool {
     dtype != DType::F32
         && [inputs.q.dtype(), inputs.k.dtype()] == [dtype; 2]
         && inputs.sequences.count > 0
+        && schedule::can_number(inputs)
         && inputs.v.shape().iter().all(|size| (1..=MAX_SIZE).contains(size))
 }
 
@@ -26,8 +26,7 @@ pub(super) fn takes(inputs: &AttentionInputs) -> bool {
 pub(super) struct Pass {
     pub purpose: Purpose,
     pub problem: ProblemParam,
-    pub division: Division,
-    pub hand_offs: HandOffsParam,
+    pub schedule: ScheduleParam,
     pub blocks: usize,
     /// Whether the output has the inputs' type, and is made of whole 16-byte vectors that
     /// [`ChunkKernel::addresses`].
@@ -38,7 +37,7 @@ pub(super) struct Pass {
 pub(super) trait ChunkKernel: Send {
     const NAME: &'static str;
 
-    fn block(&self) -> Block;
+    fn block(&self, facts: Facts) -> Block;
 
     /// Whether it can move the rows of a `[B, T, heads, dim]` tensor as they lie.
     fn addresses(tensor: &Strided) -> bool;
@@ -56,37 +55,19 @@ pub(super) struct Chunked<'g, K> {
     /// q, k and v.
     sources: [Source; 3],
     channel_decay: Option<Source>,
-    split: Option<Split>,
-    hand_offs: HandOffs,
+    schedule: Schedule,
     scratch: ScratchLayout,
 }
 
 impl<'g, K: ChunkKernel> Chunked<'g, K> {
     pub fn new(cuda: Cuda<'g>, kernel: K, problem: &AttentionProblem, lengths: Lengths) -> Self {
-        let (inputs, block) = (&problem.inputs, kernel.block());
-        let sm_count = cuda.gpu.facts().sm_count as usize;
+        let (inputs, facts) = (&problem.inputs, cuda.gpu.facts());
         let mut scratch = ScratchLayout::default();
-        let split = Split::new(inputs, lengths, block, sm_count, &mut scratch);
-        let work = work(inputs, inputs.value_dim.div_ceil(block.columns), split.is_some());
-        let (division, blocks) = Division::new(work, sm_count);
-        let has_checkpoints = inputs.states.slots.is_some_and(|slots| slots.after.is_some());
-        let senders = if division.cuts { sm_count } else { 0 };
-        let keepers = if has_checkpoints { blocks } else { 0 };
-        let hand_offs = HandOffs::new(senders, keepers, block, &mut scratch);
+        let schedule = Schedule::new(inputs, kernel.block(facts), facts, &mut scratch);
         let mut source = |tensor| Source::new(tensor, K::addresses(&tensor), &mut scratch);
         let sources = [inputs.q, inputs.k, inputs.v].map(&mut source);
         let channel_decay = inputs.decay.filter(|x| x.per_channel).map(|x| source(x.values));
-        Self { cuda, kernel, lengths, sources, channel_decay, split, hand_offs, scratch }
-    }
-}
-
-fn work(inputs: &AttentionInputs, slices: usize, is_split: bool) -> Work {
-    Work {
-        // Only the device knows how many segments there are, so plan for any number.
-        sequences: if is_split { usize::MAX } else { inputs.sequences.count },
-        key_heads: inputs.key_heads,
-        group: inputs.value_heads / inputs.key_heads,
-        slices,
+        Self { cuda, kernel, lengths, sources, channel_decay, schedule, scratch }
     }
 }
 
@@ -116,29 +97,14 @@ impl<K: ChunkKernel> Plan<AttentionProblem> for Chunked<'_, K> {
         let out_is_vectorized = out.dtype() == inputs.v.dtype()
             && K::addresses(out)
             && inputs.value_dim.is_multiple_of(8);
-        let sm_count = self.cuda.gpu.facts().sm_count as usize;
-        let (hand_offs, flags) = self.hand_offs.within(scratch);
-        let launch = |param: ProblemParam, purpose| {
-            let slices = match purpose {
-                Purpose::Summaries => 1,
-                Purpose::Outputs => inputs.value_dim.div_ceil(self.kernel.block().columns),
-            };
-            let work = work(inputs, slices, self.split.is_some());
-            let (division, blocks) = Division::new(work, sm_count);
-            let pass =
-                Pass { purpose, problem: param, division, hand_offs, blocks, out_is_vectorized };
-            // SAFETY: the caller's contract. `new` reserved hand-off memory for each block that may
-            // need it, and planned copies of what the kernel cannot address.
+        let launch = |purpose, param, schedule, blocks| {
+            let pass = Pass { purpose, problem: param, schedule, blocks, out_is_vectorized };
+            // SAFETY: the caller's contract, and `new` planned copies of what the kernel cannot
+            // address.
             unsafe { self.kernel.launch(&self.cuda, &problem, pass) }
         };
-        let param = ProblemParam::new(&self.cuda, inputs, Some(out));
-        if let Some(split) = &self.split {
-            let param = param.only(self.lengths);
-            // SAFETY: the caller's contract.
-            return unsafe { split.run(&self.cuda, inputs, param, scratch, flags, launch) };
-        }
+        let param = ProblemParam::new(&self.cuda, inputs, Some(out)).only(self.lengths);
         // SAFETY: the caller's contract.
-        unsafe { flags.clear(&self.cuda)? };
-        launch(param, Purpose::Outputs)
+        unsafe { self.schedule.run(&self.cuda, inputs, param, scratch, launch) }
     }
 }

@@ -4,21 +4,21 @@ use chunkwise_core::attention::{AttentionInputs, AttentionProblem};
 use chunkwise_core::{DType, Result, Strided};
 
 use super::chunked::{ChunkKernel, Pass};
-use super::division::{Block, Division, HandOffsParam};
 use super::params::ProblemParam;
 use super::rows::{CHUNK_LEN, is_mappable, map_chunks};
-use super::split::Purpose;
+use super::schedule::{Block, Purpose, ScheduleParam};
+use crate::heuristics::prefill::Costs;
 use crate::{Cuda, Facts, Kernel, Launch, TensorMap};
 
 const SHARED_BYTES: usize = 227 << 10;
-const BLOCK: Block = Block { key_dim: 128, columns: 128, summary_cost: 0.6 };
+const KEY_DIM: usize = 128;
+const COLUMNS: usize = 128;
 
 #[repr(C)]
 struct Params {
     maps: [TensorMap; 4],
     problem: ProblemParam,
-    division: Division,
-    hand_offs: HandOffsParam,
+    schedule: ScheduleParam,
     out_is_mapped: bool,
 }
 
@@ -38,7 +38,7 @@ fn kernel(input: DType, delta_rule: bool, purpose: Purpose) -> Kernel {
         .int("kThreads", threads(purpose))
         .int("kSharedBytes", SHARED_BYTES)
         .int("kChunkLen", CHUNK_LEN)
-        .int("kSliceColumns", BLOCK.columns)
+        .int("kSliceColumns", COLUMNS)
 }
 
 /// Every pair of options.
@@ -55,9 +55,9 @@ pub(super) fn catalogue() -> [Kernel; 4] {
 /// quarter or more, the general kernel is the faster on an H100.
 pub(super) fn takes(inputs: &AttentionInputs, facts: Facts) -> bool {
     facts.uses_wgmma()
-        && inputs.key_dim <= BLOCK.key_dim
-        && 4 * inputs.key_dim > 3 * BLOCK.key_dim
-        && 4 * inputs.value_dim > 3 * inputs.value_dim.next_multiple_of(BLOCK.columns)
+        && inputs.key_dim <= KEY_DIM
+        && 4 * inputs.key_dim > 3 * KEY_DIM
+        && 4 * inputs.value_dim > 3 * inputs.value_dim.next_multiple_of(COLUMNS)
         && inputs.decay.is_none_or(|decay| !decay.per_channel)
 }
 
@@ -66,8 +66,8 @@ pub(super) struct Hopper;
 impl ChunkKernel for Hopper {
     const NAME: &'static str = "attention_hopper";
 
-    fn block(&self) -> Block {
-        BLOCK
+    fn block(&self, facts: Facts) -> Block {
+        Block { key_dim: KEY_DIM, columns: COLUMNS, costs: Costs::hopper(facts) }
     }
 
     fn addresses(tensor: &Strided) -> bool {
@@ -81,13 +81,12 @@ impl ChunkKernel for Hopper {
         let params = Params {
             maps: [q, k, v, if pass.out_is_vectorized { map(out)? } else { v }],
             problem: pass.problem,
-            division: pass.division,
-            hand_offs: pass.hand_offs,
+            schedule: pass.schedule,
             out_is_mapped: pass.out_is_vectorized,
         };
         let kernel = kernel(inputs.v.dtype(), inputs.rule.is_delta(), pass.purpose);
         let launch = Launch::new(pass.blocks, threads(pass.purpose) as u32, SHARED_BYTES as u32);
         // SAFETY: the caller's contract, and the kernel bounds the offsets and slots.
-        unsafe { cuda.launch(&kernel, &launch, &params) }
+        unsafe { cuda.launch(&kernel, &launch.early(cuda.gpu.facts()), &params) }
     }
 }

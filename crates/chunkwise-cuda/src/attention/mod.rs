@@ -4,7 +4,6 @@ mod backward;
 mod chunked;
 pub(crate) mod decode;
 pub(crate) mod decode_mma;
-mod division;
 mod gates;
 mod general;
 mod hopper;
@@ -15,7 +14,7 @@ mod params;
 mod prefill;
 mod recurrent;
 mod rows;
-mod split;
+mod schedule;
 
 use chunkwise_core::attention::{AttentionInputs, AttentionProblem};
 use chunkwise_core::{Backend, Error, Plan, Result};
@@ -82,7 +81,7 @@ pub(crate) fn catalogue(arch: Arch) -> Vec<Kernel> {
     let mut kernels: Vec<Kernel> = recurrent::catalogue().chain(decode::catalogue()).collect();
     kernels.extend(decode_mma::catalogue());
     kernels.extend(general::catalogue(arch));
-    kernels.extend(split::catalogue());
+    kernels.extend(schedule::catalogue());
     kernels.extend(backward::catalogue(arch));
     if arch == Arch::HOPPER {
         kernels.extend(hopper::catalogue());

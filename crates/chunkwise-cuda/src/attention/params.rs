@@ -9,25 +9,6 @@ use crate::Cuda;
 use crate::index_check::IndexCheck;
 use crate::params::{SequencesParam, StatesParam, TensorParam};
 
-/// `Segments`.
-#[derive(Clone, Copy)]
-#[repr(C)]
-pub(super) struct SegmentsParam {
-    list: *const u8,
-    count: *const u8,
-    states: TensorParam<4>,
-}
-
-impl SegmentsParam {
-    pub fn new(list: *const u8, count: *const u8, states: &Strided) -> Self {
-        Self { list, count, states: TensorParam::new(states) }
-    }
-
-    fn whole_sequences() -> Self {
-        Self { list: std::ptr::null(), count: std::ptr::null(), states: TensorParam::new(None) }
-    }
-}
-
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub(super) struct ProblemParam {
@@ -38,13 +19,11 @@ pub(super) struct ProblemParam {
     gates: Gates,
     sequences: SequencesParam,
     states: StatesParam<4>,
-    segments: SegmentsParam,
     check: IndexCheck,
     value_heads: i32,
     group: i32,
     key_dim: i32,
     value_dim: i32,
-    state_columns: i32,
     scale: f32,
     norm_eps: f32,
     normalize: bool,
@@ -62,13 +41,11 @@ impl ProblemParam {
             gates: Gates::new(inputs).expect("64-bit strides fit"),
             sequences: (&inputs.sequences).into(),
             states: (&inputs.states).into(),
-            segments: SegmentsParam::whole_sequences(),
             check: IndexCheck::new(cuda, &inputs.sequences, &inputs.states),
             value_heads: inputs.value_heads as i32,
             group: (inputs.value_heads / inputs.key_heads) as i32,
             key_dim: inputs.key_dim as i32,
             value_dim: inputs.value_dim as i32,
-            state_columns: inputs.value_dim as i32,
             scale: inputs.scale,
             norm_eps: inputs.norm_eps.unwrap_or_default(),
             normalize: inputs.norm_eps.is_some(),
@@ -92,15 +69,8 @@ impl ProblemParam {
         &self.check
     }
 
-    /// The same problem, in segments.
-    pub fn over(self, segments: SegmentsParam) -> Self {
-        Self { segments, ..self }
-    }
-
-    /// The problem that finds the summaries of segments: no output, and K more columns.
-    pub fn summarising(self, segments: SegmentsParam) -> Self {
-        let state_columns = self.value_dim + self.key_dim;
-        let check = self.check.only_if(false);
-        Self { segments, check, out: TensorParam::new(None), state_columns, ..self }
+    /// The same problem, for the launch that only summarises pieces of its sequences.
+    pub fn without_outputs(self) -> Self {
+        Self { check: self.check.only_if(false), out: TensorParam::new(None), ..self }
     }
 }

@@ -7,6 +7,7 @@
 pub(crate) mod conv;
 pub(crate) mod decode;
 pub(crate) mod norm;
+pub(crate) mod prefill;
 pub(crate) mod projection;
 pub(crate) mod sampling;
 pub(crate) mod step;

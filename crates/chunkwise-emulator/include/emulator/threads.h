@@ -139,6 +139,10 @@ CW_INLINE u32 atomicAdd(u32* address, u32 value) {
     return emulator::atomic(address, [=](u32 old) { return old + value; });
 }
 
+CW_INLINE u32 atomicMax(u32* address, u32 value) {
+    return emulator::atomic(address, [=](u32 old) { return larger(old, value); });
+}
+
 CW_INLINE u32 atomicExch(u32* address, u32 value) {
     return emulator::atomic(address, [=](u32) { return value; });
 }

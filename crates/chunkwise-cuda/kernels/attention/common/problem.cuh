@@ -5,27 +5,8 @@
 #include "common/sequences.cuh"
 #include "common/states.cuh"
 
-// A special value for a segment's start or end slot: the caller's state for that sequence.
-constexpr int kCallersState = -2;
-// A special value for a start slot: V columns of zeros, and then the identity.
-constexpr int kIdentity = -3;
-
 // In a `listed` table: the decoding kernel has run this sequence.
 constexpr int kDecodedSlot = -2;
-
-// A stretch of a sequence, and the slots of the states at its ends. `split/layout.cuh` explains them.
-struct Segment {
-    Span span;
-    i64 sequence;
-    int start_slot, end_slot;
-    int first_column;
-};
-
-struct Segments {
-    const Segment* list;  // null where each sequence is one segment
-    const i64* count;
-    Tensor<4> states;
-};
 
 struct Problem {
     Tensor<4> q, k, v;
@@ -33,13 +14,11 @@ struct Problem {
     Gates gates;
     Sequences sequences;
     States<4> states;
-    Segments segments;
     IndexCheck check;
     int value_heads;
     int group;  // value heads per key head
     int key_dim;
     int value_dim;
-    int state_columns;  // `value_dim`, or more where `out` is absent: v counts as 0 in the further columns
     float scale;
     float norm_eps;
     bool normalize;
@@ -48,15 +27,6 @@ struct Problem {
 
     __device__ bool takes(i64 sequence, i64 len) const {
         return len >= min_tokens && !(listed && *states.read.at<i32>(sequence) == kDecodedSlot);
-    }
-
-    __device__ i64 segment_count() const { return segments.list ? *segments.count : sequences.count; }
-
-    __device__ i64 sequence_of(i64 segment) const { return segments.list ? segments.list[segment].sequence : segment; }
-
-    __device__ Segment segment(i64 index) const {
-        return segments.list ? segments.list[index]
-                             : Segment{sequences.span(index), index, kCallersState, kCallersState, 0};
     }
 
     // The factor that normalises a q or k with this sum of squares.

@@ -4,67 +4,57 @@
 #include "ptx/flag.cuh"
 #include "tile/warpgroup.cuh"
 
-// Scratch memory for the hand-off of states between blocks, and for checkpoint passes. States lie there in the layout
-// of the registers. Its host mirror is in `src/attention/division.rs`.
-struct HandOffs {
-    Vector<float, 4>* values;  // for each block, the state that it hands off
-    Vector<float, 4>* kept;    // for each block, its saved state during a checkpoint pass
-    u32* ready;                // for each block, a flag per 16 columns, 0 before and after a launch
-};
-
 // In the member functions, `part` says which 16 of the chunk's columns this warp holds.
 template <int kKeyBlocks>
 struct StatePart : RowSums<kKeyBlocks> {
     using RowSums<kKeyBlocks>::values;
 
     // Loads the state before a chunk, from where `extent.from` says. Before a checkpoint pass it also saves the state.
-    __device__ void take(const Problem& problem, const Division& division, const HandOffs& hand_offs,
-                         const Chunk& chunk, int part) {
+    __device__ void take(const Problem& problem, const Schedule& schedule, const Chunk& chunk, int part) {
         const u8 from = chunk.extent.from;
         if (from & Link::kOtherBlock) {
-            const u32 index = index_of(blockIdx.x - division.team_size, part);
-            ptx::flag_acquire(hand_offs.ready + index, 1);
-            load(hand_offs.values, index);
-            __syncwarp();
-            if (lane_index() == 0) hand_offs.ready[index] = 0;
-        } else if (from & Link::kSequence) {
+            const u32 index = index_of(chunk.hand_off, part);
+            ptx::flag_acquire(schedule.ready + index, 1);
+            load(schedule.handed, index);
+        } else if (from != Link::kCheckpoint) {
 #pragma unroll
             for (float& value : values) value = 0.0f;
-            const Segment segment = problem.segment(chunk.segment);
-            if (segment.start_slot == kIdentity) set_identity(chunk.column + kBlock * part - problem.value_dim);
-            const Place place =
-                segment.start_slot == kCallersState
-                    ? Place{problem.states.source, problem.states.start_slot(segment.sequence, segment.span.len),
-                            problem.value_dim}
-                    : Place{problem.segments.states, segment.start_slot, problem.state_columns};
-            move<Way::kIn>(problem, place, chunk, part);
+            if (from & Link::kIdentity) {
+                set_identity(chunk.column + kBlock * part - problem.value_dim);
+            } else {
+                const States<4>& states = problem.states;
+                const Place place =
+                    from & Link::kSequence
+                        ? Place{states.source, states.start_slot(chunk.sequence, chunk.len), problem.value_dim}
+                        : Place{schedule.summaries, chunk.slot, problem.value_dim};
+                move<Way::kIn>(problem, place, chunk, part);
+            }
         }
-        if (from & Link::kCheckpoint) store(hand_offs.kept, index_of(blockIdx.x, part));
+        if (from & Link::kCheckpoint) store(schedule.kept, index_of(blockIdx.x, part));
     }
 
     // Stores the state after a chunk, to where `extent.to` says. After a checkpoint pass it restores the saved state.
-    __device__ void give(const Problem& problem, const HandOffs& hand_offs, const Chunk& chunk, int part) {
+    __device__ void give(const Problem& problem, const Schedule& schedule, const Chunk& chunk, int part) {
         const u8 to = chunk.extent.to;
-        const u32 index = index_of(blockIdx.x, part);
-        if (to & Link::kSequence) {
+        if (to & (Link::kSequence | Link::kSummary)) {
             const States<4>& states = problem.states;
-            const Segment segment = problem.segment(chunk.segment);
-            const bool is_callers = segment.end_slot == kCallersState;
+            const bool is_callers = to & Link::kSequence;
 #pragma unroll 1
             for (i64 store = 0; store < (is_callers ? states.stores : 1); ++store) {
-                if (states.store_after(segment.sequence, store, segment.span.len) != chunk.next_store) continue;
+                if (is_callers && states.store_after(chunk.sequence, store, chunk.len) != chunk.stop) continue;
                 const Place place =
-                    is_callers ? Place{states.target, states.store_slot(segment.sequence, store, segment.span.len),
-                                       problem.value_dim}
-                               : Place{problem.segments.states, segment.end_slot, problem.state_columns};
+                    is_callers
+                        ? Place{states.target, states.store_slot(chunk.sequence, store, chunk.len), problem.value_dim}
+                        : Place{schedule.summaries, chunk.slot, schedule.state_columns};
                 move<Way::kOut>(problem, place, chunk, part);
             }
         }
-        if (to & Link::kCheckpoint) load(hand_offs.kept, index);
+        if (to & Link::kCheckpoint) load(schedule.kept, index_of(blockIdx.x, part));
         if (to & Link::kOtherBlock) {
-            store(hand_offs.values, index);
+            const u32 index = index_of(chunk.hand_off, part);
+            store(schedule.handed, index);
             __syncwarp();
-            if (lane_index() == 0) ptx::flag_release(hand_offs.ready + index, 1);
+            if (lane_index() == 0) ptx::flag_release(schedule.ready + index, 1);
         }
     }
 
@@ -79,7 +69,7 @@ private:
         int columns;
     };
 
-    __device__ static u32 index_of(u32 block, int part) { return block * (kSliceColumns / kBlock) + part; }
+    __device__ static u32 index_of(u32 state, int part) { return state * (kSliceColumns / kBlock) + part; }
 
     // `first` is the column of the identity at which this part starts.
     __device__ void set_identity(int first) {
@@ -168,4 +158,28 @@ private:
             window.columns -= kBlock;
         }
     }
+};
+
+// Without the delta rule, a summary's M is diagonal: the product of its chunks' decays. The block's first kThreads
+// threads each keep that of their own channels.
+template <int kKeyDim, int kThreads>
+class DecayProduct {
+public:
+    // `decay(channel)` gives the chunk's.
+    template <class Decay>
+    __device__ void multiply(const Problem& problem, const Schedule& schedule, const Chunk& chunk, Decay decay) {
+        const Tensor<4>& summaries = schedule.summaries;
+#pragma unroll
+        for (int i = 0; i < kOwn; ++i) {
+            const int channel = i * kThreads + threadIdx.x;
+            if (channel >= kKeyDim) break;
+            own_[i] = (chunk.extent.from == Link::kRegisters ? own_[i] : 1.0f) * decay(channel);
+            if (chunk.extent.to & Link::kSummary && chunk.column == 0)
+                *summaries.at<float>(summaries.offset(chunk.slot, chunk.head, channel, problem.value_dim)) = own_[i];
+        }
+    }
+
+private:
+    static constexpr int kOwn = ceil_div(kKeyDim, kThreads);
+    float own_[kOwn] = {};
 };

@@ -30,11 +30,14 @@ constexpr int kThreads = (kStateWarps + kPrepareWarps) * kWarpSize;
 extern "C" __global__ void __launch_bounds__(kThreads, 1) attention_general(const __grid_constant__ Params params) {
     Shared& shared = ptx::shared_memory<Shared>();
     if (threadIdx.x < kPrepareWarps) ptx::mbarrier_init(shared.meta[threadIdx.x].released, kStateWarps * kWarpSize);
+    if (threadIdx.x == kWarpSize) shared.scheduler.init();
     __syncthreads();
+    follow_earlier_kernels();
     const int warp = warp_index();
     if (warp < kStateWarps) {
-        // The state warps check the call's indices here, since they are idle until the first chunk is prepared.
-        params.problem.check.run(blockIdx.x * kStateWarps + warp, gridDim.x * kStateWarps);
+        // The state warps check the call's indices here, since they are idle until the first chunk is prepared. The
+        // last blocks do it, which are the likeliest to have no ticket.
+        params.problem.check.run((gridDim.x - 1 - blockIdx.x) * kStateWarps + warp, gridDim.x * kStateWarps);
         StateWarp(params, warp).run(shared);
     } else {
         PrepareWarp(params, shared, warp - kStateWarps).run();

@@ -14,8 +14,7 @@ constexpr int kParts = kSliceColumns / kBlock / kStateWarps;  // runs of 16 stat
 // Its host mirror is in `src/attention/general/mod.rs`.
 struct Params {
     Problem problem;  // the rows of q, k, v and a decay per channel are dense, and start on 16 bytes
-    Division division;
-    HandOffs hand_offs;
+    Schedule schedule;
     bool out_is_vectorized;  // whether `out` has the inputs' type, and its rows are whole 16-byte vectors
 };
 static_assert(sizeof(Params) == kParamBytes);
@@ -72,6 +71,7 @@ struct WarpMeta {
 struct Shared {
     Stage stages[kDepth][kPrepareWarps];
     WarpMeta meta[kPrepareWarps];
+    Scheduler<kPrepareWarps> scheduler;
 };
 static_assert(sizeof(Shared) <= kSharedBytes);
 

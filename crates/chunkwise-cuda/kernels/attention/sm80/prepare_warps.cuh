@@ -13,8 +13,7 @@ public:
 
     __device__ void run() {
         const Problem& problem = params_.problem;
-        cursor_.start(problem, params_.division, true);
-        request(stage_of(0), index_);
+        request(0);
         for (u32 turn = 0;; ++turn) {
             Stage& stage = stage_of(turn);
             ptx::cp_async_wait<0>();
@@ -29,7 +28,7 @@ public:
             const ChunkSums sums = find_products(stage, meta(), problem.gates);
             if constexpr (kDepth > 1) {
                 if (turn > 0) wait_for_release(turn - 1);
-                request(stage_of(turn + 1), kPrepareWarps);
+                request(turn + 1);
             }
             const float carry = find_factors(stage, sums, gates);
             weigh(stage, sums);
@@ -37,7 +36,7 @@ public:
             Prepared::send(index_);
             if constexpr (kDepth == 1) {
                 wait_for_release(turn);
-                request(stage, kPrepareWarps);
+                request(turn + 1);
             }
         }
     }
@@ -48,16 +47,15 @@ private:
 
     __device__ void wait_for_release(u32 turn) const { ptx::mbarrier_wait(meta().released, turn % 2); }
 
-    // Advances the cursor by `chunks`, and starts loading that chunk into `stage`.
-    __device__ void request(Stage& stage, int chunks) {
+    // Finds the chunk of that turn, and starts loading it into its stage.
+    __device__ void request(u32 turn) {
         const Problem& problem = params_.problem;
-        cursor_.skip(problem, params_.division, chunks);
-        const Chunk chunk = cursor_.chunk();
-        if (lane_index() == 0) {
-            stage.chunk = chunk;
-            stage.out = problem.out.at<Input>(problem.out.offset(chunk.row, chunk.token, chunk.head) + chunk.column);
-        }
+        Stage& stage = stage_of(turn);
+        shared_.scheduler.next(problem, params_.schedule, index_, turn, stage.chunk);
+        const Chunk chunk = stage.chunk;
         if (!chunk.extent.exists) return;
+        if (lane_index() == 0)
+            stage.out = problem.out.at<Input>(problem.out.offset(chunk.row, chunk.token, chunk.head) + chunk.column);
         load_tiles(stage, problem, chunk);
         gates_.fetch(problem.gates, chunk);
     }
@@ -163,7 +161,6 @@ private:
     const Params& params_;
     Shared& shared_;
     int index_;
-    Cursor cursor_;  // every lane moves a copy of its own
     FetchedGates gates_;
     int bias_head_ = -1;
 };

@@ -26,14 +26,15 @@ public:
             if (extent.from != Link::kRegisters) {
 #pragma unroll
                 for (int part = 0; part < kParts; ++part) {
-                    state_[part].take(problem, params_.division, params_.hand_offs, stage.chunk, first_part() + part);
+                    state_[part].take(problem, params_.schedule, stage.chunk, first_part() + part);
                 }
             }
             step(stage, extent.outputs);
+            if (!kDeltaRule && params_.schedule.skipped) multiply_decays(stage);
             if (extent.to != Link::kRegisters) {
 #pragma unroll
                 for (int part = 0; part < kParts; ++part) {
-                    state_[part].give(problem, params_.hand_offs, stage.chunk, first_part() + part);
+                    state_[part].give(problem, params_.schedule, stage.chunk, first_part() + part);
                 }
             }
             ptx::mbarrier_arrive(shared.meta[prepare_warp].released);
@@ -43,6 +44,14 @@ public:
 private:
     __device__ int first_part() const { return warp_ * kParts; }
     __device__ int column_of(int part) const { return kBlock * (first_part() + part); }
+
+    template <class AnyStage>
+    __device__ void multiply_decays(AnyStage& stage) {
+        decays_.multiply(params_.problem, params_.schedule, stage.chunk, [&](int channel) {
+            if constexpr (kPerChannel) return stage.total[channel];
+            return stage.decay;
+        });
+    }
 
     // Computes `held` = k S and `out` = q S, and then applies the chunk's decay to S.
     template <class AnyStage>
@@ -160,4 +169,5 @@ private:
     const Params& params_;
     int warp_;
     StatePart<kKeyBlocks> state_[kParts] = {};
+    DecayProduct<kKeyDim, kStateWarps * kWarpSize> decays_;
 };

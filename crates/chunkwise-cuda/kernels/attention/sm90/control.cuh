@@ -1,16 +1,10 @@
-// The scalar work of a prepare warpgroup: advancing the schedule, loading the gates, and issuing its stage's TMA
-// copies.
+// The TMA copies that a prepare warpgroup issues for its stage.
 #pragma once
 #include "attention/sm90/layout.cuh"
 
 // Each of these is run by one elected thread.
 struct ElectedTasks {
     const Params& params;
-
-    __device__ void schedule(Stage stage, int skipped) const {
-        stage.meta.cursor.skip(params.problem, params.division, skipped);
-        stage.chunk() = stage.meta.cursor.chunk();
-    }
 
     __device__ void load_keys(Stage stage) const {
         const Chunk chunk = stage.chunk();

@@ -35,12 +35,16 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) attention_hopper(const
         ptx::mbarrier_init(meta.released, kStateWarps * kWarpSize);
         ptx::mbarrier_init_fence();
     }
+    if (threadIdx.x == kWarpSize) shared.scheduler.init();
     __syncthreads();
+    follow_earlier_kernels();
     if (warp_index() < kStateWarps) {
         ptx::grow_registers<kStateRegisters>();
-        // The state warps check the call's indices here, since they are idle until the first chunk is prepared.
+        // The state warps check the call's indices here, since they are idle until the first chunk is prepared. The
+        // last blocks do it, which are the likeliest to have no ticket.
         if constexpr (kOutputs)
-            params.problem.check.run(blockIdx.x * kStateWarps + warp_index(), gridDim.x * kStateWarps);
+            params.problem.check.run((gridDim.x - 1 - blockIdx.x) * kStateWarps + warp_index(),
+                                     gridDim.x * kStateWarps);
         StateWarpgroup{params, warp_index(), {}}.run(shared);
     } else {
         ptx::shrink_registers<kPrepareRegisters>();

@@ -21,8 +21,7 @@ constexpr int kStages = kOutputs ? 2 : 3;
 struct Params {
     ptx::TensorMap q_map, k_map, v_map, out_map;  // boxes of one subtile of one chunk
     Problem problem;
-    Division division;
-    HandOffs hand_offs;
+    Schedule schedule;
     bool out_is_mapped;  // whether `out` has the inputs' type and a layout that TMA can write
 
     // Whether a chunk's output is stored through shared memory and TMA. Otherwise it is stored from registers.
@@ -86,7 +85,6 @@ struct StageMeta {
     Factors factors[2];
     InverseScratch::Diagonal diagonal[kChunkBlocks];
     Chunk chunks[4];  // a ring: the previous chunk, the current one, and the next two
-    Cursor cursor;
     // Every thread arrives at these itself, because compute-sanitizer cannot follow one thread that arrives for its
     // warp.
     ptx::Mbarrier keys_loaded[2];  // TMA -> prepare warps
@@ -98,6 +96,7 @@ struct StageMeta {
 struct Shared {
     StageTiles tiles[kStages];
     StageMeta meta[kStages];
+    Scheduler<kStages> scheduler;
 };
 static_assert(sizeof(Shared) <= kSharedBytes);
 

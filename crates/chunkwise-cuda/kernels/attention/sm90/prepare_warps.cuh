@@ -21,7 +21,8 @@ struct PrepareWarpgroup {
         Shared& shared = ptx::shared_memory<Shared>();
         const u32 number = warp_index() - kStateWarps;
         const int index = number / kChunkBlocks % kStages;
-        return {params, {shared.tiles[index], shared.meta[index], turn}, index, int(number % kChunkBlocks)};
+        return {
+            params, {shared.tiles[index], shared.meta[index], ptx::opaque(turn)}, index, int(number % kChunkBlocks)};
     }
 
     __device__ void sync() const { ptx::named_barrier_sync(1 + index, kWarpgroupSize); }
@@ -193,6 +194,12 @@ struct PrepareWarpgroup {
         if (warp == 1 && lane_index() == 0) of.weights().beta_above_one = above_one;
     }
 
+    // Warp 2 finds the chunk of that turn of this stage.
+    __device__ void schedule(Stage of) const {
+        if (warp == 2)
+            ptx::shared_memory<Shared>().scheduler.next(params.problem, params.schedule, index, of.turn, of.chunk());
+    }
+
     // Runs `task` in one elected thread of warp `task_warp`. The same thread is elected every time.
     template <class Task>
     __device__ void run_elected(int task_warp, Task task) const {
@@ -213,9 +220,13 @@ struct PrepareWarpgroup {
         // Without outputs there is no A to compute, so only `work` can hide the latency of the next load of k.
         if constexpr (!kOutputs) run_elected(1, load_keys);
         work();
-        if constexpr (kOutputs) run_elected(1, load_keys);
+        at(params, stage.turn).start_next(reader);
+    }
+
+    __device__ void start_next(const GateReader<kChunkLen>& reader) const {
+        if constexpr (kOutputs) run_elected(1, [&](ElectedTasks tasks) { tasks.load_keys(stage.shifted(1)); });
         finish_gates(reader, stage.shifted(1));
-        run_elected(2, [&](ElectedTasks tasks) { tasks.schedule(stage.shifted(2), kStages); });
+        schedule(stage.shifted(2));
         run_elected(0, [&](ElectedTasks tasks) { tasks.load_values(stage); });
     }
 
@@ -273,7 +284,7 @@ struct PrepareWarpgroup {
         sync();
         const BlockSum diagonal = weigh(sums, matrix);
         if (matrix == kKkt) {
-            invert(diagonal);
+            at(params, stage.turn).invert(diagonal);
         } else {
             store_scores(diagonal);
         }
@@ -281,20 +292,14 @@ struct PrepareWarpgroup {
 
     // The prologue. This stage gets every kStages-th chunk of the block, starting with chunk number `index`.
     __device__ void start() const {
-        if (warp == 0) {
-            const bool is_elected = ptx::elect_one();
-            stage.meta.cursor.start(params.problem, params.division, is_elected);
-            if (is_elected) {
-                const ElectedTasks tasks = {params};
-#pragma unroll 1
-                for (int turn = 0; turn < 2; ++turn) tasks.schedule(stage.shifted(turn), turn == 0 ? index : kStages);
-                tasks.load_keys(stage);
-            }
-        }
+        schedule(stage);
+        run_elected(2, [&](ElectedTasks tasks) { tasks.load_keys(stage); });
         clear_above_diagonal(stage.t_high());
         if constexpr (kOutputs) clear_above_diagonal(stage.a());
         sync();
-        finish_gates(fetch_gates(stage), stage);
+        const auto reader = fetch_gates(stage);
+        schedule(stage.shifted(1));
+        finish_gates(reader, stage);
         sync();
     }
 
@@ -304,36 +309,40 @@ struct PrepareWarpgroup {
             ElectedTasks{params}.store_last_output(stage);
             ptx::tma_store_wait<0>();
         }
+        ptx::mbarrier_arrive(stage.meta.prepared);
     }
 
-    // Returns whether there was a chunk to prepare.
-    __device__ bool prepare_chunk() const {
-        const Extent extent = stage.chunk().extent;
-        if (extent.exists) {
-            ptx::mbarrier_wait(stage.keys_loaded(), stage.turn / 2 % 2);
-            if (extent.inputs < kChunkLen || kSame<Input, f16>) {
-                if constexpr (kOutputs) clean(stage.q(), extent.inputs);
-                clean(stage.k(), extent.inputs);
-                ptx::async_proxy_fence();
-                sync();
-            }
-            if constexpr (!kDeltaRule) prepare_plain();
-#pragma unroll 1
-            for (int matrix = kDeltaRule ? kKkt : kScores; matrix <= (kOutputs ? kScores : kKkt); ++matrix) {
-                at(params, stage.turn).make(Matrix(matrix));
-            }
-            if constexpr (!kOutputs) sync();
+    // Makes this stage's chunk ready for the state warps.
+    __device__ void prepare_chunk() const {
+        const int inputs = stage.chunk().extent.inputs;
+        ptx::mbarrier_wait(stage.keys_loaded(), stage.turn / 2 % 2);
+        if (inputs < kChunkLen || kSame<Input, f16>) {
+            if constexpr (kOutputs) clean(stage.q(), inputs);
+            clean(stage.k(), inputs);
             ptx::async_proxy_fence();
-        } else {
-            stop();
+            sync();
         }
+        if constexpr (!kDeltaRule) prepare_plain();
+#pragma unroll 1
+        for (int matrix = kDeltaRule ? kKkt : kScores; matrix <= (kOutputs ? kScores : kKkt); ++matrix) {
+            at(params, stage.turn).make(Matrix(matrix));
+        }
+    }
+
+    __device__ void publish() const {
+        if constexpr (!kOutputs) sync();
+        ptx::async_proxy_fence();
         __syncwarp();  // the next chunk overwrites row norms that other lanes have read
         ptx::mbarrier_arrive(stage.meta.prepared);
-        return extent.exists;
     }
 
     __device__ static void run(const Params& params) {
         at(params, 0).start();
-        for (u32 turn = 0; at(params, turn).prepare_chunk();) ++turn;
+        u32 turn = 0;
+        for (; at(params, turn).stage.chunk().extent.exists; ++turn) {
+            at(params, turn).prepare_chunk();
+            at(params, turn).publish();
+        }
+        at(params, turn).stop();
     }
 };

@@ -140,6 +140,7 @@ struct StateWarpgroup {
 
     __device__ void run(Shared& shared) {
         params.problem.zero_padding(i64(blockIdx.x) * kStateWarps + warp, i64(gridDim.x) * kStateWarps);
+        DecayProduct<kKeyDim, kStateWarps * kWarpSize> decays;
         for (u32 count = 0;; ++count) {
             // Unless the warp's index is recomputed here, NVRTC 12 keeps addresses in registers that the accumulators
             // need, and serialises the `wgmma`s.
@@ -149,10 +150,12 @@ struct StateWarpgroup {
             const Chunk& chunk = stage.chunk();
             const Extent extent = chunk.extent;
             if (!extent.exists) return;
-            if (extent.from != Link::kRegisters)
-                state.take(params.problem, params.division, params.hand_offs, chunk, warp);
+            if (extent.from != Link::kRegisters) state.take(params.problem, params.schedule, chunk, warp);
             step(stage, extent);
-            if (extent.to != Link::kRegisters) state.give(params.problem, params.hand_offs, chunk, warp);
+            if constexpr (!kOutputs && !kDeltaRule)
+                decays.multiply(params.problem, params.schedule, chunk,
+                                [&](int) { return stage.factors().chunk_decay; });
+            if (extent.to != Link::kRegisters) state.give(params.problem, params.schedule, chunk, warp);
             ptx::mbarrier_arrive(stage.meta.released);
         }
     }

@@ -7,8 +7,8 @@ use chunkwise_core::{Result, Strided};
 
 use self::variant::{NAME, Params, Slice, Variant};
 use super::chunked::{ChunkKernel, Pass};
-use super::division::Block;
-use super::split;
+use super::schedule::{self, Block};
+use crate::heuristics::prefill::Costs;
 use crate::{Arch, Cuda, Facts, Kernel, Launch};
 
 pub(super) fn catalogue(arch: Arch) -> impl Iterator<Item = Kernel> {
@@ -32,7 +32,7 @@ impl General {
         };
         // A split call has enough segments to fill the GPU, so it takes the widest slices.
         let widest = for_states(usize::MAX);
-        if split::may_pay(inputs, widest.block(), sm_count) {
+        if schedule::may_split(inputs, widest.block(facts), facts) {
             return widest;
         }
         for_states(inputs.sequences.count.saturating_mul(inputs.value_heads))
@@ -42,9 +42,9 @@ impl General {
 impl ChunkKernel for General {
     const NAME: &'static str = NAME;
 
-    fn block(&self) -> Block {
+    fn block(&self, facts: Facts) -> Block {
         let Slice { key_dim, columns } = self.0.slice;
-        Block { key_dim, columns, summary_cost: 1.0 }
+        Block { key_dim, columns, costs: Costs::general(facts) }
     }
 
     fn addresses(tensor: &Strided) -> bool {
@@ -52,11 +52,11 @@ impl ChunkKernel for General {
     }
 
     unsafe fn launch(&self, cuda: &Cuda<'_>, _: &AttentionProblem, pass: Pass) -> Result<()> {
-        let Pass { problem, division, hand_offs, out_is_vectorized, .. } = pass;
-        let params = Params { problem, division, hand_offs, out_is_vectorized };
+        let Pass { problem, schedule, out_is_vectorized, .. } = pass;
+        let params = Params { problem, schedule, out_is_vectorized };
         let (threads, shared_bytes) = (self.0.threads(), self.0.shared_bytes());
         let launch = Launch::new(pass.blocks, threads as u32, shared_bytes as u32);
         // SAFETY: the caller's contract, and the kernel bounds the offsets and slots.
-        unsafe { cuda.launch(&self.0.kernel(), &launch, &params) }
+        unsafe { cuda.launch(&self.0.kernel(), &launch.early(cuda.gpu.facts()), &params) }
     }
 }

@@ -3,13 +3,15 @@
 use chunkwise_core::DType;
 
 use crate::Kernel;
-use crate::attention::division::{Division, HandOffsParam};
 use crate::attention::params::ProblemParam;
+use crate::attention::schedule::ScheduleParam;
 
 pub(super) const NAME: &str = "attention_general";
 pub(super) const CHUNK_LEN: usize = 16;
 const STATE_WARPS: usize = 4;
 const MAX_PREPARE_WARPS: usize = 4;
+/// The most that `Scheduler` takes.
+const SCHEDULER_BYTES: usize = 128;
 
 /// What K is padded to, and the widest slice of the state that then fits the state warps'
 /// registers.
@@ -21,8 +23,7 @@ const NARROWEST_SLICE: usize = 16 * STATE_WARPS;
 #[repr(C)]
 pub(super) struct Params {
     pub problem: ProblemParam,
-    pub division: Division,
-    pub hand_offs: HandOffsParam,
+    pub schedule: ScheduleParam,
     pub out_is_vectorized: bool,
 }
 
@@ -74,16 +75,20 @@ impl Variant {
     }
 
     fn prepare_warps(&self) -> usize {
-        (self.room / self.prepare_warp_bytes(1)).clamp(1, MAX_PREPARE_WARPS)
+        ((self.room - SCHEDULER_BYTES) / self.prepare_warp_bytes(1)).clamp(1, MAX_PREPARE_WARPS)
     }
 
     /// With a second stage, a prepare warp loads its next chunk while it works on one.
     fn depth(&self) -> usize {
-        if self.prepare_warps() * self.prepare_warp_bytes(2) <= self.room { 2 } else { 1 }
+        if self.prepare_warps() * self.prepare_warp_bytes(2) + SCHEDULER_BYTES <= self.room {
+            2
+        } else {
+            1
+        }
     }
 
     pub fn shared_bytes(&self) -> usize {
-        self.prepare_warps() * self.prepare_warp_bytes(self.depth())
+        self.prepare_warps() * self.prepare_warp_bytes(self.depth()) + SCHEDULER_BYTES
     }
 
     pub fn threads(&self) -> usize {

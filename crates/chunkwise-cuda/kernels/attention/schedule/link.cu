@@ -1,12 +1,12 @@
-// Finds the state that each segment starts from. `layout.cuh` explains it.
+// Finds the state after each piece of the split sequences. `layout.cuh` explains it.
 //
-// Grid: one block per (possible split sequence, value head, 16 columns of the state). A pair of warps computes 32 of
-// the state's rows, transposed. Each of the two sums over half of M, and after exchanging partial sums keeps 8 of the
-// columns. Each warp loads its own part of M into its own ring buffer, so the block needs only two barriers for a
-// segment. Operands are split into two bf16 parts, so the sums keep 16 bits.
+// Grid: any. A block takes (split sequence, value head, 16 columns of the state) tasks in turn. A pair of warps
+// computes 32 of the state's rows, transposed. Each of the two sums over half of M, and after exchanging partial sums
+// keeps 8 of the columns. Each warp loads its own part of M into its own ring buffer, so the block needs only two
+// barriers for a piece. Operands are split into two bf16 parts, so the sums keep 16 bits.
 //
-// Options: kKeyDim, the K that the rows of summaries are padded to.
-#include "attention/split/layout.cuh"
+// Options: kKeyDim, the K that the rows of summaries are padded to, and kDeltaRule.
+#include "attention/schedule/layout.cuh"
 #include "ptx/cp_async.cuh"
 #include "tile/split.cuh"
 
@@ -48,20 +48,19 @@ struct Shared {
 };
 static_assert(sizeof(Shared) == kSharedBytes);
 
-// One warp's sequential pass over the summaries of a sequence.
+// One warp's sequential pass over the summaries of one head.
 class Linker {
 public:
-    __device__ Linker(const Params& params, const SplitSequence& split, int head, int first_column)
+    __device__ Linker(const Params& params, int head, int first_column)
         : problem_(params.problem),
           lane_(threadIdx.x % kWarpSize),
           pair_(threadIdx.x / kWarpSize / 2),
           half_(threadIdx.x / kWarpSize % 2),
           column_(first_column + 8 * half_ + lane_ / 4),
-          row_(32 * pair_ + lane_ % 4 * 8),
-          summarised_(split.segments - 1) {
-        const i64 per_head = (problem_.value_dim + problem_.key_dim) * kKeyDim;
+          row_(32 * pair_ + lane_ % 4 * 8) {
+        const i64 per_head = (problem_.value_dim + (kDeltaRule ? problem_.key_dim : 1)) * kKeyDim;
         per_slot_ = per_head * problem_.value_heads;
-        summaries_ = params.summaries + split.first_slot * per_slot_ + head * per_head;
+        summaries_ = params.summaries + head * per_head;
         const int weight_row = kBlock * kOwnBlocks * half_ + lane_ / 8 * 8;
         weights_ = summaries_ + ((problem_.value_dim + weight_row) * kKeyDim + 32 * pair_ + lane_ % 8 * 4);
         weight_rows_ = problem_.key_dim - weight_row;
@@ -81,14 +80,35 @@ public:
         return state;
     }
 
-    // A segment's N.
-    __device__ Fragment load(int segment) const {
-        return segment < summarised_ && exists(0) ? place(segment) : Fragment{};
+    __device__ void store(int slot, const Fragment& state) const {
+        if (exists(0)) place(slot, column_) = state;
     }
 
-    __device__ void store(int segment, const Fragment& start) const {
-        if (exists(0)) place(segment) = start;
+    // Links the pieces in the slots from `first` to `end`. The slot before them holds the state that they start from.
+    __device__ void link(int first, int end) {
+        end_ = end;
+#pragma unroll
+        for (int block = 0; kDeltaRule && block < kRing; ++block) fetch(first, block);
+        Fragment state = load(first - 1, column_);
+#pragma unroll(kDeltaRule ? 1 : 4)
+        for (int slot = first; slot < end; ++slot) {
+            Fragment own = load(slot, column_);
+            clean(state);
+            if constexpr (kDeltaRule) {
+                carry(state, own, slot);
+            } else {
+                Fragment decay = load(slot, problem_.value_dim);
+#pragma unroll
+                for (int i = 0; i < 8; ++i) state[i] = fmaf(decay[i], state[i], own[i]);
+            }
+            store(slot, state);
+        }
+        ptx::cp_async_wait<0>();
+        __syncwarp();
     }
+
+private:
+    __device__ Fragment load(int slot, int column) const { return exists(0) ? place(slot, column) : Fragment{}; }
 
     // Zeroes the padding, which no summary has written.
     __device__ void clean(Fragment& state) const {
@@ -96,12 +116,12 @@ public:
         for (int i = 0; i < 8; ++i) state[i] = exists(i) ? state[i] : 0.0f;
     }
 
-    // Starts copying this warp's `block` of a segment's M. Neighbouring lanes copy neighbouring vectors, which is
+    // Starts copying this warp's `block` of a piece's M. Neighbouring lanes copy neighbouring vectors, which is
     // several times faster than each lane fetching the elements that it uses. Garbage in M's padding reaches only
     // padded rows of the state.
-    __device__ void fetch(int segment, int block) const {
-        const int below = block / 2 * 32 + block % 2 * 4, rows = segment < summarised_ ? weight_rows_ : 0;
-        const float* first = weights_ + segment * per_slot_;
+    __device__ void fetch(int slot, int block) const {
+        const int below = block / 2 * 32 + block % 2 * 4, rows = slot < end_ ? weight_rows_ : 0;
+        const float* first = weights_ + slot * per_slot_;
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
             ptx::cp_async(&ring(block).at(i, lane_ / 8, lane_ % 8), first + (below + i) * kKeyDim,
@@ -110,9 +130,9 @@ public:
         ptx::cp_async_commit();
     }
 
-    // Computes `state` = M `state` + `own`. On entry the ring holds the first blocks of this segment's M, and on return
-    // those of the next segment's.
-    __device__ void carry(Fragment& state, Fragment own, int segment) const {
+    // Computes `state` = M `state` + `own`. On entry the ring holds the first blocks of this piece's M, and on return
+    // those of the next piece's.
+    __device__ void carry(Fragment& state, Fragment own, int slot) const {
         Shared& shared = ptx::shared_memory<Shared>();
         publish(state, shared);
         BlockSum sums[2];
@@ -123,7 +143,7 @@ public:
             __syncwarp();
             ring(block).load(right, lane_);
             __syncwarp();
-            fetch(segment + (block + kRing) / kOwnBlocks, (block + kRing) % kOwnBlocks);
+            fetch(slot + (block + kRing) / kOwnBlocks, (block + kRing) % kOwnBlocks);
             if (block == 0) __syncthreads();
             // The lane index is permuted so that the 8 columns that this warp keeps are the top half of the result.
             const SplitOperand left =
@@ -146,15 +166,14 @@ public:
         for (int i = 0; i < 8; ++i) state[i] = own[i] + (sum(i, true) + partners[i]);
     }
 
-private:
     __device__ Weights& ring(int block) const {
         return ptx::shared_memory<Shared>().rings[2 * pair_ + half_][block % kRing];
     }
 
     __device__ bool exists(int i) const { return row_ + i < problem_.key_dim && column_ < problem_.value_dim; }
 
-    __device__ Fragment& place(int segment) const {
-        return *reinterpret_cast<Fragment*>(summaries_ + segment * per_slot_ + (column_ * kKeyDim + row_));
+    __device__ Fragment& place(int slot, int column) const {
+        return *reinterpret_cast<Fragment*>(summaries_ + slot * per_slot_ + (column * kKeyDim + row_));
     }
 
     // Stores this lane's part of two left operands.
@@ -172,33 +191,35 @@ private:
     const Problem& problem_;
     int lane_, pair_, half_;
     int column_, row_;  // of this lane's `Fragment`
-    int summarised_;    // segments
+    int end_;           // the slot after the last one that is being linked
     i64 per_slot_;
-    float* summaries_;      // the first segment's
+    float* summaries_;      // this head's in slot 0
     const float* weights_;  // this lane's first in that
     int weight_rows_;       // from there to M's end
 };
 
-extern "C" __global__ void __launch_bounds__(kThreads) attention_split_link(const __grid_constant__ Params params) {
+extern "C" __global__ void __launch_bounds__(kThreads, kKeyDim > 128 ? 1 : 2)
+    attention_link(const __grid_constant__ Params params) {
+    follow_earlier_kernels();
     const Problem& problem = params.problem;
-    const u32 groups = ceil_div(problem.value_dim, kBlock), group = blockIdx.x % groups;
-    const u32 head = blockIdx.x / groups % problem.value_heads, index = blockIdx.x / groups / problem.value_heads;
-    if (index >= params.counts->split_sequences) return;
-    const SplitSequence split = params.split_sequences[index];
-    const Linker linker(params, split, head, kBlock * group);
-
-#pragma unroll
-    for (int block = 0; block < kRing; ++block) linker.fetch(1, block);
-    // The first segment started from the true state, so its N is the second's start.
-    Fragment state = linker.load(0), own = linker.load(1);
-    linker.store(0, linker.callers_state(split.sequence, head));
+    const u32 groups = ceil_div(problem.value_dim, kBlock), heads = problem.value_heads;
 #pragma unroll 1
-    for (int segment = 1;; ++segment) {
-        linker.clean(state);
-        const Fragment next_own = linker.load(segment + 1);
-        linker.store(segment, state);
-        if (segment == split.segments - 1) return;
-        linker.carry(state, own, segment);
-        own = next_own;
+    for (u32 task = blockIdx.x; task < params.lists->split_count * heads * groups; task += gridDim.x) {
+        const u32 head = task / groups % heads;
+        const SplitSequence split = params.split_sequences[task / groups / heads];
+        Linker linker(params, head, kBlock * (task % groups));
+        // The first piece started from the true state, and one with a shortcut has no M, so their N is the answer.
+#pragma unroll 1
+        for (int first = split.first_slot + 1, end = split.first_slot + split.pieces; first < end; first += kWarpSize) {
+            const int own = first + lane_index();
+            u32 exact = __ballot_sync(kFullWarp, own < end && params.skipped[own * heads + head] == kExact);
+#pragma unroll 1
+            while (exact != 0) {
+                const u32 after_run = exact + (exact & -exact);  // the carry clears the lowest run of ones
+                linker.link(first + __ffs(exact) - 1, first + (after_run == 0 ? kWarpSize : __ffs(after_run) - 1));
+                exact &= after_run;
+            }
+        }
+        if (problem.states.pooled) linker.store(split.start_slot, linker.callers_state(split.sequence, head));
     }
 }

@@ -1,0 +1,59 @@
+// Lists the tasks of a call. `attention/common/tasks.cuh` and `layout.cuh` explain them.
+//
+// Grid: block 0 writes the lists, and clears the counters and the flags. Any further blocks survey the decays, one
+// head of one piece at a time. Instruction fetch takes most of the time, so loops stay rolled.
+#include "attention/schedule/order.cuh"
+#include "attention/schedule/survey.cuh"
+#include "ptx/shared.cuh"
+
+struct Shared {
+    Split split;
+    Order order;
+    Survey survey;
+};
+static_assert(sizeof(Shared) <= kSharedBytes);
+
+__device__ inline void list_pieces(const Params& params, const Split& split) {
+    u32 sequences = 0;
+    const u32 pieces = split.for_each(params, [&](const Candidate& candidate, const SplitSequence& record, u32 number) {
+        if (threadIdx.x == 0) params.split_sequences[number] = record;
+        sequences = number + 1;
+#pragma unroll 1
+        for (int i = threadIdx.x; i < record.pieces; i += kThreads)
+            params.pieces[record.first_slot + i] = split.piece(candidate, record, i);
+    });
+    if (threadIdx.x == 0) {
+        params.lists->summaries = {pieces, pieces * params.summary_streams > params.sm_count, {}, 0};
+        params.lists->split_count = sequences;
+    }
+#pragma unroll 1
+    for (u32 i = threadIdx.x; !params.may_skip && i < pieces * params.problem.value_heads; i += kThreads)
+        params.skipped[i] = kExact;
+}
+
+__device__ inline void survey_pieces(const Params& params, Shared& shared) {
+    const u32 heads = params.problem.value_heads;
+    u32 index = blockIdx.x - 1;
+    shared.split.for_each(params, [&](const Candidate& candidate, const SplitSequence& record, u32) {
+#pragma unroll 1
+        for (; index < (record.first_slot + record.pieces) * heads; index += gridDim.x - 1) {
+            const Task piece = shared.split.piece(candidate, record, index / heads - record.first_slot);
+            const int skipped = shared.survey.skipped(params, piece, index % heads);
+            if (threadIdx.x == 0) params.skipped[index] = skipped;
+        }
+    });
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads, 2) attention_plan(const __grid_constant__ Params params) {
+    Shared& shared = ptx::shared_memory<Shared>();
+    if (threadIdx.x == 0) shared.split.clear();
+    shared.order.clear();
+    __syncthreads();
+    follow_earlier_kernels();
+    if (params.slots > 0) shared.split.choose(params);
+    if (blockIdx.x > 0) return survey_pieces(params, shared);
+#pragma unroll 1
+    for (u32 i = threadIdx.x; i < params.flag_count; i += kThreads) params.flags[i] = 0;
+    if (params.slots > 0) list_pieces(params, shared.split);
+    shared.order.list(params, shared.split);
+}

@@ -1,0 +1,177 @@
+// Chooses how sequences are split over time. Every block of `plan.cu` makes the same choice, from the lengths alone, so
+// no token's value can change another's bits through it.
+#pragma once
+#include "attention/schedule/layout.cuh"
+#include "tile/block.cuh"
+
+constexpr int kWarps = kThreads / kWarpSize;
+// A candidate for splitting has more than half an SM's share of the work, so this many can exist.
+constexpr int kMaxCandidates = 2 * kMaxSms;
+
+// The sum of one value and the maximum of another over the block. All threads call it, and each call needs a struct of
+// its own.
+struct Reduction {
+    u64 sums[kWarps];
+    u32 maxima[kWarps];
+
+    __device__ void run(u64& sum, u32& maximum) {
+        sum = prefix_sum(sum), maximum = __reduce_max_sync(kFullWarp, maximum);
+        if (lane_index() == kWarpSize - 1)
+            sums[threadIdx.x / kWarpSize] = sum, maxima[threadIdx.x / kWarpSize] = maximum;
+        __syncthreads();
+        sum = 0;
+#pragma unroll
+        for (int warp = 0; warp < kWarps; ++warp) sum += sums[warp], maximum = larger(maximum, maxima[warp]);
+    }
+};
+
+// Calls `use(sequence, span)` for this thread's share of the sequences that the call's chunked kernel takes.
+template <class Use>
+__device__ inline void for_each_sequence(const Problem& problem, Use use) {
+#pragma unroll 1
+    for (u32 n = threadIdx.x; n < problem.sequences.count; n += kThreads) {
+        const Span span = problem.sequences.span(n);
+        if (problem.takes(n, span.len)) use(n, span);
+    }
+}
+
+// Divides `count` steps into `parts` runs, whose lengths differ by at most 1.
+__device__ inline u32 start_of_part(u32 count, u32 parts, u32 part) {
+    return part * (count / parts) + smaller(part, count % parts);
+}
+
+struct Candidate {
+    u32 sequence;
+    int token, len;
+
+    __device__ u32 steps() const { return ceil_div<u32>(len, kStep); }
+
+    // A task over its steps from `begin` to `end`.
+    __device__ Task task(u32 begin, u32 end, int slot, u8 from, u8 to) const {
+        return {sequence,        token, len, int(begin * kStep), smaller(int(end * kStep), len), slot, 0,
+                Portion::kWhole, from,  to};
+    }
+};
+
+// It lives in shared memory.
+class Split {
+public:
+    // All threads call it, after `clear` and a barrier.
+    __device__ void choose(const Params& params) {
+        const Problem& problem = params.problem;
+        u64 total = 0;
+        u32 longest = 0;
+        for_each_sequence(problem, [&](u32, const Span& span) {
+            total += steps_of(span), longest = larger(longest, steps_of(span));
+        });
+        reductions_[0].run(total, longest);
+        const float share = float(total) * params.streams / params.sm_count;
+        if (longest <= larger<float>(share, params.costs.min_segment) + params.costs.overhead) return;
+        list_candidates(params, larger(u32(share / 2) + 1, params.costs.min_segment));
+
+        // Thread i tries i + 1 segments for the longest sequence. A key has the time in its upper bits.
+        const u32 segment = ceil_div<u32>(longest, threadIdx.x + 1);
+        u32 best = 0;
+#pragma unroll 1
+        for (u32 depth = 0; depth < 4 && segment >= threshold_ && segment >> depth >= params.costs.min_segment;
+             ++depth) {
+            const float time = estimate(params, share, segment, 1 << depth);
+            best = larger(best, ~(__float_as_uint(time) & ~0x3ffu | threadIdx.x << 2 | depth));
+        }
+        reductions_[1].run(total, best);
+        if (threadIdx.x == 0 && best != 0) {
+            segment_ = ceil_div<u32>(longest, (~best >> 2 & 0xff) + 1);
+            pieces_per_segment_ = 1 << (~best & 3);
+        }
+        __syncthreads();
+    }
+
+    __device__ void clear() { count_ = 0, segment_ = ~0u, pieces_per_segment_ = 1; }
+
+    __device__ bool is_split(const Problem& problem, u32 sequence, const Span& span) const {
+        return steps_of(span) > segment_ && !problem.states.is_padding(sequence);
+    }
+
+    __device__ u32 segments_of(const Candidate& candidate) const { return (candidate.steps() - 1) / segment_ + 1; }
+
+    // Calls `use(candidate, its record, its number)` for each split sequence, and returns the number of pieces.
+    template <class Use>
+    __device__ u32 for_each(const Params& params, Use use) const {
+        u32 slot = 0, number = 0;
+#pragma unroll 1
+        for (u32 i = 0; i < count_; ++i) {
+            const int pieces = (segments_of(candidates_[i]) - 1) * pieces_per_segment_;
+            if (pieces == 0) continue;
+            const SplitSequence record = {candidates_[i].sequence, int(slot), pieces, int(params.slots - 1 - number)};
+            use(candidates_[i], record, number++);
+            slot += pieces;
+        }
+        return slot;
+    }
+
+    // The task that computes the outputs of a segment.
+    __device__ Task segment(const Problem& problem, const Candidate& of, const SplitSequence& record, u32 index) const {
+        const u32 count = segments_of(of);
+        const int slot = index == 0 ? record.start_slot : record.first_slot + index * pieces_per_segment_ - 1;
+        return of.task(start_of_part(of.steps(), count, index), start_of_part(of.steps(), count, index + 1), slot,
+                       index > 0 || problem.states.pooled ? Link::kSummary : Link::kSequence, Link::kSequence);
+    }
+
+    // The task that summarises a piece.
+    __device__ Task piece(const Candidate& of, const SplitSequence& record, u32 index) const {
+        const u32 count = segments_of(of), segment = index / pieces_per_segment_, part = index % pieces_per_segment_;
+        const u32 first = start_of_part(of.steps(), count, segment);
+        const u32 steps = start_of_part(of.steps(), count, segment + 1) - first;
+        return of.task(first + start_of_part(steps, pieces_per_segment_, part),
+                       first + start_of_part(steps, pieces_per_segment_, part + 1), record.first_slot + index,
+                       index == 0 ? Link::kSequence : Link::kIdentity, Link::kSummary);
+    }
+
+private:
+    // Lists the sequences of more than `threshold` steps, in their own order.
+    __device__ void list_candidates(const Params& params, u32 threshold) {
+        for_each_sequence(params.problem, [&](u32 n, const Span& span) {
+            if (steps_of(span) <= threshold || params.problem.states.is_padding(n)) return;
+            unordered_[atomicAdd(&count_, 1)] = {n, int(span.start), int(span.len)};
+        });
+        if (threadIdx.x == 0) threshold_ = threshold;
+        __syncthreads();
+#pragma unroll 1
+        for (u32 i = threadIdx.x; i < count_; i += kThreads) {
+            u32 rank = 0;
+#pragma unroll 1
+            for (u32 other = 0; other < count_; ++other) rank += unordered_[other].sequence < unordered_[i].sequence;
+            candidates_[rank] = unordered_[i];
+        }
+        __syncthreads();
+    }
+
+    // The time of the call in steps, with segments of at most `segment` steps. `share` is an SM's share of the outputs.
+    __device__ float estimate(const Params& params, float share, u32 segment, u32 pieces_per_segment) const {
+        u32 pieces = 0, sequences = 0, chain = 0;
+#pragma unroll 1
+        for (u32 i = 0; i < count_; ++i) {
+            const u32 own = (candidates_[i].steps() - 1) / segment * pieces_per_segment;
+            pieces += own, sequences += own > 0, chain = larger(chain, own);
+        }
+        const Costs& costs = params.costs;
+        const float outputs = share > segment ? share + 1 : segment;
+        if (pieces == 0) return outputs;
+        if (pieces + sequences > params.slots) return __uint_as_float(0x7f000000);
+        const u32 tickets = sequences * params.streams + (pieces - sequences) * params.summary_streams;
+        float waves = ceil_div(tickets, params.sm_count);
+        // The decays are not known here. This is the mean of a call with no shortcut and of one in which a third of the
+        // summaries have none.
+        if (params.may_skip && !params.per_channel)
+            waves = (waves + larger(tickets / (3.0f * params.sm_count), 1.0f)) / 2;
+        const float summaries = waves * ceil_div(segment, pieces_per_segment) * costs.summary;
+        return summaries + (chain - 1) * costs.link + outputs + costs.overhead;
+    }
+
+    Reduction reductions_[2];
+    Candidate unordered_[kMaxCandidates], candidates_[kMaxCandidates];
+    u32 count_, threshold_;
+    u32 segment_;  // the most steps in a segment
+    u32 pieces_per_segment_;
+};
+static_assert(kThreads <= 256, "a key has 8 bits for the thread");

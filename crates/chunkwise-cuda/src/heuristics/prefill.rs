@@ -1,0 +1,62 @@
+//! When the chunked kernels split a sequence over time, or cut a task in two.
+
+use crate::Facts;
+
+/// Times as multiples of that of one step, 64 tokens of one stream, and lengths in steps. The device
+/// side is `Costs` in `kernels/attention/schedule/layout.cuh`.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub(crate) struct Costs {
+    /// Of a step of a summary.
+    pub summary: f32,
+    /// Of linking one piece.
+    pub link: f32,
+    /// Of the further launches of a split call.
+    pub overhead: f32,
+    pub min_segment: u32,
+    pub min_cut: u32,
+    pub min_spare_cut: u32,
+    pub spare_tickets: u32,
+}
+
+/// On an H100, with 32 heads of 128 x 128.
+const LINK_MICROSECONDS: f32 = 1.2;
+const SPLIT_MICROSECONDS: f32 = 20.0;
+
+impl Costs {
+    /// For a kernel whose step takes that long with outputs, and without.
+    pub fn new(step_microseconds: f32, summary_microseconds: f32, facts: Facts) -> Self {
+        Self {
+            summary: summary_microseconds / step_microseconds,
+            link: LINK_MICROSECONDS / step_microseconds,
+            overhead: SPLIT_MICROSECONDS / step_microseconds,
+            min_segment: 2,
+            // A hand-off takes about 0.7 steps.
+            min_cut: 4,
+            min_spare_cut: 24,
+            // NCCL takes up to 16 of an H100's 132 SMs.
+            spare_tickets: facts.sm_count - facts.sm_count / 8,
+        }
+    }
+
+    /// Of the Hopper kernel, on an H100 with heads of 128 x 128.
+    pub fn hopper(facts: Facts) -> Self {
+        Self::new(2.9, 1.75, facts)
+    }
+
+    /// Of the general kernel, likewise.
+    pub fn general(facts: Facts) -> Self {
+        Self::new(5.0, 5.0, facts)
+    }
+}
+
+/// The slots for the summaries of a split call with that many streams: two waves of pieces.
+pub(crate) fn summary_slots(streams: usize, facts: Facts) -> usize {
+    2 * facts.sm_count as usize / streams + 2
+}
+
+/// Whether the heads of one sequence leave so short a last wave that cutting it gains little, for
+/// the scratch memory that it would take.
+pub(crate) fn too_wide_to_cut(streams: usize, facts: Facts) -> bool {
+    streams > 8 * facts.sm_count as usize
+}
