@@ -36,7 +36,7 @@ public:
     __device__ void init() {
         for (ptx::Mbarrier& turn : turns_) ptx::mbarrier_init(turn, 1);
         ptx::mbarrier_arrive(turns_[0]);
-        draws_ = 0, chunk_.stop = end_ = 0, chunk_.extent = {0, 0, 0, 0, true};
+        draws_ = 0, chunk_.stop = end_ = plain_end_ = 0, chunk_.extent = {0, 0, 0, 0, true};
     }
 
     // Writes the block's chunk number `turn * kProducers + producer`. A whole warp calls it, and its first lane does
@@ -44,20 +44,29 @@ public:
     // converged.
     __device__ void next(const Problem& problem, const Schedule& schedule, int producer, u32 turn, Chunk& chunk) {
         ptx::mbarrier_wait(turns_[producer], turn % 2);
-        const Extent last = chunk_.extent;
-        const bool draws = last.exists && !(last.to & Link::kCheckpoint) && chunk_.stop == end_;
+        Chunk next = chunk_;
+        const Extent last = next.extent;
+        const int plain_end = plain_end_;
         __syncwarp();
-        const bool exists = draws ? draw(problem, schedule) : last.exists;
-        if (is_first_lane()) {
-            if (exists) {
-                advance(problem, draws, last.to & Link::kCheckpoint);
-            } else {
-                chunk_.extent = {};
+        if (next.stop + kChunkLen < plain_end) {
+            // The usual case is a whole chunk after another, with nothing due at its end.
+            next.token += kChunkLen, next.stop += kChunkLen, next.extent.from = Link::kRegisters;
+            if (is_first_lane()) chunk_ = chunk = next;
+        } else {
+            const bool draws = last.exists && !(last.to & Link::kCheckpoint) && next.stop == end_;
+            __syncwarp();
+            const bool exists = draws ? draw(problem, schedule) : last.exists;
+            if (is_first_lane()) {
+                if (exists) {
+                    advance(problem, draws, last.to & Link::kCheckpoint);
+                } else {
+                    chunk_.extent = {};
+                }
+                chunk = chunk_;
             }
-            chunk = chunk_;
-            ptx::mbarrier_arrive(turns_[producer + 1 == kProducers ? 0 : producer + 1]);
         }
         __syncwarp();
+        if (is_first_lane()) ptx::mbarrier_arrive(turns_[producer + 1 == kProducers ? 0 : producer + 1]);
     }
 
 private:
@@ -69,16 +78,17 @@ private:
 
     // Goes to a new ticket's first chunk, or to the same chunk again after a checkpoint pass, or else to the next one.
     __device__ void advance(const Problem& problem, bool is_first, bool repeats) {
-        if (!is_first && !repeats) begin_ = chunk_.stop;
+        const int begin = is_first ? begin_ : repeats ? chunk_.token - first_token_ : chunk_.stop;
         const u8 from = is_first ? from_ : Link::kRegisters;
         // The stores up to this token have been made.
         const int stored = !is_first ? chunk_.stop : begin_ == 0 ? -1 : begin_;
         if (__builtin_expect(stored >= next_store_, false)) find_next_store(problem.states, stored);
-        const int begin = begin_, whole = smaller(begin + kChunkLen, end_), stop = smaller(whole, next_store_);
+        const int whole = smaller(begin + kChunkLen, end_), stop = smaller(whole, next_store_);
         const u8 checkpoint = stop < whole ? Link::kCheckpoint : 0, tokens = u8(stop - begin);
         const u8 to = (stop == next_store_ ? Link::kSequence : 0) | (stop == end_ ? to_ : 0);
         chunk_.token = first_token_ + begin;
         chunk_.stop = stop;
+        plain_end_ = to | checkpoint ? 0 : smaller(end_, next_store_);
         chunk_.extent = {is_padding_ ? u8(0) : tokens, checkpoint || !problem.out.present() ? u8(0) : tokens,
                          u8(from | checkpoint), u8(to | checkpoint), true};
     }
@@ -158,8 +168,9 @@ private:
     Chunk chunk_;                      // the latest
     ptx::Mbarrier turns_[kProducers];  // each producer -> the next one: the scheduler is free
     int first_token_;                  // of the sequence
-    int begin_, end_;                  // the latest chunk's start and the ticket's end, within the sequence
+    int begin_, end_;                  // of the ticket, within the sequence
     int next_store_;                   // after how many of the sequence's tokens the caller's next store is due
+    int plain_end_;                    // the earlier of those two ends, or 0 if the latest chunk reached one
     u32 draws_;
     u8 from_, to_;  // the ticket's links
     bool is_padding_;
