@@ -25,13 +25,15 @@ pub(crate) struct TensorParam<const RANK: usize> {
 }
 
 impl<const RANK: usize> TensorParam<RANK> {
-    /// Describes the first `RANK` axes of `tensor`, or an absent tensor.
+    /// Describes the first `RANK` axes of `tensor`, or an absent tensor. Axes that it lacks have
+    /// stride 0.
     pub fn new<'t>(tensor: impl Into<Option<&'t Strided>>) -> Self {
         let Some(tensor) = tensor.into() else {
             return Self { data: std::ptr::null_mut(), strides: [0; RANK], dtype: 0 };
         };
         let dtype = dtype_code(tensor.dtype());
-        let strides = std::array::from_fn(|axis| tensor.strides()[axis] as i64);
+        let strides =
+            std::array::from_fn(|axis| tensor.strides().get(axis).map_or(0, |&x| x as i64));
         Self { data: tensor.data(), strides, dtype }
     }
 }

@@ -34,6 +34,19 @@ pub(crate) struct Partials {
 }
 
 impl Partials {
+    /// `count` partial sums that are each shaped like `total`, which has one or two axes.
+    pub fn of(count: usize, total: Option<Strided>) -> Result<Self> {
+        let (planes, columns, leading, last) = match total.filter(|x| !x.is_empty()) {
+            Some(rows) if rows.shape().len() == 2 => {
+                let (planes, columns) = (rows.shape()[0], rows.shape()[1]);
+                let last = rows.narrow(0, planes - 1, 1)?.transpose(0, 1)?;
+                (planes, columns, Some(rows.transpose(0, 1)?), Some(last))
+            }
+            row => (1, row.map_or(0, |row| row.len()), None, row),
+        };
+        Ok(Self { count, planes, columns, leading, last })
+    }
+
     fn are_wanted(&self) -> bool {
         self.leading.is_some() || self.last.is_some()
     }

@@ -9,8 +9,10 @@ mod indices;
 mod isolation;
 mod journal;
 mod layouts;
+mod mamba;
 mod numerics;
 mod pools;
+mod product;
 mod recipe;
 
 use decode::*;

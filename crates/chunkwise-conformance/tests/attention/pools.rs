@@ -44,7 +44,7 @@ impl Tables {
 
     /// Requires the reference's output and stores, and that other slots keep their bits. Slots that
     /// are not read hold NaN.
-    fn check(&self, case: &Case, target: &Target) -> Array {
+    pub fn check(&self, case: &Case, target: &Target) -> Array {
         let shape @ [sequences, heads, key_dim, value_dim] = case.call.state_shape();
         let read = self.read.clone().unwrap_or_else(|| (0..sequences as i64).collect());
         let write = self.write.as_ref().unwrap_or(&read);

@@ -59,6 +59,11 @@ impl Default for Recipe {
 }
 
 impl Recipe {
+    /// A small Mamba-2 layer.
+    pub fn mamba() -> Self {
+        Self { heads: [1, 3], dims: [128, 64], delta: false, mamba: true, ..Self::default() }
+    }
+
     /// Sequences of these `lengths` in one row, and `padding` tokens after them.
     pub fn packed(self, lengths: &[usize], padding: usize) -> Self {
         let offsets: Vec<usize> = (0..=lengths.len()).map(|n| lengths[..n].iter().sum()).collect();

@@ -39,6 +39,9 @@ pub(crate) struct Slicing {
     pub key_dim: usize,
     pub source: StateForm,
     pub target: StateForm,
+    /// Whether the call has Mamba-2's options.
+    pub mamba: bool,
+    pub updates: usize,
 }
 
 impl Slicing {
@@ -49,13 +52,15 @@ impl Slicing {
             key_dim: padded_key_dim(inputs),
             source: source.or(target).map_or(Some(plain), StateForm::of)?,
             target: target.or(source).map_or(Some(plain), StateForm::of)?,
+            mamba: inputs.has_mamba_options(),
+            updates: inputs.updates,
         })
     }
 
     /// That of a pool.
     pub fn in_place(key_dim: usize, dtype: DType, keys_dense: bool) -> Self {
         let form = StateForm { dtype, keys_dense };
-        Self { key_dim, source: form, target: form }
+        Self { key_dim, source: form, target: form, mamba: false, updates: 1 }
     }
 
     pub fn threads(self) -> usize {
@@ -64,7 +69,7 @@ impl Slicing {
 
     /// The size of `SliceStorage`.
     pub fn shared_bytes(self) -> usize {
-        let token = (3 * self.key_dim + COLUMNS + self.key_dim / 16 + 1).next_multiple_of(4);
+        let token = (3 * self.key_dim + COLUMNS + self.key_dim / 16 + 2).next_multiple_of(4);
         2 * (token + self.threads()) * size_of::<f32>()
     }
 
@@ -75,6 +80,8 @@ impl Slicing {
             .alias("Target", self.target.dtype)
             .flag("kKeysDense", self.source.keys_dense)
             .flag("kTargetKeysDense", self.target.keys_dense)
+            .flag("kMamba", self.mamba)
+            .int("kUpdates", self.updates)
             .int("kThreads", self.threads())
             .int("kColumns", COLUMNS)
     }
@@ -124,9 +131,9 @@ impl Recurrence {
 struct Params {
     recurrence: Recurrence,
     q: Tensor32<4>,
-    k: Tensor32<4>,
-    v: Tensor32<4>,
     out: Tensor32<4>,
+    k: Tensor32<5>,
+    v: Tensor32<5>,
     offsets: Tensor32<1>,
     slices: Divisor,
     value_heads: Divisor,
@@ -166,7 +173,8 @@ impl Params {
             value_heads: Divisor::new(inputs.value_heads)?,
             group: Divisor::new(inputs.value_heads / inputs.key_heads)?,
             sequences: narrow(sequences.count)?,
-            tokens: narrow(sequences.tokens)?,
+            tokens: narrow(sequences.tokens.checked_mul(inputs.updates)?)
+                .and(narrow(sequences.tokens))?,
             longest: if lengths == Lengths::Short { MAX_TOKENS as u32 } else { u32::MAX },
             prefetches: prefetches(blocks, slicing.blocks_per_sm(), facts),
             check_blocks: check_blocks as u32,
@@ -178,9 +186,12 @@ impl Params {
 
 pub(super) fn catalogue() -> impl Iterator<Item = Kernel> {
     let (wide, narrow) = (DType::F32, DType::BF16);
+    let usual = Slicing::in_place(128, wide, true);
     [(64, narrow, false), (128, wide, false), (128, wide, true), (256, narrow, true)]
         .into_iter()
-        .map(|(key_dim, dtype, keys_dense)| Slicing::in_place(key_dim, dtype, keys_dense).kernel())
+        .map(|(key_dim, dtype, keys_dense)| Slicing::in_place(key_dim, dtype, keys_dense))
+        .chain([Slicing { mamba: true, ..usual }, Slicing { updates: 3, ..usual }])
+        .map(Slicing::kernel)
 }
 
 pub(super) struct Decode<'g> {

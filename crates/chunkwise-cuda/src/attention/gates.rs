@@ -1,7 +1,7 @@
 //! The host mirror of `kernels/attention/common/gate.cuh`.
 
 use chunkwise_core::Strided;
-use chunkwise_core::attention::AttentionInputs;
+use chunkwise_core::attention::{AttentionInputs, DecayGate};
 
 use crate::params::TensorParam;
 use crate::tensor32::Tensor32;
@@ -14,8 +14,11 @@ pub(super) struct GatesOf<View1, View2, View4> {
     a_log: View1,
     dt_bias: View2,
     beta: View4,
+    skip: View2,
     lower_bound: f32,
     sigmoid_scale: f32,
+    dt_limit: [f32; 2],
+    scales_values: bool,
     bounded: bool,
     beta_is_logit: bool,
 }
@@ -57,8 +60,11 @@ impl<View1: View, View2: View, View4: View> GatesOf<View1, View2, View4> {
                     .map(|beta| beta.repeat_along_new_axis(beta.shape().len(), 1))
                     .as_ref(),
             )?,
+            skip: View::of(inputs.skip.as_ref())?,
             lower_bound: lower_bound.unwrap_or_default(),
             sigmoid_scale: inputs.rule.sigmoid_scale().unwrap_or_default(),
+            dt_limit: gate.and_then(|gate| gate.dt_limit).unwrap_or(DecayGate::UNLIMITED),
+            scales_values: inputs.scales_values(),
             bounded: lower_bound.is_some(),
             beta_is_logit: inputs.rule.sigmoid_scale().is_some(),
         })

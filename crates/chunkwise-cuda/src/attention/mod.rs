@@ -13,10 +13,12 @@ mod padding;
 mod params;
 mod prefill;
 mod recurrent;
+mod rewrite;
 mod rows;
 mod schedule;
+mod ssd;
 
-use chunkwise_core::attention::{AttentionInputs, AttentionProblem};
+use chunkwise_core::attention::AttentionProblem;
 use chunkwise_core::{Backend, Error, Plan, Result};
 
 use self::decode::Decode;
@@ -39,7 +41,10 @@ impl Backend<AttentionProblem> for Cuda<'_> {
             let expected = format!("[B, T, HV, V] with HV up to {MAX_HEADS} on a GPU");
             return Err(Error::shape("v", expected, inputs.v.shape()));
         }
-        refuse_unported(inputs)?;
+        if rewrite::has_options(inputs) && !ssd::takes(inputs, self.gpu.facts()) {
+            return decoding_alone(self, problem)
+                .map_or_else(|| rewrite::forward(self, problem), Ok);
+        }
         if inputs.journal.is_some() {
             return journaled::plan(self, problem);
         }
@@ -54,13 +59,19 @@ impl Backend<AttentionProblem> for Cuda<'_> {
     }
 }
 
-/// Refuses the options that only the CPU has.
-fn refuse_unported(inputs: &AttentionInputs) -> Result<()> {
-    if inputs.has_mamba_options() || inputs.updates > 1 {
-        let expected = "on the CPU with `dt_limit`, `scales_values`, `skip` or several updates";
-        return Err(Error::value("v", expected, inputs.v.device()));
+/// The plan of a decoding kernel that takes the whole of a call with Mamba-2's options or several updates.
+/// Beside a prompt, a short sequence is rewritten with it, so a batch-invariant call is always rewritten.
+fn decoding_alone<'g>(
+    cuda: Cuda<'g>,
+    problem: &AttentionProblem,
+) -> Option<Box<dyn Plan<AttentionProblem> + 'g>> {
+    let inputs = &problem.inputs;
+    let lengths =
+        decoded_lengths(inputs).filter(|&x| x == Lengths::All && !inputs.batch_invariant)?;
+    match inputs.journal {
+        Some(_) => Some(Box::new(DecodeMma::new(cuda, problem, lengths)?)),
+        None => decoding(cuda, problem, lengths),
     }
-    Ok(())
 }
 
 /// The plan of a decoding kernel for those sequences, if one can take them.
@@ -83,7 +94,9 @@ pub(crate) fn catalogue(arch: Arch) -> Vec<Kernel> {
     kernels.extend(general::catalogue(arch));
     kernels.extend(schedule::catalogue());
     kernels.extend(backward::catalogue(arch));
+    kernels.extend(rewrite::catalogue());
     if arch == Arch::HOPPER {
+        kernels.extend(ssd::catalogue());
         kernels.extend(hopper::catalogue());
     }
     kernels

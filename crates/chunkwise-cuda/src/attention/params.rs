@@ -65,6 +65,11 @@ impl ProblemParam {
         }
     }
 
+    /// The same problem for a kernel that leaves the check of the indices to another.
+    pub fn unchecked(self) -> Self {
+        Self { check: self.check.only_if(false), ..self }
+    }
+
     pub fn check(&self) -> &IndexCheck {
         &self.check
     }

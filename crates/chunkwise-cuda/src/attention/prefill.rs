@@ -8,6 +8,7 @@ use super::general::General;
 use super::hopper::{self, Hopper};
 use super::lengths::Lengths;
 use super::recurrent::Recurrent;
+use super::ssd;
 use crate::Cuda;
 
 /// The plan for the sequences that the decoding kernel does not take.
@@ -17,6 +18,9 @@ pub(super) fn prefill<'g>(
     lengths: Lengths,
 ) -> Box<dyn Plan<AttentionProblem> + 'g> {
     let (inputs, facts) = (&problem.inputs, cuda.gpu.facts());
+    if ssd::takes(inputs, facts) {
+        return Box::new(ssd::Forward::new(cuda, problem, lengths));
+    }
     let sequences = &inputs.sequences;
     // The choice of a kernel changes bits, so a batch-invariant call ignores its size.
     let one_token_each = lengths == Lengths::All

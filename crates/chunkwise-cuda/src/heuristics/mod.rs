@@ -10,4 +10,5 @@ pub(crate) mod norm;
 pub(crate) mod prefill;
 pub(crate) mod projection;
 pub(crate) mod sampling;
+pub(crate) mod ssd;
 pub(crate) mod step;

@@ -124,20 +124,6 @@ impl Pass<BACKWARD> for NormBackwardProblem {
     }
 }
 
-/// The partial sums of the weight's gradient, one for each of a group's `blocks`.
-fn partials<const N: usize>(problem: &impl Pass<N>, blocks: usize) -> Result<Partials> {
-    let NormInputs { groups, width, .. } = *problem.inputs();
-    let (leading, last) = match problem.d_weight() {
-        Some(rows) if rows.is_empty() => (None, None),
-        Some(rows) if rows.shape().len() == 2 => {
-            let last = rows.narrow(0, groups - 1, 1)?.transpose(0, 1)?;
-            (Some(rows.transpose(0, 1)?), Some(last))
-        }
-        row => (None, row),
-    };
-    Ok(Partials { count: blocks, planes: groups, columns: width, leading, last })
-}
-
 struct Norm<'g, const N: usize> {
     cuda: Cuda<'g>,
     shape: Shape,
@@ -168,7 +154,7 @@ impl<'g, const N: usize> Norm<'g, N> {
             let enough = enough_blocks(shape.threads, cuda.gpu.facts()).div_ceil(groups);
             blocks = blocks.min(enough).min(rows.div_ceil(ROWS_PER_PARTIAL));
         }
-        let scratch_bytes = partials(problem, blocks)?.scratch_bytes();
+        let scratch_bytes = Partials::of(blocks, problem.d_weight())?.scratch_bytes();
         Ok(Self { cuda, shape, blocks, scratch_bytes })
     }
 }
@@ -184,7 +170,7 @@ impl<const N: usize, P: Pass<N>> Plan<P> for Norm<'_, N> {
 
     unsafe fn run(&self, problem: &P, scratch: *mut u8) -> Result<()> {
         let Shape { kernel, threads, shared_bytes, .. } = &self.shape;
-        let (inputs, partials) = (problem.inputs(), partials(problem, self.blocks)?);
+        let (inputs, partials) = (problem.inputs(), Partials::of(self.blocks, problem.d_weight())?);
         let axes = RowAxes::new(inputs, problem.tensors())?;
         let params = Params::new(inputs, &axes, partials.at(scratch, 0));
         let launch =

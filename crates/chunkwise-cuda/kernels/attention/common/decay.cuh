@@ -31,11 +31,21 @@ public:
         return betas;
     }
 
+    // The factor on each token's values, which is 0 past the chunk's end.
+    __device__ Values value_scales(const Gates& gates, GateConstants constants, int inputs) const {
+        Values scales;
+#pragma unroll
+        for (int i = 0; i < kOwn; ++i)
+            scales.at[i] = token(i) < inputs ? gates.value_scale(gates.log_decay.decode(raw_[i]), constants) : 0.0f;
+        return scales;
+    }
+
     // The base-2 log-decay from the chunk's start through each token. No sum involves a later token.
+    template <Accuracy kAccuracy = Accuracy::kFast>
     __device__ Values log2_decays(const Gates& gates, GateConstants constants, int inputs) const {
         static_assert(kOwn <= 2);
         Values own;
-        with_gating(gates, [&](auto gating) {
+        with_gating<kAccuracy>(gates, [&](auto gating) {
 #pragma unroll
             for (int i = 0; i < kOwn; ++i)
                 own.at[i] = token(i) < inputs ? gating.log2_decay(gates.log_decay.decode(raw_[i]), constants) : 0.0f;

@@ -1,7 +1,9 @@
 // The functions that turn raw values into the decay and beta, with their derivatives. With x = raw + bias, the
 // log-decay is one of
 //
-//     raw          -rate softplus(x)          lower_bound sigmoid(rate x)
+//     raw          -rate dt, with dt = softplus(x)          lower_bound sigmoid(rate x)
+//
+// Mamba-2 also limits dt, and scales the values by it. Only the functions at full accuracy know those options.
 #pragma once
 #include "common/sigmoid.cuh"
 #include "common/tensor.cuh"
@@ -42,6 +44,7 @@ __device__ inline float softplus_base_2(float x) {
 template <GateKind kKind, Accuracy kAccuracy>
 struct Gating {
     float lower_bound;
+    float min_dt, max_dt;  // at full accuracy only
 
     // `unit` is what a natural log-decay of 1 becomes. The default gives base 2.
     __device__ float weight(GateConstants gate, float unit = kLog2E) const {
@@ -55,7 +58,7 @@ struct Gating {
             return raw;
         } else if constexpr (kAccuracy == Accuracy::kFull) {
             const float x = raw + gate.bias;
-            return kKind == GateKind::kBounded ? sigmoid(gate.rate * x) : softplus(x);
+            return kKind == GateKind::kBounded ? sigmoid(gate.rate * x) : clamped(softplus(x), min_dt, max_dt);
         } else {
             // The argument takes one instruction where the constants are the same for many values.
             const float slope = kKind == GateKind::kBounded ? -kLog2E * gate.rate : kLog2E;
@@ -68,6 +71,14 @@ struct Gating {
         return larger(weight(gate) * curve(raw, gate), kMinLog2Decay);
     }
 
+    // The derivative of dt with respect to x, which is 0 where dt is limited.
+    __device__ float dt_slope(float x) const {
+        if constexpr (kAccuracy == Accuracy::kFull) {
+            if (softplus(x) < min_dt || softplus(x) > max_dt) return 0.0f;
+        }
+        return sigmoid(x);
+    }
+
     // The slopes are 0 where the decay is clamped, so that nothing of the state survives. The incoming gradient is then
     // rounding noise, and the true slopes may be infinite.
     __device__ GateSlopes slopes(float raw, GateConstants gate) const {
@@ -77,7 +88,7 @@ struct Gating {
             const float sigma = curve(raw, gate), slope = lower_bound * gate.rate * sigma * (1.0f - sigma);
             slopes = {slope, slope == 0.0f ? 0.0f : slope * x};
         } else if constexpr (kKind == GateKind::kSoftplus) {
-            slopes = {-gate.rate * sigmoid(x), decay == 0.0f ? 0.0f : kLn2 * decay};
+            slopes = {-gate.rate * dt_slope(x), decay == 0.0f ? 0.0f : kLn2 * decay};
         }
         return decay > kMinLog2Decay ? slopes : GateSlopes{};
     }
@@ -88,7 +99,7 @@ template <Accuracy kAccuracy = Accuracy::kFast, class AnyGates, class Use>
 __device__ inline auto with_gating(const AnyGates& gates, Use use) {
     if (!gates.a_log.present()) return use(Gating<GateKind::kNone, kAccuracy>{});
     if (gates.bounded) return use(Gating<GateKind::kBounded, kAccuracy>{gates.lower_bound});
-    return use(Gating<GateKind::kSoftplus, kAccuracy>{});
+    return use(Gating<GateKind::kSoftplus, kAccuracy>{0.0f, gates.min_dt, gates.max_dt});
 }
 
 // A call's gates. `View` is `Tensor` or `Tensor32`. The host mirror is in `src/attention/gates.rs`.
@@ -97,9 +108,12 @@ struct GatesOf {
     View<4> log_decay;  // [B, T, HV, K], or absent for no decay
     View<1> a_log;      // [HV], or absent where `log_decay` is used as it is
     View<2> dt_bias;    // [HV, K], or absent
-    View<4> beta;       // [B, T, HV, 1], or absent without the delta rule
+    View<4> beta;       // [B, T, HV, updates], or absent without the delta rule
+    View<2> skip;       // [HV, V], or absent
     float lower_bound;
     float sigmoid_scale;
+    float min_dt, max_dt;
+    bool scales_values;
     bool bounded;
     bool beta_is_logit;
 
@@ -116,6 +130,17 @@ struct GatesOf {
         return with_gating<Accuracy::kFull>(
             *this, [&](auto gating) { return gating.weight(gate, 1.0f) * gating.curve(raw, gate); });
     }
+
+    // The factor on a token's values, for a value of `log_decay`, and its derivative.
+    __device__ float value_scale(float raw, GateConstants gate) const {
+        return scales_values ? limited().curve(raw, gate) : 1.0f;
+    }
+
+    __device__ float value_scale_slope(float raw, GateConstants gate) const {
+        return scales_values ? limited().dt_slope(raw + gate.bias) : 0.0f;
+    }
+
+    __device__ Gating<GateKind::kSoftplus, Accuracy::kFull> limited() const { return {0.0f, min_dt, max_dt}; }
 
     // The beta for a value of `beta`, and its derivative.
     __device__ float beta_of(float raw) const { return beta_is_logit ? sigmoid_scale * sigmoid(raw) : raw; }

@@ -7,7 +7,8 @@
 
 struct Params {
     Recurrence recurrence;
-    Tensor32<4> q, k, v, out;
+    Tensor32<4> q, out;
+    Tensor32<5> k, v;     // the last axis is that of the updates
     Tensor32<1> offsets;  // absent for one sequence per row
     Divisor slices;       // per value head
     Divisor value_heads;
@@ -59,12 +60,12 @@ struct VectorReader {
     const Task& task;
     Fetched q = {}, k = {}, v = {};
 
-    __device__ void request(u32 token) {
+    __device__ void request(u32 token, u32 update) {
         const Params& p = task.p;
         const u32 c = threadIdx.x, key_head = p.group.quotient(task.head), column = task.first_column + c;
         if (c < p.recurrence.key_dim)
-            q = p.q.fetch(task.row, token, key_head, c), k = p.k.fetch(task.row, token, key_head, c);
-        if (c < kColumns && column < p.recurrence.value_dim) v = p.v.fetch(task.row, token, task.head, column);
+            q = p.q.fetch(task.row, token, key_head, c), k = p.k.fetch(task.row, token, key_head, c, update);
+        if (c < kColumns && column < p.recurrence.value_dim) v = p.v.fetch(task.row, token, task.head, column, update);
     }
 
     __device__ void stage(StagedToken& token) const {
@@ -95,9 +96,9 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     GateStager gates(p.recurrence, task.row, task.head);
     VectorReader vectors = {task};
     const auto request = [&](u32 t) {
-        if (t >= task.len) return;
-        vectors.request(task.start + t);
-        gates.request(task.start + t);
+        if (t >= task.len * kUpdates) return;
+        vectors.request(task.start + t / kUpdates, t % kUpdates);
+        gates.request(task.start + t / kUpdates, t % kUpdates);
     };
     request(0);
     const Slots slots = tables.decode(fetched, task.len);
@@ -110,10 +111,10 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     } else {
         const auto stage = [&](u32 t, StagedToken& token) {
             vectors.stage(token);
-            gates.stage(token);
+            gates.stage(token, t % kUpdates);
             request(t + 1);
         };
-        slice.run(slots, task.len, stage,
+        slice.run(slots, task.len * kUpdates, stage,
                   [&](u32 t, u32 column, float value) { task.write(task.start + t, column, value); });
     }
     // The task is found again, so that it need not stay in registers.

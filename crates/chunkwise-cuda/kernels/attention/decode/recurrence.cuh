@@ -38,6 +38,7 @@ struct StagedToken {
     float q_squares[kKeyWarps];
     float k_squares[kKeyWarps];
     float beta;
+    float value_scale;  // with kMamba
 
     __device__ void put_vectors(float own_q, float own_k, float own_v) {
         const u32 c = threadIdx.x;
@@ -62,16 +63,18 @@ public:
         if (gates.dt_bias.present()) dt_bias = gates.dt_bias.fetch(head, channel);
     }
 
-    __device__ void request(u32 token) {
+    __device__ void request(u32 token, u32 update = 0) {
         if (gates.log_decay.present()) log_decay = gates.log_decay.fetch(row, token, head, channel);
-        if (gates.beta.present()) beta = gates.beta.fetch(row, token, head);
+        if (gates.beta.present()) beta = gates.beta.fetch(row, token, head, update);
     }
 
     // Waits for the head's constants. It must come before `stage`.
     __device__ void receive() { constants = {gates.rate_of(gates.a_log.decode(a_log)), gates.dt_bias.decode(dt_bias)}; }
 
-    __device__ void stage(StagedToken& token) const {
-        const float logarithm = gates.log_decay_of(gates.log_decay.decode(log_decay), constants);
+    __device__ void stage(StagedToken& token, u32 update = 0) const {
+        const float raw = gates.log_decay.decode(log_decay);
+        const float logarithm = update == 0 ? gates.log_decay_of(raw, constants) : 0.0f;
+        if (kMamba && threadIdx.x == 0) token.value_scale = gates.value_scale(raw, constants);
         if (kKeyDim == kThreads || threadIdx.x < kKeyDim) token.decay[threadIdx.x] = ptx::exp2(kLog2E * logarithm);
         const float used = gates.beta_of(gates.beta.decode(beta));
         if (threadIdx.x == 0) token.beta = used;

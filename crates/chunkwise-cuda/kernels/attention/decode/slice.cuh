@@ -4,7 +4,8 @@
 // lanes are neighbours along the axis that is dense in the starting state.
 //
 // Options: kKeyDim, the K that rows are padded to; the states' types, Source and Target; and whether each is dense
-// along its keys or its values, kKeysDense and kTargetKeysDense.
+// along its keys or its values, kKeysDense and kTargetKeysDense; kMamba, for a call with Mamba-2's options; kUpdates,
+// the updates of a token. Each update is staged and counted as a token here, and only the last has an output.
 #pragma once
 #include "attention/decode/recurrence.cuh"
 #include "common/packed.cuh"
@@ -33,6 +34,8 @@ public:
     }
 
     __device__ void load(u32 slot) {
+        if (kMamba && p.gates.skip.present())
+            skip = p.gates.skip.fetch(head, smaller(column + group() % 4, p.value_dim - 1));
         for_each_run<Source, kKeysDense>(
             p.source, slot, [&](Source* run, int tile, int i) { loaded[tile][i] = Packed<Source, 4>::load(run); });
     }
@@ -64,6 +67,7 @@ private:
     u32 head;
     u32 column;  // this thread's first
     u32 turn = 0;
+    Fetched skip = {};  // of the column that this thread emits
     Packed<Source, 4> loaded[kTiles][4] = {};
     float tiles[kTiles][4][4];
 
@@ -141,18 +145,24 @@ private:
         const StagedToken& token = storage.tokens[t % 2];
         __syncthreads();
         update(token);
-        store_due(slots, t + 1);
+        if ((t + 1) % kUpdates != 0) return;
+        store_due(slots, (t + 1) / kUpdates);
         const Quad sums = dot(token.q);
         const float own =
             group() & 2 ? (group() & 1 ? sums.at[3] : sums.at[2]) : (group() & 1 ? sums.at[1] : sums.at[0]);
         const float factor = p.scale * p.norm_factor(token.q_squares);
-        if (group() < 4) emit(t, 4 * quad() + group(), own * factor);
+        float output = own * factor;
+        if (kMamba && p.gates.skip.present())
+            output = fmaf(p.gates.skip.decode(skip), token.v[4 * quad() + group() % 4], output);
+        if (group() < 4) emit(t / kUpdates, 4 * quad() + group(), output);
     }
 
     __device__ void update(const StagedToken& token) {
         zip(token.decay, [&](int tile, int i, int j, float decay) { tiles[tile][i][j] *= decay; });
         const float factor = p.norm_factor(token.k_squares);
         Quad written = *reinterpret_cast<const Quad*>(token.v + 4 * quad());
+#pragma unroll
+        for (int j = 0; kMamba && j < 4; ++j) written.at[j] *= token.value_scale;
         if (p.gates.beta.present()) {
             const Quad known = dot(token.k);
 #pragma unroll

@@ -64,8 +64,10 @@ public:
             if (place_of(turn) >= kKeyDim) break;
             const GateConstants constants = {rate, gates.dt_bias.decode(bias[turn])};
             for_each_token(kPerChannel ? len : 1, [&](int t) {
-                const float log_decay = gates.log_decay_of(gates.log_decay.decode(raw[turn][t % kTokens]), constants);
+                const float given = gates.log_decay.decode(raw[turn][t % kTokens]);
+                const float log_decay = gates.log_decay_of(given, constants);
                 const u32 token = kPerChannel ? t : threadIdx.x;
+                if (kMamba && place_of(turn) == 0) chunk.value_scale[token] = gates.value_scale(given, constants);
                 chunk.decay[token][place_of(turn)] = decay_of(log_decay);
                 if constexpr (kJournal) chunk.log_decay[token][place_of(turn)] = log_decay;
             });
@@ -172,10 +174,17 @@ struct Solved {
 };
 
 // Reads the state on tensor cores, and solves for the updates by forward substitution in f32.
-__device__ inline Solved solve(const Problem& p, const Chunk& chunk, const StateTile& tile, u32 column, u32 len) {
+__device__ inline Solved solve(const Problem& p, const Chunk& chunk, const StateTile& tile, u32 head, u32 column,
+                               u32 len) {
     Solved solved = {};
     if (len == 0) return solved;
     Pair recalled[2], values[2];
+    const Tensor<2>& skip = p.gates.skip;
+    Fetched skips[2] = {};
+#pragma unroll
+    for (int i = 0; kMamba && i < 2; ++i) {
+        if (skip.present()) skips[i] = skip.fetch(skip.offset(head, smaller(column + i, value_dim_of(p) - 1)));
+    }
     tile.read(chunk, len, recalled, solved.outputs);
     float betas[2], factors[2];
 #pragma unroll
@@ -188,7 +197,7 @@ __device__ inline Solved solve(const Problem& p, const Chunk& chunk, const State
         Pair own;
 #pragma unroll
         for (int i = 0; i < 2; ++i) {
-            const float value = values[j / 4].at[i];
+            const float value = values[j / 4].at[i] * (kMamba ? chunk.value_scale[j] : 1.0f);
             const float corrected = betas[j / 4] * fmaf(-factors[j / 4], recalled[j / 4].at[i], value);
             own.at[i] = factors[j / 4] * (p.gates.beta.present() ? corrected : value);
         }
@@ -206,7 +215,11 @@ __device__ inline Solved solve(const Problem& p, const Chunk& chunk, const State
         }
     });
 #pragma unroll
-    for (int n = 0; n < 4; ++n) solved.outputs[n / 2].at[n % 2] *= chunk.query_factor[Solved::token(n / 2)];
+    for (int n = 0; n < 4; ++n) {
+        float& output = solved.outputs[n / 2].at[n % 2];
+        output *= chunk.query_factor[Solved::token(n / 2)];
+        if (kMamba && skip.present()) output = fmaf(skip.decode(skips[n % 2]), values[n / 2].at[n % 2], output);
+    }
     return solved;
 }
 

@@ -199,7 +199,7 @@ private:
 
     template <class Layer>
     __device__ void run_chunk(Layer& layer, const Task& task, StateTile& tile, u32 column, u32 first, u32 len) const {
-        const Solved solved = solve(p.problem, shared.chunk, tile, column, len);
+        const Solved solved = solve(p.problem, shared.chunk, tile, task.head, column, len);
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
             const u32 t = Solved::token(half);

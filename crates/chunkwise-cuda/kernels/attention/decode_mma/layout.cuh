@@ -11,7 +11,8 @@
 //
 // Options: kKeyDim and kValueDim, which K and V are padded to, and kPadded, if either is smaller; the types Query, Key,
 // Value, Out and State; kAccess; kPerChannel; kEntries, the journal's length rounded up to 8, or 0 without one, and the
-// type Update of its updates; kSplit, which takes each operand of a product in two TF32 parts.
+// type Update of its updates; kSplit, which takes each operand of a product in two TF32 parts; kMamba, for a call with
+// Mamba-2's options, which scale v in u and add a skip to o.
 #pragma once
 #include "attention/common/problem.cuh"
 #include "attention/decode_mma/tables.cuh"
@@ -103,6 +104,7 @@ struct Chunk {
     float log_decay[kChunkLen][kJournal ? kDecays : 1];
     float scores[kChunkLen][2 * kChunkLen];  // of token j with the key and the query of each token from j on
     float beta[kChunkLen];
+    float value_scale[kMamba ? kChunkLen : 4];
     float key_factor[kChunkLen];
     float query_factor[kChunkLen];  // with the output's scale
 };

@@ -26,7 +26,12 @@ impl Backend<AttentionBackwardProblem> for Cuda<'_> {
     where
         Self: 's,
     {
-        super::refuse_unported(&problem.inputs.forward)?;
+        if super::rewrite::has_options(&problem.inputs.forward) {
+            return match super::ssd::Backward::new(self, problem)? {
+                Some(plan) => Ok(Box::new(plan)),
+                None => super::rewrite::backward(self, problem),
+            };
+        }
         let facts = self.gpu.facts();
         let whole = Pass::new(problem, facts)?;
         let key_heads = problem.inputs.forward.key_heads;

@@ -33,8 +33,9 @@ pub(super) fn catalogue() -> impl Iterator<Item = Kernel> {
         ..usual
     };
     let others = Variant { access: Access::AlongValues, per_channel: true, ..journaled };
+    let mamba = Variant { value_dim: 64, mamba: true, ..journaled };
     let f16 = Variant { dtypes: [DType::F16; 4], journal: Some((16, DType::F32)), ..usual };
-    [usual, Variant { state: DType::BF16, ..usual }, journaled, others, f16, extreme]
+    [usual, Variant { state: DType::BF16, ..usual }, journaled, others, f16, extreme, mamba]
         .into_iter()
         .map(kernel)
 }

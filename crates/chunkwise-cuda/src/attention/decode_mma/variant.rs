@@ -96,6 +96,8 @@ pub(crate) struct Variant {
     pub state: DType,
     pub access: Access,
     pub per_channel: bool,
+    /// Whether the call has Mamba-2's options.
+    pub mamba: bool,
     /// The journal's length, rounded up to 8, and the type of its updates.
     pub journal: Option<(usize, DType)>,
 }
@@ -111,14 +113,17 @@ impl Variant {
         state: DType::F32,
         access: Access::AlongKeys,
         per_channel: false,
+        mamba: false,
         journal: None,
     };
 
-    /// `None` if the starting and the final state differ in type or layout.
+    /// `None` if the starting and the final state differ in type or layout, or a token makes several
+    /// updates.
     pub fn of(inputs: &AttentionInputs, out: &Strided) -> Option<Self> {
         let [source, target] = [&inputs.states.source, &inputs.states.target]
             .map(|states| states.as_ref().map(|x| (x.dtype(), Access::of(x))));
-        if source.zip(target).is_some_and(|(source, target)| source != target) {
+        if source.zip(target).is_some_and(|(source, target)| source != target) || inputs.updates > 1
+        {
             return None;
         }
         let (state, access) = source.or(target).unwrap_or((DType::F32, Access::AlongKeys));
@@ -135,6 +140,7 @@ impl Variant {
             access,
             per_channel: journal
                 .map_or(inputs.decay.is_some_and(|x| x.per_channel), |x| x.per_channel),
+            mamba: inputs.has_mamba_options(),
             journal: journal.map(|x| (x.length.next_multiple_of(8), x.updates.dtype())),
         })
     }
@@ -176,7 +182,7 @@ impl Variant {
             (decays, (rows + 1) * key_dim * 4 + rows * (value_dim * update.size() + 32))
         });
         let vectors = (query + key) * key_dim + value * value_dim + 32;
-        let floats = 2 * (key_dim + 16) + decays + logs + 2 * MAX_TOKENS + 3;
+        let floats = 2 * (key_dim + 16) + decays + logs + 2 * MAX_TOKENS + 4;
         let task_and_stores = 64 + 8 * 32;
         (MAX_TOKENS * (vectors + 4 * floats) + entries + task_and_stores).next_multiple_of(16)
     }
@@ -196,6 +202,7 @@ impl Variant {
             .alias("State", self.state)
             .int("kAccess", self.access as usize)
             .flag("kPerChannel", self.per_channel)
+            .flag("kMamba", self.mamba)
             .int("kEntries", entries)
             .alias("Update", update)
             .flag("kSplit", self.splits())

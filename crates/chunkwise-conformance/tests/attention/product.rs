@@ -1,0 +1,71 @@
+//! Gated DeltaProduct: several delta updates for each token.
+
+use chunkwise_conformance::{Layout, Target};
+use chunkwise_core::DType::{BF16, F32};
+
+use crate::gradients::Backward;
+use crate::pools::Tables;
+use crate::recipe::{Decay, Recipe};
+
+fn recipes() -> [Recipe; 5] {
+    let usual = Recipe {
+        updates: Some(3),
+        heads: [1, 1],
+        dims: [128, 64],
+        fused: true,
+        ..Recipe::default()
+    };
+    let small = Recipe { heads: [1, 2], dims: [32, 24], ..usual.clone() };
+    [
+        usual.packed(&[45, 0, 1, 23], 3),
+        Recipe {
+            updates: Some(2),
+            batch: 2,
+            tokens: 35,
+            dtype: F32,
+            decay: Decay::PerChannel,
+            ..small.clone()
+        },
+        Recipe {
+            updates: Some(4),
+            tokens: 20,
+            dtype: BF16,
+            decay: Decay::Fixed,
+            fused: false,
+            ..small.clone()
+        },
+        Recipe { updates: Some(1), tokens: 20, ..small.clone() },
+        Recipe { mamba: true, ..small.packed(&[1, 1, 12], 1) },
+    ]
+}
+
+fn outputs_and_states(target: &Target) {
+    for recipe in recipes() {
+        let mut case = recipe.draw();
+        case.check(target);
+        // As in a fused projection, a token's last update is not followed by the next token's first.
+        [case.k.layout, case.v.layout] = [(); 2].map(|()| Layout::dense().padded(1, 8));
+        case.check(target);
+    }
+    Recipe { updates: Some(3), batch: 3, tokens: 1, ..Recipe::default() }.draw().check(target);
+}
+
+fn a_pool_counts_tokens(target: &Target) {
+    let tables = Tables {
+        read: Some(vec![0, -1, -1]),
+        write: Some(vec![1, 0, 3, 5, -1, -1]),
+        after: Some(vec![2, 30, 1, 900, 0, 0]),
+        null_slot: None,
+    };
+    for lengths in [[90, 3, 20], [4, 2, 1]] {
+        tables.check(&recipes()[0].clone().packed(&lengths, 2).draw(), target);
+    }
+}
+
+fn every_gradient(target: &Target) {
+    for recipe in recipes() {
+        Backward::of(recipe.draw()).check(target);
+    }
+}
+
+chunkwise_conformance::on_every_target!(outputs_and_states, a_pool_counts_tokens, every_gradient);

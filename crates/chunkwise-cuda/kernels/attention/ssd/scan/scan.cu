@@ -1,0 +1,44 @@
+// The scan of Mamba-2 over a sequence's chunks, in either direction.
+//
+// Grid: `lanes` times `units` blocks. A block takes kSlices slices of one key head, in every `lanes`-th sequence.
+// Warpgroups: one for the state of each slice, the prepare warps, and the producers. `layout.cuh` lists the barriers.
+#include "attention/ssd/scan/prepare_warps.cuh"
+#include "attention/ssd/scan/producer_warps.cuh"
+#include "attention/ssd/scan/state_warps.cuh"
+
+constexpr int kThreads = (kSlices + 2) * kWarpgroupSize;
+constexpr int kStateRegisters = kSlices == 1 ? 248 : 184, kPrepareRegisters = kSlices == 1 ? 128 : 80;
+constexpr int kProducerRegisters = kSlices == 1 ? 128 : 64;
+
+extern "C" __global__ void __launch_bounds__(kThreads, 1) attention_ssd(const __grid_constant__ Params p) {
+    Shared& shared = ptx::shared_memory<Shared>();
+    p.problem.check.run_in_blocks(gridDim.x);
+    const int slices = Unit(p).slices, warp = warp_index(), group = warp / kWarpgroupWarps;
+    if (threadIdx.x == 0) {
+        for (int stage = 0; stage < kStages; ++stage) {
+            ptx::mbarrier_init(shared.loaded[stage], 1 + slices);
+            ptx::mbarrier_init(shared.consumed[stage], kWarpgroupWarps * slices);
+            shared.pending[stage] = {};
+        }
+        for (ptx::Mbarrier& prepared : shared.prepared) ptx::mbarrier_init(prepared, kWarpgroupWarps);
+        ptx::mbarrier_init_fence();
+    }
+    __syncthreads();
+    if (group < kSlices) {
+        ptx::grow_registers<kStateRegisters>();
+        if (group < slices) StateWarps(p, shared, group).run();
+    } else if (group == kSlices) {
+        ptx::shrink_registers<kPrepareRegisters>();
+        run_prepare_warps(p, shared);
+    } else {
+        ptx::shrink_registers<kProducerRegisters>();
+        const int role = warp % kWarpgroupWarps;
+        if (role == 0) {
+            Producer(p, shared).run();
+        } else if (role <= slices) {
+            run_gate_warp(p, shared, role - 1);
+        } else if (role == kWarpgroupWarps - 1) {
+            run_padding_warp(p);
+        }
+    }
+}

@@ -1,0 +1,32 @@
+//! Rewriting a call with Mamba-2's options or with several updates a token as a plain one.
+//!
+//! This serves every such call that no kernel takes as it is. It passes tensors through scratch memory,
+//! so it is never reported as tuned.
+//!
+//! - The gate is applied beforehand, and v is multiplied by dt. The skip is added afterwards.
+//! - Each update becomes a token. The first of a token has its decay, and the last its query and output.
+
+mod backward;
+mod forward;
+mod gates;
+mod place;
+mod plain;
+mod rows;
+
+use chunkwise_core::attention::AttentionInputs;
+
+pub(super) use self::backward::backward;
+pub(super) use self::forward::forward;
+pub(super) use self::gates::GateGradients;
+pub(super) use self::place::Place;
+pub(super) use self::rows::Rows;
+use crate::Kernel;
+
+/// Whether a call has options that the kernels for plain calls do not know.
+pub(super) fn has_options(inputs: &AttentionInputs) -> bool {
+    inputs.has_mamba_options() || inputs.updates > 1
+}
+
+pub(super) fn catalogue() -> [Kernel; 4] {
+    [rows::kernel(), gates::kernel(), gates::gradient_kernel(), backward::value_kernel()]
+}
