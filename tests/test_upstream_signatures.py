@@ -12,12 +12,13 @@ from pathlib import Path
 
 import pytest
 
-from chunkwise.compat import causal_conv1d, fla
+from chunkwise.compat import causal_conv1d, fla, mamba_ssm
 
 UPSTREAM = Path(sys.prefix, "upstream")
 SOURCES = {
     fla: ("fla/ops/*/chunk.py", "fla/ops/*/fused_recurrent.py", "fla/modules/**/*.py"),
     causal_conv1d: ("causal_conv1d/causal_conv1d_interface.py",),
+    mamba_ssm: ("mamba_ssm/ops/triton/s*.py", "mamba_ssm/ops/triton/layernorm_gated.py"),
 }
 pytestmark = pytest.mark.skipif(not UPSTREAM.exists(), reason=f"{UPSTREAM} is not installed")
 
@@ -30,6 +31,10 @@ def upstream_functions(module):
     return [node for node in nodes if isinstance(node, ast.FunctionDef)]
 
 
+def value_of(node):
+    return ast.literal_eval(ast.unparse(node).replace("float('inf')", "1e999"))
+
+
 @pytest.mark.parametrize(
     ("module", "name"), [(module, name) for module in SOURCES for name in module.__all__]
 )
@@ -37,7 +42,7 @@ def test_names_order_and_defaults_are_upstream_s(module, name):
     [theirs] = [node for node in upstream_functions(module) if node.name == name]
     ours = inspect.getfullargspec(getattr(module, name))
     assert ours.args == [argument.arg for argument in theirs.args.args]
-    assert list(ours.defaults) == [ast.literal_eval(value) for value in theirs.args.defaults]
+    assert list(ours.defaults) == [value_of(node) for node in theirs.args.defaults]
     assert (ours.varkw is None) == (theirs.args.kwarg is None)
     # What upstream reads out of its `**kwargs` is keyword-only here.
     texts = {node.value for node in ast.walk(theirs) if isinstance(node, ast.Constant)}

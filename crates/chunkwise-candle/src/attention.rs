@@ -17,18 +17,23 @@ pub struct Gate<'a> {
     pub dt_bias: Option<&'a Tensor>,
     /// The least log-decay, 0 or below.
     pub lower_bound: Option<f32>,
+    /// The least and the greatest `dt`, which is clamped to them.
+    pub dt_limit: Option<[f32; 2]>,
+    /// Whether `dt * v` takes the place of v in the update, as in Mamba-2.
+    pub scales_values: bool,
 }
 
 impl<'a> Gate<'a> {
     /// An unbounded gate without a bias.
     pub fn new(a_log: &'a Tensor) -> Self {
-        Self { a_log, dt_bias: None, lower_bound: None }
+        Self { a_log, dt_bias: None, lower_bound: None, dt_limit: None, scales_values: false }
     }
 
     fn views<'b>(self, of: &'b Borrowed<'_>) -> chunkwise::Result<chunkwise::Gate<'b>> {
         let mut gate = chunkwise::Gate::new(of.view(self.a_log)?);
         gate.dt_bias = of.optional(self.dt_bias)?;
         gate.lower_bound = self.lower_bound;
+        (gate.dt_limit, gate.scales_values) = (self.dt_limit, self.scales_values);
         Ok(gate)
     }
 }
@@ -39,7 +44,7 @@ impl<'a> Gate<'a> {
 pub struct AttentionOptions<'a> {
     /// The logarithm of the decay: `[HV]`, `[B, T, HV]` or `[B, T, HV, K]`.
     pub log_decay: Option<&'a Tensor>,
-    /// `[B, T, HV]`. Giving it turns the delta rule on.
+    /// `[B, T, HV]`, or `[B, T, n, HV]`. Giving it turns the delta rule on.
     pub beta: Option<&'a Tensor>,
     /// The factor on the output, by default `K^-0.5`.
     pub scale: Option<f32>,
@@ -51,6 +56,8 @@ pub struct AttentionOptions<'a> {
     pub gate: Option<Gate<'a>>,
     /// Makes `beta` logits: this number times their sigmoid is used.
     pub beta_sigmoid_scale: Option<f32>,
+    /// `[HV]` or `[HV, V]`: this times v is added to the output.
+    pub skip: Option<&'a Tensor>,
     /// `[N + 1]` offsets of the sequences packed into a single batch row.
     pub cu_seqlens: Option<&'a Tensor>,
     /// The starting state `[N, HV, K, V]`, or a pool of them. By default zeros.
@@ -71,6 +78,7 @@ impl Default for AttentionOptions<'_> {
             qk_eps: chunkwise::AttentionOptions::default().qk_eps,
             gate: None,
             beta_sigmoid_scale: None,
+            skip: None,
             cu_seqlens: None,
             state: None,
             return_state: false,
@@ -86,6 +94,7 @@ impl<'a> AttentionOptions<'a> {
             .read("beta", self.beta)
             .read("a_log", self.gate.map(|gate| gate.a_log))
             .read("dt_bias", self.gate.and_then(|gate| gate.dt_bias))
+            .read("skip", self.skip)
             .indices("cu_seqlens", self.cu_seqlens)
     }
 
@@ -101,6 +110,7 @@ impl<'a> AttentionOptions<'a> {
         options.qk_eps = self.qk_eps;
         options.gate = self.gate.map(|gate| gate.views(of)).transpose()?;
         options.beta_sigmoid_scale = self.beta_sigmoid_scale;
+        options.skip = of.optional(self.skip)?;
         options.cu_seqlens = of.optional(self.cu_seqlens)?;
         options.state = self.state.map(|state| state.views(of)).transpose()?;
         options.return_state = self.return_state;
@@ -110,8 +120,9 @@ impl<'a> AttentionOptions<'a> {
 }
 
 /// [`chunkwise::linear_attention`]. `q` and `k` are `[B, T, H, K]`, and `v` is `[B, T, HV, V]`.
+/// For n delta updates a token, `k` and `v` have an axis of n after T.
 ///
-/// Returns the output, which is like `v`, and if asked for the final state, `[N, HV, K, V]` in f32.
+/// Returns the output, `[B, T, HV, V]`, and if asked for the final state, `[N, HV, K, V]` in f32.
 pub fn linear_attention(
     q: &Tensor,
     k: &Tensor,

@@ -38,7 +38,9 @@ mod step;
 mod storage;
 
 pub use attention::{AttentionOptions, Gate, linear_attention};
-pub use chunkwise::{ConvActivation, Interleaving, JournalOptions, LeadingId, NormActivation};
+pub use chunkwise::{
+    ChannelOrder, ConvActivation, Interleaving, JournalOptions, LeadingId, NormActivation,
+};
 pub use conv::{ConvOptions, causal_conv};
 pub use journal::Journal;
 pub use norm::{NormOptions, gated_rms_norm};

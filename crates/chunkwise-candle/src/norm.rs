@@ -11,18 +11,20 @@ use crate::borrowed::Borrowed;
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct NormOptions<'a> {
-    /// `[D]`. By default ones.
+    /// `[D]`, or `[G, D]` with a row for each group. By default ones.
     pub weight: Option<&'a Tensor>,
     /// Applied to the gate.
     pub activation: NormActivation,
     /// Added to the mean square.
     pub eps: f32,
+    /// Whether `x * activation(gate)` is normalised, as in Mamba-2.
+    pub gate_first: bool,
 }
 
 impl Default for NormOptions<'_> {
     fn default() -> Self {
-        let chunkwise::NormOptions { activation, eps, .. } = Default::default();
-        Self { weight: None, activation, eps }
+        let chunkwise::NormOptions { activation, eps, gate_first, .. } = Default::default();
+        Self { weight: None, activation, eps, gate_first }
     }
 }
 
@@ -35,6 +37,7 @@ impl NormOptions<'_> {
         options.weight = of.optional(self.weight)?;
         options.activation = self.activation;
         options.eps = self.eps;
+        options.gate_first = self.gate_first;
         Ok(options)
     }
 }

@@ -5,7 +5,7 @@ use chunkwise::DecodeStep;
 
 use crate::arguments::Arguments;
 use crate::state::{POOL_NAMES, PoolNames};
-use crate::{AttentionOptions, ConvActivation, NormOptions, Pool};
+use crate::{AttentionOptions, ChannelOrder, ConvActivation, NormOptions, Pool};
 
 const CONV_POOL_NAMES: PoolNames =
     ["conv_state", "conv_state.read", "conv_state.write", "conv_state.after", "conv_state.rewind"];
@@ -20,9 +20,11 @@ pub struct StepOptions<'a> {
     pub conv_activation: ConvActivation,
     /// `[N]`: the convolution's `accepted`, which gives its pool vLLM's layout for drafts.
     pub conv_accepted: Option<&'a Tensor>,
+    /// How the channels of x divide into q, k and v.
+    pub channel_order: ChannelOrder,
     /// Those of the attention, without a `state`. Its `cu_seqlens` packs the convolution too.
     pub attention: AttentionOptions<'a>,
-    /// Those of the norm, whose weight is `[V]`.
+    /// Those of the norm, which is over the last axis of `output_gate`.
     pub norm: NormOptions<'a>,
 }
 
@@ -32,6 +34,7 @@ impl Default for StepOptions<'_> {
             conv_bias: None,
             conv_activation: chunkwise::StepOptions::default().conv_activation,
             conv_accepted: None,
+            channel_order: ChannelOrder::default(),
             attention: AttentionOptions::default(),
             norm: NormOptions::default(),
         }
@@ -41,7 +44,7 @@ impl Default for StepOptions<'_> {
 /// [`chunkwise::decode_step`]: a convolution, linear attention and a gated norm in one call.
 ///
 /// `x` is `[B, T, 2 H K + HV V]`, and the pools are `[slots, D, L]` and `[slots, HV, K, V]`.
-/// `output_gate` and the output are `[B, T, HV, V]`.
+/// `output_gate` and the output are `[B, T, HV, V]`, or `[B, T, G, HV V / G]` for a norm over groups.
 pub fn decode_step(
     x: &Tensor,
     conv_weight: &Tensor,
@@ -50,7 +53,8 @@ pub fn decode_step(
     state: Pool<'_>,
     options: StepOptions<'_>,
 ) -> Result<Tensor> {
-    let StepOptions { conv_bias, conv_activation, conv_accepted, attention, norm } = options;
+    let StepOptions { conv_bias, conv_activation, conv_accepted, channel_order, attention, norm } =
+        options;
     let arguments = Arguments::default()
         .read("x", x)
         .read("conv_weight", conv_weight)
@@ -64,6 +68,7 @@ pub fn decode_step(
         options.conv_bias = of.optional(conv_bias)?;
         options.conv_activation = conv_activation;
         options.conv_accepted = of.optional(conv_accepted)?;
+        options.channel_order = channel_order;
         options.attention = attention.views(of)?;
         options.norm = norm.views(of)?;
         let (x, weight, gate) = (of.view(x)?, of.view(conv_weight)?, of.view(output_gate)?);

@@ -45,6 +45,9 @@ pub struct Arguments {
     /// The length of the pools' journals, if they have any
     #[arg(long, value_name = "N")]
     journal_length: Option<usize>,
+    /// The updates of a token, for gated_delta_product
+    #[arg(long, default_value_t = WarmupOptions::default().updates)]
+    updates: usize,
     /// The drafts that a convolution's state has room to forget
     #[arg(long, value_name = "N", default_value_t = 0)]
     drafts: usize,
@@ -92,6 +95,7 @@ impl Arguments {
         (model.conv_width, model.conv_activation) = (self.conv_width, self.conv_activation);
         model.conv_gated = self.conv_gated;
         (model.dtype, model.state_dtype) = (self.dtype, self.state_dtype);
+        model.updates = self.updates;
         (model.journal_length, model.drafts) = (self.journal_length, self.drafts);
         model.operations = self.operations.clone().unwrap_or(model.operations);
         model

@@ -18,8 +18,11 @@ use crate::{
 /// S <- diag(exp(log_decay)) S
 /// S <- S + k v^T                    without beta
 /// S <- S + beta k (v - S^T k)^T     with beta
-/// o  = scale S^T q
+/// o  = scale S^T q + skip * v
 /// ```
+///
+/// With `k` `[B, T, n, H, K]`, `v` `[B, T, n, HV, V]` and `beta` `[B, T, n, HV]`, a token decays the
+/// state once, makes n <= 4 delta updates in turn, and then gives its output.
 ///
 /// # Errors
 /// A wrong shape, type, device or value is refused by name before anything is written, and so are K

@@ -15,10 +15,11 @@ use crate::{Call, Context, Plan, Pool, Result, StepOptions, Tensor, TensorSpec, 
 /// y       = gated_rms_norm(linear_attention(q, k, v, state), output_gate)
 /// ```
 ///
-/// `x` is `[B, T, D]`, with the channels of q, k and v in that order, so `D = 2 H K + HV V`. The
-/// pools are `[slots, D, L]` and `[slots, HV, K, V]`; the second tells the sizes. `output_gate` and
-/// the output are `[B, T, HV, V]`. From Hopper on, a batch of up to 8 tokens a sequence is a
-/// single launch.
+/// `x` is `[B, T, D]`, with the channels of q, k and v in the `channel_order`, so `D = 2 H K + HV V`.
+/// With a beta of `[B, T, n, HV]`, k and v have n times as many. The pools are `[slots, D, L]` and
+/// `[slots, HV, K, V]`; the second tells the sizes. `output_gate` and the output are `[B, T, HV, V]`,
+/// or `[B, T, G, HV V / G]` for a norm over G groups of heads. From Hopper on, a batch of up to 8
+/// tokens a sequence is a single launch, or three for Mamba-2 and DeltaProduct.
 ///
 /// # Errors
 /// Whatever one of the three calls would refuse is refused by name before anything is written, and

@@ -16,6 +16,7 @@ from torch import Tensor
 from transformers.activations import ACT2FN
 
 from chunkwise._conv import ConvStyle, styled_conv
+from chunkwise._mamba import NO_LIMIT, add_skip, discretize
 from chunkwise._transformers.call import LayerCall, can_update_in_place
 from chunkwise._transformers.documents import (
     UNPACKED,
@@ -25,7 +26,6 @@ from chunkwise._transformers.documents import (
     offsets_in,
     refuse_packing,
 )
-from chunkwise._transformers.mamba import NO_LIMIT, discretize
 from chunkwise._transformers.support import (
     CONV_ACTIVATIONS,
     MAX_TAPS,
@@ -210,8 +210,7 @@ def mamba2_chunk_scan(
     v, log_decay = discretize(x, F.softplus(dt) if dt_softplus else dt.clamp(min=0), A, dt_limit)
     state = None if initial_states is None else initial_states.mT
     y, state = _recur((C, B, v, log_decay, None), state, return_final_states, keywords, scale=1.0)
-    if D is not None:
-        y = torch.addcmul(y, x, D.to(y.dtype).view(x.shape[2], -1))
+    y = add_skip(y, x, D)
     return y if state is None else (y, state.mT.contiguous())
 
 

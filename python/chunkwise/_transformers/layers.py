@@ -71,9 +71,13 @@ def _delta(body: Any, unsupported: Callable[[Any], str | None]) -> Kind:
     return Kind(_cached(body, "conv1d"), unsupported, "convolution, gates, delta rule and norm")
 
 
-def _mamba2(body: Any) -> Kind:
-    rest = "the time step, skip and gated norm, which have no kernel"
-    return Kind(_cached(body, "conv1d"), mamba.unsupported_mamba2, "convolution and scan", rest)
+def _mamba2(body: Any, rest: str = "") -> Kind:
+    return Kind(
+        _cached(body, "conv1d"),
+        mamba.unsupported_mamba2,
+        "convolution, time step, scan, skip and gated norm",
+        rest,
+    )
 
 
 _QWEN3_5 = _delta(delta.qwen3_5, delta.unsupported_delta_net)
@@ -87,7 +91,7 @@ _SHORT_CONV = Kind(
 LAYERS = {
     "BailingHybridDeltaAttention": _delta(delta.bailing_hybrid, delta.unsupported_kda),
     "BambaMixer": _MAMBA2,
-    "FalconH1Mixer": _mamba2(mamba.falcon_h1),
+    "FalconH1Mixer": _mamba2(mamba.falcon_h1, "the multipliers, and a gate without a norm"),
     "Glm5NextTextLinearAttention": _KIMI_LINEAR,
     "GraniteMoeHybridMambaLayer": _MAMBA2,
     "KimiLinearDeltaAttention": _KIMI_LINEAR,

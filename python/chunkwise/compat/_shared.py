@@ -7,7 +7,9 @@ from chunkwise._arguments import Gate
 from chunkwise._conv import ConvStyle, styled_conv
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
-_PADDING_IDS = ConvStyle(negative_ids_pad=True)
+# The most updates of a token that `linear_attention` takes.
+MAX_UPDATES = 4
+PADDING_IDS = ConvStyle(negative_ids_pad=True)
 
 
 def require_tensor(name: str, value: object) -> None:
@@ -64,7 +66,7 @@ def conv_with_full_state(
         count = len(x) if cu_seqlens is None else shape("cu_seqlens", cu_seqlens).numel() - 1
         state = x.new_zeros(()).expand(max(count, 0), x.shape[2], *width)
     return styled_conv(
-        _PADDING_IDS,
+        PADDING_IDS,
         x,
         weight,
         bias,

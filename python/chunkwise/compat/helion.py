@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from chunkwise._attention import linear_attention
-from chunkwise.compat._shared import flat_gate, require_tensor, shape, wrong_shape
+from chunkwise.compat._shared import MAX_UPDATES, flat_gate, require_tensor, shape, wrong_shape
 
 __all__ = [
     "chunked_linear_attn_reference",
@@ -105,6 +105,7 @@ def recurrent_step_reference(
             raise wrong_shape(name, "[B, H, 1, size]", token)
     if len(shape("state", state)) != 4:
         raise wrong_shape("state", "[B, H, K, V]", state)
+    is_one_token = False
     if beta_val is not None and len(shape("beta_val", beta_val)) == 4:
         if beta_val.shape[2] != 1 or beta_val.shape[3] == 0:
             raise wrong_shape("beta_val", "[B, H, 1, r] with r >= 1", beta_val)
@@ -113,17 +114,24 @@ def recurrent_step_reference(
         if shape("a_val", a_val)[:-1] != beta_val.shape:
             raise wrong_shape("a_val", f"[B, H, 1, r, K] with r = {beta_val.shape[3]}", a_val)
         beta_val, a_val = beta_val[:, :, 0], a_val[:, :, 0]
-        q, v = (x.expand(-1, -1, beta_val.shape[2], -1) for x in (q, v))
+        v = v.expand(-1, -1, beta_val.shape[2], -1)
+        # With more updates than one token can make, each becomes a token.
+        is_one_token = beta_val.shape[2] <= MAX_UPDATES
+        q = q if is_one_token else q.expand(-1, -1, beta_val.shape[2], -1)
     if isinstance(alpha, Tensor):
         if alpha.shape not in (k.shape, k.shape[:3]):
             raise wrong_shape("alpha", f"[B, H, 1] or [B, H, 1, K] = {list(k.shape)}", alpha)
         alpha = (alpha.mT if alpha.ndim == 4 else alpha[..., None]).float()
+    k = _time_first("k", k) if beta_val is None or a_val is None else _time_first("a_val", a_val)
+    v, beta = _time_first("v", v), None if beta_val is None else _time_first("beta_val", beta_val)
+    if is_one_token and beta is not None:
+        k, v, beta = k[:, None], v[:, None], beta[:, None]
     # A logarithm for the kernel would lose the gradient at a decay of 0, and any negative decay.
     o, final = linear_attention(
         _time_first("q", q),
-        _time_first("k", k) if beta_val is None or a_val is None else _time_first("a_val", a_val),
-        _time_first("v", v),
-        beta=None if beta_val is None else _time_first("beta_val", beta_val),
+        k,
+        v,
+        beta=beta,
         scale=1.0,
         state=state.float() * alpha,
         return_state=True,

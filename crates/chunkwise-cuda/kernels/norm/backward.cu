@@ -51,7 +51,7 @@ __device__ inline void run_rows(const Params<5>& params, u64 task, Columns& weig
             sums[2 * r] += input * input;
             sums[2 * r + 1] += d_out[r][p][i] * activation.after() * weight[p][i] * input;
         }
-        if constexpr (!kKeepsWeight || kArch >= 120)
+        if constexpr (!kKeepsWeight || kGateFirst || kArch >= 120)
             forget_widened(x[r]), forget_widened(gate[r]), forget_widened(d_out[r]);
     }
     sum_over_team(sums, ptx::shared_memory<Shared>().sums);

@@ -8,7 +8,7 @@ use chunkwise_core::conv::{ConvBackwardInputs, ConvGradients, ConvInputs, ConvOp
 use chunkwise_core::norm::{
     NormActivation, NormBackwardInputs, NormGradients, NormInputs, NormOptions,
 };
-use chunkwise_core::step::{StepInputs, StepOptions};
+use chunkwise_core::step::{ChannelOrder, StepInputs, StepOptions};
 use chunkwise_core::warmup::{AttentionVariant, WarmupOptions};
 use chunkwise_core::{DType, Pool, Result, State, TensorSpec, View};
 
@@ -97,9 +97,35 @@ impl Calls<'_> {
         Ok(pool)
     }
 
+    /// The axis of updates in k, v and beta, if they have one.
+    fn updates(&self) -> Option<usize> {
+        (self.model.variant == AttentionVariant::GatedDeltaProduct).then_some(self.model.updates)
+    }
+
+    fn per_update(&self, rest: &[usize]) -> Vec<usize> {
+        [self.updates().as_slice(), rest].concat()
+    }
+
+    fn is_mamba(&self) -> bool {
+        self.model.variant == AttentionVariant::Mamba2
+    }
+
     fn channels(&self) -> usize {
-        2 * self.model.key_heads * self.model.key_dim
-            + self.model.value_heads * self.model.value_dim
+        let WarmupOptions { key_heads, key_dim, value_heads, value_dim, .. } = *self.model;
+        let keys = key_heads * key_dim;
+        keys + self.updates().unwrap_or(1) * (keys + value_heads * value_dim)
+    }
+
+    /// The last two axes of the norm's x, and its options but for the activation. Mamba-2 has a group for
+    /// each key head.
+    fn norm_rows(&self) -> Result<([usize; 2], NormOptions<'static>)> {
+        let WarmupOptions { key_heads, value_heads, value_dim, .. } = *self.model;
+        let groups = if self.is_mamba() { key_heads } else { value_heads };
+        let (rows, mut options) =
+            ([groups, value_heads * value_dim / groups], NormOptions::default());
+        options.weight = Some(self.input(&rows[usize::from(!self.is_mamba())..])?);
+        options.gate_first = self.is_mamba();
+        Ok((rows, options))
     }
 
     /// In both memory orders: as servers keep them, with W - 1 inputs and the drafts, and with W
@@ -151,22 +177,28 @@ impl Calls<'_> {
     }
 
     fn attention_options(&self, gating: Gating) -> Result<AttentionOptions<'static>> {
-        use AttentionVariant::{DeltaRule, GatedDeltaRule, Gla, Kda, SimpleGla};
+        use AttentionVariant::{
+            DeltaRule, GatedDeltaProduct, GatedDeltaRule, Gla, Kda, Mamba2, SimpleGla,
+        };
         let WarmupOptions { variant, value_heads, key_dim, .. } = *self.model;
         let dtype = if let Gating::Plain(dtype) = gating { dtype } else { self.model.dtype };
         let per_token = |rest: &[usize]| self.gpu.input(&dense(&self.shape(rest), dtype));
         let decay: Option<&[usize]> = match variant {
-            SimpleGla | GatedDeltaRule => Some(&[value_heads]),
+            SimpleGla | GatedDeltaRule | GatedDeltaProduct | Mamba2 => Some(&[value_heads]),
             Gla | Kda => Some(&[value_heads, key_dim]),
             _ => None,
         };
         let mut options = AttentionOptions::default();
         options.cu_seqlens = self.offsets()?;
         options.log_decay = decay.map(per_token).transpose()?;
-        if matches!(variant, DeltaRule | GatedDeltaRule | Kda) {
-            options.beta = Some(per_token(&[value_heads])?);
+        if matches!(variant, DeltaRule | GatedDeltaRule | GatedDeltaProduct | Kda) {
+            options.beta = Some(per_token(&self.per_update(&[value_heads]))?);
         }
-        if let Gating::Fused(lower_bound) = gating {
+        if let (Gating::Fused(_), Mamba2) = (gating, variant) {
+            let mut gate = Gate::new(self.input(&[value_heads])?);
+            (gate.dt_bias, gate.scales_values) = (Some(self.input(&[value_heads])?), true);
+            (options.gate, options.skip) = (Some(gate), Some(self.input(&[value_heads])?));
+        } else if let Gating::Fused(lower_bound) = gating {
             options.normalize_qk = true;
             options.beta_sigmoid_scale = options.beta.map(|_| 1.0);
             if let Some(shape) = decay {
@@ -205,8 +237,14 @@ impl Calls<'_> {
         let (gpu, model) = (self.gpu, self.model);
         let (keys, values) =
             ([model.key_heads, model.key_dim], [model.value_heads, model.value_dim]);
-        let [q, k, v] = [keys, keys, values]
-            .map(|rest| gpu.input(&dense_along(fastest_axis, &self.shape(&rest), model.dtype)));
+        let [q, k, v] =
+            [keys.to_vec(), self.per_update(&keys), self.per_update(&values)].map(|rest| {
+                gpu.input(&dense_along(
+                    if fastest_axis == 1 { 1 } else { rest.len() + 1 },
+                    &self.shape(&rest),
+                    model.dtype,
+                ))
+            });
         let (q, k, v) = (q?, k?, v?);
         let options = || -> Result<_> {
             let mut options = self.attention_options(gating)?;
@@ -237,11 +275,10 @@ impl Calls<'_> {
 
     pub fn norm(&self) -> Result<()> {
         let (gpu, model) = (self.gpu, self.model);
-        let x = self.input(&self.shape(&[model.value_heads, model.value_dim]))?;
+        let x = self.input(&self.shape(&self.norm_rows()?.0))?;
         for activation in [NormActivation::Silu, NormActivation::Sigmoid] {
             let options = || -> Result<_> {
-                let mut options = NormOptions::default();
-                options.weight = Some(self.input(&[model.value_dim])?);
+                let (_, mut options) = self.norm_rows()?;
                 options.activation = activation;
                 Ok(options)
             };
@@ -260,7 +297,7 @@ impl Calls<'_> {
         let (gpu, model) = (self.gpu, self.model);
         let x = self.input(&self.shape(&[self.channels()]))?;
         let weight = self.input(&[self.channels(), model.conv_width])?;
-        let gate = self.input(&self.shape(&[model.value_heads, model.value_dim]))?;
+        let gate = self.input(&self.shape(&self.norm_rows()?.0))?;
         let ways = [
             (Gating::Fused(None), NormActivation::Silu, false),
             (Gating::Fused(Some(-5.0)), NormActivation::Sigmoid, true),
@@ -272,6 +309,10 @@ impl Calls<'_> {
                 options.conv_activation = model.conv_activation;
                 options.attention = self.attention_options(gating)?;
                 options.attention.batch_invariant = batch_invariant;
+                options.norm = self.norm_rows()?.1;
+                if self.is_mamba() || self.updates().is_some() {
+                    options.channel_order = ChannelOrder::Vkq;
+                }
                 options.norm.activation = activation;
                 let mut conv_pool = Pool::new(gpu.output(conv_states)?);
                 let has_drafts =

@@ -75,6 +75,8 @@ mod tests {
             (AttentionVariant::GatedDeltaRule, [16, 32, 128, 128], DType::BF16, gpu(90, 132)),
             (AttentionVariant::GatedDeltaRule, [30, 30, 96, 192], DType::F16, gpu(80, 108)),
             (AttentionVariant::Kda, [2, 2, 128, 128], DType::BF16, gpu(90, 132)),
+            (AttentionVariant::Mamba2, [8, 64, 128, 64], DType::BF16, gpu(90, 132)),
+            (AttentionVariant::GatedDeltaProduct, [24, 24, 128, 64], DType::BF16, gpu(90, 132)),
             (AttentionVariant::Gla, [4, 4, 256, 256], DType::BF16, gpu(89, 58)),
             (AttentionVariant::LinearAttention, [1, 3, 5, 7], DType::F32, gpu(120, 170)),
         ];

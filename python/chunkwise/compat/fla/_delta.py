@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from chunkwise._arguments import Gate
-from chunkwise.compat._shared import flat_gate, require_tensor, shape, wrong_shape
+from chunkwise.compat._shared import MAX_UPDATES, flat_gate, require_tensor, shape, wrong_shape
 from chunkwise.compat.fla._call import (
     Results,
     accept_hints,
@@ -244,9 +244,16 @@ def chunk_gated_delta_product(
         raise ValueError(f"`num_householder` must be 1 or more, got {num_householder!r}")
     if len(shape("q", q)) != 4:
         raise wrong_shape("q", "[B, T, H, K]", q)
+    if g is not None and (len(shape("g", g)) != 3 or g.shape[:2] != q.shape[:2]):
+        raise wrong_shape("g", f"[B, T, H] with [B, T] = {list(q.shape[:2])}", g)
+    for name, rows in (("k", k), ("v", v), ("beta", beta)):
+        if shape(name, rows)[1:2] != (q.shape[1] * num_householder,):
+            raise wrong_shape(name, f"[B, {q.shape[1]} x {num_householder}, ...]", rows)
+    if num_householder <= MAX_UPDATES:
+        k, v, beta = (rows.unflatten(1, (q.shape[1], num_householder)) for rows in (k, v, beta))
+        arguments = q, k, v, g, scale, initial_state, output_final_state, cu_seqlens
+        return attend("chunked", *arguments, beta=beta, normalize_qk=use_qk_l2norm_in_kernel)
     if g is not None:
-        if len(shape("g", g)) != 3 or g.shape[:2] != q.shape[:2]:
-            raise wrong_shape("g", f"[B, T, H] with [B, T] = {list(q.shape[:2])}", g)
         g = F.pad(g[:, :, None], (0, 0, 0, num_householder - 1)).flatten(1, 2)
     if cu_seqlens is not None:
         require_tensor("cu_seqlens", cu_seqlens)

@@ -7,8 +7,8 @@
 #include "attention/ssd/scan/state_warps.cuh"
 
 constexpr int kThreads = (kSlices + 2) * kWarpgroupSize;
-constexpr int kStateRegisters = kSlices == 1 ? 248 : 184, kPrepareRegisters = kSlices == 1 ? 128 : 80;
-constexpr int kProducerRegisters = kSlices == 1 ? 128 : 64;
+constexpr int kStateRegisters = kSlices == 1 ? 248 : 192, kPrepareRegisters = kSlices == 1 ? 128 : 72;
+constexpr int kProducerRegisters = kSlices == 1 ? 128 : 56;
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1) attention_ssd(const __grid_constant__ Params p) {
     Shared& shared = ptx::shared_memory<Shared>();

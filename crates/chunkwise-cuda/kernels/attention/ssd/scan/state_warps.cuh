@@ -78,7 +78,7 @@ public:
 
 private:
     // The tiles of the state that are rounded at once. More would not fit the registers.
-    static constexpr int kBatch = smaller(kKeyTiles, 2);
+    static constexpr int kBatch = kKeyTiles == 2 ? 2 : 1;
 
     const Params& p;
     const Problem& problem;
@@ -151,8 +151,14 @@ private:
     // V^T, with each token times `factor(block, i)`.
     template <class Factor>
     __device__ TileOperand scaled_values(Factor factor) const {
-        const TileOperand values = TileOperand::load<Major::kOuter>(shared.values(position.stage, s));
-        return TileOperand::of([&](int block, int i) { return values.blocks[block].at<Input>(i) * factor(block, i); });
+        TileOperand scaled;
+#pragma unroll
+        for (int block = 0; block < kBlocks; ++block) {
+            const Operand values = TileOperand::load_block<Major::kOuter>(shared.values(position.stage, s), block);
+            scaled.blocks[block] = Operand::of<Input>([&](int i) { return values.at<Input>(i) * factor(block, i); });
+            ptx::pin(scaled.blocks[block].pairs);
+        }
+        return scaled;
     }
 
     // Starts to copy this warp's rows of some rounded tiles of the state to their slot.
