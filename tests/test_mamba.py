@@ -1,4 +1,4 @@
-"""Mamba-2 and DeltaProduct from Python: their refusals, steps and journals, and mamba-ssm's drop-in."""
+"""Mamba-2 and DeltaProduct from Python: refusals, steps, journals and mamba-ssm's drop-in."""
 
 import pytest
 import torch
@@ -126,9 +126,9 @@ def test_the_whole_layer_is_its_parts(layer, device, norm_before_gate):
     shapes = (2, 20, 6 + inner + mixed + HEADS), (mixed, 4), (mixed,), (inner,), (5, 3 + inner)
     projected, taps, bias, weight, out_weight = (torch.randn(x, device=device) for x in shapes)
     got = mamba_ssm.mamba_split_conv1d_scan_combined(
-        projected, taps, bias, layer["dt_bias"], layer["A"], layer["D"], 64, layer["initial_states"],
-        rmsnorm_weight=weight, outproj_weight=out_weight, headdim=V, ngroups=GROUPS,
-        norm_before_gate=norm_before_gate,
+        projected, taps, bias, layer["dt_bias"], layer["A"], layer["D"], 64,
+        layer["initial_states"], rmsnorm_weight=weight, outproj_weight=out_weight, headdim=V,
+        ngroups=GROUPS, norm_before_gate=norm_before_gate,
     )  # fmt: skip
     gate, values, z, xbc, dt = projected.split([3, 3, inner, mixed, HEADS], 2)
     xbc, _ = chunkwise.causal_conv(xbc, taps, bias, activation="silu")

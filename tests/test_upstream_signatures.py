@@ -40,7 +40,7 @@ def value_of(node):
 )
 def test_names_order_and_defaults_are_upstream_s(module, name):
     [theirs] = [node for node in upstream_functions(module) if node.name == name]
-    ours = inspect.getfullargspec(getattr(module, name))
+    ours = inspect.getfullargspec(inspect.unwrap(getattr(module, name)))
     assert ours.args == [argument.arg for argument in theirs.args.args]
     assert list(ours.defaults) == [value_of(node) for node in theirs.args.defaults]
     assert (ours.varkw is None) == (theirs.args.kwarg is None)

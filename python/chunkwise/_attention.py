@@ -8,7 +8,7 @@ from torch import Tensor
 from chunkwise import _native
 from chunkwise._arguments import Gate, Pool, count_sequences, gate_fields
 from chunkwise._operator import Operator
-from chunkwise._schema import Differentiable, OptionalDifferentiable, State
+from chunkwise._schema import Differentiable, OptionalDifferentiable, State, Values
 from chunkwise._tracers import is_traced
 
 QK_EPS = 1e-6
@@ -103,21 +103,21 @@ def linear_attention(
         TypeError: An argument has the wrong type.
         RuntimeError: The tensors are on a GPU, and the driver or NVRTC is missing.
     """
-    arguments = AttentionArguments(
+    arguments = (
         q, k, v, return_state, None, log_decay, beta, state, *gate_fields(gate), skip, cu_seqlens,
         scale, normalize_qk, qk_eps, beta_sigmoid_scale,
     )  # fmt: skip
     if group is not None:
         from chunkwise._distributed.attention import split_attention
 
-        return split_attention(arguments, out, group), None
-    return run_attention(arguments, out)
+        return split_attention(AttentionArguments(*arguments), out, group), None
+    if is_traced():
+        return OPERATOR(arguments, out)
+    return _native.linear_attention(arguments, out) or OPERATOR.record(arguments)
 
 
-def run_attention(
-    arguments: AttentionArguments, out: Tensor | None
-) -> tuple[Tensor, Tensor | None]:
-    """`linear_attention` on one device."""
+def run_attention(arguments: Values, out: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """`linear_attention` on one device, for a drop-in that fills `AttentionArguments` itself."""
     if is_traced():
         return OPERATOR(arguments, out)
     return _native.linear_attention(arguments, out) or OPERATOR.record(arguments)

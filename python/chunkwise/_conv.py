@@ -42,6 +42,9 @@ class ConvStyle(NamedTuple):
     shifts_state: bool = False
 
 
+_NATIVE = ConvStyle()
+
+
 class ConvArguments(NamedTuple):
     """Those of `causal_conv`, and then the attributes of a `ConvStyle`."""
 
@@ -58,12 +61,12 @@ class ConvArguments(NamedTuple):
     activation: str | None
     dilation: int
     return_state: bool
-    channel_first: bool = False
-    fastest: Literal["time", "channel"] | None = None
-    short_ids: bool = False
-    leading_id: int | None = None
-    negative_ids_pad: bool = False
-    shifts_state: bool = False
+    channel_first: bool
+    fastest: Literal["time", "channel"] | None
+    short_ids: bool
+    leading_id: int | None
+    negative_ids_pad: bool
+    shifts_state: bool
 
 
 def causal_conv(
@@ -125,14 +128,14 @@ def causal_conv(
         TypeError: An argument has the wrong type.
         RuntimeError: The tensors are on a GPU, and the driver or NVRTC is missing.
     """
-    arguments = ConvArguments(
+    arguments = (
         x, weight, bias, residual, state, input_gate, output_gate, cu_seqlens, seq_idx, accepted,
-        activation, dilation, return_state,
+        activation, dilation, return_state, *_NATIVE,
     )  # fmt: skip
     if group is not None:
         from chunkwise._distributed.conv import split_conv
 
-        return split_conv(arguments, out, group), None
+        return split_conv(ConvArguments(*arguments), out, group), None
     results = None if is_traced() else _native.causal_conv(arguments, out)
     return results or OPERATOR(arguments, out)
 
@@ -156,7 +159,7 @@ def styled_conv(
     """`causal_conv` in a drop-in's conventions, among them `"swish"` as a name for SiLU."""
     if activation == "swish":
         activation = "silu"
-    arguments = ConvArguments(
+    arguments = (
         x, weight, bias, residual, state, input_gate, output_gate, cu_seqlens, seq_idx, None,
         activation, dilation, return_state, *style,
     )  # fmt: skip
@@ -181,9 +184,10 @@ def shift_conv(
         activation = "silu"
     if (traced := is_traced()) and not isinstance(state, Pool):
         state = Pool(state)
-    arguments = ConvArguments(
-        x, weight, bias, residual, state, None, None, None, None, None, activation, 1, False, *style
-    )
+    arguments = (
+        x, weight, bias, residual, state, None, None, None, None, None, activation, 1, False,
+        *style,
+    )  # fmt: skip
     run: Any = OPERATOR if traced else _native.causal_conv
     results = run(arguments, None) if not traced or records_a_graph() else None
     y: Tensor = (

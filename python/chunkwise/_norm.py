@@ -49,7 +49,7 @@ def gated_rms_norm(
         TypeError: An argument has the wrong type.
         RuntimeError: The tensors are on a GPU, and the driver or NVRTC is missing.
     """
-    arguments = _NormArguments(x, gate, weight, activation, eps, gate_first)
+    arguments = x, gate, weight, activation, eps, gate_first
     results = None if is_traced() else _native.gated_rms_norm(arguments, out)
     return (results or OPERATOR(arguments, out))[0]
 

@@ -52,7 +52,7 @@ def interleaved_linear(
         TypeError: An argument has the wrong type.
         RuntimeError: The tensors are on a GPU, and the driver or NVRTC is missing.
     """
-    arguments = _ProjectionArguments(x, weight, bias, offset, width, period, heads)
+    arguments = x, weight, bias, offset, width, period, heads
     results = None if is_traced() else _native.interleaved_linear(arguments, out)
     return (results or OPERATOR(arguments, out))[0]
 

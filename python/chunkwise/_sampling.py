@@ -59,7 +59,7 @@ def min_p_renorm(
         TypeError: An argument has the wrong type.
         RuntimeError: The tensors are on a GPU, and the driver or NVRTC is missing.
     """
-    arguments = _MinPArguments(probs, min_p, top_k, top_p, pdl)
+    arguments = probs, min_p, top_k, top_p, pdl
     results = None if is_traced() else _native.min_p_renorm(arguments, out)
     return (results or MIN_P(arguments, out))[0]
 
@@ -107,7 +107,7 @@ def sample(
         seed = _new_seed(logits)
     if traced := is_traced():
         logits, seed, offset = logits.detach(), _signed(seed), _signed(offset)
-    arguments = _SampleArguments(logits, temperature, top_k, top_p, min_p, seed, offset, pdl)
+    arguments = logits, temperature, top_k, top_p, min_p, seed, offset, pdl
     return (SAMPLE if traced else _native.sample)(arguments, out)[0]
 
 

@@ -99,7 +99,7 @@ def decode_step(
         TypeError: An argument has the wrong type.
         RuntimeError: The tensors are on a GPU, and the driver or NVRTC is missing.
     """
-    arguments = _StepArguments(
+    arguments = (
         x, conv_weight, output_gate, conv_state, conv_bias, conv_activation, conv_accepted,
         channel_order, norm_weight, norm_activation, norm_eps, norm_gate_first, log_decay, beta,
         state, *gate_fields(gate), skip, cu_seqlens, scale, normalize_qk, qk_eps,

@@ -84,12 +84,14 @@ fn one_plan_of_a_step_serves_every_layer() {
 fn a_plan_of_a_draw_takes_any_seed() {
     let logits = filled(0.0, &[1, 4096]);
     let mut id = Tensor::zeros(&[1], DType::I64, Device::Cpu).unwrap();
-    let draw = |seed: u64| Sample::new(logits.view(), seed, SampleOptions::default()).unwrap();
+    let draw =
+        |seed: u64| Sample::new(logits.view(), seed.into(), SampleOptions::default()).unwrap();
     let plan = ReusablePlan::new(&draw(0).with_output(id.view_mut()).unwrap(), &Context::default())
         .unwrap();
     for seed in [1, 2] {
         run(&plan, draw(seed).with_output(id.view_mut()).unwrap()).unwrap();
-        let expected = chunkwise::sample(logits.view(), seed, SampleOptions::default()).unwrap();
+        let expected =
+            chunkwise::sample(logits.view(), seed.into(), SampleOptions::default()).unwrap();
         assert_eq!(id.to_vec::<i64>().unwrap(), expected.to_vec::<i64>().unwrap());
     }
 }

@@ -182,7 +182,7 @@ def selective_state_update(
     # Unlike the scan, the step does not clamp a negative dt.
     scan = _Scan(A, D, dt_bias, dt_softplus, NO_LIMIT if dt_softplus else (-torch.inf, torch.inf))
     pool = Pool(state.mT, state_batch_indices)
-    y = scan(x[:, None], dt[:, None], B[:, None], C[:, None], state=pool)[0][:, 0]
+    y: Tensor = scan(x[:, None], dt[:, None], B[:, None], C[:, None], state=pool)[0][:, 0]
     if not dt_softplus and D is not None and state_batch_indices is not None:
         y = torch.where(state_batch_indices[:, None, None] < 0, 0, y)
     if z is not None:
@@ -216,10 +216,10 @@ def rmsnorm_fn(
         y = gated_rms_norm(
             groups, z.unflatten(-1, sizes), weights, eps=eps, gate_first=not norm_before_gate
         )
-    y = y.flatten(-2)
+    out: Tensor = y.flatten(-2)
     if bias is not None:
-        y = y + (bias * F.silu(z.float()) if z is not None and norm_before_gate else bias)
-    return y.to(x.dtype)
+        out = out + (bias * F.silu(z.float()) if z is not None and norm_before_gate else bias)
+    return out.to(x.dtype)
 
 
 class _Scan:
@@ -263,7 +263,7 @@ class _Scan:
 def _scan_packed(
     scan: _Scan, tensors: tuple[Tensor, ...], starts: Tensor, state: Tensor | None, returns: bool
 ) -> Any:
-    """Lays the rows end to end, with an offset for each sequence. Counting those waits for a GPU."""
+    """Lays the rows end to end, with an offset for each sequence. Counting those waits."""
     rows, tokens = starts.shape
     marks = F.pad(F.pad(starts[:, 1:], (1, 0), value=True).flatten(), (0, 1), value=True)
     offsets = marks.nonzero().flatten()
