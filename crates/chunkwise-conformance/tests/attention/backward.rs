@@ -21,7 +21,7 @@ chunkwise_conformance::on_every_target!(
     fused_norm_gate_and_sigmoid,
     packed_sequences_with_empty_ones_and_padding,
     a_long_sequence,
-    heads_that_take_turns_at_the_scratch_memory,
+    stretches_that_take_turns_at_the_scratch_memory,
     empty_calls,
     the_decay_gradient_survives_strong_decay,
     a_fixed_decay_s_gradient_sees_unrounded_states,
@@ -165,13 +165,30 @@ fn a_long_sequence(target: &Target) {
     }
 }
 
-/// Even an empty sequence has scratch memory, here more in all than one SM is allowed.
-fn heads_that_take_turns_at_the_scratch_memory(target: &Target) {
-    let mut lengths = [0; 44];
-    (lengths[1], lengths[40]) = (70, 5);
-    for decay in [Decay::Fixed, Decay::PerHead, Decay::PerChannel] {
-        let recipe = Recipe { heads: [3, 6], dims: [8, 8], decay, fused: true, ..one_head(0) };
-        Backward::of(recipe.packed(&lengths, 2).draw()).check(&target.with_sm_count(1));
+/// Small heads need the most scratch memory for their size. So here a GPU cuts the long sequences
+/// several times, and an emulation with one SM also cuts between the rows of a batch.
+fn stretches_that_take_turns_at_the_scratch_memory(target: &Target) {
+    let long = if target.is_emulated() { 330 } else { 33_000 };
+    let recipe = Recipe { dims: [16, 16], fused: true, ..one_head(0) };
+    let packed = recipe.clone().packed(&[0, 5, long, 0, 0, 0, long / 2], 70);
+    for recipe in [
+        Recipe { heads: [1, 2], ..packed.clone() },
+        Recipe { decay: Decay::Fixed, ..packed.clone() },
+        Recipe { decay: Decay::PerChannel, ..packed.clone() },
+        Recipe { decay: Decay::PerChannel, dtype: F32, ..packed },
+        Recipe { batch: 2, tokens: long, ..recipe.clone() },
+        Recipe { batch: 5, tokens: long / 4, ..recipe },
+    ] {
+        let mut backward = Backward::of(recipe.draw());
+        backward.case.batch_invariant = true;
+        backward.check(&target.with_sm_count(1));
+        if target.is_emulated() {
+            let [cut, whole] =
+                [1, 64].map(|sms| backward.run(&target.with_sm_count(sms), [true; 9]).0);
+            for ((name, cut), whole) in GRADIENTS.into_iter().zip(cut).zip(whole).take(8) {
+                assert_same_bits(name, &cut.unwrap(), &whole.unwrap());
+            }
+        }
     }
 }
 

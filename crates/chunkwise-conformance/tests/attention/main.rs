@@ -51,6 +51,7 @@ chunkwise_conformance::on_every_target!(
     states_in_both_orientations_or_absent,
     decays_from_zero_to_minus_infinity,
     slow_decay_after_a_huge_one,
+    very_slow_decay_in_f32,
     repeated_keys,
     bf16_on_the_cpu_rounds_only_for_a_bf16_output,
     a_state_beyond_f16,

@@ -2,6 +2,7 @@
 
 use chunkwise_conformance::{Array, Random, Target, Tolerance, assert_close};
 use chunkwise_core::DType::{BF16, F16, F32};
+use chunkwise_reference::Deviation;
 
 use crate::case::Case;
 use crate::recipe::{DECAYS, Decay, Recipe};
@@ -35,6 +36,24 @@ pub fn slow_decay_after_a_huge_one(target: &Target) {
         let decay = |at: &[usize]| if at[1] % 64 == 2 { -1e6 } else { -0.02 };
         case.call.log_decay = case.call.log_decay.map(|x| Array::from_fn(x.shape(), decay));
         case.check(target);
+    }
+}
+
+/// A decay near 1 has the same rounding error in every step, and those must not add up.
+pub fn very_slow_decay_in_f32(target: &Target) {
+    // The emulator is slow, so it is held to a bound that fits a shorter sequence.
+    let (tokens, bound) = if target.is_emulated() { (1600, 1e-6) } else { (32768, 3e-5) };
+    let rates = [-1e-5, -3e-6, -1e-6, -4.4e-7, -1.3e-7, -2e-8, -5.5e-9, -1.8e-9];
+    let rates = &rates[if target.is_emulated() { 6 } else { 0 }..];
+    let recipe =
+        Recipe { tokens, heads: [1, rates.len()], dims: [4, 4], dtype: F32, ..Recipe::default() };
+    let mut case = Recipe { decay: Decay::Fixed, delta: false, ..recipe }.draw();
+    case.call.log_decay = Some(Array::new(&[rates.len()], rates.to_vec()));
+    case.call.state = case.call.state.map(|state| state.map(|x| x * 1e3));
+    let (actual, (_, expected)) = (case.check(target).state.unwrap(), case.reference().forward());
+    for head in 0..rates.len() {
+        let error = Deviation::between(actual.at(&[0, head]), expected.at(&[0, head])).relative;
+        assert!(error < bound, "{error:.1e} at a log-decay of {}", rates[head]);
     }
 }
 

@@ -15,7 +15,7 @@ use chunkwise_core::attention::{MAX_KEY_DIM, MAX_VALUE_DIM};
 use fearless_simd::prelude::*;
 
 use super::head::{DecayKind, Head, exponentiate};
-use super::product::ROW_BLOCK;
+use super::product::{Line, ROW_BLOCK, add_multiple, load_line, store_line, width};
 use crate::transpose::MAX_LANES;
 use crate::transpose::transpose;
 
@@ -42,9 +42,10 @@ pub(super) struct Chunk {
     pub since_start: [f32; CHUNK_LEN],
     /// The decay from each token to the end, unless `keys_t` include it.
     pub until_end: [f32; CHUNK_LEN],
-    /// Each channel's decay over the whole chunk. It comes from the sum of the logarithms: the
-    /// rounding errors of a steady decay's factors would add up over a long sequence.
-    pub chunk_decay: [f32; MAX_KEY_DIM],
+    /// Each channel's decay over the whole chunk, [`in_parts`]. It comes from the sum of the logarithms.
+    /// The rounding error of a product of factors, or of one number near 1, would be the same in every
+    /// chunk of a steady decay, and would add up over a long sequence.
+    pub chunk_decay: [[f32; MAX_KEY_DIM]; 2],
     pub scores: [[f32; CHUNK_LEN]; CHUNK_LEN],
     pub kkt: [[f32; CHUNK_LEN]; CHUNK_LEN],
     pub betas: [f32; CHUNK_LEN],
@@ -60,7 +61,28 @@ pub(super) fn first_key(len: usize) -> usize {
     len.next_multiple_of(ROW_BLOCK)
 }
 
+/// `power`, which is `e^x`, as a sum of two parts. For a small `x` they are 1 and `e^x - 1`.
+#[inline(always)]
+fn in_parts(x: f32, power: f32) -> (f32, f32) {
+    let less_one = x * (1.0 + x * (0.5 + x * (1.0 / 6.0 + x * (1.0 / 24.0 + x * (1.0 / 120.0)))));
+    if x.abs() < 0.125 { (1.0, less_one) } else { (power, 0.0) }
+}
+
 impl Chunk {
+    /// A `line` of the state's row `key` times the chunk's decay, plus `added`.
+    #[inline(always)]
+    pub fn decayed<S: Simd>(&self, key: usize, line: Line<S>, added: Line<S>) -> Line<S> {
+        let added = add_multiple::<S, _>(added, self.chunk_decay[1][key], line);
+        add_multiple::<S, _>(added, self.chunk_decay[0][key], line)
+    }
+
+    /// The same in place, in a `panel` of the state.
+    #[inline(always)]
+    pub fn add_to_state<S: Simd>(&self, simd: S, panel: &mut [f32], key: usize, added: Line<S>) {
+        let row = &mut panel[key * width::<S>()..];
+        store_line::<S, _>(self.decayed::<S>(key, load_line(simd, row), added), row);
+    }
+
     /// `same_keys` says that the last call had these `tokens` and this key head. Unless the decay is
     /// per channel, most of its work is then reused.
     #[inline(never)]
@@ -187,10 +209,13 @@ impl Chunk {
             sum += log;
             *since_start = sum;
         }
+        let total = self.since_start[len - 1];
         exponentiate(simd, &mut self.since_start);
         exponentiate(simd, &mut decays);
         self.head_decays = decays;
-        self.chunk_decay[..head.inputs.key_dim].fill(self.since_start[len - 1]);
+        let (high, low) = in_parts(total, self.since_start[len - 1]);
+        self.chunk_decay[0][..head.inputs.key_dim].fill(high);
+        self.chunk_decay[1][..head.inputs.key_dim].fill(low);
         for column in (0..CHUNK_LEN / lanes).map(|vector| vector * lanes) {
             let mut between = S::f32s::splat(simd, 1.0);
             for (i, &decay) in decays[..len].iter().enumerate().skip(column) {
@@ -209,7 +234,7 @@ impl Chunk {
     #[inline(always)]
     fn load_channel_decays<S: Simd>(&mut self, simd: S, head: &Head<'_>, tokens: Range<usize>) {
         let (len, channels) = (tokens.len(), head.inputs.key_dim.next_multiple_of(S::f32s::LEN));
-        let chunk_decay = &mut self.chunk_decay[..channels];
+        let [chunk_decay, lows] = self.chunk_decay.each_mut().map(|part| &mut part[..channels]);
         chunk_decay.fill(0.0);
         for (token, decays) in tokens.zip(&mut self.channel_decays) {
             head.load_channel_decays(simd, token, decays);
@@ -218,7 +243,11 @@ impl Chunk {
             }
             exponentiate(simd, &mut decays[..channels]);
         }
+        lows.copy_from_slice(chunk_decay);
         exponentiate(simd, chunk_decay);
+        for (high, low) in chunk_decay.iter_mut().zip(lows) {
+            (*high, *low) = in_parts(*low, *high);
+        }
         // Dot products are made for whole blocks of rows, and those past the end must not decay anything.
         self.channel_decays[len..first_key(len)].iter_mut().for_each(|decays| decays.fill(1.0));
         (self.since_start, self.until_end) = ([1.0; CHUNK_LEN], [1.0; CHUNK_LEN]);

@@ -20,8 +20,8 @@ use super::head::Head;
 use super::paired::Paired;
 use super::panel::{Panels, Staging};
 use super::product::{
-    MAX_COLUMNS, Product, ROW_BLOCK, Term, VECTORS, add_multiple, add_to_state, load_line,
-    multiply, scaled, store_line, width,
+    MAX_COLUMNS, Product, ROW_BLOCK, Term, VECTORS, add_multiple, load_line, multiply, scaled,
+    store_line, width,
 };
 use super::scratch::{carve, floats_of};
 use crate::arithmetic::Pairs;
@@ -222,7 +222,7 @@ impl Workspace {
             Product { rows, terms: 1, left_strides: [CHUNK_LEN, 1], right_stride: width::<S>() },
             |_| Term { left, right: &self.updates, depth: len },
             #[inline(always)]
-            |key, added| add_to_state(simd, panel, key, self.chunk.chunk_decay[key], added),
+            |key, added| self.chunk.add_to_state(simd, panel, key, added),
             || queue.advance(),
         );
     }

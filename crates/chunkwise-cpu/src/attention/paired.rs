@@ -13,8 +13,8 @@ use fearless_simd::prelude::*;
 use super::chunk::{CHUNK_LEN, Chunk, first_key, positions};
 use super::fetch::{FetchQueue, prefetch_between_tiles};
 use super::product::{
-    Line, MAX_COLUMNS, Product, ROW_BLOCK, Term, add_to_state, load_line, multiply_words, scaled,
-    store_line, width,
+    Line, MAX_COLUMNS, Product, ROW_BLOCK, Term, load_line, multiply_words, scaled, store_line,
+    width,
 };
 use crate::arithmetic::Pairs;
 use crate::transpose::MAX_LANES;
@@ -131,7 +131,7 @@ impl Paired {
                     Product { rows, terms: 1, left_strides, right_stride: width },
                     |_| Term { left: self.keys_t.as_flattened(), right: &self.panel, depth },
                     #[inline(always)]
-                    |key, added| add_to_state(simd, state, key, chunk.chunk_decay[key], added),
+                    |key, added| chunk.add_to_state(simd, state, key, added),
                     || queue.advance(),
                 );
             },

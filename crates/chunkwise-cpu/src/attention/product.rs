@@ -175,16 +175,3 @@ pub(super) fn dot<S: Simd>(simd: S, a: &[f32], b: &[f32]) -> f32 {
     }
     sums.reduce_sum() + rest
 }
-
-/// Row `key` of the `panel` becomes `chunk_decay` times itself, plus `added`.
-#[inline(always)]
-pub(super) fn add_to_state<S: Simd>(
-    simd: S,
-    panel: &mut [f32],
-    key: usize,
-    chunk_decay: f32,
-    added: Line<S>,
-) {
-    let row = &mut panel[key * width::<S>()..];
-    store_line::<S, _>(add_multiple::<S, _>(added, chunk_decay, load_line(simd, row)), row);
-}

@@ -10,6 +10,24 @@ __device__ inline float sum_lanes(float x) {
     return x;
 }
 
+// Sums each of kCount values over groups of kLanes neighbouring lanes, as a reduce-scatter. Lane l of a group ends with
+// the sums of its l-th share of the values, at the front of `values`.
+template <int kLanes, int kCount>
+__device__ inline void scatter_sums(float (&values)[kCount]) {
+#pragma unroll
+    for (int step = kLanes / 2; step > 0; step /= 2) {
+        const bool keeps_later = threadIdx.x & step;
+        const int kept = kCount * step / kLanes;
+#pragma unroll
+        for (int i = 0; i < kCount / 2; ++i) {
+            if (i >= kept) break;
+            const float earlier = values[i], later = values[i + kept];
+            values[i] =
+                (keeps_later ? later : earlier) + __shfl_xor_sync(kFullWarp, keeps_later ? earlier : later, step);
+        }
+    }
+}
+
 // The inclusive prefix sum within each group of kLanes neighbouring lanes.
 template <int kLanes = kWarpSize, class T>
 __device__ inline T prefix_sum(T x) {

@@ -2,6 +2,7 @@
 // With kSplit each operand is taken in two parts, and the three leading products give nearly the accuracy of f32.
 #pragma once
 #include "ptx/tf32.cuh"
+#include "ptx/warp.cuh"
 
 template <bool kSplit>
 struct Tf32 {
@@ -29,3 +30,43 @@ __device__ inline void multiply_add(float (&d)[4], const Tf32<kSplit> (&a)[4], T
     }
     ptx::mma_tf32(d, high, b0.high, b1.high);
 }
+
+// A 16 x 8 left operand, and its products with 8 x 8 parts of f32 matrices in shared memory.
+template <bool kSplit>
+struct Tf32Operand {
+    using Part = Tf32<kSplit>;
+    Part parts[4];
+
+    // `first` is the operand's top left element, and the others are `down` and `across` apart.
+    __device__ static Tf32Operand load(const float* first, int down, int across) {
+        first += group() * down + place() * across;
+        return {{Part::of(first[0]), Part::of(first[8 * down]), Part::of(first[4 * across]),
+                 Part::of(first[8 * down + 4 * across])}};
+    }
+
+    // An accumulator as it lies in the registers. That permutes the summed axis, so it needs `add_paired`.
+    __device__ static Tf32Operand of(const float (&sums)[4]) {
+        return {{Part::of(sums[0]), Part::of(sums[2]), Part::of(sums[1]), Part::of(sums[3])}};
+    }
+
+    // Adds the product with the matrix at `first`, whose elements are `summed` apart along the summed axis.
+    __device__ void add(float (&sums)[4], const float* first, int summed, int other) const {
+        first += place() * summed + group() * other;
+        multiply_add(sums, parts, Part::of(first[0]), Part::of(first[4 * summed]));
+    }
+
+    // The same for an operand made by `of`, and a matrix that is dense along the summed axis.
+    __device__ void add_paired(float (&sums)[4], const float* first, int other) const {
+        const auto pair = *reinterpret_cast<const Vector<float, 2>*>(first + group() * other + 2 * place());
+        multiply_add(sums, parts, Part::of(pair.at[0]), Part::of(pair.at[1]));
+    }
+
+    // Where value `i` of this lane's four sums lies in a product.
+    __device__ static int row(int i) { return group() + i / 2 * 8; }
+    __device__ static int column(int i) { return int(ptx::opaque(threadIdx.x % 4 * 2)) + i % 2; }
+
+private:
+    // Hidden from the optimiser, which would add constants to them by OR and keep each result in a register.
+    __device__ static int group() { return ptx::opaque(threadIdx.x % kWarpSize / 4); }
+    __device__ static int place() { return ptx::opaque(threadIdx.x % 4); }
+};

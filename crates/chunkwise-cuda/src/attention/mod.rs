@@ -17,6 +17,7 @@ mod rewrite;
 mod rows;
 mod schedule;
 mod ssd;
+mod tf32;
 
 use chunkwise_core::attention::AttentionProblem;
 use chunkwise_core::{Backend, Error, Plan, Result};
@@ -93,6 +94,7 @@ pub(crate) fn catalogue(arch: Arch) -> Vec<Kernel> {
     kernels.extend(decode_mma::catalogue());
     kernels.extend(general::catalogue(arch));
     kernels.extend(schedule::catalogue());
+    kernels.extend(tf32::catalogue(arch));
     kernels.extend(backward::catalogue(arch));
     kernels.extend(rewrite::catalogue());
     if arch == Arch::HOPPER {

@@ -9,6 +9,7 @@ use super::hopper::{self, Hopper};
 use super::lengths::Lengths;
 use super::recurrent::Recurrent;
 use super::ssd;
+use super::tf32::Tf32;
 use crate::Cuda;
 
 /// The plan for the sequences that the decoding kernel does not take.
@@ -26,8 +27,13 @@ pub(super) fn prefill<'g>(
     let one_token_each = lengths == Lengths::All
         && !inputs.batch_invariant
         && sequences.batch * sequences.tokens <= sequences.count;
-    if one_token_each || inputs.form == Some(AttentionForm::Recurrent) || !chunked::takes(inputs) {
+    if one_token_each || inputs.form == Some(AttentionForm::Recurrent) {
         Box::new(Recurrent { cuda, lengths })
+    } else if !chunked::takes(inputs) {
+        match Tf32::new(cuda, problem, lengths) {
+            Some(plan) => Box::new(plan),
+            None => Box::new(Recurrent { cuda, lengths }),
+        }
     } else if hopper::takes(inputs, facts) {
         Box::new(Chunked::new(cuda, Hopper, problem, lengths))
     } else {

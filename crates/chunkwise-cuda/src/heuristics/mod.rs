@@ -4,6 +4,7 @@
 //! [`Facts`](crate::Facts). Only Hopper has been measured, so the other architectures use its figures
 //! unless a comment says otherwise. Limits that a kernel needs to be correct stay beside its plan.
 
+pub(crate) mod backward;
 pub(crate) mod conv;
 pub(crate) mod decode;
 pub(crate) mod norm;
@@ -12,3 +13,4 @@ pub(crate) mod projection;
 pub(crate) mod sampling;
 pub(crate) mod ssd;
 pub(crate) mod step;
+pub(crate) mod tf32;

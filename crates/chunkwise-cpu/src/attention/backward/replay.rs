@@ -239,7 +239,7 @@ impl Record<'_> {
                         #[inline(always)]
                         |key, added: Line<S>| {
                             let old = load_line(simd, &panel[key * width..]);
-                            let new = add_multiple::<S, _>(added, chunk.chunk_decay[key], old);
+                            let new = chunk.decayed::<S>(key, old, added);
                             store_line::<S, _>(new, &mut target[key * width..]);
                         },
                         || queue.advance(),

@@ -259,15 +259,7 @@ impl Reverse {
                             Term { left, right: &right[term], depth: len }
                         },
                         #[inline(always)]
-                        |key, added: Line<S>| {
-                            let row = &mut panel[key * width..];
-                            let new = add_multiple::<S, _>(
-                                added,
-                                chunk.chunk_decay[key],
-                                load_line(simd, row),
-                            );
-                            store_line::<S, _>(new, row);
-                        },
+                        |key, added| chunk.add_to_state(simd, panel, key, added),
                         || queue.advance(),
                     );
                 }

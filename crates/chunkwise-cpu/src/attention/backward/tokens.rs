@@ -124,9 +124,10 @@ impl TokenGradients {
             store_line::<S, _>(x, &mut self.queries[t][first..]);
             store_line::<S, _>(p, &mut self.keys[t][first..]);
         }
-        let (mut earlier, chunk_decay) = (load(&self.by_chunk_decay), load(&chunk.chunk_decay));
+        let mut earlier = load(&self.by_chunk_decay);
+        let (high, low) = (load(&chunk.chunk_decay[0]), load(&chunk.chunk_decay[1]));
         for n in 0..WIDE {
-            earlier[n] *= chunk_decay[n];
+            earlier[n] *= high[n] + low[n];
         }
         for (t, &[mut sum, written]) in terms[..len].iter().enumerate() {
             let a = load(&decays[t]);

@@ -32,10 +32,14 @@
 //   3. `gradients/` computes dq, dk and the partial sums of the other gradients, for every chunk.
 //   4. `finish/` adds up the partial sums.
 //
-// On Hopper, `sweep/` can replace the forward scan and pass 3. `plain/` replaces passes 1 to 3 for inputs that the
-// tensor-core kernels do not take.
+// On Hopper, `sweep/` can replace the forward scan and pass 3. `tf32/` replaces passes 1 to 3 where 16-bit operands
+// are too coarse.
 //
 // A "slot" is a chunk's index in scratch memory, and a "place" is the index of a (slot, value head) pair.
+//
+// A call with many tokens is cut into "stretches" of slots, which use the same scratch memory in turn. At most one
+// sequence crosses each cut. First a forward scan of each stretch "marks" the state at the cut after it. Then all four
+// passes run on each stretch, from the last to the first. The cuts change no bit.
 #pragma once
 #include "attention/common/problem.cuh"
 #include "config.cuh"
@@ -49,6 +53,9 @@ struct alignas(16) PartialSums {
     float whole[4];          // with a decay per channel: the gradients of a_log and of the bias, and nothing more
 };
 
+// The kernels compute beta dbeta and divide it by beta, so a beta below this needs a way of its own.
+constexpr float kMinBeta = 0x1p-40f;
+
 struct Record;
 struct GlobalTile;
 
@@ -57,6 +64,7 @@ enum Direction { kForward, kReverse };
 
 struct Scan {
     Tensor<4> first_state, last_state;  // either may be absent
+    Tensor<4> entering, leaving;        // the states at the stretch's cuts, in the order of this scan, or absent
     Tensor<4> values, results;          // v and W, or do and dv; W is v itself without the delta rule
     void* states;                       // transposed, for each slot and head: the value before that chunk
     void* low_parts;                    // their bf16 rounding errors, where `refine.cu` runs
@@ -65,6 +73,33 @@ struct Scan {
 struct Chunk {
     int row, token;
     int inputs;  // tokens that exist: 0 in a slot that no sequence uses
+    u32 slot;
+
+    // Its position in a tensor in scratch memory, which has a row for each slot.
+    __device__ Chunk in_scratch() const { return {int(slot), 0, inputs, slot}; }
+};
+
+// Some consecutive chunks of one sequence.
+struct alignas(16) Piece {
+    u32 sequence;
+    int row, start, tokens;
+    u32 first_slot;
+    bool exists;
+    bool has_earlier, has_later;  // whether the sequence has chunks before these, and after them
+
+    __device__ int count() const { return ceil_div<u32>(tokens, kChunkLen); }
+
+    __device__ Chunk operator[](int index) const {
+        const int before = kChunkLen * index;
+        return {row, start + before, smaller(tokens - before, kChunkLen), first_slot + index};
+    }
+
+    // Its chunks from `begin` up to `end`.
+    __device__ Piece part(int begin, int end) const {
+        return {
+            sequence,           row,    start + kChunkLen * begin, smaller(tokens, kChunkLen * end) - kChunkLen * begin,
+            first_slot + begin, exists, has_earlier || begin > 0,  has_later || end < count()};
+    }
 };
 
 // The tensors that are read a chunk at a time.
@@ -74,18 +109,21 @@ struct Params {
     ptx::TensorMap maps[int(Source::kCount)];
     Problem problem;
     Scan scans[2];
-    Tensor<4> d_keys[2];    // dq and dk: one head for every `heads_per_task` value heads; either may be absent
+    Tensor<4> d_keys[2];    // dq and dk, or with `splits_keys` each value head's share of them; either may be absent
     Tensor<4> d_channels;   // of a decay per channel, or absent
     Record* records;        // for each slot and head
     GlobalTile* decayed;    // for each slot and head: the tiles of a `Decayed`
     PartialSums* partials;  // for each slot and head, `partials_per_head`
     float* bias_sums;       // [slots, HV + 1, K] or null: each chunk's gradient of a bias per channel
-    u32 slots;              // for chunks
+    u32 earlier_slots;      // in the stretches before this one
+    u32 slots;              // in this one
     int partials_per_head;
     int heads_per_task;  // value heads whose dq and dk are summed on chip
     bool per_channel;
-    bool projects;  // whether the norms' gradients are taken on chip
-    bool mapped;    // whether there are `maps`
+    bool projects;     // whether the norms' gradients are taken on chip
+    bool mapped;       // whether there are `maps`
+    bool marks;        // whether only the state at the stretch's end is wanted
+    bool splits_keys;  // whether `d_keys` are in scratch memory, from where `keys.cu` finishes them
 
     __device__ bool delta_rule() const { return problem.gates.beta.present(); }
 
@@ -95,49 +133,52 @@ struct Params {
         return bias_sums + i64(place_of(slot, head) + slot) * problem.key_dim;
     }
 
-    // A packed sequence's first slot is computed from its own offset alone, with no prefix sum. The price is one slot
-    // for each sequence that may stay empty.
-    __device__ u32 first_slot(i64 sequence) const {
-        const Sequences& sequences = problem.sequences;
-        if (sequences.packed()) return u32(sequences.boundary(sequence)) / kChunkLen + u32(sequence);
-        return u32(sequence) * ceil_div<u32>(u32(sequences.tokens), kChunkLen);
+    // The states that a scan of a piece starts from, and ends in. Either may be absent.
+    __device__ const Tensor<4>& first_state(Direction direction, const Piece& piece) const {
+        const Scan& scan = scans[direction];
+        return (direction == kForward ? piece.has_earlier : piece.has_later) ? scan.entering : scan.first_state;
     }
 
-    __device__ static Chunk chunk_of(const Span& span, int index) {
-        const int inputs = index < 0 ? 0 : int(clamped<i64>(span.len - i64(index) * kChunkLen, 0, kChunkLen));
-        return {int(span.row), inputs == 0 ? 0 : int(span.start) + index * kChunkLen, inputs};
+    __device__ const Tensor<4>& last_state(Direction direction, const Piece& piece) const {
+        const Scan& scan = scans[direction];
+        return (direction == kForward ? piece.has_later : piece.has_earlier) ? scan.leaving : scan.last_state;
+    }
+
+    // A sequence's chunks in this stretch. An empty sequence belongs to the stretch that has its slot.
+    __device__ Piece piece_of(u32 sequence) const {
+        const Span span = problem.sequences.span(sequence);
+        const int first = first_slot(sequence) - earlier_slots, count = ceil_div<u32>(span.len, kChunkLen);
+        const int begin = clamped(-first, 0, count), end = clamped(int(slots) - first, begin, count);
+        const bool exists = marks ? begin < end && end < count : begin < end || u32(first) < larger(slots, 1u);
+        const Piece whole = {sequence, int(span.row), int(span.start), int(span.len), u32(first), true};
+        return exists ? whole.part(begin, end) : Piece{};
+    }
+
+    // The sequence to which a slot belongs, if it is in use.
+    __device__ u32 sequence_in(u32 slot) const {
+        const Sequences& sequences = problem.sequences;
+        if (!sequences.packed()) return (earlier_slots + slot) / ceil_div<u32>(u32(sequences.tokens), kChunkLen);
+        u32 sequence = 0;
+#pragma unroll 1
+        for (u32 end = u32(sequences.count); end - sequence > 1;) {
+            const u32 middle = (sequence + end) / 2;
+            (first_slot(middle) <= earlier_slots + slot ? sequence : end) = middle;
+        }
+        return sequence;
     }
 
     __device__ Chunk chunk_in(u32 slot) const {
+        const Piece piece = piece_of(sequence_in(slot));
+        const u32 index = slot - piece.first_slot;
+        return index < u32(piece.count()) ? piece[index] : Chunk{0, 0, 0, slot};
+    }
+
+private:
+    // Counted from the call's first slot. A packed sequence's is computed from its own offset alone, with no prefix
+    // sum. The price is one slot for each sequence that may stay empty.
+    __device__ u32 first_slot(u32 sequence) const {
         const Sequences& sequences = problem.sequences;
-        u32 sequence = 0;
-        if (sequences.packed()) {
-#pragma unroll 1
-            for (u32 end = u32(sequences.count); end - sequence > 1;) {
-                const u32 middle = (sequence + end) / 2;
-                (first_slot(middle) <= slot ? sequence : end) = middle;
-            }
-        } else {
-            sequence = slot / ceil_div<u32>(u32(sequences.tokens), kChunkLen);
-        }
-        return chunk_of(sequences.span(sequence), int(slot - first_slot(sequence)));
-    }
-};
-
-// The chunks of one sequence.
-struct Chunks {
-    int row, start, tokens;
-    u32 first_slot;
-
-    __device__ static Chunks of(const Params& params, u32 sequence) {
-        const Span span = params.problem.sequences.span(sequence);
-        return {int(span.row), int(span.start), int(span.len), params.first_slot(sequence)};
-    }
-
-    __device__ int count() const { return ceil_div<u32>(tokens, kChunkLen); }
-
-    __device__ Chunk operator[](int index) const {
-        const int before = kChunkLen * index;
-        return {row, start + before, smaller(tokens - before, kChunkLen)};
+        if (sequences.packed()) return u32(sequences.boundary(sequence)) / kChunkLen + sequence;
+        return sequence * ceil_div<u32>(u32(sequences.tokens), kChunkLen);
     }
 };

@@ -63,6 +63,18 @@ private:
     Fetched raw_[kOwn] = {};  // 0 for an absent tensor
 };
 
+// A decay in two parts, for a state that must keep f32's accuracy. The rounding error of one number near 1 would be the
+// same in every step of a slow decay, and would add up.
+struct alignas(8) ExactDecay {
+    float high, low;
+
+    __device__ static ExactDecay of(float log2_decay) {
+        const float x = kLn2 * log2_decay;
+        if (!(fabsf(x) < 0.125f)) return {ptx::exp2(log2_decay), 0.0f};
+        return {1.0f, x * fmaf(x, fmaf(x, fmaf(x, fmaf(x, 1.0f / 120, 1.0f / 24), 1.0f / 6), 0.5f), 1.0f)};
+    }
+};
+
 // The products use q and k as loaded, and these factors of a token are applied to their results. A "norm" is the factor
 // that normalises a raw q or k.
 struct DecayFactors {

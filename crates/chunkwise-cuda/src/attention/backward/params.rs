@@ -12,16 +12,20 @@ pub(super) const RECORD_BYTES: usize = 3 * 10 * 512 + 3200;
 /// The size of a `PartialSums`.
 pub(super) const PARTIAL_BYTES: usize = 4 * (2 * CHUNK_LEN + 4);
 
+#[derive(Clone, Copy)]
 #[repr(C)]
 pub(super) struct ScanParam {
     pub first_state: TensorParam<4>,
     pub last_state: TensorParam<4>,
+    pub entering: TensorParam<4>,
+    pub leaving: TensorParam<4>,
     pub values: TensorParam<4>,
     pub results: TensorParam<4>,
     pub states: *mut u8,
     pub low_parts: *mut u8,
 }
 
+#[derive(Clone, Copy)]
 #[repr(C)]
 pub(super) struct Params {
     /// Of q, k, a decay per channel, v, do, W and dv.
@@ -34,19 +38,21 @@ pub(super) struct Params {
     pub decayed: *mut u8,
     pub partials: *mut u8,
     pub bias_sums: *mut f32,
+    pub earlier_slots: u32,
     pub slots: u32,
     pub partials_per_head: i32,
     pub heads_per_task: i32,
     pub per_channel: bool,
     pub projects: bool,
     pub mapped: bool,
+    pub marks: bool,
+    pub splits_keys: bool,
 }
 
 #[repr(C)]
 pub(super) struct KeysParams {
     pub backward: Params,
     pub results: [TensorParam<4>; 2],
-    pub rows: i64,
 }
 
 #[repr(C)]
@@ -54,4 +60,5 @@ pub(super) struct FinishParams {
     pub backward: Params,
     pub results: [TensorParam<4>; 5],
     pub head_sums: *mut f32,
+    pub is_last: bool,
 }

@@ -59,15 +59,15 @@ impl Sums {
 }
 
 impl Totals {
-    /// Where the parts per head go, or null.
-    pub fn of_heads(&self, scratch: *mut u8) -> *mut f32 {
-        let [gate, fixed] = self.heads.map(|x| x.at(scratch.wrapping_add(self.heads_offset), 0));
+    /// Where the parts per head go from `slot` on, or null.
+    pub fn of_heads(&self, scratch: *mut u8, slot: usize) -> *mut f32 {
+        let [gate, fixed] = self.heads.map(|x| x.at(scratch.wrapping_add(self.heads_offset), slot));
         if gate.is_null() { fixed } else { gate }
     }
 
-    /// Where the parts per channel go, or null.
-    pub fn of_channels(&self, scratch: *mut u8) -> *mut f32 {
-        self.channels.at(scratch.wrapping_add(self.channels_offset), 0)
+    /// The same for the parts per channel.
+    pub fn of_channels(&self, scratch: *mut u8, slot: usize) -> *mut f32 {
+        self.channels.at(scratch.wrapping_add(self.channels_offset), slot)
     }
 
     /// Queues the adding.

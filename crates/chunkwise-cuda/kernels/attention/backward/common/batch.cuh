@@ -46,17 +46,18 @@ public:
 
     // `count` tiles of one head, from tile `first` on.
     __device__ void add(Tile* tiles, int count, Source source, int head, int first, int element_bytes = 2) {
+        const Chunk chunk = source == Source::kWritten && params_.delta_rule() ? chunk_.in_scratch() : chunk_;
         if (mapped_) {
             return in_bulk(count * sizeof(Tile), [&] {
 #pragma unroll
                 for (int i = 0; i < count; ++i) {
-                    const int at[] = {(first + i) * (2 * kTileColumns / element_bytes), chunk_.token, head, chunk_.row};
+                    const int at[] = {(first + i) * (2 * kTileColumns / element_bytes), chunk.token, head, chunk.row};
                     ptx::tma_load(tiles + i, params_.maps[int(source)], at, barrier_);
                 }
             });
         }
         const int columns = source < Source::kV ? params_.problem.key_dim : params_.problem.value_dim;
-        const Rows rows(tensor(source), chunk_, head, columns, element_bytes);
+        const Rows rows(tensor(source), chunk, head, columns, element_bytes);
 #pragma unroll
         for (int i = 0; i < count; ++i) rows.request(tiles[i], first + i);
     }

@@ -99,10 +99,6 @@ struct TokenMeta {
     TokenFactors own;    // q.k
 };
 
-// The kernels compute beta dbeta and divide it by beta, so for that a beta near 0 is replaced by this. The change is
-// below the rounding of any f32 sum of ordinary terms.
-constexpr float kMinBeta = 0x1p-40f;
-
 // What `prepare.cu` finds for one chunk of one head.
 struct alignas(128) Record {
     Triangle a, t, t_low;  // T is without its diagonal of ones

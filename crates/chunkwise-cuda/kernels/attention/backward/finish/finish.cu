@@ -3,9 +3,9 @@
 //
 // Grid: any. Four lanes take one chunk of one value head. A warp so covers eight neighbouring heads, whose values for a
 // token lie in one 32-byte sector.
-#include "attention/backward/common/plain.cuh"
-#include "attention/common/gate.cuh"
+#include "attention/backward/problem.cuh"
 #include "common/packed.cuh"
+#include "tile/block.cuh"
 
 // The gradients that have a time axis.
 enum Result { kQ, kK, kV, kDecay, kBeta, kResults };
@@ -14,10 +14,20 @@ struct FinishParams {
     Params backward;
     Tensor<4> results[kResults];  // any may be absent
     float* head_sums;             // [slots, 2, HV] or null: each chunk's gradients of a bias and of a_log
+    bool is_last;                 // whether no other stretch runs after this one
 };
 static_assert(sizeof(FinishParams) == kParamBytes);
 
 constexpr int kLanes = 4, kTokens = kChunkLen / kLanes;
+
+// Calls `run(task)` for this warp's tasks.
+template <class Run>
+__device__ inline void for_each_task(i64 tasks, Run run) {
+    const i64 warps = i64(gridDim.x) * (kThreads / kWarpSize);
+#pragma unroll 1
+    for (i64 task = i64(blockIdx.x) * (kThreads / kWarpSize) + threadIdx.x / kWarpSize; task < tasks; task += warps)
+        run(task);
+}
 
 // A lane's run of a chunk's tokens. All lanes make the same calls, whether or not they have tokens.
 class Run {
@@ -151,24 +161,25 @@ __device__ inline void zero_padding(const FinishParams& params) {
     const int heads = problem.value_heads;
     for_each_task((before + sequences.tokens - end) * heads, [&](i64 task) {
         const i64 index = task / heads;
-        const Token token = {problem, 0, int(index < before ? index : index - before + end), int(task % heads)};
+        const int token = int(index < before ? index : index - before + end), head = int(task % heads);
 #pragma unroll 1
-        for (int result = token.head < heads / problem.group ? kQ : kV; result < kResults; ++result) {
+        for (int result = head < heads / problem.group ? kQ : kV; result < kResults; ++result) {
+            const Tensor<4>& tensor = params.results[result];
             const bool has_channels = result < kV || (result == kDecay && params.backward.per_channel);
             const int columns = has_channels ? problem.key_dim : result == kV ? problem.value_dim : 1;
 #pragma unroll 1
-            for (int column = lane_index(); column < columns; column += kWarpSize)
-                token.store(params.results[result], column, 0.0f);
+            for (int column = lane_index(); tensor.present() && column < columns; column += kWarpSize)
+                tensor.store(tensor.offset(0, token, head, column), 0.0f);
         }
     });
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, 4)
     attention_backward_finish(const __grid_constant__ FinishParams params) {
-    params.backward.problem.check.run_in_blocks(gridDim.x);
+    if (params.is_last) params.backward.problem.check.run_in_blocks(gridDim.x);
     constexpr u32 kRuns = kWarpSize / kLanes;
     const u32 places = params.backward.slots * params.backward.problem.value_heads;
     for_each_task(ceil_div<u32>(places, kRuns),
                   [&](u32 task) { Run(params, kRuns * task + lane_index() / kLanes).finish(); });
-    if (params.backward.problem.sequences.packed()) zero_padding(params);
+    if (params.is_last && params.backward.problem.sequences.packed()) zero_padding(params);
 }

@@ -329,8 +329,8 @@ private:
     __device__ int partial_index() const { return kTileBlocks * task_.own_tile() + warp_in_group(); }
 
     __device__ PartialSums& partial() const {
-        return params_
-            .partials[params_.place_of(task_.slot, task_.first_head) * params_.partials_per_head + partial_index()];
+        return params_.partials[params_.place_of(task_.chunk.slot, task_.first_head) * params_.partials_per_head +
+                                partial_index()];
     }
 
     // A reduce-scatter over the rows: each shuffle step halves the tokens that a lane keeps, until it has two.
@@ -389,7 +389,7 @@ private:
             const int in_head = kTileColumns * task_.first_tile + channel(half);
             const float sum = sum_lanes<1, 4>(d_bias[half]);
             if (quad_lane() == 0 && in_head < params_.problem.key_dim)
-                params_.bias_sums_of(task_.slot, task_.first_head)[in_head] = sum;
+                params_.bias_sums_of(task_.chunk.slot, task_.first_head)[in_head] = sum;
         }
     }
 

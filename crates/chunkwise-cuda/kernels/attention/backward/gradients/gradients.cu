@@ -24,7 +24,7 @@ public:
             batch.add(&stage.d_v, 1, Source::kDv, head, tile_);
             batch.add(&stage.written, 1, Source::kWritten, head, tile_);
             const auto add_states = [&](Tile* tiles, Direction direction) {
-                const GlobalTile* kept = state_tiles(params, direction, params.place_of(task.slot, head), tile_);
+                const GlobalTile* kept = state_tiles(params, direction, params.place_of(task.chunk.slot, head), tile_);
                 batch.add(tiles, kKeyTiles, kept + task.first_tile, tiles_of(params.problem.key_dim) - task.first_tile);
             };
             add_states(stage.state, kForward);
@@ -55,7 +55,7 @@ template <class AnyTiles>
 __device__ inline void request_keys(const Params& params, Shared& shared, AnyTiles& tiles, const Task& task, int head,
                                     int warp) {
     Batch::request(params, shared.keys_loaded, task.chunk, warp, [&](Batch& batch) {
-        batch.add_struct(shared.meta, params.records[params.place_of(task.slot, head)].meta);
+        batch.add_struct(shared.meta, params.records[params.place_of(task.chunk.slot, head)].meta);
         if (kStages > 1 && head != task.first_head) return;
         batch.add(tiles.q, kKeyTiles, Source::kQ, task.key_head, task.first_tile);
         batch.add(tiles.k, kKeyTiles, Source::kK, task.key_head, task.first_tile);
@@ -76,7 +76,7 @@ __device__ inline void add_head(const Params& params, Shared& shared, const Task
                        shared.own,
                        tiles.q[group],
                        tiles.k[group],
-                       params.place_of(task.slot, index),
+                       params.place_of(task.chunk.slot, index),
                        task.first_tile + group,
                        task.chunk.inputs};
     head.weigh(sums);
@@ -117,6 +117,7 @@ __device__ inline void store_gradients(const Params& params, Shared& shared, Any
         }
     }
     __syncthreads();
+    const Chunk chunk = params.splits_keys ? task.chunk.in_scratch() : task.chunk;
     const int head = params.heads_per_task == 1 ? task.first_head : task.key_head,
               column = kTileColumns * task.first_tile + left;
     // For q, and then with the two exchanged, for k.
@@ -125,7 +126,7 @@ __device__ inline void store_gradients(const Params& params, Shared& shared, Any
         const Tensor<4>& tensor = params.d_keys[is_k];
         Tile* own_tiles = is_k ? tiles.k : tiles.q;
         TokenFactors& norms = is_k ? shared.meta.k_norm : shared.meta.q_norm;
-        bf16* first = tensor.at<bf16>(tensor.offset(task.chunk.row, task.chunk.token + top, head) + column);
+        bf16* first = tensor.at<bf16>(tensor.offset(chunk.row, chunk.token + top, head) + column);
 #pragma unroll
         for (int pass = 0; pass < kPasses; ++pass) {
             const int token = top + kDown * pass;

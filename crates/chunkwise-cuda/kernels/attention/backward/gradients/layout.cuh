@@ -44,7 +44,6 @@ struct Tiles<1> {
 // A chunk, a slice of the channels, and the value heads whose dq and dk are summed. A block takes every `gridDim.x`-th.
 struct alignas(16) Task {
     u32 index;
-    u32 slot;
     Chunk chunk;
     int first_head, key_head;
     int first_tile;  // of the channels
@@ -63,8 +62,7 @@ struct alignas(16) Task {
             const Chunk chunk = params.chunk_in(slot);
             if (chunk.inputs == 0) continue;
             const u32 head = within / slices * params.heads_per_task;
-            return {
-                index, slot, chunk, int(head), int(head / u32(params.problem.group)), int(within % slices) * kKeyTiles};
+            return {index, chunk, int(head), int(head / u32(params.problem.group)), int(within % slices) * kKeyTiles};
         }
     }
 };

@@ -59,10 +59,12 @@ struct Task {
     int first_tile;  // of the value columns
 
     // The reverse scan is the longer one, so it goes first.
-    __device__ static Task of(const Problem& problem, u32 block) {
+    __device__ static Task of(const Params& params, u32 block) {
+        const Problem& problem = params.problem;
         const u32 runs = ceil_div<u32>(tiles_of(problem.value_dim), kGroups), heads = problem.value_heads;
         const u32 tasks = u32(problem.sequences.count) * heads * runs;
         const u32 index = block % tasks, pair = index / runs;
+        if (params.marks) return {kForward, params.sequence_in(params.slots), int(pair), int(index % runs) * kGroups};
         return {block < tasks ? kReverse : kForward, pair / heads, int(pair % heads), int(index % runs) * kGroups};
     }
 
@@ -75,7 +77,7 @@ public:
     __device__ Scanner(const Params& params, const Task& task)
         : params_(params),
           task_(task),
-          chunks_(Chunks::of(params, task.sequence)),
+          chunks_(params.piece_of(task.sequence)),
           steps_(chunks_.count()),
           key_head_(u32(task.head) / u32(params.problem.group)) {}
 
@@ -210,8 +212,9 @@ private:
     }
 
     __device__ void store_results(Shared& shared, int step) const {
-        if (!copies() || (!kReversed && !params_.delta_rule())) return;
-        const Rows rows(scan().results, chunk_at(step), task_.head, params_.problem.value_dim);
+        if (!copies() || (!kReversed && (!params_.delta_rule() || params_.marks))) return;
+        const Rows rows(scan().results, kReversed ? chunk_at(step) : chunk_at(step).in_scratch(), task_.head,
+                        params_.problem.value_dim);
 #pragma unroll
         for (int group = 0; group < kGroups; ++group) {
             rows.store(shared.stages[step % kStages].values[group], task_.first_tile + group);
@@ -221,7 +224,8 @@ private:
     // Each of the producer's last kGroups warps stores the state of one consumer warpgroup.
     __device__ void store_states(Tile (&staged)[kGroups][kTilesAtOnce], int step) const {
         const int group = kWarps - 1 - warp_index(), tile = task_.first_tile + group;
-        if (group >= kGroups || tile >= tiles_of(params_.problem.value_dim) || !ptx::elect_one()) return;
+        if (params_.marks || group >= kGroups || tile >= tiles_of(params_.problem.value_dim) || !ptx::elect_one())
+            return;
         ptx::bulk_store(state_tiles(params_, kDirection, place_at(step), tile), staged[group],
                         tiles_of(params_.problem.key_dim) * sizeof(Tile));
         ptx::tma_store_commit();
@@ -231,7 +235,7 @@ private:
     template <bool kInBulk>
     __device__ void keep(StoreBuffer<kInBulk>& store_buffer, const TileOperand* rounded, int first, int step,
                          Part part) const {
-        if (task_.own_tile() >= tiles_of(params_.problem.value_dim)) return;
+        if (params_.marks || task_.own_tile() >= tiles_of(params_.problem.value_dim)) return;
         GlobalTile* kept = state_tiles(params_, kDirection, place_at(step), task_.own_tile(), part) + first;
         const auto for_each_tile = [&](auto use) {
 #pragma unroll
@@ -322,7 +326,7 @@ private:
 
     const Params& params_;
     Task task_;
-    Chunks chunks_;
+    Piece chunks_;
     int steps_, key_head_;
 };
 
@@ -344,7 +348,8 @@ extern "C" __global__ void __launch_bounds__(kAllThreads, 1)
     attention_backward_scan(const __grid_constant__ Params params) {
     Shared& shared = ptx::shared_memory<Shared>();
     const Problem& problem = params.problem;
-    const Task task = Task::of(problem, blockIdx.x);
+    const Task task = Task::of(params, blockIdx.x);
+    if (!params.piece_of(task.sequence).exists) return;
     set_up(shared);
     const auto with_scanner = [&](auto use) {
         if (task.direction == kReverse) {
@@ -359,10 +364,12 @@ extern "C" __global__ void __launch_bounds__(kAllThreads, 1)
         });
     } else {
         State state;
-        state.load(problem, params.scans[task.direction].first_state, task.sequence, task.head, task.own_tile());
+        state.load(problem, params.first_state(task.direction, params.piece_of(task.sequence)), task.sequence,
+                   task.head, task.own_tile());
         with_scanner([&](const auto& scanner) { scanner.run(shared, state); });
         // The task is recomputed, so that it holds no registers during the scan.
-        const Task done = Task::of(problem, ptx::opaque(blockIdx.x));
-        state.store(problem, params.scans[done.direction].last_state, done.sequence, done.head, done.own_tile());
+        const Task done = Task::of(params, ptx::opaque(blockIdx.x));
+        state.store(problem, params.last_state(done.direction, params.piece_of(done.sequence)), done.sequence,
+                    done.head, done.own_tile());
     }
 }

@@ -35,8 +35,8 @@ static_assert(sizeof(Shared) <= kSharedBytes);
 
 class Sweep {
 public:
-    __device__ Sweep(const Params& params, Shared& shared, u32 sequence, int head)
-        : params_(params), shared_(shared), chunks_(Chunks::of(params, sequence)), head_(head), warp_(warp_index()) {}
+    __device__ Sweep(const Params& params, Shared& shared, const Piece& piece, int head)
+        : params_(params), shared_(shared), chunks_(piece), head_(head), warp_(warp_index()) {}
 
     __device__ void run(State& state) const {
         if (!has(0)) return;
@@ -207,7 +207,7 @@ private:
 
     const Params& params_;
     Shared& shared_;
-    Chunks chunks_;
+    Piece chunks_;
     int head_, warp_;
 };
 
@@ -216,6 +216,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     Shared& shared = ptx::shared_memory<Shared>();
     const Problem& problem = params.problem;
     const u32 sequence = blockIdx.x / u32(problem.value_heads), head = blockIdx.x % u32(problem.value_heads);
+    const Piece piece = params.piece_of(sequence);
+    if (piece.tokens == 0) return;
     clear(shared.t);
     clear(shared.pairs[0]);
     if (threadIdx.x == 0) {
@@ -228,6 +230,6 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     __syncthreads();
     Exchange::join();
     State state;
-    state.load(problem, params.scans[kForward].first_state, sequence, head, group_index());
-    Sweep(params, shared, sequence, head).run(state);
+    state.load(problem, params.first_state(kForward, piece), sequence, head, group_index());
+    Sweep(params, shared, piece, head).run(state);
 }

@@ -1,0 +1,236 @@
+//! The scratch memory of a backward pass, and its description to the kernels.
+
+use chunkwise_core::attention::AttentionBackwardProblem;
+use chunkwise_core::{DType, Result, ScratchLayout, Strided};
+
+use super::kernels::TF32_CHANNELS;
+use super::params::{
+    CHUNK_LEN, PARTIAL_BYTES, Params, RECORD_BYTES, ScanParam, TILE_BYTES, TILE_COLUMNS,
+};
+use super::tiled::{SLICE_CHANNELS, Tiled, is_readable, is_unfit};
+use crate::attention::params::ProblemParam;
+use crate::attention::rows::{is_mappable, map_chunks};
+use crate::copy::{AlignedCopy, AlignedTensor, Source, copy};
+use crate::params::TensorParam;
+use crate::{Cuda, TensorMap};
+
+/// Whole tensors that stand in for those which the tiled kernels cannot read or write in place.
+#[derive(Default)]
+pub(super) struct StandIns {
+    /// Of q, k, v, the output's gradient, and a decay per channel.
+    sources: Vec<Source>,
+    d_v: Option<AlignedTensor>,
+    d_channels: Option<AlignedTensor>,
+}
+
+impl StandIns {
+    pub fn new(problem: &AttentionBackwardProblem, scratch: &mut ScratchLayout) -> Self {
+        let (inputs, gradients) = (&problem.inputs.forward, &problem.gradients);
+        let dtype = inputs.v.dtype();
+        let decay = inputs.decay.filter(|x| x.per_channel).map(|decay| decay.values);
+        // An f16 decay would lose bits as bf16.
+        let decay =
+            decay.map(|x| (x, if x.dtype() == DType::BF16 { DType::BF16 } else { DType::F32 }));
+        let sources = [inputs.q, inputs.k, inputs.v, problem.inputs.d_out].map(|x| (x, dtype));
+        let source = |(tensor, dtype)| match is_readable(&tensor, dtype) {
+            true => Source::InPlace,
+            false => Source::Copied(AlignedCopy::converted(tensor, dtype, scratch)),
+        };
+        let sources = sources.into_iter().chain(decay).map(source).collect();
+        let mut like = |(x, dtype): (Strided, DType)| {
+            AlignedTensor::new(x.shape(), dtype, x.device(), scratch)
+        };
+        let lacks_d_v = gradients.v.is_none() || is_unfit(gradients.v, dtype);
+        Self {
+            sources,
+            d_v: lacks_d_v.then_some((inputs.v, dtype)).map(&mut like),
+            d_channels: decay.filter(|x| is_unfit(gradients.log_decay, x.1)).map(like),
+        }
+    }
+
+    pub fn copied(&self) -> impl Iterator<Item = &'static str> {
+        let named = ["q", "k", "v", "d_out", "log_decay"].into_iter().zip(&self.sources);
+        named.filter(|x| x.1.is_copied()).map(|x| x.0)
+    }
+
+    /// Queues the copies of the inputs, and returns the problem with every stand-in in its place.
+    ///
+    /// # Safety
+    /// The problem's tensors are alive, and `scratch` is the memory of the layout that `new` was given.
+    pub unsafe fn enter(
+        &self,
+        cuda: &Cuda<'_>,
+        problem: &AttentionBackwardProblem,
+        scratch: *mut u8,
+    ) -> Result<AttentionBackwardProblem> {
+        let mut problem = *problem;
+        let (inputs, gradients) = (&mut problem.inputs, &mut problem.gradients);
+        let forward = &mut inputs.forward;
+        let tensors = [&mut forward.q, &mut forward.k, &mut forward.v, &mut inputs.d_out];
+        let tensors = tensors.into_iter().chain(forward.decay.as_mut().map(|x| &mut x.values));
+        for (tensor, source) in tensors.zip(&self.sources) {
+            // SAFETY: the caller's contract.
+            *tensor = unsafe { source.get(cuda, tensor, scratch)? };
+        }
+        gradients.v = located(&self.d_v, scratch)?.or(gradients.v);
+        gradients.log_decay = located(&self.d_channels, scratch)?.or(gradients.log_decay);
+        Ok(problem)
+    }
+
+    /// Queues the copies of the gradients to the caller's tensors. What a stand-in holds for padding
+    /// is never initialised.
+    ///
+    /// # Safety
+    /// As for [`StandIns::enter`].
+    pub unsafe fn leave(
+        &self,
+        cuda: &Cuda<'_>,
+        problem: &AttentionBackwardProblem,
+        scratch: *mut u8,
+    ) -> Result<()> {
+        let gradients = &problem.gradients;
+        for pair in [(&self.d_v, &gradients.v), (&self.d_channels, &gradients.log_decay)] {
+            if let (Some(stand_in), Some(gradient)) = pair {
+                // SAFETY: the caller's contract, and each stand-in has its gradient's shape.
+                unsafe { copy(cuda, &stand_in.at(scratch)?, gradient)? };
+            }
+        }
+        Ok(())
+    }
+}
+
+fn located(tensor: &Option<AlignedTensor>, scratch: *mut u8) -> Result<Option<Strided>> {
+    tensor.as_ref().map(|x| x.at(scratch)).transpose()
+}
+
+/// What the kernels keep for each slot of a stretch.
+pub(super) struct Arrays {
+    states: [usize; 2],
+    low_parts: [usize; 2],
+    records: usize,
+    decayed: usize,
+    partials: usize,
+    partials_per_head: usize,
+    /// W, where a tiled scan keeps it.
+    written: Option<AlignedTensor>,
+    /// Each value head's dq and dk, where `keys.cu` has to finish them.
+    d_keys: [Option<AlignedTensor>; 2],
+    uses_tma: bool,
+}
+
+impl Arrays {
+    /// For the `tiled` kernels, or else for those in f32's accuracy.
+    pub fn new(
+        problem: &AttentionBackwardProblem,
+        tiled: Option<&Tiled>,
+        slots: usize,
+        scratch: &mut ScratchLayout,
+    ) -> Self {
+        let inputs = &problem.inputs.forward;
+        let (heads, key_dim, value_dim) = (inputs.value_heads, inputs.key_dim, inputs.value_dim);
+        let [key_tiles, value_tiles] = [key_dim, value_dim].map(|x| x.div_ceil(TILE_COLUMNS));
+        let per_channel = inputs.decay.is_some_and(|decay| decay.per_channel);
+        let mut rows = |columns: usize, wanted: bool| {
+            let (shape, dtype) =
+                ([slots, CHUNK_LEN, heads, columns], Self::share_type(problem, tiled));
+            wanted.then(|| AlignedTensor::new(&shape, dtype, inputs.v.device(), scratch))
+        };
+        let written = rows(value_dim, inputs.rule.is_delta() && tiled.is_some_and(|x| !x.sweeps));
+        let d_keys = [(); 2].map(|()| rows(key_dim, tiled.is_none_or(|x| x.splits_keys)));
+        let (states, partials_per_head) = match tiled {
+            Some(tiled) => {
+                let state = key_tiles * value_tiles * TILE_BYTES;
+                let per_slice = SLICE_CHANNELS / if per_channel { 16 } else { TILE_COLUMNS };
+                (
+                    [if tiled.sweeps { 0 } else { state }, state],
+                    per_slice * key_dim.div_ceil(SLICE_CHANNELS),
+                )
+            }
+            None => {
+                // `KeptLayout` of `tf32/scratch.cuh`.
+                let channels = key_dim.next_multiple_of(TF32_CHANNELS);
+                let bytes = |rows: usize| rows * value_dim.next_multiple_of(16) * size_of::<f32>();
+                ([1, 2].map(|chunks| bytes(channels + chunks * CHUNK_LEN)), channels / 32)
+            }
+        };
+        let mut array = |bytes: usize, wanted: bool| {
+            scratch.reserve((slots * heads).saturating_mul(if wanted { bytes } else { 0 }))
+        };
+        Self {
+            low_parts: [(); 2].map(|()| array(states[1], tiled.is_some_and(|x| x.refines))),
+            states: states.map(|bytes| array(bytes, true)),
+            records: array(RECORD_BYTES, tiled.is_some()),
+            decayed: array(3 * key_tiles * TILE_BYTES, tiled.is_some() && per_channel),
+            partials: array(partials_per_head * PARTIAL_BYTES, true),
+            partials_per_head,
+            written,
+            d_keys,
+            uses_tma: tiled.is_some_and(Tiled::uses_tma),
+        }
+    }
+
+    /// The type of W, and of the value heads' shares of dq and dk.
+    pub fn share_type(problem: &AttentionBackwardProblem, tiled: Option<&Tiled>) -> DType {
+        tiled.map_or(DType::F32, |_| problem.inputs.forward.v.dtype())
+    }
+
+    /// The parameters of an empty stretch, for a problem whose stand-ins are in their places.
+    pub fn params(
+        &self,
+        cuda: &Cuda<'_>,
+        problem: &AttentionBackwardProblem,
+        scratch: *mut u8,
+    ) -> Result<Params> {
+        let (inputs, gradients) = (&problem.inputs, &problem.gradients);
+        let forward = &inputs.forward;
+        let splits_keys = self.d_keys[0].is_some();
+        let d_q = located(&self.d_keys[0], scratch)?.or(gradients.q);
+        let d_k = located(&self.d_keys[1], scratch)?.or(gradients.k);
+        let written = located(&self.written, scratch)?.unwrap_or(forward.v);
+        let gate = forward.decay.filter(|x| x.per_channel).map(|decay| decay.values);
+        let [q, k, v, d_out] = [forward.q, forward.k, forward.v, inputs.d_out].map(Some);
+        let read = [q, k, gate, v, d_out, Some(written), gradients.v];
+        let mapped = self.uses_tma && read.iter().flatten().all(is_mappable);
+        let mut maps = [TensorMap([0; 16]); 7];
+        for (map, tensor) in maps.iter_mut().zip(&read) {
+            if let Some(tensor) = tensor.as_ref().filter(|_| mapped) {
+                *map = map_chunks(cuda, tensor)?;
+            }
+        }
+        let scan =
+            |direction: usize, [first, last, values, results]: [Option<Strided>; 4]| ScanParam {
+                first_state: TensorParam::new(&first),
+                last_state: TensorParam::new(&last),
+                entering: TensorParam::new(None),
+                leaving: TensorParam::new(None),
+                values: TensorParam::new(&values),
+                results: TensorParam::new(&results),
+                states: scratch.wrapping_add(self.states[direction]),
+                low_parts: scratch.wrapping_add(self.low_parts[direction]),
+            };
+        Ok(Params {
+            maps,
+            problem: ProblemParam::new(cuda, forward, None),
+            scans: [
+                scan(0, [forward.states.source, None, v, Some(written)]),
+                scan(1, [inputs.d_final_state, gradients.state, d_out, gradients.v]),
+            ],
+            d_keys: [&d_q, &d_k].map(TensorParam::new),
+            d_channels: TensorParam::new(&gate.and(gradients.log_decay)),
+            records: scratch.wrapping_add(self.records),
+            decayed: scratch.wrapping_add(self.decayed),
+            partials: scratch.wrapping_add(self.partials),
+            bias_sums: std::ptr::null_mut(),
+            earlier_slots: 0,
+            slots: 0,
+            partials_per_head: self.partials_per_head as i32,
+            heads_per_task: if splits_keys { 1 } else { forward.value_heads / forward.key_heads }
+                as i32,
+            per_channel: gate.is_some(),
+            projects: !splits_keys && forward.norm_eps.is_some(),
+            mapped,
+            marks: false,
+            splits_keys,
+        })
+    }
+}
