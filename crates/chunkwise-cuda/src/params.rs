@@ -45,6 +45,7 @@ pub(crate) struct SequencesParam {
     offsets: TensorParam<1>,
     count: i64,
     tokens: i64,
+    pub unit: i32,
 }
 
 impl From<&Sequences> for SequencesParam {
@@ -53,6 +54,7 @@ impl From<&Sequences> for SequencesParam {
             offsets: TensorParam::new(&sequences.offsets),
             count: sequences.count as i64,
             tokens: sequences.tokens as i64,
+            unit: 1,
         }
     }
 }
@@ -70,6 +72,7 @@ pub(crate) struct StatesParam<const RANK: usize> {
     null_slot: i64,
     stores: i64,
     pooled: bool,
+    pub unit: u8,
 }
 
 impl<const RANK: usize> From<&States> for StatesParam<RANK> {
@@ -85,6 +88,7 @@ impl<const RANK: usize> From<&States> for StatesParam<RANK> {
             null_slot: slots.map_or(-1, |slots| slots.null_slot),
             stores: slots.map_or(states.target.is_some().into(), |slots| slots.stores as i64),
             pooled: slots.is_some(),
+            unit: 1,
         }
     }
 }

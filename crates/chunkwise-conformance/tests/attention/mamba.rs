@@ -19,7 +19,7 @@ fn is_hopper(target: &Target) -> bool {
     target.facts().is_some_and(|facts| facts.uses_wgmma())
 }
 
-/// Whether the target rewrites these calls and is emulated. Each further shape would only compile one more plain kernel.
+/// Whether the target is emulated and runs the general kernel, whose shapes the plain calls cover.
 fn needs_few_shapes(target: &Target) -> bool {
     target.is_emulated() && !is_hopper(target)
 }
@@ -33,7 +33,7 @@ fn published_shapes(target: &Target) {
         let recipe = Recipe { dims, dtype: if n == 2 { F16 } else { BF16 }, ..Recipe::mamba() };
         let case = recipe.packed(&[70, 0, 1, 130], 5).draw();
         let report = (if n % 2 == 1 { limited(case) } else { case }).check(target).report;
-        assert!(report.tuned && report.copied.is_empty() || !is_hopper(target), "{report:?}");
+        assert!(report.tuned && report.copied.is_empty(), "{report:?}");
     }
 }
 

@@ -45,9 +45,18 @@ fn outputs_and_states(target: &Target) {
         case.check(target);
         // As in a fused projection, a token's last update is not followed by the next token's first.
         [case.k.layout, case.v.layout] = [(); 2].map(|()| Layout::dense().padded(1, 8));
-        case.check(target);
+        let report = case.check(target).report;
+        assert!(report.copied.is_empty(), "{report:?}");
     }
     Recipe { updates: Some(3), batch: 3, tokens: 1, ..Recipe::default() }.draw().check(target);
+}
+
+fn a_long_sequence_is_split_within_a_token(target: &Target) {
+    let mut case = recipes()[0].clone().packed(&[500], 0).draw();
+    case.check(target);
+    // So slow a decay leaves out none of the history.
+    case.call.log_decay = case.call.log_decay.map(|x| x.map(|x| x - 8.0));
+    case.check(target);
 }
 
 fn a_pool_counts_tokens(target: &Target) {
@@ -68,4 +77,9 @@ fn every_gradient(target: &Target) {
     }
 }
 
-chunkwise_conformance::on_every_target!(outputs_and_states, a_pool_counts_tokens, every_gradient);
+chunkwise_conformance::on_every_target!(
+    outputs_and_states,
+    a_long_sequence_is_split_within_a_token,
+    a_pool_counts_tokens,
+    every_gradient
+);

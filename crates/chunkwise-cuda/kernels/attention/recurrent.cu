@@ -4,8 +4,9 @@
 // that slice of the state in registers: four neighbouring lanes share a column. Tokens are staged
 // in shared memory a few at a time, one per warp, with the norm and the gates applied.
 //
-// Options: kKeyDim, the K that rows are padded to.
+// Options: kKeyDim, the K that rows are padded to; kUpdates for each token.
 #include "attention/common/problem.cuh"
+#include "attention/common/updates.cuh"
 #include "config.cuh"
 #include "ptx/shared.cuh"
 #include "tile/lanes.cuh"
@@ -19,6 +20,7 @@ struct StagedToken {
     float k[kKeyDim];
     float decay[kKeyDim];
     float v[kColumns];
+    float skipped[kColumns];  // the skip's share of the output
     float beta;
 };
 
@@ -49,24 +51,28 @@ __device__ inline void stage_vector(const Problem& p, const Tensor<4>& x, i64 of
     for (int i = 0; i < kKeyDim / kWarpSize; ++i) target[i * kWarpSize + lane] = values[i] * factor;
 }
 
-__device__ inline void stage_token(const Problem& p, const Task& task, i64 token, StagedToken& staged) {
-    const int lane = threadIdx.x % kWarpSize, column = task.first_column + lane;
-    const i64 row = task.span.row;
+using Position = TokenUpdate<kUpdates, u64>;
+
+__device__ inline void stage_token(const Problem& p, const Task& task, Position update, StagedToken& staged) {
+    const int lane = threadIdx.x % kWarpSize, column = task.first_column + lane, head = task.head;
     const Gates& gates = p.gates;
-    stage_vector(p, p.q, p.q.offset(row, token, task.head / p.group), p.scale, staged.q);
-    stage_vector(p, p.k, p.k.offset(row, token, task.head / p.group), 1.0f, staged.k);
+    const auto offset = [&](const Tensor<4>& x, int head, int column = 0, i64 update_stride = 0) {
+        return x.offset(task.span.row, 0, head, column) + update.offset(x.stride[1], update_stride);
+    };
+    stage_vector(p, p.q, offset(p.q, head / p.group), p.scale, staged.q);
+    stage_vector(p, p.k, offset(p.k, head / p.group, 0, p.k_update_stride), 1.0f, staged.k);
+    const auto raw_decay = [&](int channel) { return gates.log_decay.load(offset(gates.log_decay, head, channel)); };
     for (int channel = lane; channel < kKeyDim; channel += kWarpSize) {
-        float decay = 1.0f;
-        if (gates.log_decay.present() && channel < p.key_dim) {
-            const float raw = gates.log_decay.load(gates.log_decay.offset(row, token, task.head, channel));
-            decay = expf(gates.log_decay_of(raw, gates.constants(task.head, channel)));
-        }
-        staged.decay[channel] = decay;
+        const bool decays = gates.log_decay.present() && channel < p.key_dim && update.is_first();
+        staged.decay[channel] =
+            decays ? expf(gates.log_decay_of(raw_decay(channel), gates.constants(head, channel))) : 1.0f;
     }
-    staged.v[lane] = column < p.value_dim ? p.v.load(p.v.offset(row, token, task.head, column)) : 0.0f;
-    if (gates.beta.present() && lane == 0) {
-        staged.beta = gates.beta_of(gates.beta.load(gates.beta.offset(row, token, task.head)));
-    }
+    const float v = column < p.value_dim ? p.v.load(offset(p.v, head, column, p.v_update_stride)) : 0.0f;
+    staged.v[lane] = gates.scales_values ? v * gates.value_scale(raw_decay(0), gates.constants(head, 0)) : v;
+    const bool skips = gates.skip.present() && column < p.value_dim;
+    staged.skipped[lane] = skips ? v * gates.skip.load(gates.skip.offset(head, column)) : 0.0f;
+    if (gates.beta.present() && lane == 0)
+        staged.beta = gates.beta_of(gates.beta.load(offset(gates.beta, head, 0, gates.beta.stride[3])));
 }
 
 // This lane's share of one column of the state.
@@ -112,17 +118,22 @@ struct Column {
         float written = token.v[threadIdx.x / kParts];
         if (delta_rule) written = token.beta * (written - dot(token.k));
         zip(token.k, [&](float& value, float k, int) { value = fmaf(k, written, value); });
-        return dot(token.q);
+        return dot(token.q) + token.skipped[threadIdx.x / kParts];
     }
 };
 
 __device__ inline void run_task(const Problem& p, const Task& task, Shared& shared) {
     const int warp = threadIdx.x / kWarpSize, column = task.first_column + threadIdx.x / kParts;
-    const auto& [row, start, len] = task.span;
+    const i64 len = task.span.len;
     const States<4>& states = p.states;
     const bool writes = column < p.value_dim && threadIdx.x % kParts == 0;
+    const auto store_output = [&](i64 t, float value) {
+        const Position update = {u64(task.span.start + t)};
+        if (writes && update.is_last())
+            p.out.store(p.out.offset(task.span.row, update.token(), task.head, column), value);
+    };
     if (states.is_padding(task.sequence)) {
-        for (i64 t = 0; t < len && writes; ++t) p.out.store(p.out.offset(row, start + t, task.head, column), 0.0f);
+        for (i64 t = 0; t < len; ++t) store_output(t, 0.0f);
         return;
     }
     Column state = {};
@@ -137,11 +148,10 @@ __device__ inline void run_task(const Problem& p, const Task& task, Shared& shar
         if (t == len) return;
         if (t % kWarps == 0) {
             __syncthreads();
-            if (t + warp < len) stage_token(p, task, start + t + warp, shared.tokens[warp]);
+            if (t + warp < len) stage_token(p, task, {u64(task.span.start + t + warp)}, shared.tokens[warp]);
             __syncthreads();
         }
-        const float out = state.step(shared.tokens[t % kWarps], p.gates.beta.present());
-        if (writes) p.out.store(p.out.offset(row, start + t, task.head, column), out);
+        store_output(t, state.step(shared.tokens[t % kWarps], p.gates.beta.present()));
     }
 }
 

@@ -14,6 +14,7 @@ struct Sequences {
     Tensor<1> offsets;  // [count + 1], or absent for one sequence per row
     i64 count;
     i64 tokens;
+    int unit;  // what a token counts as in a span: 1, or its updates in a kernel that scans those
 
     __device__ bool packed() const { return offsets.present(); }
 
@@ -23,8 +24,8 @@ struct Sequences {
     }
 
     __device__ Span span(i64 sequence) const {
-        if (!packed()) return {sequence, 0, tokens};
+        if (!packed()) return {sequence, 0, tokens * unit};
         const i64 start = boundary(sequence);
-        return {0, start, larger(boundary(sequence + 1) - start, i64(0))};
+        return {0, start * unit, larger(boundary(sequence + 1) - start, i64(0)) * unit};
     }
 };

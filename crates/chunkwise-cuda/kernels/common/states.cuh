@@ -18,6 +18,7 @@ struct States {
     i64 null_slot;
     i64 stores;  // per sequence
     bool pooled;
+    u8 unit;  // as in `Sequences`
 
     // The index into `source` that a sequence of `len` tokens starts from, or kNoSlot for zeros.
     __device__ i64 start_slot(i64 sequence, i64 len) const {
@@ -32,7 +33,8 @@ struct States {
 
     // After how many of its `len` tokens that store is made.
     __device__ i64 store_after(i64 sequence, i64 store, i64 len) const {
-        return after.present() ? clamped(after.load_index(after.offset(sequence, store)), i64(0), len) : len;
+        if (!after.present()) return len;
+        return smaller(clamped(after.load_index(after.offset(sequence, store)), i64(0), len) * unit, len);
     }
 
     // Whether a sequence is a pool's padding, whose output is 0.

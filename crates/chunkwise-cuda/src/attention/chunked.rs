@@ -19,6 +19,7 @@ pub(super) fn takes(inputs: &AttentionInputs) -> bool {
         && [inputs.q.dtype(), inputs.k.dtype()] == [dtype; 2]
         && inputs.sequences.count > 0
         && schedule::can_number(inputs)
+        && inputs.sequences.tokens <= MAX_SIZE / inputs.updates
         && inputs.v.shape().iter().all(|size| (1..=MAX_SIZE).contains(size))
 }
 
@@ -104,6 +105,7 @@ impl<K: ChunkKernel> Plan<AttentionProblem> for Chunked<'_, K> {
             unsafe { self.kernel.launch(&self.cuda, &problem, pass) }
         };
         let param = ProblemParam::new(&self.cuda, inputs, Some(out)).only(self.lengths);
+        let param = param.by_update(inputs.updates);
         // SAFETY: the caller's contract.
         unsafe { self.schedule.run(&self.cuda, inputs, param, scratch, launch) }
     }

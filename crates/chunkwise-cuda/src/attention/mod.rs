@@ -42,10 +42,6 @@ impl Backend<AttentionProblem> for Cuda<'_> {
             let expected = format!("[B, T, HV, V] with HV up to {MAX_HEADS} on a GPU");
             return Err(Error::shape("v", expected, inputs.v.shape()));
         }
-        if rewrite::has_options(inputs) && !ssd::takes(inputs, self.gpu.facts()) {
-            return decoding_alone(self, problem)
-                .map_or_else(|| rewrite::forward(self, problem), Ok);
-        }
         if inputs.journal.is_some() {
             return journaled::plan(self, problem);
         }
@@ -57,21 +53,6 @@ impl Backend<AttentionProblem> for Cuda<'_> {
             Some(decode) => decode,
             None => prefill(self, problem, Lengths::All),
         })
-    }
-}
-
-/// The plan of a decoding kernel that takes the whole of a call with Mamba-2's options or several updates.
-/// Beside a prompt, a short sequence is rewritten with it, so a batch-invariant call is always rewritten.
-fn decoding_alone<'g>(
-    cuda: Cuda<'g>,
-    problem: &AttentionProblem,
-) -> Option<Box<dyn Plan<AttentionProblem> + 'g>> {
-    let inputs = &problem.inputs;
-    let lengths =
-        decoded_lengths(inputs).filter(|&x| x == Lengths::All && !inputs.batch_invariant)?;
-    match inputs.journal {
-        Some(_) => Some(Box::new(DecodeMma::new(cuda, problem, lengths)?)),
-        None => decoding(cuda, problem, lengths),
     }
 }
 

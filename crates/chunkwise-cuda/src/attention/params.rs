@@ -16,6 +16,7 @@ pub(super) struct ProblemParam {
     k: TensorParam<4>,
     v: TensorParam<4>,
     out: TensorParam<4>,
+    update_strides: [usize; 2],
     gates: Gates,
     sequences: SequencesParam,
     states: StatesParam<4>,
@@ -38,6 +39,7 @@ impl ProblemParam {
             k: TensorParam::new(&inputs.k),
             v: TensorParam::new(&inputs.v),
             out: TensorParam::new(out),
+            update_strides: [&inputs.k, &inputs.v].map(|x| x.strides().get(4).map_or(0, |&x| x)),
             gates: Gates::new(inputs).expect("64-bit strides fit"),
             sequences: (&inputs.sequences).into(),
             states: (&inputs.states).into(),
@@ -63,6 +65,13 @@ impl ProblemParam {
             check: self.check.only_if(!long),
             ..self
         }
+    }
+
+    /// The same problem for a kernel that scans the `updates` of each token. This comes after [`Self::only`].
+    pub fn by_update(mut self, updates: usize) -> Self {
+        (self.sequences.unit, self.states.unit) = (updates as i32, updates as u8);
+        self.min_tokens *= updates as u8;
+        self
     }
 
     /// The same problem for a kernel that leaves the check of the indices to another.

@@ -4,12 +4,12 @@ use chunkwise_core::Plan;
 use chunkwise_core::attention::{AttentionForm, AttentionProblem};
 
 use super::chunked::{self, Chunked};
-use super::general::General;
+use super::general::{self, General};
 use super::hopper::{self, Hopper};
 use super::lengths::Lengths;
 use super::recurrent::Recurrent;
-use super::ssd;
 use super::tf32::Tf32;
+use super::{rewrite, ssd};
 use crate::Cuda;
 
 /// The plan for the sequences that the decoding kernel does not take.
@@ -29,11 +29,13 @@ pub(super) fn prefill<'g>(
         && sequences.batch * sequences.tokens <= sequences.count;
     if one_token_each || inputs.form == Some(AttentionForm::Recurrent) {
         Box::new(Recurrent { cuda, lengths })
-    } else if !chunked::takes(inputs) {
+    } else if !chunked::takes(inputs) || !general::takes(inputs) {
         match Tf32::new(cuda, problem, lengths) {
             Some(plan) => Box::new(plan),
             None => Box::new(Recurrent { cuda, lengths }),
         }
+    } else if rewrite::has_options(inputs) {
+        Box::new(Chunked::new(cuda, General::new(inputs, facts), problem, lengths))
     } else if hopper::takes(inputs, facts) {
         Box::new(Chunked::new(cuda, Hopper, problem, lengths))
     } else {

@@ -13,20 +13,21 @@ const THREADS: usize = 128;
 const COLUMNS: usize = 32;
 
 fn shared_bytes(key_dim: usize) -> usize {
-    THREADS / 32 * (3 * key_dim + COLUMNS + 4) * size_of::<f32>()
+    THREADS / 32 * (3 * key_dim + 2 * COLUMNS + 4) * size_of::<f32>()
 }
 
-fn kernel(key_dim: usize) -> Kernel {
+fn kernel(key_dim: usize, updates: usize) -> Kernel {
     Kernel::new::<ProblemParam>(NAME, "attention/recurrent.cu")
         .untuned()
         .int("kKeyDim", key_dim)
+        .int("kUpdates", updates)
         .int("kThreads", THREADS)
         .int("kColumns", COLUMNS)
         .int("kSharedBytes", shared_bytes(key_dim))
 }
 
 pub(super) fn catalogue() -> impl Iterator<Item = Kernel> {
-    PADDED_KEY_DIMS.into_iter().map(kernel)
+    PADDED_KEY_DIMS.into_iter().map(|key_dim| kernel(key_dim, 1))
 }
 
 pub(super) struct Recurrent<'g> {
@@ -51,8 +52,9 @@ impl Plan<AttentionProblem> for Recurrent<'_> {
         let tasks = pairs.saturating_mul(inputs.value_dim.div_ceil(COLUMNS));
         let launch = Launch::new(tasks, THREADS as u32, shared_bytes(key_dim) as u32);
         let params = ProblemParam::new(&self.cuda, inputs, Some(&problem.out)).only(self.lengths);
+        let params = params.by_update(inputs.updates);
         // SAFETY: validation proved the shapes and that nothing written overlaps, and the kernel
         // bounds the offsets and slots.
-        unsafe { self.cuda.launch(&kernel(key_dim), &launch, &params) }
+        unsafe { self.cuda.launch(&kernel(key_dim, inputs.updates), &launch, &params) }
     }
 }

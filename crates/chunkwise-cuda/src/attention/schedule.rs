@@ -76,10 +76,11 @@ struct Params {
     per_channel: bool,
 }
 
-fn plan_kernel() -> Kernel {
+fn plan_kernel(updates: usize) -> Kernel {
     Kernel::new::<Params>("attention_plan", "attention/schedule/plan.cu")
         .int("kThreads", PLAN_THREADS)
         .int("kMaxSms", MAX_SMS)
+        .int("kUpdates", updates)
         .int("kSharedBytes", PLAN_SHARED_BYTES)
 }
 
@@ -98,7 +99,7 @@ fn link_kernel(key_dim: usize, delta_rule: bool) -> Kernel {
 
 pub(super) fn catalogue() -> impl Iterator<Item = Kernel> {
     let links = PADDED_KEY_DIMS.into_iter().map(|key_dim| link_kernel(key_dim, true));
-    links.chain([link_kernel(128, false), plan_kernel()])
+    links.chain([link_kernel(128, false), plan_kernel(1)])
 }
 
 /// Whether the tickets of a call can be numbered in 31 bits, whatever the kernel's slices.
@@ -125,7 +126,7 @@ impl Load {
         Self {
             sequences: inputs.sequences.count,
             rows: inputs.sequences.batch,
-            steps: inputs.sequences.tokens.div_ceil(STEP),
+            steps: (inputs.sequences.tokens * inputs.updates).div_ceil(STEP),
             streams: inputs.value_heads * inputs.value_dim.div_ceil(block.columns),
             costs: block.costs,
             facts: Facts { sm_count: facts.sm_count.min(MAX_SMS as u32), ..facts },
@@ -274,7 +275,7 @@ impl Schedule {
         let surveyors = if may_skip { (self.slots * heads).min(2 * sm_count - 1) } else { 0 };
         let plan = Launch::new(1 + surveyors, PLAN_THREADS as u32, PLAN_SHARED_BYTES as u32);
         // SAFETY: the caller's contract, and the kernel lists no more than `new` reserved room for.
-        unsafe { cuda.launch(&plan_kernel(), &plan.early(facts), &params)? };
+        unsafe { cuda.launch(&plan_kernel(inputs.updates), &plan.early(facts), &params)? };
         if self.slots > 0 {
             let (columns, padded) = (summary_columns(inputs), padded_key_dim(inputs));
             let shape = [self.slots, heads, inputs.key_dim, columns];

@@ -32,6 +32,9 @@ pub(super) struct Variant {
     /// Whether operands are taken in two TF32 parts. One has as many bits as f16.
     pub split: bool,
     pub aligned: bool,
+    /// Whether it applies Mamba-2's options.
+    mamba: bool,
+    updates: usize,
     /// The most shared memory that a block may use.
     room: usize,
 }
@@ -48,6 +51,8 @@ impl Variant {
             columns: columns(key_dim, inputs.value_dim, scans, facts),
             split: inputs.v.dtype() == DType::F32,
             aligned: has_whole_quads([&inputs.q, &inputs.k, &inputs.v].into_iter().chain(decay)),
+            mamba: inputs.has_mamba_options(),
+            updates: inputs.updates,
             room: facts.shared_bytes as usize,
         }
     }
@@ -65,6 +70,8 @@ impl Variant {
             columns,
             split,
             aligned: true,
+            mamba: false,
+            updates: 1,
             room: arch.shared_bytes(),
         })
     }
@@ -94,6 +101,8 @@ impl Variant {
     /// Adds all options but the count of threads.
     pub fn configure(&self, kernel: Kernel) -> Kernel {
         (self.with_types(kernel))
+            .flag("kMamba", self.mamba)
+            .int("kUpdates", self.updates)
             .int("kKeyDim", self.key_dim)
             .int("kColumns", self.columns)
             .int("kStages", self.stages())
@@ -131,8 +140,13 @@ impl<'g> Tf32<'g> {
         let slots = inputs.states.slots.map_or(0, |slots| slots.count);
         let blocks = inputs.sequences.count.saturating_mul(slices);
         let launch = Launch::new(blocks, THREADS as u32, variant.shared_bytes() as u32);
-        ((1..=MAX_BLOCKS).contains(&blocks) && inputs.sequences.tokens.max(slots) <= MAX_COUNT)
-            .then(|| Self { cuda, lengths, kernel: variant.kernel(checkpoints), launch })
+        let positions = inputs.sequences.tokens.saturating_mul(inputs.updates);
+        ((1..=MAX_BLOCKS).contains(&blocks) && positions.max(slots) <= MAX_COUNT).then(|| Self {
+            cuda,
+            lengths,
+            kernel: variant.kernel(checkpoints),
+            launch,
+        })
     }
 }
 
@@ -147,8 +161,9 @@ impl Plan<AttentionProblem> for Tf32<'_> {
 
     unsafe fn run(&self, problem: &AttentionProblem, _: *mut u8) -> Result<()> {
         let params = ProblemParam::new(&self.cuda, &problem.inputs, Some(&problem.out));
+        let params = params.only(self.lengths).by_update(problem.inputs.updates);
         // SAFETY: validation proved the shapes and that nothing written overlaps, `Variant::new` the
         // alignment, and the kernel bounds the offsets and slots.
-        unsafe { self.cuda.launch(&self.kernel, &self.launch, &params.only(self.lengths)) }
+        unsafe { self.cuda.launch(&self.kernel, &self.launch, &params) }
     }
 }

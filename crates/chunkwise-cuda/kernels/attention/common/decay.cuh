@@ -1,11 +1,12 @@
 // A chunk's gates where they have one value for each token, and the factors that follow from them.
 #pragma once
 #include "attention/common/gate.cuh"
+#include "attention/common/updates.cuh"
 #include "tile/block.cuh"
 
 // Reads one gate of one head for a chunk of kLen tokens. A whole warp runs it, and each lane has kOwn neighbouring
 // tokens. A chunk that is shorter than the warp is repeated in the further lanes.
-template <int kLen>
+template <int kLen, int kUpdates = 1>
 class GateReader {
 public:
     static constexpr int kOwn = ceil_div(kLen, kWarpSize), kLanes = kLen / kOwn;
@@ -17,9 +18,12 @@ public:
     __device__ void fetch(const Tensor<4>& tensor, int row, int first, int head, int inputs) {
         if (!tensor.present() || inputs == 0) return;
         const i64 start = tensor.offset(row, 0, head);
+        first_ = first % kUpdates;
 #pragma unroll
-        for (int i = 0; i < kOwn; ++i)
-            raw_[i] = tensor.fetch(start + u32(first + smaller(token(i), inputs - 1)) * tensor.stride[1]);
+        for (int i = 0; i < kOwn; ++i) {
+            const TokenUpdate<kUpdates> update = {u32(first + smaller(token(i), inputs - 1))};
+            raw_[i] = tensor.fetch(start + update.offset(tensor.stride[1], tensor.stride[3]));
+        }
     }
 
     // Beta, which is 1 without the delta rule, and 0 past the chunk's end.
@@ -47,8 +51,10 @@ public:
         Values own;
         with_gating<kAccuracy>(gates, [&](auto gating) {
 #pragma unroll
-            for (int i = 0; i < kOwn; ++i)
-                own.at[i] = token(i) < inputs ? gating.log2_decay(gates.log_decay.decode(raw_[i]), constants) : 0.0f;
+            for (int i = 0; i < kOwn; ++i) {
+                const bool decays = token(i) < inputs && TokenUpdate<kUpdates>{first_ + token(i)}.is_first();
+                own.at[i] = decays ? gating.log2_decay(gates.log_decay.decode(raw_[i]), constants) : 0.0f;
+            }
         });
         if constexpr (kOwn == 1) {
             return {{prefix_sum<kLanes>(own.at[0])}};
@@ -61,6 +67,7 @@ public:
 
 private:
     Fetched raw_[kOwn] = {};  // 0 for an absent tensor
+    u32 first_ = 0;           // the number of the chunk's first update within its token
 };
 
 // A decay in two parts, for a state that must keep f32's accuracy. The rounding error of one number near 1 would be the

@@ -11,6 +11,7 @@ constexpr int kDecodedSlot = -2;
 struct Problem {
     Tensor<4> q, k, v;
     Tensor<4> out;  // absent where only the states are wanted
+    i64 k_update_stride, v_update_stride;
     Gates gates;
     Sequences sequences;
     States<4> states;

@@ -1,4 +1,4 @@
-// Writes the log-decay of each update, and the tables that count updates in place of tokens. It checks the indices.
+// Writes the log-decay of each update, and the offsets that count updates in place of tokens. It checks the indices.
 //
 // Grid: any. Threads take elements in turn.
 #include "attention/rewrite/tokens.cuh"
@@ -8,7 +8,6 @@ struct Params {
     Problem problem;
     Tensor<5> log_decay;  // [B, T, HV, channels, updates] in f32, or absent
     i64* offsets;         // [N + 1], or null
-    i64* after;           // [N, stores], or null
     i64 positions;
     int channels, updates;
 };
@@ -21,9 +20,6 @@ extern "C" __global__ void __launch_bounds__(kThreads) attention_rewrite_gates(c
     const i64 thread = i64(blockIdx.x) * kThreads + threadIdx.x, threads = i64(gridDim.x) * kThreads;
     for (i64 n = thread; p.offsets && n <= sequences.count; n += threads)
         p.offsets[n] = sequences.boundary(n) * p.updates;
-    const i64 stores = problem.states.stores;
-    for (i64 n = thread; p.after && n < sequences.count * stores; n += threads)
-        p.after[n] = problem.states.store_after(n / stores, n % stores, sequences.tokens) * p.updates;
     const i64 per_token = i64(problem.value_heads) * p.channels;
     for (i64 n = thread; p.log_decay.present() && n < p.positions * per_token; n += threads) {
         const Token token(problem, n / per_token);

@@ -46,7 +46,7 @@ private:
     // These two write the base-2 log-decay of a warp's runs, the latest first. Those end at token `end`, and only the
     // `left` tokens before that count.
     __device__ static void sum_steps(const Gates& gates, int row, int head, int end, int left, float* sums) {
-        GateReader<kStep> readers[kOwnRuns];
+        GateReader<kStep, kUpdates> readers[kOwnRuns];
         const auto inputs = [&](int run) { return run * kStep < left ? kStep : 0; };
 #pragma unroll
         for (int run = 0; run < kOwnRuns; ++run)
@@ -54,7 +54,7 @@ private:
         const GateConstants constants = gates.constants(head, 0);
 #pragma unroll 1
         for (int run = 0; run < kOwnRuns; ++run) {
-            const float sum = readers[0].log2_decays(gates, constants, inputs(run)).at[1];
+            const float sum = readers[0].log2_decays<Accuracy::kFull>(gates, constants, inputs(run)).at[1];
             if (lane_index() == kWarpSize - 1) sums[run] = sum;
 #pragma unroll
             for (int i = 1; i < kOwnRuns; ++i) readers[i - 1] = readers[i];

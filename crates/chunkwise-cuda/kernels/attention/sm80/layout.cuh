@@ -8,6 +8,7 @@
 #include "tile/padded.cuh"
 
 static_assert(kChunkLen == kBlock);
+static_assert(!(kPerChannel && (kMamba || kUpdates > 1)) && !(kMamba && kDeltaRule));
 constexpr int kKeyBlocks = kKeyDim / kBlock;
 constexpr int kParts = kSliceColumns / kBlock / kStateWarps;  // runs of 16 state columns in each state warp
 

@@ -8,18 +8,19 @@
 // inputs, or past the head's `dim` columns, becomes 0 and is not read.
 template <class Source, class T, int kColumns>
 __device__ inline void load_tile(PaddedTile<T, kColumns>& tile, const Tensor<4>& tensor, const Chunk& chunk, int head,
-                                 int column, int dim) {
+                                 int column, int dim, i64 update_stride = 0) {
     static_assert(sizeof(Source) == sizeof(T));
     constexpr int kVecLen = PaddedTile<T, kColumns>::kVecLen, kStride = PaddedTile<T, kColumns>::kStride;
     // The warp covers kDown rows of kAcross vectors at a time.
     constexpr int kAcross = kColumns % (8 * kVecLen) == 0 ? 8 : 4, kDown = kWarpSize / kAcross;
     const int top = lane_index() / kAcross, left = lane_index() % kAcross * kVecLen;
-    const Source* first = tensor.at<Source>(tensor.offset(chunk.row, chunk.token + 2 * top, head) + column + left);
+    const TokenUpdate<kUpdates> update = {u32(chunk.token + 2 * top)};
+    const Source* first = tensor.at<Source>(tensor.offset(chunk.row, update.token(), head) + column + left);
     T* target = tile.block(0).at(top, left);
     const auto copy = [&](auto bytes_at) {
 #pragma unroll
         for (int down = 0; down < kBlock; down += kDown) {
-            const Source* row = first + token_at(down) * tensor.stride[1];
+            const Source* row = first + update.ahead(token_at(down)).offset(tensor.stride[1], update_stride);
 #pragma unroll
             for (int across = 0; across < kColumns; across += kAcross * kVecLen) {
                 ptx::cp_async(target + (down * kStride + across), row + across,
@@ -39,23 +40,23 @@ __device__ inline void load_tile(PaddedTile<T, kColumns>& tile, const Tensor<4>&
 template <class AnyStage>
 __device__ inline void load_tiles(AnyStage& stage, const Problem& problem, const Chunk& chunk) {
     load_tile<Input>(stage.q, problem.q, chunk, chunk.key_head, 0, problem.key_dim);
-    load_tile<Input>(stage.k, problem.k, chunk, chunk.key_head, 0, problem.key_dim);
+    load_tile<Input>(stage.k, problem.k, chunk, chunk.key_head, 0, problem.key_dim, problem.k_update_stride);
     if constexpr (kPerChannel) {
         load_tile<Decay>(stage.gate, problem.gates.log_decay, chunk, chunk.head, 0, problem.key_dim);
     }
-    load_tile<Input>(stage.v, problem.v, chunk, chunk.head, chunk.column, problem.value_dim);
+    load_tile<Input>(stage.v, problem.v, chunk, chunk.head, chunk.column, problem.value_dim, problem.v_update_stride);
     ptx::cp_async_commit();
 }
 
 // The gates that have one value for each token. Lanes l and l + 16 both handle token l.
 struct TokenGates {
     float log2_decay;  // from the chunk's start through this token; 0 with a decay per channel
-    float beta;
+    float beta;        // without the delta rule, the factor on the values
 };
 
 // Both gates of a chunk, on their way from memory.
 struct FetchedGates {
-    GateReader<kChunkLen> decay, beta;
+    GateReader<kChunkLen, kUpdates> decay, beta;
 
     __device__ void fetch(const Gates& gates, const Chunk& chunk) {
         if constexpr (!kPerChannel)
@@ -65,6 +66,9 @@ struct FetchedGates {
 
     __device__ TokenGates finish(const Gates& gates, const Chunk& chunk) const {
         const int inputs = chunk.extent.inputs;
+        if constexpr (kMamba)
+            return {decay.log2_decays<Accuracy::kFull>(gates, chunk.gate, inputs).at[0],
+                    decay.value_scales(gates, chunk.gate, inputs).at[0]};
         return {kPerChannel ? 0.0f : decay.log2_decays(gates, chunk.gate, inputs).at[0],
                 beta.betas(gates, inputs, kDeltaRule).at[0]};
     }

@@ -54,8 +54,9 @@ private:
         shared_.scheduler.next(problem, params_.schedule, index_, turn, stage.chunk);
         const Chunk chunk = stage.chunk;
         if (!chunk.extent.exists) return;
+        const int token = chunk.token / kUpdates;
         if (lane_index() == 0)
-            stage.out = problem.out.at<Input>(problem.out.offset(chunk.row, chunk.token, chunk.head) + chunk.column);
+            stage.out = problem.out.at<Input>(problem.out.offset(chunk.row, token, chunk.head) + chunk.column);
         load_tiles(stage, problem, chunk);
         gates_.fetch(problem.gates, chunk);
     }

@@ -29,6 +29,7 @@ public:
                     state_[part].take(problem, params_.schedule, stage.chunk, first_part() + part);
                 }
             }
+            if (kMamba && extent.from != Link::kRegisters) read_skips(stage.chunk);
             step(stage, extent.outputs);
             if (!kDeltaRule && params_.schedule.skipped) multiply_decays(stage);
             if (extent.to != Link::kRegisters) {
@@ -44,6 +45,17 @@ public:
 private:
     __device__ int first_part() const { return warp_ * kParts; }
     __device__ int column_of(int part) const { return kBlock * (first_part() + part); }
+
+    __device__ void read_skips(const Chunk& chunk) {
+        const Problem& problem = params_.problem;
+        const Tensor<2>& skip = problem.gates.skip;
+#pragma unroll
+        for (int i = 0; i < 2 * kParts; ++i) {
+            const int column =
+                smaller(chunk.column + column_of(i / 2) + row_in_block(i % 2 * 2), problem.value_dim - 1);
+            skips_[i / 2][i % 2] = skip.present() ? skip.load(skip.offset(chunk.head, column)) : 0.0f;
+        }
+    }
 
     template <class AnyStage>
     __device__ void multiply_decays(AnyStage& stage) {
@@ -111,6 +123,8 @@ private:
             written[part] = Operand::of(sum);
 #pragma unroll
             for (int i = 0; i < 8; ++i) out[part].values[i] *= q_read(i);
+#pragma unroll
+            for (int i = 0; kMamba && i < 8; ++i) out[part].values[i] += skips_[part][i / 2 % 2] * v.at<Input>(i);
             out[part].add(residual, scores.high);
             out[part].add(residual, scores.low);
         }
@@ -138,13 +152,14 @@ private:
         __syncwarp();
         const int token = lane % 4 * 4 + lane / 8 % 2 * 2 + lane / 16;
         const int column = column_of(0) + lane / 4 % 2 * 8, columns = params_.problem.value_dim - stage.chunk.column;
-        Input* first = stage.out + (token * params_.problem.out.stride[1] + column);
+        const auto update = TokenUpdate<kUpdates>{u32(stage.chunk.token)}.ahead(token);
+        Input* first = stage.out + (update.offset(params_.problem.out.stride[1]) + column);
 #pragma unroll
         for (int part = 0; part < kParts; ++part) {
             Vector<u32, 4> vec;
             const int owner = lane / 8 * 8 + lane % 2 * 4 + lane % 8 / 2;
             ptx::load_matrices<ptx::Orientation::kTransposed>(vec.at, slot(owner, part));
-            const bool exists = token < outputs && column + kBlock * part < columns;
+            const bool exists = token < outputs && update.is_last() && column + kBlock * part < columns;
             ptx::store_global(first + kBlock * part, vec.at, exists);
         }
     }
@@ -154,13 +169,15 @@ private:
         if (outputs == 0) return;
         const Tensor<4>& tensor = params_.problem.out;
         const int top = chunk.column + column_of(0) + row_in_block(0), left = token_at(column_in_block(0));
-        const i64 first = tensor.offset(chunk.row, chunk.token + left, chunk.head, top);
+        const TokenUpdate<kUpdates> start = {u32(chunk.token + left)};
+        const i64 first = tensor.offset(chunk.row, start.token(), chunk.head, top);
         tensor.visit(0, [&](auto* data) {
 #pragma unroll
             for (int i = 0; i < 8 * kParts; ++i) {
                 const int column = kBlock * (i / 8) + i / 2 % 2 * 8, token = i % 2 * 2 + i / 4 % 2;
-                if (left + token < outputs && top + column < params_.problem.value_dim) {
-                    store_rounded(data + first + tensor.offset(0, token, 0, column), out[i / 8](i % 8));
+                const auto update = start.ahead(token);
+                if (left + token < outputs && update.is_last() && top + column < params_.problem.value_dim) {
+                    store_rounded(data + first + tensor.offset(0, update.token(), 0, column), out[i / 8](i % 8));
                 }
             }
         });
@@ -169,5 +186,6 @@ private:
     const Params& params_;
     int warp_;
     StatePart<kKeyBlocks> state_[kParts] = {};
+    float skips_[kParts][2];
     DecayProduct<kKeyDim, kStateWarps * kWarpSize> decays_;
 };

@@ -56,10 +56,10 @@ __device__ inline void run_state_warp(const Problem& problem, Shared& shared) {
 // The output of a pool's padding row.
 __device__ inline void zero_output(const Problem& problem, const Span& span, HeadSlice slice) {
     const int column = slice.first_column + threadIdx.x % kColumns;
+    const u32 start = u32(span.start) / kUpdates, len = u32(span.len) / kUpdates;
 #pragma unroll 1
-    for (i64 token = threadIdx.x / kColumns; token < span.len && column < problem.value_dim;
-         token += kThreads / kColumns)
-        problem.out.store(problem.out.offset(span.row, span.start + token, slice.head, column), 0.0f);
+    for (i64 token = threadIdx.x / kColumns; token < len && column < problem.value_dim; token += kThreads / kColumns)
+        problem.out.store(problem.out.offset(span.row, start + token, slice.head, column), 0.0f);
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1) attention_tf32(const __grid_constant__ Problem problem) {

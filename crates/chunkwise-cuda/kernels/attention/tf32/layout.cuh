@@ -17,7 +17,8 @@
 // A block has kColumns value columns of one head. Eight prepare warps fill a `Stage`, while eight state warps consume
 // the one before. All of them meet at a barrier between steps.
 //
-// Options: kKeyDim, to which K is padded; kColumns; kStages, 1 or 2; kSplit; kAligned, as for `Quad`.
+// Options: kKeyDim, to which K is padded; kColumns; kStages, 1 or 2; kSplit; kAligned, as for `Quad`;
+// kUpdates for each token; kMamba, whether dt scales the values and the skip is added.
 #pragma once
 #include "attention/common/decay.cuh"
 #include "attention/common/problem.cuh"
@@ -44,6 +45,8 @@ struct Step {
     int token;   // the first of them
     int row;     // its row in scratch memory
     int target;  // a slot or a place that takes the state, or kNoSlot; the kernels say when
+
+    __device__ TokenUpdate<kUpdates> update(int within) const { return {u32(token + within)}; }
     bool is_first;
 };
 

@@ -25,7 +25,7 @@ public:
             Stage& stage = shared_.stages[turn % kStages];
             if (thread() == 0) stage.step = step;
             if (!step.exists) return Barriers::all();
-            const float beta = store_inputs(stage, step.inputs, shared_.rate);
+            const float beta = store_inputs(stage, step, shared_.rate);
             step = steps.next();
             // The widest keys leave no registers for loads in flight during the products.
             if constexpr (kKeyQuads < 4) fetch(step);
@@ -60,11 +60,11 @@ private:
     __device__ void fetch(const Step& step) {
         const Gates& gates = problem_.gates;
         const bool exists = step.exists && token() < step.inputs;
-        const auto offset = [&](const Tensor<4>& tensor, Input input) {
-            return shared_.offsets[input] + u32(step.token + token()) * tensor.stride[1];
+        const auto offset = [&](const Tensor<4>& tensor, Input input, i64 update_stride = 0) {
+            return shared_.offsets[input] + step.update(token()).offset(tensor.stride[1], update_stride);
         };
         const auto fetch_row = [&](const Tensor<4>& tensor, Input input, Quad(&quads)[kKeyQuads]) {
-            const i64 first = offset(tensor, input);
+            const i64 first = offset(tensor, input, input == kKeys ? problem_.k_update_stride : 0);
 #pragma unroll
             for (int n = 0; n < kKeyQuads; ++n)
                 quads[n] = Quad::fetch(tensor, first, column(n), exists ? problem_.key_dim : 0);
@@ -72,7 +72,7 @@ private:
         if constexpr (kReadsQueries) fetch_row(problem_.q, kQueries, q_);
         fetch_row(problem_.k, kKeys, k_);
         if (per_channel()) fetch_row(gates.log_decay, kDecays, gate_);
-        const i64 first = offset(values_, kValues);
+        const i64 first = offset(values_, kValues, problem_.v_update_stride);
 #pragma unroll
         for (int n = 0; n < kValueQuads; ++n) {
             const int len = exists && column(n) < kColumns ? problem_.value_dim : 0;
@@ -80,7 +80,7 @@ private:
         }
         decay_ = beta_ = {};
         if (exists && gates.log_decay.present()) decay_ = gates.log_decay.fetch(offset(gates.log_decay, kDecays));
-        if (exists && gates.beta.present()) beta_ = gates.beta.fetch(offset(gates.beta, kBetas));
+        if (exists && gates.beta.present()) beta_ = gates.beta.fetch(offset(gates.beta, kBetas, gates.beta.stride[3]));
     }
 
     __device__ void store_normalised(const Tensor<4>& tensor, Quad (&quads)[kKeyQuads], float scale, bool exists,
@@ -118,8 +118,8 @@ private:
     }
 
     // Stores what `fetch` has loaded, after the norms and the gates. Returns the token's beta.
-    __device__ float store_inputs(Stage& stage, int inputs, float rate) {
-        const bool exists = token() < inputs;
+    __device__ float store_inputs(Stage& stage, const Step& step, float rate) {
+        const bool exists = token() < step.inputs;
         if constexpr (kReadsQueries) store_normalised(problem_.q, q_, problem_.scale, exists, stage.q);
         store_normalised(problem_.k, k_, 1.0f, exists, stage.k);
         apply_gate(rate);
@@ -128,7 +128,7 @@ private:
             Quad decays, sums;
 #pragma unroll
             for (int i = 0; i < 4; ++i) {
-                const float own = exists ? gate_[n].at[i] : 0.0f;
+                const float own = exists && step.update(token()).is_first() ? gate_[n].at[i] : 0.0f;
                 decays.at[i] = ptx::exp2(own);
                 sums.at[i] = sum_lanes<16>(own);
             }
@@ -138,6 +138,11 @@ private:
 #pragma unroll
         for (int n = 0; n < kValueQuads; ++n) {
             v_[n].widen(values_);
+            if constexpr (kMamba) {
+                const Gates& gates = problem_.gates;
+                v_[n] = v_[n] *
+                        (exists ? gates.value_scale(gates.log_decay.decode(decay_), {rate, shared_.bias[0]}) : 0.0f);
+            }
             if (column(n) < kColumns) v_[n].store(&stage.values[token()][column(n)]);
         }
         const Gates& gates = problem_.gates;

@@ -105,11 +105,14 @@ public:
         const int column = first_column() + lane_index() % 4 * 4;
 #pragma unroll 1
         for (int token = lane_index() / 4; token < stage.step.inputs; token += 8) {
+            const auto update = stage.step.update(token);
+            if (!update.is_last()) continue;
             Quad out = Quad::load(&stage.values[token][column]);
+            if constexpr (kMamba) out = out + skipped(update.token(), slice.first_column + column);
 #pragma unroll
             for (int other = 0; other < kParts; ++other)
                 out = out + Quad::load(&shared_.partials[1][other][token][column]);
-            const i64 row = problem_.out.offset(slice.row, stage.step.token + token, slice.head);
+            const i64 row = problem_.out.offset(slice.row, update.token(), slice.head);
             out.store(problem_.out, row, slice.first_column + column, problem_.value_dim);
         }
     }
@@ -136,6 +139,19 @@ public:
     }
 
 private:
+    // The skip's share of four columns of a token's output.
+    __device__ Quad skipped(int token, int column) const {
+        const Tensor<2>& skip = problem_.gates.skip;
+        const Tensor<4>& v = problem_.v;
+        const int head = shared_.slice.head, len = problem_.value_dim;
+        if (!skip.present()) return {};
+        Quad values = Quad::fetch(v, v.offset(shared_.slice.row, token, head), column, len);
+        values.widen(v);
+#pragma unroll
+        for (int i = 0; i < 4; ++i) values.at[i] *= skip.load(skip.offset(head, smaller(column + i, len - 1)));
+        return values;
+    }
+
     // Whether the tiles from this one on only pad K. The branch also keeps the compiler from interleaving more tiles
     // than the registers hold.
     __device__ bool ends_before(int tile) const {

@@ -12,7 +12,19 @@ use crate::heuristics::prefill::Costs;
 use crate::{Arch, Cuda, Facts, Kernel, Launch};
 
 pub(super) fn catalogue(arch: Arch) -> impl Iterator<Item = Kernel> {
-    Variant::samples(arch.shared_bytes()).into_iter().map(|variant| variant.kernel())
+    Variant::samples(arch.shared_bytes()).map(|variant| variant.kernel())
+}
+
+/// Whether the kernel has the options of a problem that chunked kernels take.
+pub(super) fn takes(inputs: &AttentionInputs) -> bool {
+    let per_head = inputs.decay.is_none_or(|decay| !decay.per_channel);
+    if inputs.has_mamba_options() {
+        per_head && !inputs.rule.is_delta()
+    } else {
+        // No copy is made of a tensor with an axis of updates.
+        inputs.updates == 1
+            || per_head && [&inputs.k, &inputs.v].into_iter().all(General::addresses)
+    }
 }
 
 pub(super) struct General(Variant);
@@ -26,6 +38,8 @@ impl General {
                 input: inputs.v.dtype(),
                 channel_decay,
                 delta_rule: inputs.rule.is_delta(),
+                mamba: inputs.has_mamba_options(),
+                updates: inputs.updates,
                 slice: Slice::new(inputs.key_dim, inputs.value_dim, states, sm_count),
                 room: facts.shared_bytes as usize,
             })

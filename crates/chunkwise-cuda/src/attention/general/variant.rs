@@ -54,6 +54,9 @@ pub(super) struct Variant {
     /// The type of the decay, if that is per channel.
     pub channel_decay: Option<DType>,
     pub delta_rule: bool,
+    /// Whether it applies Mamba-2's options.
+    pub mamba: bool,
+    pub updates: usize,
     pub slice: Slice,
     /// The most shared memory that it may use.
     pub room: usize,
@@ -100,6 +103,8 @@ impl Variant {
             .alias("Input", self.input)
             .flag("kWgmma", false)
             .flag("kDeltaRule", self.delta_rule)
+            .flag("kMamba", self.mamba)
+            .int("kUpdates", self.updates)
             .flag("kPerChannel", self.channel_decay.is_some())
             .alias("Decay", self.channel_decay.unwrap_or(DType::F32))
             .int("kKeyDim", self.slice.key_dim)
@@ -112,9 +117,9 @@ impl Variant {
     }
 
     /// A few of the variants, with every option and the largest of each size among them.
-    pub fn samples(room: usize) -> [Self; 4] {
+    pub fn samples(room: usize) -> impl Iterator<Item = Self> {
         use DType::{BF16, F16, F32};
-        [
+        let plain = [
             (F16, Some(F32), false, SIZES[0]),
             (BF16, None, true, SIZES[1]),
             (BF16, Some(BF16), true, SIZES[2]),
@@ -124,8 +129,13 @@ impl Variant {
             input,
             channel_decay,
             delta_rule,
+            mamba: false,
+            updates: 1,
             slice: Slice { key_dim, columns },
             room,
-        })
+        });
+        let narrow = Self { slice: Slice { key_dim: 128, columns: NARROWEST_SLICE }, ..plain[1] };
+        let mamba = Self { delta_rule: false, mamba: true, ..narrow };
+        plain.into_iter().chain([mamba, Self { updates: 3, ..narrow }])
     }
 }

@@ -16,7 +16,7 @@ pub(super) const RANGE_LEN: usize = 64;
 struct Params {
     problem: ProblemParam,
     log_decay: TensorParam<5>,
-    tables: [*mut u8; 2],
+    offsets: *mut u8,
     positions: usize,
     channels: u32,
     updates: u32,
@@ -60,7 +60,7 @@ pub(super) fn on_ranges(inputs: &AttentionInputs) -> Launch {
 }
 
 /// Checks the call's indices, and writes those that are given of the log-decay
-/// `[B, T, HV, channels, n]`, and of `cu_seqlens` and `after` in updates.
+/// `[B, T, HV, channels, n]`, and of `cu_seqlens` in updates.
 ///
 /// # Safety
 /// All tensors are alive, and those that are written are contiguous and overlap nothing.
@@ -68,17 +68,17 @@ pub(super) unsafe fn apply(
     cuda: &Cuda<'_>,
     inputs: &AttentionInputs,
     log_decay: Option<Strided>,
-    tables: [Option<Strided>; 2],
+    offsets: Option<Strided>,
 ) -> Result<()> {
     let params = Params {
         problem: ProblemParam::new(cuda, inputs, None),
         log_decay: TensorParam::new(&log_decay),
-        tables: tables.map(|table| table.map_or(std::ptr::null_mut(), |table| table.data())),
+        offsets: offsets.map_or(std::ptr::null_mut(), |offsets| offsets.data()),
         positions: positions(inputs),
         channels: log_decay.map_or(1, |x| x.shape()[3] as u32),
         updates: inputs.updates as u32,
     };
-    // With one update, the tables stay as they are, and the plain call checks them.
+    // With one update, the offsets stay as they are, and the plain call checks them.
     let params = match inputs.updates {
         1 => Params { problem: params.problem.unchecked(), ..params },
         _ => params,

@@ -1,13 +1,12 @@
-//! Rewriting a call with Mamba-2's options or with several updates a token as a plain one.
+//! The backward pass of a call with Mamba-2's options or several updates a token, as that of a plain one.
 //!
-//! This serves every such call that no kernel takes as it is. It passes tensors through scratch memory,
+//! This serves every such call that no backward kernel takes as it is. It passes tensors through scratch memory,
 //! so it is never reported as tuned.
 //!
 //! - The gate is applied beforehand, and v is multiplied by dt. The skip is added afterwards.
 //! - Each update becomes a token. The first of a token has its decay, and the last its query and output.
 
 mod backward;
-mod forward;
 mod gates;
 mod place;
 mod plain;
@@ -16,7 +15,6 @@ mod rows;
 use chunkwise_core::attention::AttentionInputs;
 
 pub(super) use self::backward::backward;
-pub(super) use self::forward::forward;
 pub(super) use self::gates::GateGradients;
 pub(super) use self::place::Place;
 pub(super) use self::rows::Rows;

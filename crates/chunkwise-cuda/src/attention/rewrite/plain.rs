@@ -1,4 +1,4 @@
-//! The inputs of the plain call, which both passes share.
+//! The forward inputs of the plain call.
 
 use chunkwise_core::attention::AttentionInputs;
 use chunkwise_core::{DType, Error, Report, Result, ScratchLayout, Strided};
@@ -54,8 +54,8 @@ pub(super) struct Plain {
     beta: Option<StandIn>,
     /// `[B, T n, HV, channels]`, after the gate.
     log_decay: Option<Place>,
-    /// `cu_seqlens` and `after`, in updates.
-    tables: [Option<Place>; 2],
+    /// `cu_seqlens`, in updates.
+    offsets: Option<Place>,
 }
 
 impl Plain {
@@ -76,13 +76,9 @@ impl Plain {
             .map(|beta| StandIn::new(&with_columns(beta), updates, false, scratch));
         let log_decay =
             inputs.decay.map(|_| Place::new(&decay_shape(inputs), DType::F32, device, scratch));
-        let tables =
-            [sequences.offsets, inputs.states.slots.and_then(|slots| slots.after)].map(|table| {
-                table
-                    .filter(|_| updates > 1)
-                    .map(|table| Place::new(table.shape(), DType::I64, device, scratch))
-            });
-        Ok(Self { vectors, beta, log_decay, tables })
+        let offsets = sequences.offsets.filter(|_| updates > 1);
+        let offsets = offsets.map(|x| Place::new(x.shape(), DType::I64, device, scratch));
+        Ok(Self { vectors, beta, log_decay, offsets })
     }
 
     /// That of the plain call, with the arguments that were copied for it.
@@ -100,10 +96,8 @@ impl Plain {
         report
     }
 
-    fn tables(&self, scratch: *mut u8) -> Result<[Option<Strided>; 2]> {
-        let [offsets, after] =
-            self.tables.each_ref().map(|x| x.as_ref().map(|x| x.at(scratch)).transpose());
-        Ok([offsets?, after?])
+    fn offsets(&self, scratch: *mut u8) -> Result<Option<Strided>> {
+        self.offsets.as_ref().map(|place| place.at(scratch)).transpose()
     }
 
     /// The inputs of the plain call.
@@ -124,10 +118,8 @@ impl Plain {
                     without_columns(&decay.values)?.repeat_along_new_axis(3, given.key_dim);
             }
         }
-        let [offsets, after] = self.tables(scratch)?;
         plain.sequences.tokens *= given.updates;
-        plain.sequences.offsets = offsets.or(given.sequences.offsets);
-        plain.states.slots.iter_mut().for_each(|slots| slots.after = after.or(slots.after));
+        plain.sequences.offsets = self.offsets(scratch)?.or(given.sequences.offsets);
         (plain.updates, plain.skip, plain.skip_per_channel) = (1, None, false);
         Ok(plain)
     }
@@ -144,7 +136,7 @@ impl Plain {
     ) -> Result<()> {
         let log_decay = self.log_decay.as_ref().map(|x| by_token(x.at(scratch)?, inputs.updates));
         // SAFETY: the caller's contract.
-        unsafe { gates::apply(cuda, inputs, log_decay.transpose()?, self.tables(scratch)?)? };
+        unsafe { gates::apply(cuda, inputs, log_decay.transpose()?, self.offsets(scratch)?)? };
         let tensors = [(inputs.q, false), (inputs.k, false), (inputs.v, inputs.scales_values())];
         let tensors =
             tensors.into_iter().chain(inputs.rule.beta().map(|x| (with_columns(x), false)));
