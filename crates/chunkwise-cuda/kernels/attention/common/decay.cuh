@@ -35,27 +35,42 @@ public:
         return betas;
     }
 
-    // The factor on each token's values, which is 0 past the chunk's end.
-    __device__ Values value_scales(const Gates& gates, GateConstants constants, int inputs) const {
-        Values scales;
-#pragma unroll
-        for (int i = 0; i < kOwn; ++i)
-            scales.at[i] = token(i) < inputs ? gates.value_scale(gates.log_decay.decode(raw_[i]), constants) : 0.0f;
-        return scales;
-    }
-
     // The base-2 log-decay from the chunk's start through each token. No sum involves a later token.
     template <Accuracy kAccuracy = Accuracy::kFast>
     __device__ Values log2_decays(const Gates& gates, GateConstants constants, int inputs) const {
-        static_assert(kOwn <= 2);
         Values own;
         with_gating<kAccuracy>(gates, [&](auto gating) {
 #pragma unroll
             for (int i = 0; i < kOwn; ++i) {
-                const bool decays = token(i) < inputs && TokenUpdate<kUpdates>{first_ + token(i)}.is_first();
-                own.at[i] = decays ? gating.log2_decay(gates.log_decay.decode(raw_[i]), constants) : 0.0f;
+                own.at[i] = decays(i, inputs) ? gating.log2_decay(gates.log_decay.decode(raw_[i]), constants) : 0.0f;
             }
         });
+        return running_sums(own);
+    }
+
+    // The same with Mamba-2's limits on dt. `scales` gets the factor on each token's values, or 0 past the chunk's end.
+    __device__ Values limited_log2_decays(const Gates& gates, GateConstants constants, int inputs,
+                                          Values& scales) const {
+        Values own;
+        with_gating(gates, [&](auto gating) {
+#pragma unroll
+            for (int i = 0; i < kOwn; ++i) {
+                float curve = gating.curve(gates.log_decay.decode(raw_[i]), constants);
+                if constexpr (gating.kHasDt) curve = clamped(curve, kLog2E * gates.min_dt, kLog2E * gates.max_dt);
+                own.at[i] = decays(i, inputs) ? larger(gating.weight(constants) * curve, kMinLog2Decay) : 0.0f;
+                scales.at[i] = token(i) >= inputs ? 0.0f : gates.scales_values ? kLn2 * curve : 1.0f;
+            }
+        });
+        return running_sums(own);
+    }
+
+private:
+    __device__ bool decays(int i, int inputs) const {
+        return token(i) < inputs && TokenUpdate<kUpdates>{first_ + token(i)}.is_first();
+    }
+
+    __device__ static Values running_sums(Values own) {
+        static_assert(kOwn <= 2);
         if constexpr (kOwn == 1) {
             return {{prefix_sum<kLanes>(own.at[0])}};
         } else {
@@ -65,7 +80,6 @@ public:
         }
     }
 
-private:
     Fetched raw_[kOwn] = {};  // 0 for an absent tensor
     u32 first_ = 0;           // the number of the chunk's first update within its token
 };

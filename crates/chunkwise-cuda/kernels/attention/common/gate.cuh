@@ -43,6 +43,8 @@ __device__ inline float softplus_base_2(float x) {
 // One kind of gate. The log-decay is `weight` times `curve`, so a loop can fold its own factors into the weight.
 template <GateKind kKind, Accuracy kAccuracy>
 struct Gating {
+    static constexpr bool kHasDt = kKind == GateKind::kSoftplus;
+
     float lower_bound;
     float min_dt, max_dt;  // at full accuracy only
 

@@ -54,7 +54,8 @@ private:
         const GateConstants constants = gates.constants(head, 0);
 #pragma unroll 1
         for (int run = 0; run < kOwnRuns; ++run) {
-            const float sum = readers[0].log2_decays<Accuracy::kFull>(gates, constants, inputs(run)).at[1];
+            Vector<float, 2> scales;
+            const float sum = readers[0].limited_log2_decays(gates, constants, inputs(run), scales).at[1];
             if (lane_index() == kWarpSize - 1) sums[run] = sum;
 #pragma unroll
             for (int i = 1; i < kOwnRuns; ++i) readers[i - 1] = readers[i];

@@ -66,9 +66,11 @@ struct FetchedGates {
 
     __device__ TokenGates finish(const Gates& gates, const Chunk& chunk) const {
         const int inputs = chunk.extent.inputs;
-        if constexpr (kMamba)
-            return {decay.log2_decays<Accuracy::kFull>(gates, chunk.gate, inputs).at[0],
-                    decay.value_scales(gates, chunk.gate, inputs).at[0]};
+        if constexpr (kMamba) {
+            Vector<float, 1> scale;
+            const float log2_decay = decay.limited_log2_decays(gates, chunk.gate, inputs, scale).at[0];
+            return {log2_decay, scale.at[0]};
+        }
         return {kPerChannel ? 0.0f : decay.log2_decays(gates, chunk.gate, inputs).at[0],
                 beta.betas(gates, inputs, kDeltaRule).at[0]};
     }

@@ -51,12 +51,17 @@ __device__ inline i64 first_slot(const Sequences& sequences, i64 sequence) {
 struct Factors {
     ColumnFactors<kChunkLen> log2_decay, dt;
     ColumnFactors<kChunkLen> from_start, to_end;  // E and F
+    // A column's share of W outside the diagonal blocks: dt times the decay to its block's end. For W's transpose it is
+    // the decay from its block's start.
+    ColumnFactors<kChunkLen> in_block;
     alignas(16) float chunk_decay;
 
     // A whole warp calls it.
+    template <bool kTransposed = false>
     __device__ void fill(const Problem& p, const GateReader<kChunkLen>& reader, GateConstants constants, int len) {
-        const auto through = reader.log2_decays<Accuracy::kFull>(p.gates, constants, len);
-        const auto scales = reader.value_scales(p.gates, constants, len);
+        Vector<float, 2> scales;
+        const auto through = reader.limited_log2_decays(p.gates, constants, len, scales);
+        const float anchor = __shfl_sync(kFullWarp, through.at[1], ((lane_index() | 7) - (kTransposed ? 8 : 0)) & 31);
         const float last = __shfl_sync(kFullWarp, through.at[1], kWarpSize - 1);
 #pragma unroll
         for (int i = 0; i < 2; ++i) {
@@ -64,11 +69,36 @@ struct Factors {
             log2_decay[token] = through.at[i];
             dt[token] = scales.at[i];
             from_start[token] = token < len ? p.scale * ptx::exp2(through.at[i]) : 0.0f;
+            // The first block of a transpose has no other block before it, and its values are not used.
+            in_block[token] =
+                kTransposed ? ptx::exp2(through.at[i] - anchor) : scales.at[i] * ptx::exp2(anchor - through.at[i]);
             to_end[token] = scales.at[i] * ptx::exp2(last - through.at[i]);
         }
         if (lane_index() == 0) chunk_decay = ptx::exp2(last);
     }
 };
+
+// This warp's block on the diagonal.
+__device__ inline BlockSum diagonal_block(const TileSums& sums) {
+    const int warp = warp_in_group();
+    BlockSum diagonal;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+        diagonal.values[i] = sums(0, i);
+#pragma unroll
+        for (int block = 1; block < kBlocks; ++block)
+            diagonal.values[i] = chosen(block == warp, sums(block, i), diagonal(i));
+    }
+    return diagonal;
+}
+
+// Where value `i` of this lane's eight lies in such a block. For two of its quarters that is known at compile time.
+__device__ inline bool is_on_or_below_diagonal(int i) {
+    return i / 2 == 1 || (i / 2 != 2 && row_in_block(0) >= column_in_block(i % 2));
+}
+__device__ inline bool is_on_or_above_diagonal(int i) {
+    return i / 2 == 2 || (i / 2 != 1 && row_in_block(0) <= column_in_block(i % 2));
+}
 
 // Zeroes the rows from `len` on of `count` tiles. TMA has filled them from the next sequence, and 0 times NaN is NaN.
 __device__ inline void zero_tails(Tile* tiles, int count, int len, int thread, int threads) {

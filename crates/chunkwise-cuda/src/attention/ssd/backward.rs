@@ -14,7 +14,7 @@ use crate::partials::Partials;
 use crate::{Cuda, Kernel, Launch, TensorMap};
 
 const NAME: &str = "attention_ssd_gradients";
-const THREADS: u32 = 384;
+const THREADS: u32 = 512;
 /// The tiles of K whose dq or dk fit a warpgroup's registers.
 const MAX_KEY_TILES: usize = 2;
 const MAX_BLOCKS: usize = 1 << 30;

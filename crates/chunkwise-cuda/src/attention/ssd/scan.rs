@@ -14,7 +14,7 @@ pub(super) const TILE_LEN: usize = 64;
 pub(super) const TILE_BYTES: usize = 2 * TILE_LEN * TILE_LEN;
 pub(super) const SHARED_BYTES: usize = 227 << 10;
 /// The size of `Factors`, with a share of the barriers.
-const FACTOR_BYTES: usize = 1088;
+const FACTOR_BYTES: usize = 1344;
 const MAX_STAGES: usize = 4;
 
 /// `Slices`.

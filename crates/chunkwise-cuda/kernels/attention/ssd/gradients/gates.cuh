@@ -1,6 +1,7 @@
 // The sums of one slice that need no product, and their way into the gradients of its gates and its skip.
 #pragma once
 #include "attention/ssd/gradients/layout.cuh"
+#include "common/packed.cuh"
 
 // The two warpgroups of dq and dk share S . D.
 __device__ inline void sum_states(Stage& stage, SliceSums& sums) {
@@ -21,35 +22,33 @@ __device__ inline void sum_states(Stage& stage, SliceSums& sums) {
     if (lane_index() == 0) sums.states[thread_index() / kWarpSize] = sum;
 }
 
-// One warpgroup sums dO * V over the tokens.
-__device__ inline void sum_skips(Stage& stage, SliceSums& sums) {
-    const int column = 2 * lane_index(), warp = warp_in_group();
-    float even = 0.0f, odd = 0.0f;
-#pragma unroll 8
-    for (int token = kBlock * warp; token < kBlock * (warp + 1); ++token) {
-        const u32 d_out = *reinterpret_cast<u32*>(stage.tokens[0].at(token, column));
-        const u32 v = *reinterpret_cast<u32*>(stage.tokens[1].at(token, column));
-        even = fmaf(ptx::first_of<Input>(d_out), ptx::first_of<Input>(v), even);
-        odd = fmaf(ptx::second_of<Input>(d_out), ptx::second_of<Input>(v), odd);
-    }
-    sums.skips[warp][column] = even, sums.skips[warp][column + 1] = odd;
-}
-
-// One warp writes a slice's partial sum of the skip's gradient. `sums` is null for a slot without a chunk.
-__device__ inline void write_d_skip(const Params& p, const Task& task, int slice, const SliceSums* sums) {
+// One warp writes a slice's partial sum of the skip's gradient, the sum of dO * V over the tokens. `stage` is null for
+// a slot without a chunk. A lane has 8 columns of every fourth token.
+__device__ inline void write_d_skip(const Params& p, const Task& task, int slice, Stage* stage) {
     if (!p.d_skip || task.key_range > 0) return;
-    const int heads = p.problem.value_heads, width = p.problem.value_dim, head = p.slices.head(slice);
-    float total = 0.0f;
-    for (int own = lane_index(); own < kSubtileColumns; own += kWarpSize) {
-        float sum = 0.0f;
-        for (int warp = 0; sums && warp < kWarpgroupWarps; ++warp) sum += sums->skips[warp][own];
-        const int column = p.slices.first_column(slice) + own;
-        if (p.skip_per_channel && column < width) p.d_skip[(i64(task.slot) * heads + head) * width + column] = sum;
-        total += sum;
+    const int lane = lane_index(), first = lane / 4 * 8;
+    float sums[8] = {};
+#pragma unroll 4
+    for (int step = 0; stage && step < kChunkLen / 4; ++step) {
+        const int token = step / 2 * 8 + step % 2 + lane % 4 * 2;
+        const auto d_out = Packed<Input, 8>::load(stage->tokens[0].at(token, first));
+        const auto v = Packed<Input, 8>::load(stage->tokens[1].at(token, first));
+#pragma unroll
+        for (int i = 0; i < 8; ++i) sums[i] = fmaf(d_out[i], v[i], sums[i]);
     }
-    total = sum_lanes(total);
+    scatter_sums<4>(sums);
+    const int heads = p.problem.value_heads, width = p.problem.value_dim, head = p.slices.head(slice);
+    if (p.skip_per_channel) {
+#pragma unroll
+        for (int i = 0; i < 2; ++i) {
+            const int column = p.slices.first_column(slice) + 2 * lane + i;
+            if (column < width) p.d_skip[(i64(task.slot) * heads + head) * width + column] = sums[i];
+        }
+        return;
+    }
+    const float total = sum_lanes(sums[0] + sums[1]);
     const i64 partial = i64(task.slot) * p.slices.per_head + slice % p.slices.per_head;
-    if (!p.skip_per_channel && lane_index() == 0) p.d_skip[partial * heads + head] = total;
+    if (lane == 0) p.d_skip[partial * heads + head] = total;
 }
 
 // One warp writes a slice's part of the gradients of the log-decay and of dt. Each lane has two neighbouring tokens.

@@ -1,104 +1,11 @@
 // The gradients of q, k and the gates of Mamba-2, for every chunk at once. `layout.cuh` has the mathematics.
 //
 // Grid: one block per `Task`. It takes the slices in turn, with a barrier after each, and sums dq and dk over them in
-// its accumulators. Warpgroups 0 and 1 have dq and dk, and warpgroup 2 has dA. Beside that, warp 0 computes the next
-// slice's gates, warp 1 starts the loads, and warp 2 finishes the previous slice's sums.
-#include "attention/ssd/gradients/gates.cuh"
+// its accumulators. Warpgroups 0 and 1 have dq and dk, and warpgroup 2 has dA. Each warp of the last warpgroup has
+// one of the jobs in `Helper`.
+#include "attention/ssd/gradients/pipeline.cuh"
 
-constexpr int kBarrier = 1;
-
-class Pipeline {
-public:
-    __device__ Pipeline(const Params& p, const Task& task, Shared& shared) : p(p), task(task), shared(shared) {}
-
-    // Returns when Q, K and the first slice's gates are ready.
-    __device__ void start() {
-        if (warp == 1 && lane_index() == 0) {
-            for (ptx::Mbarrier& loaded : shared.loaded) ptx::mbarrier_init(loaded, 1);
-            ptx::mbarrier_init(shared.keys_loaded, 1);
-            ptx::mbarrier_init_fence();
-            ptx::mbarrier_arrive_expecting(shared.keys_loaded, sizeof(shared.keys));
-            for (int tile = 0; tile < kKeyTiles; ++tile) {
-                const int at[4] = {task.first_channel() + tile * kSubtileColumns, task.first, task.key_head, task.row};
-                load_tile(shared.keys[0][tile], p.q, at, shared.keys_loaded);
-                load_tile(shared.keys[1][tile], p.k, at, shared.keys_loaded);
-            }
-            for (int step = 0; step < kStages; ++step) load(step);
-        }
-        if (warp == 0) fetch_gates(0), fill_factors(0);
-        sync();
-        wait_for_tiles(shared.keys_loaded, 0, shared.keys[0], 2 * kKeyTiles);
-    }
-
-    // Calls `use(stage, factors, sums)` for each slice. Every warpgroup must run it.
-    template <class Use>
-    __device__ void for_each_slice(Use use) {
-#pragma unroll 1
-        for (int step = 0; step < task.slices; ++step) {
-            Stage& stage = shared.stages[step % kStages];
-            wait_for_tiles(shared.loaded[step % kStages], step / kStages % 2, stage.tokens, 2);
-            use(stage, shared.factors[step % 3], shared.sums[step % 2]);
-            if (warp == 0 && step + 1 < task.slices) fill_factors(step + 1);
-            sync();
-            if (warp == 1 && lane_index() == 0) load(step + kStages);
-            if (warp == 2) {
-                write_d_gates(p, task, task.first_slice + step, shared.factors[step % 3], shared.sums[step % 2]);
-                write_d_skip(p, task, task.first_slice + step, &shared.sums[step % 2]);
-            }
-            __syncwarp();
-        }
-    }
-
-    // A barrier of the whole block, which the warpgroups reach from different code.
-    __device__ static void sync() { ptx::named_barrier_sync(kBarrier, kThreads); }
-
-private:
-    const Params& p;
-    const Task& task;
-    Shared& shared;
-    const int warp = warp_index();
-    GateReader<kChunkLen> reader;
-    Fetched a_log = {}, dt_bias = {};
-
-    __device__ void load(int step) const {
-        if (step >= task.slices) return;
-        const int slice = task.first_slice + step;
-        Stage& stage = shared.stages[step % kStages];
-        ptx::Mbarrier& loaded = shared.loaded[step % kStages];
-        ptx::mbarrier_arrive_expecting(loaded, sizeof(Stage));
-        const int at[4] = {p.slices.first_column(slice), task.first, p.slices.head(slice), task.row};
-        load_tile(stage.tokens[0], p.d_out, at, loaded);
-        load_tile(stage.tokens[1], p.v, at, loaded);
-#pragma unroll
-        for (int i = 0; i < 2; ++i) {
-            const u8* saved = p.slices.saved(p.saved[i], task.slot, slice, task.key_range * kKeyTiles);
-            ptx::bulk_load(stage.states[i], saved, sizeof(stage.states[i]), loaded);
-        }
-    }
-
-    __device__ void wait_for_tiles(ptx::Mbarrier& barrier, u32 parity, Tile* tiles, int count) const {
-        ptx::mbarrier_wait(barrier, parity);
-        if (task.len == kChunkLen) return;
-        zero_tails(tiles, count, task.len, thread_index(), kThreads);
-        ptx::async_proxy_fence();
-        sync();
-    }
-
-    __device__ void fetch_gates(int step) {
-        const Gates& gates = p.problem.gates;
-        const int head = p.slices.head(task.first_slice + step);
-        reader.fetch(gates.log_decay, task.row, task.first, head, task.len);
-        if (gates.a_log.present()) a_log = gates.a_log.fetch(gates.a_log.offset(head));
-        if (gates.dt_bias.present()) dt_bias = gates.dt_bias.fetch(gates.dt_bias.offset(head));
-    }
-
-    __device__ void fill_factors(int step) {
-        const Gates& gates = p.problem.gates;
-        const GateConstants constants = {gates.rate_of(gates.a_log.decode(a_log)), gates.dt_bias.decode(dt_bias)};
-        shared.factors[step % 3].fill(p.problem, reader, constants, task.len);
-        if (step + 1 < task.slices) fetch_gates(step + 1);
-    }
-};
+constexpr int kMainRegisters = 152, kHelperRegisters = 56;
 
 __device__ inline int own_row(int half) { return kBlock * warp_in_group() + row_in_block(2 * half); }
 
@@ -138,7 +45,8 @@ __device__ inline void store_d_key(const Params& p, const Task& task, const Tens
 
 // Side 0 is dq, and side 1 is dk.
 template <int kSide>
-__device__ inline void run_key_warps(const Params& p, const Task& task, Shared& shared, Pipeline& pipeline) {
+__device__ inline void run_key_warps(const Params& p, const Task& task, Shared& shared, Pipeline pipeline) {
+    pipeline.start();
     TileSums totals[kKeyTiles];
     pipeline.for_each_slice([&](Stage& stage, Factors& factors, SliceSums& sums) {
         auto& row_factors = kSide == 0 ? factors.from_start : factors.to_end;
@@ -159,7 +67,6 @@ __device__ inline void run_key_warps(const Params& p, const Task& task, Shared& 
         }
         write_row_sums(dots, sums.through_state[kSide]);
         sum_states(stage, sums);
-        if (kSide == 1 && p.d_skip) sum_skips(stage, sums);
     });
     Pipeline::sync();
     constexpr Major kSummed = kSide == 0 ? Major::kInner : Major::kOuter;
@@ -174,14 +81,32 @@ __device__ inline void run_key_warps(const Params& p, const Task& task, Shared& 
     }
 }
 
-__device__ inline void run_score_warps(const Params& p, Shared& shared, Pipeline& pipeline) {
-    TileSums products(Unset{}), d_scores;
+// Sums each of a block's columns over the warp's rows, and writes the totals.
+__device__ inline void write_column_sums(const float (&columns)[4], float* totals) {
+    const int lane = lane_index();
+    const auto exchange = [&](float first, float second, int bit) {
+        return (lane & bit ? second : first) + __shfl_xor_sync(kFullWarp, lane & bit ? first : second, bit);
+    };
+    const float half = exchange(exchange(columns[0], columns[2], 16), exchange(columns[1], columns[3], 16), 8);
+    const float total = half + __shfl_xor_sync(kFullWarp, half, 4);
+    if (lane % 8 < 4) totals[lane / 16 * 8 + lane % 4 * 2 + lane / 8 % 2] = total;
+}
+
+// The warpgroup of dA. It keeps each sum's block on the diagonal apart, as in the scan's `write_scores`.
+__device__ inline void run_score_warps(const Params& p, Shared& shared, Pipeline pipeline) {
+    const int warp = warp_in_group();
+    for (SliceSums& sums : shared.sums)
+        sums.columns[warp][lane_index()] = sums.columns[warp][kWarpSize + lane_index()] = 0.0f;
+    pipeline.start();
+    TileSums products(Unset{});
     begin_products(products);
 #pragma unroll
     for (int tile = 0; tile < kKeyTiles; ++tile)
         products.add<Major::kInner, Major::kInner>(shared.keys[0][tile], shared.keys[1][tile], tile > 0);
     commit_products();
     finish_products(products);
+    const BlockSum diagonal_products = diagonal_block(products);
+    BlockSum d_scores[kBlocks - 1], d_diagonal;
     pipeline.for_each_slice([&](Stage& stage, Factors& factors, SliceSums& sums) {
         TileSums pairs(Unset{});
         begin_products(pairs);
@@ -189,37 +114,47 @@ __device__ inline void run_score_warps(const Params& p, Shared& shared, Pipeline
         commit_products();
         const float row_decays[2] = {factors.log2_decay[own_row(0)], factors.log2_decay[own_row(1)]};
         finish_products(pairs);
-        const int warp = warp_in_group();
         float rows[2] = {}, diagonal[2] = {};
-#pragma unroll
-        for (int block = 0; block < kBlocks; ++block) {
+        // Adds a block of W * M without dt, of which `counts(i)` are on the diagonal or below.
+        const auto add = [&](int block, BlockSum& d_block, auto decayed, auto product, auto counts, auto is_below) {
+            const auto dts = factors.dt.of_block(block);
             float columns[4] = {};
-            if (block <= warp) {
-                const auto decays = factors.log2_decay.of_block(block), dts = factors.dt.of_block(block);
-                const int lead = kBlock * (warp - block) + row_in_block(0) - column_in_block(0);
 #pragma unroll
-                for (int i = 0; i < 8; ++i) {
-                    const int half = i / 2 % 2, row_minus_column = lead + 8 * half - (i % 2 + 8 * (i / 4));
-                    const float decayed = pairs(block, i) * p.problem.scale * ptx::exp2(row_decays[half] - decays(i));
-                    const float z = decayed * products(block, i), below = row_minus_column > 0 ? z : 0.0f;
-                    if (row_minus_column >= 0) d_scores(block, i) = fmaf(decayed, dts(i), d_scores(block, i));
-                    if (row_minus_column == 0) diagonal[half] = z;
-                    rows[half] = fmaf(below, dts(i), rows[half]);
-                    columns[i / 4 * 2 + i % 2] += below;
-                }
-#pragma unroll
-                for (float& column : columns) column = sum_lanes<4>(column);
+            for (int i = 0; i < 8; ++i) {
+                const float own = counts(i) ? decayed(i) : 0.0f, z = own * product(i), below = is_below(i) ? z : 0.0f;
+                d_block.values[i] = fmaf(own, dts(i), d_block(i));
+                if (counts(i) && !is_below(i)) diagonal[i / 2 % 2] = z;
+                rows[i / 2 % 2] = fmaf(below, dts(i), rows[i / 2 % 2]);
+                columns[i / 4 * 2 + i % 2] += below;
             }
+            write_column_sums(columns, sums.columns[warp] + kBlock * block);
+        };
+        const auto decayed = [&](float pair, int i, auto decays) {
+            return pair * p.problem.scale * ptx::exp2(row_decays[i / 2 % 2] - decays(i));
+        };
+        const BlockSum diagonal_pairs = diagonal_block(pairs);
+        const auto own_decays = factors.log2_decay.of_block(warp);
+        add(
+            warp, d_diagonal, [&](int i) { return decayed(diagonal_pairs(i), i, own_decays); }, diagonal_products,
+            [](int i) { return is_on_or_below_diagonal(i); }, [](int i) { return !is_on_or_above_diagonal(i); });
 #pragma unroll
-            for (int i = 0; i < 4; ++i) {
-                if (lane_index() < 4)
-                    sums.columns[warp][kBlock * block + column_in_block(i / 2 * 4 + i % 2)] = columns[i];
-            }
+        for (int block = 0; block < kBlocks - 1; ++block) {
+            if (block >= warp) break;
+            const auto decays = factors.log2_decay.of_block(block);
+            const auto always = [](int) { return true; };
+            add(
+                block, d_scores[block], [&](int i) { return decayed(pairs(block, i), i, decays); },
+                [&](int i) { return products(block, i); }, always, always);
         }
         write_row_sums(rows, sums.rows);
         write_row_sums(diagonal, sums.diagonal);
     });
-    d_scores.rounded<Input>().store<Major::kInner>(shared.d_scores);
+#pragma unroll
+    for (int block = 0; block < kBlocks; ++block) {
+        const Operand rounded = block < kBlocks - 1 ? Operand::of<Input>(d_scores[block % (kBlocks - 1)]) : Operand{};
+        if (block != warp) rounded.store(shared.d_scores, kBlock * warp, kBlock * block);
+    }
+    Operand::of<Input>(d_diagonal).store(shared.d_scores, kBlock * warp, kBlock * warp);
     ptx::async_proxy_fence();
     Pipeline::sync();
 }
@@ -232,9 +167,13 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) attention_ssd_gradient
             write_d_skip(p, task, task.first_slice + s, nullptr);
         return;
     }
-    Pipeline pipeline(p, task, shared);
-    pipeline.start();
+    const Pipeline pipeline = {task, shared};
     const int group = warp_index() / kWarpgroupWarps;
+    if (group == 3) {
+        ptx::shrink_registers<kHelperRegisters>();
+        return Helper(p, task, shared).run(pipeline);
+    }
+    ptx::grow_registers<kMainRegisters>();
     if (group == 0) {
         run_key_warps<0>(p, task, shared, pipeline);
     } else if (group == 1) {

@@ -16,7 +16,7 @@
 #include "attention/ssd/problem.cuh"
 
 constexpr int kStages = 3;
-constexpr int kThreads = 3 * kWarpgroupSize;
+constexpr int kThreads = 4 * kWarpgroupSize;
 
 // Its host mirror is in `src/attention/ssd/backward.rs`.
 struct Params {
@@ -44,7 +44,6 @@ struct SliceSums {
     float rows[kChunkLen];              // of Z
     float diagonal[kChunkLen];          // these two leave out dt
     float columns[kWarpgroupWarps][kChunkLen];
-    float skips[kWarpgroupWarps][kSubtileColumns];
     float states[2 * kWarpgroupWarps];  // S . D
 };
 

@@ -33,9 +33,10 @@ struct Shared {
     Tile tiles[kStages * kStageTiles + kScoreTiles + (kSaves ? kSlices * kKeyTiles : 0)];
     Factors factors[kStages][kSlices];
     PendingStore pending[kStages];
-    ptx::Mbarrier loaded[kStages];    // TMA and the gate warps -> all others
-    ptx::Mbarrier prepared[2];        // prepare warps -> state warps: the scores are written, and the tails zeroed
-    ptx::Mbarrier consumed[kStages];  // state warps -> all others: the stage and its scores are free
+    ptx::Mbarrier keys_loaded[kStages];    // TMA and the gate warps -> all others
+    ptx::Mbarrier values_loaded[kStages];  // TMA -> all others
+    ptx::Mbarrier prepared[2];             // prepare warps -> state warps: the scores are written, and the tails zeroed
+    ptx::Mbarrier consumed[kStages];       // state warps -> all others: the stage and its scores are free
 
     __device__ Tile* queries(u32 stage) { return tiles + stage * kStageTiles; }
     __device__ Tile* keys(u32 stage) { return queries(stage) + kQueryTiles; }

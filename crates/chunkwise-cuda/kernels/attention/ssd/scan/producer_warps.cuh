@@ -1,74 +1,101 @@
-// The warps that fill the pipeline stages: one for TMA, and one for the gates of each slice. The last zeroes padding.
+// The warps that fill the pipeline stages: one for q and k, one for the values and outputs, and one for the gates of
+// each slice. Each has one short job, since a warp that runs alone takes several cycles for an instruction.
 #pragma once
 #include "attention/ssd/scan/layout.cuh"
 
-// How many chunks ahead of a load L2 is asked for its values. The stages alone keep too few bytes in flight.
+// How many chunks ahead of a load L2 is asked for its data. The stages alone keep too few bytes in flight.
 constexpr int kPrefetchDistance = 2;
 
-class Producer {
+__device__ inline void run_key_warp(const Params& p, Shared& shared) {
+    const Unit unit(p);
+    const bool prefetches = unit.first_slice == unit.key_head * p.slices.per_key_head;
+    StagePosition position;
+    for_each_sequence(p, false, [&](const Sequence& sequence) {
+#pragma unroll 1
+        for (int step = 0; step < sequence.chunks(); ++step, position.advance()) {
+            const u32 stage = position.stage;
+            ptx::mbarrier_wait(shared.consumed[stage], position.parity ^ 1);
+            if (ptx::elect_one()) {
+                ptx::Mbarrier& loaded = shared.keys_loaded[stage];
+                ptx::mbarrier_arrive_expecting(loaded, (kQueryTiles + kKeyTiles) * sizeof(Tile));
+#pragma unroll
+                for (int tile = 0; tile < kKeyTiles; ++tile) {
+                    int at[4] = {tile * kSubtileColumns, sequence.chunk(step).first, unit.key_head, sequence.row};
+                    if constexpr (kOutputs) load_tile(shared.queries(stage)[tile], p.q, at, loaded);
+                    load_tile(shared.keys(stage)[tile], p.k, at, loaded);
+                    if (!prefetches || step + kPrefetchDistance >= sequence.chunks()) continue;
+                    at[1] = sequence.chunk(step + kPrefetchDistance).first;
+                    if constexpr (kOutputs) ptx::tma_prefetch(p.q, at);
+                    ptx::tma_prefetch(p.k, at);
+                }
+            }
+            __syncwarp();
+        }
+    });
+}
+
+class ValueWarp {
 public:
-    __device__ Producer(const Params& p, Shared& shared) : p(p), shared(shared), unit(p) {}
+    __device__ ValueWarp(const Params& p, Shared& shared) : p(p), shared(shared), slices(Unit(p).slices) {
+#pragma unroll
+        for (int s = 0; s < kSlices; ++s) {
+            const int slice = Unit(p).first_slice + s;
+            heads[s] = p.slices.head(slice), columns[s] = p.slices.first_column(slice);
+        }
+    }
 
     __device__ void run() {
         for_each_sequence(p, false, [&](const Sequence& sequence) {
 #pragma unroll 1
-            for (int step = 0; step < sequence.chunks(); ++step, position.advance()) {
-                if (lane_index() == 0) load(sequence, step);
-                __syncwarp();
-            }
+            for (int step = 0; step < sequence.chunks(); ++step) release([&] { load(sequence, step); });
         });
-        if (lane_index() != 0) return;
 #pragma unroll 1
-        for (int stage = 0; stage < kStages; ++stage, position.advance()) release();
-        ptx::tma_store_wait<0>();
+        for (int stage = 0; stage < kStages; ++stage) release([] {});
     }
 
 private:
     const Params& p;
     Shared& shared;
-    const Unit unit;
+    const int slices;
+    int heads[kSlices], columns[kSlices];
     StagePosition position;
 
-    // Calls `use(slice within the block, coordinates)` for each slice's tile of a chunk.
+    // Calls `use(tile, coordinates)` for each slice's values of a chunk.
     template <class Use>
     __device__ void for_each_slice(int row, int first, Use use) const {
-#pragma unroll 1
-        for (int s = 0; s < unit.slices; ++s) {
-            const int slice = unit.first_slice + s;
-            const int at[4] = {p.slices.first_column(slice), first, p.slices.head(slice), row};
-            use(s, at);
-        }
-    }
-
-    // Waits until the stage has been consumed, and starts to store its outputs.
-    __device__ void release() {
-        ptx::mbarrier_wait(shared.consumed[position.stage], position.parity ^ 1);
-        const PendingStore pending = shared.pending[position.stage];
-        if (!pending.is_due) return;
-        for_each_slice(pending.row, pending.first,
-                       [&](int s, const int (&at)[4]) { store_tile(shared.values(position.stage, s), p.out, at); });
-    }
-
-    __device__ void load(const Sequence& sequence, int step) {
-        const Chunk chunk = sequence.chunk(step);
-        const u32 stage = position.stage;
-        ptx::Mbarrier& loaded = shared.loaded[stage];
-        release();
-        shared.pending[stage] = {sequence.row, chunk.first, p.out_is_mapped && chunk.len == kChunkLen};
 #pragma unroll
-        for (int tile = 0; tile < kKeyTiles; ++tile) {
-            const int at[4] = {tile * kSubtileColumns, chunk.first, unit.key_head, sequence.row};
-            if constexpr (kOutputs) load_tile(shared.queries(stage)[tile], p.q, at, loaded);
-            load_tile(shared.keys(stage)[tile], p.k, at, loaded);
+        for (int s = 0; s < kSlices; ++s) {
+            const int at[4] = {columns[s], first, heads[s], row};
+            if (s < slices) use(shared.values(position.stage, s), at);
         }
-        // Only the values have to wait until the outputs in their place have been read.
-        ptx::tma_store_wait<0>();
-        ptx::mbarrier_arrive_expecting(loaded, (kQueryTiles + kKeyTiles + unit.slices) * sizeof(Tile));
+    }
+
+    // Waits until the next stage has been consumed. One lane then stores its outputs, and calls `refill`.
+    template <class Refill>
+    __device__ void release(Refill refill) {
+        ptx::mbarrier_wait(shared.consumed[position.stage], position.parity ^ 1);
+        if (ptx::elect_one()) {
+            if (const PendingStore pending = shared.pending[position.stage]; kOutputs && pending.is_due) {
+                for_each_slice(pending.row, pending.first,
+                               [&](Tile& tile, const int (&at)[4]) { store_tile(tile, p.out, at); });
+                ptx::tma_store_wait<0>();
+            }
+            refill();
+        }
+        __syncwarp();
+        position.advance();
+    }
+
+    __device__ void load(const Sequence& sequence, int step) const {
+        const Chunk chunk = sequence.chunk(step);
+        ptx::Mbarrier& loaded = shared.values_loaded[position.stage];
+        ptx::mbarrier_arrive_expecting(loaded, slices * sizeof(Tile));
         for_each_slice(sequence.row, chunk.first,
-                       [&](int s, const int (&at)[4]) { load_tile(shared.values(stage, s), p.v, at, loaded); });
+                       [&](Tile& tile, const int (&at)[4]) { load_tile(tile, p.v, at, loaded); });
+        shared.pending[position.stage] = {sequence.row, chunk.first, p.out_is_mapped && chunk.len == kChunkLen};
         if (step + kPrefetchDistance >= sequence.chunks()) return;
         const int ahead = sequence.chunk(step + kPrefetchDistance).first;
-        for_each_slice(sequence.row, ahead, [&](int, const int (&at)[4]) { ptx::tma_prefetch(p.v, at); });
+        for_each_slice(sequence.row, ahead, [&](Tile&, const int (&at)[4]) { ptx::tma_prefetch(p.v, at); });
     }
 };
 
@@ -90,14 +117,14 @@ __device__ inline void run_gate_warp(const Params& p, Shared& shared, int s) {
             const GateReader<kChunkLen> reader = next;
             fetch(step + 1);
             ptx::mbarrier_wait(shared.consumed[position.stage], position.parity ^ 1);
-            shared.factors[position.stage][s].fill(problem, reader, constants, sequence.chunk(step).len);
-            arrive(shared.loaded[position.stage]);
+            shared.factors[position.stage][s].fill<kReverse>(problem, reader, constants, sequence.chunk(step).len);
+            arrive(shared.keys_loaded[position.stage]);
         }
     });
 }
 
 // Zeroes the outputs of a pool's padding rows, and of the tokens outside every sequence.
-__device__ inline void run_padding_warp(const Params& p) {
+__device__ inline void zero_padding(const Params& p) {
     const Problem& problem = p.problem;
     const Tensor<4>& out = problem.out;
     if (!out.present()) return;

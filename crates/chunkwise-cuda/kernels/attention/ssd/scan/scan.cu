@@ -16,7 +16,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) attention_ssd(const __
     const int slices = Unit(p).slices, warp = warp_index(), group = warp / kWarpgroupWarps;
     if (threadIdx.x == 0) {
         for (int stage = 0; stage < kStages; ++stage) {
-            ptx::mbarrier_init(shared.loaded[stage], 1 + slices);
+            ptx::mbarrier_init(shared.keys_loaded[stage], 1 + slices);
+            ptx::mbarrier_init(shared.values_loaded[stage], 1);
             ptx::mbarrier_init(shared.consumed[stage], kWarpgroupWarps * slices);
             shared.pending[stage] = {};
         }
@@ -34,11 +35,12 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) attention_ssd(const __
         ptx::shrink_registers<kProducerRegisters>();
         const int role = warp % kWarpgroupWarps;
         if (role == 0) {
-            Producer(p, shared).run();
+            ValueWarp(p, shared).run();
         } else if (role <= slices) {
             run_gate_warp(p, shared, role - 1);
         } else if (role == kWarpgroupWarps - 1) {
-            run_padding_warp(p);
+            run_key_warp(p, shared);
+            zero_padding(p);
         }
     }
 }

@@ -61,7 +61,8 @@ public:
             int checkpoint = next_checkpoint(sequence, 0);
 #pragma unroll 1
             for (int step = 0; step < sequence.chunks(); ++step, position.advance(), buffer.advance()) {
-                ptx::mbarrier_wait(shared.loaded[position.stage], position.parity);
+                ptx::mbarrier_wait(shared.keys_loaded[position.stage], position.parity);
+                ptx::mbarrier_wait(shared.values_loaded[position.stage], position.parity);
                 ptx::mbarrier_wait(shared.prepared[buffer.stage], buffer.parity);
 #pragma unroll 1
                 for (; !kSaves && checkpoint < smaller((step + 1) * kChunkLen, sequence.len);
