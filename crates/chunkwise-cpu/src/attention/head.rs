@@ -517,7 +517,7 @@ pub(super) fn reads_whole_vectors(inputs: &AttentionInputs, out: &Strided) -> bo
     let decay = inputs.decay.as_ref().filter(|decay| decay.per_channel).map(|decay| &decay.values);
     let mut rows = [&inputs.q, &inputs.k, &inputs.v, out].into_iter().chain(decay);
     let mut states = inputs.states.source.iter().chain(&inputs.states.target);
-    rows.all(|x| x.is_dense_along(3))
+    rows.all(|x| x.is_empty() || x.is_dense_along(3))
         && states.all(|x| x.is_dense_along(KEY_AXIS) || x.is_dense_along(VALUE_AXIS))
 }
 
