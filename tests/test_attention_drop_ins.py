@@ -1,6 +1,7 @@
 """The attention functions of `compat.fla` and `compat.helion`."""
 
 from functools import partial
+from itertools import pairwise
 
 import pytest
 import torch
@@ -140,9 +141,7 @@ def test_fla_delta_product_makes_several_updates_for_each_token():
     [
         (fla.chunk_gated_delta_rule, "cp_context"),
         (fla.chunk_gated_delta_rule, "head_first"),
-        (fla.chunk_gated_delta_rule, "return_intermediate_states"),
         (fla.chunk_gated_delta_rule, "out"),
-        (fla.chunk_kda, "return_intermediate_states"),
         (fla.fused_recurrent_gated_delta_rule, "gv"),
         (fla.fused_recurrent_kda, "ssm_state_indices"),
     ],
@@ -151,6 +150,56 @@ def test_fla_refuses_what_it_cannot_honour(function, option):
     q, k, v, g, beta = tokens()
     with pytest.raises(NotImplementedError, match=option):
         function(q, k, v, g=g, beta=beta, **{option: True})
+
+
+@pytest.mark.parametrize("name", ["gla", "gated_delta_rule", "kda"])
+@pytest.mark.parametrize(("offsets", "v_first"), [(None, False), ([0, 70, 70, 134, 137], True)])
+def test_fla_returns_the_state_before_each_chunk(name, offsets, v_first):
+    rows, size = (2, 64) if offsets is None else (1, 64 if name == "gla" else 32)
+    q, k, v, g, beta = (x.detach() for x in tokens(140, rows, value_dim=5))
+    g = g[..., 0] / 8 if name == "gated_delta_rule" else g / 8
+    named = dict(g=g) if name == "gla" else dict(g=g, beta=beta, chunk_size=size)
+    spans = [(0, *x) for x in pairwise(offsets)] if offsets else [(0, 0, 140), (1, 0, 140)]
+    start = torch.randn(len(spans), 2, 8, 5)
+    attend = partial(getattr(fla, f"chunk_{name}"), q, k, v, **named, state_v_first=v_first)
+    attend = partial(attend, initial_state=start.mT if v_first else start, output_final_state=True)
+    attend = partial(attend, cu_seqlens=offsets and torch.tensor(offsets))
+    with pytest.raises(ValueError, match="gradients switched off"):
+        attend(return_intermediate_states=True)
+    with torch.no_grad():
+        *results, saved = attend(return_intermediate_states=True)
+    for got, want in zip(results, attend(), strict=True):
+        assert_near(got, want)
+
+    def state_after(n, row, first, end):
+        given = [x[row : row + 1, first:end] for x in (q, k, v, g, beta)][: 5 - (name == "gla")]
+        return reference.attention(*given, state=start[n : n + 1])[1] if end > first else start[[n]]
+
+    ends = [(n, *span[:2], end) for n, span in enumerate(spans) for end in range(*span[1:], size)]
+    want = torch.cat([state_after(*x).float() for x in ends]).unflatten(0, (rows, -1))
+    assert_near(saved.mT if v_first else saved, want)
+
+
+@FORMS
+def test_fla_lightning_decays_by_head_and_layer(form):
+    q, k, v, _, _ = tokens()
+    got = getattr(fla, f"{form}_lightning_attn")(q, k, v, 1, 4, output_final_state=True)
+    assert_same_gradients(got, reference.attention(q, k, v, torch.tensor([0, -3.0])), [q, k, v])
+
+
+@pytest.mark.parametrize("name", [x for x in fla.__all__ if x.startswith(("fused_c", "parallel"))])
+def test_fla_s_other_forms_equal_the_chunked_one(name):
+    recurrence = name.removeprefix("fused_chunk_").removeprefix("parallel_")
+    inputs = named_inputs("chunk", recurrence, 9) | {"scale": 0.3}
+    if name != "parallel_delta_rule":
+        inputs["cu_seqlens"] = torch.tensor([0, 4, 9])
+    if name.startswith("parallel"):
+        with pytest.raises(NotImplementedError, match="output_attentions"):
+            getattr(fla, name)(**inputs, output_attentions=True)
+    else:
+        inputs |= dict(initial_state=torch.randn(2, 2, 8, 8), output_final_state=True)
+    want = getattr(fla, f"chunk_{recurrence}")(**inputs)
+    torch.testing.assert_close(getattr(fla, name)(**inputs), want, rtol=0, atol=0)
 
 
 def test_fla_refuses_an_option_that_only_its_other_functions_have():

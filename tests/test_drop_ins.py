@@ -1,10 +1,12 @@
 import sys
 import types
+from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
 
+import chunkwise
 import reference
 from chunkwise.compat import causal_conv1d, fla, lfm3, mindspeed, mmgp, tokenspeed
 from reference import assert_near, assert_same_gradients, leaves
@@ -50,6 +52,31 @@ def test_causal_conv1d_update_writes_a_ring_from_the_given_position():
     y = causal_conv1d.causal_conv1d_update(x, rings, torch.ones(1, 3), cache_seqlens=lengths)
     assert y.tolist() == [[[91, 53, 6]]] * 2
     assert rings.tolist() == [[[3, 40, 50, 1, 2]], [[1, 2, 3, 40, 50]]]
+
+
+@pytest.mark.parametrize("slots", [[2, -1, 0], [-1, -1, -1], [-1, 1, -1]])
+def test_an_update_finds_its_rings_in_a_pool(slots):
+    x, pool, weight = torch.randn(3, 4, 2), torch.randn(3, 4, 5), torch.randn(4, 3)
+    lengths, want_pool, want = torch.tensor([4, 1, 13]), pool.clone(), torch.zeros_like(x)
+    update = partial(causal_conv1d.causal_conv1d_update, weight=weight)
+    for row, slot in enumerate(slots):
+        if slot >= 0:
+            ring = want_pool[slot : slot + 1]
+            want[[row]] = update(x[[row]], ring, cache_seqlens=lengths[[row]])
+    got = update(x, pool, cache_seqlens=lengths, conv_state_indices=torch.tensor(slots))
+    assert torch.equal(got, want) and torch.equal(pool, want_pool)
+    with pytest.raises(ValueError, match="slot"):
+        update(x, pool, cache_seqlens=lengths, conv_state_indices=torch.tensor([3, -1, -1]))
+        chunkwise.check()
+    assert torch.equal(pool, want_pool)
+
+
+def test_varlen_states_are_each_sequence_s_last_inputs():
+    x = torch.arange(1.0, 8)[:, None] * torch.tensor([1, 10])
+    states = causal_conv1d.causal_conv1d_varlen_states(x, torch.tensor([0, 4, 4, 6]), 3)
+    assert states[:, 0].tolist() == [[2, 3, 4], [0, 0, 0], [0, 5, 6]]
+    assert torch.equal(states[:, 1], 10 * states[:, 0]) and states.stride(1) == 1
+    assert not causal_conv1d.causal_conv1d_varlen_states(x[:0], torch.tensor([0, 0]), 3).any()
 
 
 def test_an_update_runs_with_gradients_on_but_has_none_to_give():
@@ -198,7 +225,17 @@ def test_fla_refuses_what_it_cannot_honour():
     conv, update, norm = fla.causal_conv1d, fla.causal_conv1d_update, fla.rms_norm_gated
     refused(TypeError, "weight", conv, (1, 5, 2))
     refused(ValueError, "backend", conv, (1, 5, 2), (2, 4), *[None] * 5, "tpu")
-    refused(NotImplementedError, "cp_context", conv, (1, 5, 2), (2, 4), *[None] * 9, object())
+    refused(
+        NotImplementedError,
+        "cp_context",
+        conv,
+        (1, 5, 2),
+        (2, 4),
+        *[None] * 5,
+        "cuda",
+        *[None] * 3,
+        object(),
+    )
     refused(ValueError, "x", update, (2, 3, 2), (6, 2, 4), None, (2, 4))
     refused(ValueError, "cache", update, (1, 2), (1, 2, 3), None, (2, 4))
     refused(NotImplementedError, "bias", norm, (2, 4), (2, 4), (4,), (4,))
@@ -206,9 +243,8 @@ def test_fla_refuses_what_it_cannot_honour():
 
 
 def test_causal_conv1d_update_refuses_no_state_and_rings_in_slots():
-    update, required = causal_conv1d.causal_conv1d_update, [(1, 2), (1, 2, 3), (2, 4)]
+    update, _required = causal_conv1d.causal_conv1d_update, [(1, 2), (1, 2, 3), (2, 4)]
     refused(TypeError, "state", update, (1, 2), None, (2, 4))
-    refused(NotImplementedError, "cache_seqlens", update, *required, None, None, (1,), (1,))
 
 
 def test_tokenspeed_refuses_one_min_p_for_several_rows():

@@ -16,8 +16,13 @@ from chunkwise.compat import causal_conv1d, fla, mamba_ssm
 
 UPSTREAM = Path(sys.prefix, "upstream")
 SOURCES = {
-    fla: ("fla/ops/*/chunk.py", "fla/ops/*/fused_recurrent.py", "fla/modules/**/*.py"),
-    causal_conv1d: ("causal_conv1d/causal_conv1d_interface.py",),
+    fla: (
+        "fla/ops/*/*chunk.py",
+        "fla/ops/*/fused_recurrent.py",
+        "fla/ops/*/parallel.py",
+        "fla/modules/**/*.py",
+    ),
+    causal_conv1d: ("causal_conv1d/causal_conv1d_*.py",),
     mamba_ssm: ("mamba_ssm/ops/triton/s*.py", "mamba_ssm/ops/triton/layernorm_gated.py"),
 }
 pytestmark = pytest.mark.skipif(not UPSTREAM.exists(), reason=f"{UPSTREAM} is not installed")
@@ -39,10 +44,11 @@ def value_of(node):
     ("module", "name"), [(module, name) for module in SOURCES for name in module.__all__]
 )
 def test_names_order_and_defaults_are_upstream_s(module, name):
-    [theirs] = [node for node in upstream_functions(module) if node.name == name]
-    ours = inspect.getfullargspec(inspect.unwrap(getattr(module, name)))
+    function = inspect.unwrap(getattr(module, name))
+    [theirs] = [node for node in upstream_functions(module) if node.name == function.__name__]
+    ours = inspect.getfullargspec(function)
     assert ours.args == [argument.arg for argument in theirs.args.args]
-    assert list(ours.defaults) == [value_of(node) for node in theirs.args.defaults]
+    assert list(ours.defaults or ()) == [value_of(node) for node in theirs.args.defaults]
     assert (ours.varkw is None) == (theirs.args.kwarg is None)
     # What upstream reads out of its `**kwargs` is keyword-only here.
     texts = {node.value for node in ast.walk(theirs) if isinstance(node, ast.Constant)}

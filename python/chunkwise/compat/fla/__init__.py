@@ -17,15 +17,29 @@ from chunkwise.compat.fla._delta import (
 )
 from chunkwise.compat.fla._linear import (
     chunk_gla,
+    chunk_lightning_attn,
     chunk_linear_attn,
     chunk_retention,
     chunk_simple_gla,
     fused_recurrent_gla,
+    fused_recurrent_lightning_attn,
     fused_recurrent_linear_attn,
     fused_recurrent_retention,
     fused_recurrent_simple_gla,
 )
 from chunkwise.compat.fla._modules import causal_conv1d, causal_conv1d_update, rms_norm_gated
+from chunkwise.compat.fla._other_forms import (
+    fused_chunk_delta_rule,
+    fused_chunk_gla,
+    fused_chunk_linear_attn,
+    fused_chunk_retention,
+    fused_chunk_simple_gla,
+    parallel_delta_rule,
+    parallel_retention,
+    parallel_simple_gla,
+)
+
+chunk_gdn, fused_recurrent_gdn = chunk_gated_delta_rule, fused_recurrent_gated_delta_rule
 
 __all__ = [
     "causal_conv1d",
@@ -33,17 +47,29 @@ __all__ = [
     "chunk_delta_rule",
     "chunk_gated_delta_product",
     "chunk_gated_delta_rule",
+    "chunk_gdn",
     "chunk_gla",
     "chunk_kda",
+    "chunk_lightning_attn",
     "chunk_linear_attn",
     "chunk_retention",
     "chunk_simple_gla",
+    "fused_chunk_delta_rule",
+    "fused_chunk_gla",
+    "fused_chunk_linear_attn",
+    "fused_chunk_retention",
+    "fused_chunk_simple_gla",
     "fused_recurrent_delta_rule",
     "fused_recurrent_gated_delta_rule",
+    "fused_recurrent_gdn",
     "fused_recurrent_gla",
     "fused_recurrent_kda",
+    "fused_recurrent_lightning_attn",
     "fused_recurrent_linear_attn",
     "fused_recurrent_retention",
     "fused_recurrent_simple_gla",
+    "parallel_delta_rule",
+    "parallel_retention",
+    "parallel_simple_gla",
     "rms_norm_gated",
 ]

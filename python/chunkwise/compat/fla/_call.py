@@ -1,7 +1,7 @@
 """From the options that fla's attention functions share to `linear_attention`."""
 
 import warnings
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import torch
 from torch import Tensor
@@ -9,8 +9,12 @@ from torch import Tensor
 from chunkwise._arguments import Gate, gate_fields
 from chunkwise._attention import QK_EPS, AttentionArguments, run_attention
 from chunkwise.compat._shared import shape, wrong_shape
+from chunkwise.compat.fla._context import attend_in_context
+from chunkwise.compat.fla._states import attend_and_save
 
 Results = tuple[Tensor, Tensor | None]
+# With `return_intermediate_states`, those follow the `Results`.
+ResultsAndStates = tuple[Any, ...]
 
 Form = Literal["chunked", "recurrent"]
 
@@ -32,12 +36,13 @@ def refuse(name: str, value: object, reason: str) -> None:
         raise NotImplementedError(f"`{name}` is not supported: {reason}")
 
 
-def refuse_context(cp_context: object) -> None:
-    refuse("cp_context", cp_context, "pass `group` to chunkwise's own operation")
-
-
-def refuse_intermediate_states(wanted: bool) -> None:
-    refuse("return_intermediate_states", wanted, "a `Pool` with `after` stores states on the way")
+def saved_chunks(wanted: bool, use_graph: bool, keywords: dict[str, Any]) -> int | None:
+    """The tokens between two of a delta rule's intermediate states, if those are `wanted`."""
+    if not wanted:
+        return None
+    refuse("use_graph", use_graph, "the number of intermediate states is read on the host")
+    size: int = keywords.get("chunk_size", 64)
+    return size
 
 
 def accept_hints(keywords: dict[str, Any]) -> None:
@@ -84,8 +89,13 @@ def attend(
     gate: Gate | None = None,
     beta_sigmoid_scale: float | None = None,
     out: Tensor | None = None,
+    cp_context: Any = None,
+    chunk_size: int | None = None,
 ) -> Results:
-    """`linear_attention` with states in either orientation, and time in either direction."""
+    """`linear_attention` with states in either orientation, and time in either direction.
+
+    With a `chunk_size`, the `Results` are followed by the state before each chunk of that size.
+    """
     if v_first and state is not None:
         if len(shape("initial_state", state)) != 4:
             raise wrong_shape("initial_state", "[N, HV, V, K]", state)
@@ -103,6 +113,11 @@ def attend(
         cu_seqlens=cu_seqlens, scale=scale, normalize_qk=normalize_qk, qk_eps=QK_EPS,
         beta_sigmoid_scale=beta_sigmoid_scale,
     )  # fmt: skip
+    if cp_context is not None:
+        refuse("return_intermediate_states", chunk_size, "it cannot come with `cp_context`")
+        return attend_in_context(arguments, cp_context), None
+    if chunk_size is not None:
+        return cast(Results, attend_and_save(arguments, chunk_size, v_first))
     o, final = run_attention(arguments, out)
     if v_first and final is not None:
         final = final.mT.contiguous()

@@ -9,12 +9,12 @@ from chunkwise._arguments import Gate
 from chunkwise.compat._shared import MAX_UPDATES, flat_gate, require_tensor, shape, wrong_shape
 from chunkwise.compat.fla._call import (
     Results,
+    ResultsAndStates,
     accept_hints,
     attend,
     is_v_first,
     refuse,
-    refuse_context,
-    refuse_intermediate_states,
+    saved_chunks,
 )
 
 
@@ -82,14 +82,12 @@ def chunk_gated_delta_rule(
     A_log: Tensor | None = None,
     dt_bias: Tensor | None = None,
     **kwargs: Any,
-) -> Results:
+) -> ResultsAndStates:
     """Gated DeltaNet, with the log-decay g and beta `[B, T, HV]`.
 
     `use_gate_in_kernel` makes the log-decay `-exp(A_log) * softplus(g + dt_bias)`.
     `use_beta_sigmoid_in_kernel` makes beta logits, and `allow_neg_eigval` doubles their sigmoid.
     """
-    refuse_context(cp_context)
-    refuse_intermediate_states(return_intermediate_states)
     require_tensor("beta", beta)
     return attend(
         "chunked",
@@ -99,6 +97,8 @@ def chunk_gated_delta_rule(
         normalize_qk=use_qk_l2norm_in_kernel,
         gate=_gate(g, A_log, dt_bias, None) if use_gate_in_kernel else None,
         beta_sigmoid_scale=_sigmoid_scale(use_beta_sigmoid_in_kernel, allow_neg_eigval),
+        cp_context=cp_context,
+        chunk_size=saved_chunks(return_intermediate_states, use_graph, kwargs),
     )
 
 
@@ -166,10 +166,8 @@ def chunk_kda(
     A_log: Tensor | None = None,
     dt_bias: Tensor | None = None,
     **kwargs: Any,
-) -> Results:
+) -> ResultsAndStates:
     """`fused_recurrent_kda` in another argument order. `safe_gate` changes nothing."""
-    refuse_context(cp_context)
-    refuse_intermediate_states(return_intermediate_states)
     require_tensor("beta", beta)
     return attend(
         "chunked",
@@ -179,6 +177,8 @@ def chunk_kda(
         normalize_qk=use_qk_l2norm_in_kernel,
         gate=_gate(g, A_log, dt_bias, lower_bound) if use_gate_in_kernel else None,
         beta_sigmoid_scale=_sigmoid_scale(use_beta_sigmoid_in_kernel, allow_neg_eigval),
+        cp_context=cp_context,
+        chunk_size=saved_chunks(return_intermediate_states, use_graph, kwargs),
     )
 
 
@@ -238,7 +238,7 @@ def chunk_gated_delta_product(
 
     k, v and beta have that many rows for each token. `cu_seqlens` counts tokens.
     """
-    refuse_context(cp_context)
+    refuse("cp_context", cp_context, "pass `group` to chunkwise's own operation")
     require_tensor("beta", beta)
     if not isinstance(num_householder, int) or num_householder < 1:
         raise ValueError(f"`num_householder` must be 1 or more, got {num_householder!r}")

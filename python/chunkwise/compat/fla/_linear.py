@@ -9,15 +9,15 @@ from chunkwise.compat._shared import shape, wrong_shape
 from chunkwise.compat.fla._call import (
     Form,
     Results,
+    ResultsAndStates,
     accept_hints,
     attend,
     is_v_first,
     refuse,
-    refuse_intermediate_states,
 )
 
 # With `normalize`, a state is a pair whose second part is the sum of the keys, `[N, 1, H, K]`.
-_State = Tensor | tuple[Tensor | None, Tensor | None] | None
+State = Tensor | tuple[Tensor | None, Tensor | None] | None
 
 
 def chunk_linear_attn(
@@ -25,11 +25,11 @@ def chunk_linear_attn(
     k: Tensor,
     v: Tensor,
     scale: float | None = None,
-    initial_state: _State = None,
+    initial_state: State = None,
     output_final_state: bool = False,
     normalize: bool = True,
     cu_seqlens: Tensor | None = None,
-) -> tuple[Tensor, _State]:
+) -> tuple[Tensor, State]:
     """`fused_recurrent_linear_attn`, but with `normalize` on by default."""
     arguments = q, k, v, scale, initial_state, output_final_state, normalize, cu_seqlens
     return _undecayed("chunked", *arguments)
@@ -40,13 +40,13 @@ def fused_recurrent_linear_attn(
     k: Tensor,
     v: Tensor,
     scale: float | None = None,
-    initial_state: _State = None,
+    initial_state: State = None,
     output_final_state: bool = False,
     reverse: bool = False,
     normalize: bool = False,
     cu_seqlens: Tensor | None = None,
     out: Tensor | None = None,
-) -> tuple[Tensor, _State]:
+) -> tuple[Tensor, State]:
     """Linear attention without decay.
 
     `normalize` divides o by `scale * q . z + 1e-10`, where z is the sum of the keys so far. The
@@ -64,13 +64,13 @@ def _undecayed(
     k: Tensor,
     v: Tensor,
     scale: float | None,
-    initial_state: _State,
+    initial_state: State,
     return_state: bool,
     normalize: bool,
     cu_seqlens: Tensor | None,
     reverse: bool = False,
     out: Tensor | None = None,
-) -> tuple[Tensor, _State]:
+) -> tuple[Tensor, State]:
     is_pair = normalize and isinstance(initial_state, tuple)
     state, keys = cast(Any, initial_state if is_pair else (initial_state, None))
     widened = normalize and isinstance(v, Tensor) and v.dtype == torch.float16
@@ -182,11 +182,12 @@ def chunk_gla(
     cu_seqlens: Tensor | None = None,
     cu_seqlens_cpu: Tensor | None = None,
     return_intermediate_states: bool = False,
-) -> Results:
+) -> ResultsAndStates:
     """Attention with a log-decay g `[B, T, H, K]` for each key channel."""
-    refuse_intermediate_states(return_intermediate_states)
+    # fla's chunks are shorter only where one holds all tokens.
+    chunk_size = 64 if return_intermediate_states else None
     arguments = q, k, v, g, scale, initial_state, output_final_state, cu_seqlens
-    return attend("chunked", *arguments, v_first=state_v_first)
+    return attend("chunked", *arguments, v_first=state_v_first, chunk_size=chunk_size)
 
 
 def fused_recurrent_gla(
@@ -210,6 +211,50 @@ def fused_recurrent_gla(
     return attend(
         "recurrent", *arguments, v_first=is_v_first(state_v_first, kwargs), reverse=reverse, out=out
     )
+
+
+def chunk_lightning_attn(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    layer_idx: int,
+    num_layers: int,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    cu_seqlens: Tensor | None = None,
+    **kwargs: Any,
+) -> Results:
+    """Lightning attention: head h has the log-decay `-8 (1 - layer_idx / num_layers) h / H`."""
+    accept_hints(kwargs)
+    decay = _lightning(v, layer_idx, num_layers)
+    return attend("chunked", q, k, v, decay, scale, initial_state, output_final_state, cu_seqlens)
+
+
+def fused_recurrent_lightning_attn(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    layer_idx: int,
+    num_layers: int,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    reverse: bool = False,
+    cu_seqlens: Tensor | None = None,
+    out: Tensor | None = None,
+) -> Results:
+    """`chunk_lightning_attn`, in either direction."""
+    decay = _lightning(v, layer_idx, num_layers)
+    arguments = q, k, v, decay, scale, initial_state, output_final_state, cu_seqlens
+    return attend("recurrent", *arguments, reverse=reverse, out=out)
+
+
+def _lightning(v: Tensor, layer: int, layers: int) -> Tensor:
+    if not 0 <= layer <= layers or layers == 0:
+        raise ValueError(f"`layer_idx` must be from 0 to a positive `num_layers`, got {layer}")
+    heads = torch.arange(shape("v", v)[2:3].numel(), dtype=torch.float32, device=v.device)
+    return heads * (-8 * (1 - layer / layers) / max(len(heads), 1))
 
 
 def _retention(v: Tensor) -> Tensor:

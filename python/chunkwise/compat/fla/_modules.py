@@ -4,10 +4,11 @@ from typing import Any
 
 from torch import Tensor
 
-from chunkwise._conv import ConvStyle, shift_conv
+from chunkwise._conv import ConvStyle, causal_conv, shift_conv
 from chunkwise._norm import gated_rms_norm
 from chunkwise.compat._shared import conv_with_full_state, shape, wrong_shape
-from chunkwise.compat.fla._call import accept_hints, refuse, refuse_context
+from chunkwise.compat.fla._call import accept_hints, refuse
+from chunkwise.compat.fla._context import group_and_offsets
 
 _DECODE = ConvStyle(fastest="channel", shifts_state=True)
 
@@ -32,7 +33,6 @@ def causal_conv1d(
     States are `[N, D, W]`. The `"cuda"` and `"mix"` back ends also take the keyword `seq_idx`,
     which overrides `cu_seqlens`. A negative id gives output 0. `backend` changes nothing else.
     """
-    refuse_context(cp_context)
     if backend not in ("triton", "cuda", "mix"):
         raise ValueError(f'`backend` must be "triton", "cuda" or "mix", got {backend!r}')
     seq_idx = kwargs.pop("seq_idx", None)
@@ -42,17 +42,25 @@ def causal_conv1d(
     if seq_idx is not None and cu_seqlens is not None:
         refuse("output_final_state", bool(output_final_state), "`seq_idx` overrides `cu_seqlens`")
     has_heads = len(shape("x", x)) > 3
-    y, final = conv_with_full_state(
-        x.flatten(2) if has_heads else x,
-        _required(weight),
-        bias,
-        _like(x, residual, (*x.shape[:2], x.shape[2:].numel())) if has_heads else residual,
-        initial_state,
-        bool(output_final_state),
-        activation,
-        cu_seqlens if seq_idx is None else None,
-        seq_idx,
-    )
+    inputs = x.flatten(2) if has_heads else x, _required(weight), bias
+    if has_heads:
+        residual = _like(x, residual, (*x.shape[:2], x.shape[2:].numel()))
+    if cp_context is None:
+        states = initial_state, bool(output_final_state)
+        offsets = cu_seqlens if seq_idx is None else None
+        y, final = conv_with_full_state(*inputs, residual, *states, activation, offsets, seq_idx)
+    else:
+        refuse("seq_idx", seq_idx, "`cp_context` says where sequences end")
+        group, offsets = group_and_offsets(cp_context)
+        y, final = causal_conv(
+            *inputs,
+            activation="silu" if activation == "swish" else activation,
+            residual=residual,
+            cu_seqlens=offsets,
+            state=initial_state,
+            return_state=bool(output_final_state),
+            group=group,
+        )
     return y.view(x.shape) if has_heads else y, final
 
 
