@@ -10,7 +10,7 @@ from chunkwise._check import check
 from chunkwise._conv import causal_conv
 from chunkwise._journal import Journal
 from chunkwise._norm import gated_rms_norm
-from chunkwise._patch import Patch, patch_transformers
+from chunkwise._patch import Patch, patch_fla, patch_transformers
 from chunkwise._projection import interleaved_linear
 from chunkwise._sampling import min_p_renorm, sample
 from chunkwise._step import decode_step
@@ -30,6 +30,7 @@ __all__ = [
     "interleaved_linear",
     "linear_attention",
     "min_p_renorm",
+    "patch_fla",
     "patch_transformers",
     "sample",
     "set_batch_invariant",

@@ -1,50 +1,45 @@
-"""Swapping transformers' layers for ours, and back."""
+"""Swapping other libraries' layers and functions for ours, and back."""
 
-import gc
 import importlib.util
-import threading
-from types import MethodType
-from typing import TYPE_CHECKING, Any
+import re
+from collections.abc import Callable, Iterable
+from functools import partial
 
 from torch import nn
 
-if TYPE_CHECKING:
-    from chunkwise._transformers import Swap
+from chunkwise._swaps import Swap, Swaps
 
-_lock = threading.Lock()
-_swaps: list["Swap"] = []
-_handles: set["Patch"] = set()
+# From a model, and whether the patch is in force, to a report.
+Describe = Callable[[nn.Module, bool], str]
+
+_transformers_swaps = Swaps()
+_fla_swaps = Swaps()
 
 
 class Patch:
-    """What `patch_transformers` returns. Leaving a `with` block undoes it.
+    """What `patch_transformers` and `patch_fla` return. Leaving a `with` block undoes it.
 
     Attributes:
         replaced: The full name of everything that was swapped.
     """
 
-    def __init__(self, replaced: tuple[str, ...]) -> None:
-        self.replaced = replaced
+    def __init__(
+        self, swaps: Swaps, find: Callable[[], Iterable[Swap]], describe: Describe
+    ) -> None:
+        self._swaps, self._describe = swaps, describe
+        self.replaced = swaps.hold(self, find)
 
     def undo(self) -> None:
-        """Puts the stock code back, once no other handle is in force."""
-        with _lock:
-            _handles.discard(self)
-            if _swaps and not _handles:
-                for swap in _swaps:
-                    if getattr(swap.owner, swap.attribute) is swap.ours:
-                        setattr(swap.owner, swap.attribute, swap.stock)
-                _rebind({swap.ours: swap.stock for swap in _swaps})
-                _swaps.clear()
+        """Puts the stock code back, once no other handle on that library is in force."""
+        self._swaps.release(self)
 
     def report(self, model: nn.Module) -> str:
         """Says, for each kind of layer that mixes tokens, what runs on chunkwise and why not more.
 
-        It judges by the model's current type and device, and runs nothing.
+        It runs nothing. For transformers it judges by the model's current type and device, and for
+        flash-linear-attention by the calls so far.
         """
-        from chunkwise._transformers.report import describe
-
-        return describe(model, bool(_handles))
+        return self._describe(model, self._swaps.in_force)
 
     def __enter__(self) -> "Patch":
         return self
@@ -62,37 +57,32 @@ def patch_transformers() -> Patch:
     Raises:
         ImportError: transformers is missing, or older than 5.17.
     """
-    _require_transformers()
+    _require("patch_transformers", "transformers", "transformers", (5, 17))
     from chunkwise._transformers import find_swaps
+    from chunkwise._transformers.report import describe
 
-    with _lock:
-        if not _swaps:
-            _swaps.extend(list(find_swaps()))
-            for swap in _swaps:
-                setattr(swap.owner, swap.attribute, swap.ours)
-            _rebind({swap.stock: swap.ours for swap in _swaps})
-        handle = Patch(tuple(swap.name for swap in _swaps))
-        _handles.add(handle)
-        return handle
+    return Patch(_transformers_swaps, find_swaps, describe)
 
 
-def _require_transformers() -> None:
-    needs = "patch_transformers needs transformers 5.17 or newer"
-    if importlib.util.find_spec("transformers") is None:
-        raise ImportError(f"{needs}, and it is not installed")
-    import transformers
+def patch_fla() -> Patch:
+    """Runs flash-linear-attention's functions on chunkwise, and with them its layers and models.
 
-    if tuple(map(int, transformers.__version__.split(".")[:2])) < (5, 17):
-        raise ImportError(f"{needs}, got {transformers.__version__}")
+    That includes the modules that have imported those functions already. A call that chunkwise
+    refuses runs fla's code.
 
-
-def _rebind(functions: dict[Any, Any]) -> None:
-    """Updates the modules that have stored a bound method, and so would miss a swap in their class.
-
-    Accelerate stores `forward` so in every model that it offloads or spreads over several devices.
+    Raises:
+        ImportError: fla is missing, or older than 0.6.2.
     """
-    for method in [x for x in gc.get_objects() if type(x) is MethodType]:
-        function, module = method.__func__, method.__self__
-        if issubclass(type(module), nn.Module) and function in functions:
-            for name in [name for name, value in vars(module).items() if value is method]:
-                vars(module)[name] = MethodType(functions[function], module)
+    _require("patch_fla", "fla", "flash-linear-attention", (0, 6, 2))
+    from chunkwise._engines.fla import describe, find_swaps
+
+    return Patch(_fla_swaps, partial(find_swaps, _fla_swaps), describe)
+
+
+def _require(caller: str, module: str, package: str, oldest: tuple[int, ...]) -> None:
+    needs = f"{caller} needs {package} {'.'.join(map(str, oldest))} or newer"
+    if importlib.util.find_spec(module) is None:
+        raise ImportError(f"{needs}, and it is not installed")
+    version = importlib.import_module(module).__version__
+    if tuple(map(int, re.findall(r"\d+", version))) < oldest:
+        raise ImportError(f"{needs}, got {version}")

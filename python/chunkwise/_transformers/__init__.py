@@ -14,10 +14,11 @@ import warnings
 from collections.abc import Callable, Iterator
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import transformers
 
+from chunkwise._swaps import Swap
 from chunkwise._transformers import backbone, functions
 from chunkwise._transformers.layers import LAYERS, layer_forward
 from chunkwise._transformers.norms import NORMS
@@ -27,16 +28,6 @@ _CLASS = re.compile(r"\nclass (\w+)")
 _MARKED_CLASS = re.compile(r'\n@use_kernel_forward_from_hub\("(\w+)"\)\nclass (\w+)')
 # In some releases these heads do not hand their keywords to their backbones.
 _HEADS = ("FalconMambaForCausalLM", "Mamba2ForCausalLM", "MambaForCausalLM")
-
-
-class Swap(NamedTuple):
-    """An attribute of a module or a class, with its two values."""
-
-    name: str
-    owner: object
-    attribute: str
-    stock: Any
-    ours: Any
 
 
 def find_swaps() -> Iterator[Swap]:

@@ -51,7 +51,8 @@ def exports_to_onnx() -> bool:
 def unsupported_heads(key_dim: int, value_dim: int) -> str | None:
     """Why no kernel takes heads of this size, or `None`."""
     if key_dim > MAX_KEY_DIM or value_dim > MAX_VALUE_DIM:
-        return f"heads of {key_dim} x {value_dim} are past the limit of {MAX_KEY_DIM} x {MAX_VALUE_DIM}"
+        limit = f"{MAX_KEY_DIM} x {MAX_VALUE_DIM}"
+        return f"heads of {key_dim} x {value_dim} are past the limit of {limit}"
     return None
 
 
