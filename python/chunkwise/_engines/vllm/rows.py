@@ -11,11 +11,10 @@ from torch import Tensor
 
 from chunkwise._arguments import Pool
 from chunkwise._conv import causal_conv
+from chunkwise._engines import ALL_TOKENS
 from chunkwise._journal import Journal
 
 NULL_SLOT = 0
-# A store after more tokens than a sequence has is made at its end.
-_ALL_TOKENS = torch.iinfo(torch.int32).max
 
 
 @dataclass(slots=True)
@@ -104,7 +103,7 @@ def prompts(
     if checkpoint is not None:
         positions = checkpoint.checkpoint_offsets[:count]
         rows.write = torch.stack((slots, checkpoint.state_indices[:count]), 1)
-        rows.after = torch.stack((torch.full_like(positions, _ALL_TOKENS), positions), 1)
+        rows.after = torch.stack((torch.full_like(positions, ALL_TOKENS), positions), 1)
     return rows
 
 
