@@ -73,8 +73,8 @@ class Attention:
         span = slice(min(SAMPLE_TOKENS, *self.lengths, self.tokens))
         return Workload(
             lambda: self.run(arguments, return_state=True),
-            lambda o: (o[:1, span], exact(head_of(arguments, span))),
-            size_of([*tensors_of(arguments), arguments["v"]]),
+            lambda o: (o[:1, span], self.exact(head_of(arguments, span))),
+            size_of([*tensors_of(arguments), self.output_like(arguments)]),
             self.flops(),
             self.peers(arguments),
         )
@@ -83,11 +83,11 @@ class Attention:
         """Returns q's gradient, which at a token depends on no later one."""
         arguments, span = self.draw(), slice(SAMPLE_TOKENS)
         inputs = tensors_of(arguments)
-        upstream = torch.randn_like(arguments["v"])
+        upstream = torch.randn_like(self.output_like(arguments))
 
         def sample(dq: Tensor) -> tuple[Tensor, Tensor]:
             head = head_of(arguments, span)
-            backward = gradient(lambda: exact(head), [head["q"]], upstream[:1, span].double())
+            backward = gradient(lambda: self.exact(head), [head["q"]], upstream[:1, span].double())
             return dq[:1, span], backward()
 
         peers = self.peers(arguments, training=True).items()
@@ -109,8 +109,9 @@ class Attention:
         has_peers = not self.lengths and self.state_dtype == torch.float32
         return Workload(
             lambda: self.run(arguments, state=pool),
-            lambda o: (o[:1, span], exact(head_of(arguments, span), start[:1])),
-            size_of([*tensors_of(arguments), arguments["v"]]) + self.bytes_moved(states),
+            lambda o: (o[:1, span], self.exact(head_of(arguments, span), start[:1])),
+            size_of([*tensors_of(arguments), self.output_like(arguments)])
+            + self.bytes_moved(states),
             peers=self.peers(arguments, start) if has_peers else {},
         )
 
@@ -148,6 +149,14 @@ class Attention:
             return chunkwise.linear_attention(**arguments, **more)[0]
         finally:
             chunkwise.set_batch_invariant(False)
+
+    def exact(self, arguments: dict[str, Any], state: Tensor | None = None) -> Tensor:
+        return exact(arguments, state)
+
+    def output_like(self, arguments: dict[str, Any]) -> Tensor:
+        """A view of v with the output's shape."""
+        v: Tensor = arguments["v"]
+        return v[:, :, 0] if v.ndim == 5 else v
 
     def flops(self) -> int:
         """Those of reading and writing the state, which every chunk form has."""

@@ -8,6 +8,7 @@ import torch
 from benchmarks import streaming
 from benchmarks.attention import Attention
 from benchmarks.layer import qwen_layer
+from benchmarks.mamba import DeltaProduct, Mamba2
 from benchmarks.step import decode_step
 from benchmarks.workload import Case
 
@@ -17,6 +18,9 @@ BOUNDED_KDA = replace(KDA, lower_bound=-5.0)
 LONG = Attention("gdn", 1, 32768)
 SHORT = Attention("gdn", 1, 2048, value_heads=16)
 OLMO = Attention("gdn", 8, 4096, 30, 30, 96, 192)
+MAMBA = Mamba2("simple_gla", 8, 4096, 8, 64, 128, 64)
+SHORT_MAMBA = replace(MAMBA, batch=1, tokens=2048)
+PRODUCT = DeltaProduct("gdn", 8, 4096, 24, 24, 128, 64)
 STEP = Attention("gdn", 16, 1)
 JOURNALED = replace(STEP, journal=True)
 RAGGED = (5000, 17, 2300, 9000, 640, 1, 3900, 256, 7100, 90, 1464, 3000)
@@ -59,6 +63,15 @@ GPU: dict[str, Case] = {
     },
     "journal.gdn.64x4": replace(JOURNALED, batch=64, tokens=4).decode,
     "journal.kda.256": replace(KDA, batch=256, tokens=1, journal=True).decode,
+    "mamba.prefill.8x4096": MAMBA.prefill,
+    "mamba.prefill.1x2048": SHORT_MAMBA.prefill,
+    "mamba.prefill.8x4096.1_group": replace(MAMBA, key_heads=1, value_heads=128).prefill,
+    "mamba.training.8x4096": MAMBA.training,
+    "mamba.decode.256": replace(MAMBA, batch=256, tokens=1).decode,
+    "mamba.journal.256": replace(MAMBA, batch=256, tokens=1, journal=True).decode,
+    "product.prefill.8x4096": PRODUCT.prefill,
+    "product.training.8x4096": PRODUCT.training,
+    "product.decode.256": replace(PRODUCT, batch=256, tokens=1).decode,
     **{f"packed.{name}": batch.decode for name, batch in SERVED.items()},
     **{
         f"step.{count}x{tokens}": partial(decode_step, replace(STEP, batch=count, tokens=tokens))
@@ -105,6 +118,8 @@ CPU: dict[str, Case] = {
     "prefill.gdn.1x2048.strong_decay": replace(SHORT, decay_factor=1e4).prefill,
     "prefill.gdn.1x2048.bf16": replace(SHORT, dtype=torch.bfloat16).prefill,
     "prefill.kda.1x2048": Attention("kda", 1, 2048, value_heads=16).prefill,
+    "mamba.prefill.1x512": replace(SHORT_MAMBA, tokens=512).prefill,
+    "product.prefill.1x512": replace(PRODUCT, batch=1, tokens=512).prefill,
     "training.gdn.1x512": replace(SHORT, tokens=512).training,
     "decode.gdn.8": replace(STEP, batch=8).decode,
     "conv.1x2048x6144": partial(streaming.conv, 1, 2048, 6144, 4),

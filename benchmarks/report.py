@@ -10,7 +10,7 @@ import chunkwise
 from benchmarks.measure import OURS, Result
 from benchmarks.timing import Limits
 
-PACKAGES = ["transformers", "fla-core", "flash-qla", "triton", "onnxruntime"]
+PACKAGES = ["transformers", "fla-core", "flash-qla", "mamba-ssm", "triton", "onnxruntime"]
 HEADER = (
     "| Case | µs | Spread | Host µs | Floor | Error | Peers: µs (host µs, error) |\n"
     "|---|--:|--:|--:|--:|--:|---|"

@@ -55,6 +55,23 @@ def decode_step():
     )
 
 
+def mamba():
+    rows, inner = (1, TOKENS), HEADS * SIZE
+    (q, x), (b, c) = torch.randn(2, *rows, HEADS, SIZE), torch.randn(2, *rows, 1, SIZE)
+    (keys, values), (dt, rate) = torch.randn(2, *rows, 3, HEADS, SIZE), torch.rand(2, *rows, HEADS)
+    channels = inner + 2 * SIZE
+    return dict(
+        zip(("a_log", "dt_bias", "D"), torch.randn(3, HEADS), strict=True),
+        **dict(x=x, B=b, C=c, dt=dt, z=torch.randn(*rows, 1, inner)),
+        **dict(q=q, keys=keys, values=values, g=-rate, betas=torch.rand(*rows, 3, HEADS)),
+        norm_weight=torch.randn(1, inner),
+        xbc=torch.randn(1, 1, channels),
+        conv_weight=torch.randn(channels, 4),
+        conv_states=torch.randn(1, channels, 3),
+        states=torch.randn(1, HEADS, SIZE, SIZE),
+    )
+
+
 def projection():
     return dict(x=torch.randn(3, 16), weight=torch.randn(CHANNELS, 16), bias=torch.randn(CHANNELS))
 

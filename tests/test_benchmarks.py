@@ -13,6 +13,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 from benchmarks import __main__ as command
 from benchmarks import cases, models, report
 from benchmarks.attention import Attention
+from benchmarks.mamba import DeltaProduct, Mamba2
 from benchmarks.measure import OURS, measure
 from benchmarks.step import decode_step
 from benchmarks.timing import Limits
@@ -29,6 +30,13 @@ def small(variant="gdn", tokens=40):
 def test_every_phase_of_every_variant_passes_its_check(variant):
     for case in small(variant).prefill, small(variant).training, small(variant, 1).decode:
         assert OURS in measure("case", case, LIMITS).timings
+
+
+@pytest.mark.parametrize(("layer", "variant"), [(Mamba2, "simple_gla"), (DeltaProduct, "gdn")])
+def test_mamba_2_and_delta_product_pass_their_checks(layer, variant):
+    prompt, token = (layer(variant, 2, tokens, 1, 2, 16, 16) for tokens in (20, 1))
+    for case in prompt.prefill, prompt.training, token.decode:
+        assert measure("case", case, LIMITS).failures == {}
 
 
 def test_a_packed_batch_and_both_forms_of_the_step_pass_their_checks():
