@@ -21,6 +21,9 @@ struct Params {
     int kept_update;  // the others get 0; negative for all
     bool scales;
     bool aligned;  // whether every row is made of aligned runs
+    bool copies;   // whether they are, and move unchanged between tensors of one 16-bit type
+
+    __device__ bool keeps(int update) const { return kept_update < 0 || update == kept_update; }
 };
 static_assert(sizeof(Params) == kParamBytes);
 
@@ -60,6 +63,36 @@ __device__ inline void add_run(const Params& p, const Tensor<5>& tensor, i64 off
         [&](auto* element, int i) { sums[i] += ptx::to_float(*element); });
 }
 
+// A token's rows for a `copies` call. Each thread has several loads in flight.
+__device__ inline void copy_token(const Params& p, const Token& token, bool is_padding) {
+    using Run = Packed<bf16, kRun>;
+    constexpr int kInFlight = 4;
+    const u32 runs = p.columns / kRun, count = p.heads * runs;
+    const bf16* source = p.source.at<bf16>(p.source.offset(token.row, token.index));
+    bf16* target = p.target.at<bf16>(p.target.offset(token.row, token.index));
+#pragma unroll 1
+    for (u32 first = threadIdx.x; first < count; first += kInFlight * kThreads) {
+        i64 from[kInFlight], to[kInFlight];
+#pragma unroll
+        for (int i = 0; i < kInFlight; ++i) {
+            const u32 index = first + i * kThreads, head = index / runs, column = index % runs * kRun;
+            from[i] = head * p.source.stride[2] + column, to[i] = head * p.target.stride[2] + column;
+        }
+#pragma unroll 1
+        for (int update = 0; update < p.updates; ++update) {
+            Run values[kInFlight] = {};
+#pragma unroll
+            for (int i = 0; i < kInFlight; ++i) {
+                if (first + i * kThreads < count && !is_padding && p.keeps(update))
+                    values[i] = Run::load(source + update * p.source.stride[4] + from[i]);
+            }
+#pragma unroll
+            for (int i = 0; i < kInFlight; ++i)
+                values[i].store(target + update * p.target.stride[4] + to[i], first + i * kThreads < count);
+        }
+    }
+}
+
 extern "C" __global__ void __launch_bounds__(kThreads) attention_rewrite_rows(const __grid_constant__ Params p) {
     const Gates& gates = p.problem.gates;
     const u32 runs = ceil_div(p.columns, kRun);
@@ -67,6 +100,10 @@ extern "C" __global__ void __launch_bounds__(kThreads) attention_rewrite_rows(co
         const Token token(p.problem, position);
         const bool is_padding = token.is_padding(p.problem);
         if (p.parts == 0 && !is_padding) continue;
+        if (p.copies) {
+            copy_token(p, token, is_padding);
+            continue;
+        }
         for (u32 index = threadIdx.x; index < p.heads * runs; index += kThreads) {
             const int head = index / runs, column = index % runs * kRun, len = p.columns - column;
             for (int update = 0; update < p.updates; ++update) {
@@ -74,7 +111,7 @@ extern "C" __global__ void __launch_bounds__(kThreads) attention_rewrite_rows(co
                     return x.offset(token.row, token.index, head, column, update);
                 };
                 float sums[kRun] = {};
-                if (!is_padding && (p.kept_update < 0 || update == p.kept_update)) {
+                if (!is_padding && p.keeps(update)) {
                     for (int part = 0; part < p.parts; ++part)
                         add_run(p, p.source, offset(p.source) + part * p.part_stride, len, sums);
                     if (p.scales) {

@@ -22,6 +22,7 @@ struct Params {
     kept_update: i32,
     scales: bool,
     aligned: bool,
+    copies: bool,
 }
 
 pub(super) fn kernel() -> Kernel {
@@ -67,6 +68,10 @@ impl Rows {
         let (sizes, [parts, part_stride]) = (self.target.shape(), self.parts);
         let tensors = [Some(self.source), self.addend, Some(self.target)];
         let (positions, updates) = (sizes[0] * sizes[1], sizes.get(4).map_or(1, |&n| n));
+        let aligned = (sizes[3] | part_stride).is_multiple_of(8)
+            && tensors.iter().flatten().all(|tensor| tensor.has_aligned_runs(3, 16));
+        let is_changed = parts > 1 || self.scales || self.addend.is_some();
+        let dtype = self.target.dtype();
         let params = Params {
             problem: ProblemParam::new(cuda, inputs, None),
             tensors: tensors.each_ref().map(TensorParam::new),
@@ -78,8 +83,8 @@ impl Rows {
             updates: updates as u32,
             kept_update: if self.only_last { updates as i32 - 1 } else { -1 },
             scales: self.scales,
-            aligned: (sizes[3] | part_stride).is_multiple_of(8)
-                && tensors.iter().flatten().all(|tensor| tensor.has_aligned_runs(3, 16)),
+            aligned,
+            copies: aligned && !is_changed && dtype == self.source.dtype() && dtype.size() == 2,
         };
         // SAFETY: the caller's contract, and the kernel bounds the offsets and slots.
         unsafe { cuda.launch(&kernel(), &Launch::new(positions, THREADS as u32, 0), &params) }
