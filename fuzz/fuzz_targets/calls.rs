@@ -18,6 +18,8 @@ struct Call<'a> {
     rows: [usize; 2],
     sequences: usize,
     offsets: Option<View<'static>>,
+    /// The axis of updates in k, v and beta.
+    updates: Option<usize>,
 }
 
 impl<'a> Call<'a> {
@@ -27,7 +29,8 @@ impl<'a> Call<'a> {
         let offset = |n: usize| n.saturating_mul(tokens / sequences.max(1));
         let offsets = packed.then(|| tensors.indices(&[sequences.wrapping_add(1)], offset));
         let rows = [if packed { 1 } else { sequences }, tokens];
-        Ok(Self { choices, rows, sequences, offsets: offsets.transpose()?, tensors })
+        let updates = (choices.below(4) == 0).then(|| choices.below(6));
+        Ok(Self { choices, rows, sequences, offsets: offsets.transpose()?, updates, tensors })
     }
 
     fn shape(&self, rest: &[usize]) -> Vec<usize> {
@@ -36,6 +39,10 @@ impl<'a> Call<'a> {
 
     fn per_token(&self, rest: &[usize]) -> Result<View<'static>> {
         self.tensors.input(&self.shape(rest))
+    }
+
+    fn per_update(&self, rest: &[usize]) -> Vec<usize> {
+        [&self.rows, self.updates.as_slice(), rest].concat()
     }
 
     fn pool(&self, state: &[usize]) -> Result<Pool<'static>> {
@@ -74,10 +81,13 @@ impl<'a> Call<'a> {
         let mut options = AttentionOptions::default();
         options.log_decay =
             if choices.flag() { tensors.optional(&[heads])? } else { Some(self.per_token(decay)?) };
-        options.beta = tensors.optional(&self.shape(&[heads]))?;
+        options.beta = tensors.optional(&self.per_update(&[heads]))?;
+        options.skip = if choices.flag() { tensors.optional(&[heads])? } else { None };
         if let Some(a_log) = tensors.optional(&[heads])? {
             let mut gate = Gate::new(a_log);
             (gate.dt_bias, gate.lower_bound) = (tensors.optional(decay)?, number());
+            gate.dt_limit = choices.flag().then(|| [choices.number(), choices.number()]);
+            gate.scales_values = choices.flag();
             options.gate = Some(gate);
         }
         (options.scale, options.beta_sigmoid_scale) = (number(), number());
@@ -88,7 +98,8 @@ impl<'a> Call<'a> {
 
     fn attention(&self) -> Result<()> {
         let (tensors, [keys, values]) = (&self.tensors, self.heads());
-        let (q, k, v) = (self.per_token(&keys)?, self.per_token(&keys)?, self.per_token(&values)?);
+        let (q, k) = (self.per_token(&keys)?, tensors.input(&self.per_update(&keys))?);
+        let v = tensors.input(&self.per_update(&values))?;
         let state = [values[0], keys[1], values[1]];
         let mut options = self.attention_options(values[0], keys[1])?;
         (options.state, options.return_state) = (self.state(&state)?, self.choices.flag());
@@ -140,7 +151,8 @@ impl<'a> Call<'a> {
         let (tensors, row) = (&self.tensors, [self.choices.size(), self.choices.size()]);
         let (x, gate) = (self.per_token(&row)?, self.per_token(&row)?);
         let mut options = NormOptions::default();
-        (options.weight, options.eps) = (tensors.optional(&row[1..])?, self.choices.number());
+        options.weight = tensors.optional(&row[self.choices.below(2)..])?;
+        (options.eps, options.gate_first) = (self.choices.number(), self.choices.flag());
         if self.choices.flag() {
             let inputs = NormBackwardInputs::new(x, gate, options, self.per_token(&row)?)?;
             let gradients = tensors.outputs(inputs.gradient_specs().into_array())?;
@@ -153,13 +165,15 @@ impl<'a> Call<'a> {
     fn step(&self) -> Result<()> {
         let (tensors, [keys, values]) = (&self.tensors, self.heads());
         let [key_channels, value_channels] = [keys, values].map(|x| x[0].wrapping_mul(x[1]));
-        let channels = key_channels.wrapping_mul(2).wrapping_add(value_channels);
+        let of_update = key_channels.wrapping_add(value_channels);
+        let channels = of_update.wrapping_mul(self.updates.unwrap_or(1)).wrapping_add(key_channels);
         let (x, gate) = (self.per_token(&[channels])?, self.per_token(&values)?);
         let weight = tensors.input(&[channels, self.choices.size()])?;
         let conv_pool = self.pool(&[channels, self.choices.size()])?;
         let pool = self.pool(&[values[0], keys[1], values[1]])?;
         let mut options = StepOptions::default();
         options.attention = self.attention_options(values[0], keys[1])?;
+        options.channel_order = self.choices.pick(&[ChannelOrder::Qkv, ChannelOrder::Vkq]);
         let inputs = StepInputs::new(x, weight, gate, conv_pool, pool, options)?;
         tensors.run(inputs.with_output(tensors.output(&inputs.output_spec())?)?)
     }

@@ -36,7 +36,9 @@ impl<'a> Choices<'a> {
     pub fn size(&self) -> usize {
         match self.byte() {
             0..176 => self.pick(&[1, 2, 3, 4, 8, 0, 5]),
-            176..232 => self.pick(&[7, 9, 15, 16, 17, 32, 33, 63, 64, 65, 100, 128, 256, 257, 1024, 1025]),
+            176..232 => {
+                self.pick(&[7, 9, 15, 16, 17, 32, 33, 63, 64, 65, 100, 128, 256, 257, 1024, 1025])
+            }
             _ => 1usize
                 .unbounded_shl(self.below(65) as u32)
                 .wrapping_add(self.below(3))

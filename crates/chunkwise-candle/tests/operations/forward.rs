@@ -58,6 +58,37 @@ fn attention_in_every_type() -> Outcome {
 }
 
 #[test]
+fn mamba_2_and_several_updates() -> Outcome {
+    for device in &devices() {
+        let spread = |shape: &[usize], seed| Input::<f32>::spread(shape, seed, device);
+        let (q, dt) = (spread(&[1, 9, 1, 8], 1), spread(&[1, 9, 2], 2));
+        let (k, v) = (spread(&[1, 9, 1, 8], 3), spread(&[1, 9, 2, 6], 4));
+        let (a_log, skip) = (spread(&[2], 5), spread(&[2, 6], 6));
+        let (mut ours, mut theirs) = (Gate::new(&a_log.tensor), native::Gate::new(a_log.view()));
+        set!(ours, theirs; dt_limit = Some([0.8, 1.0]), scales_values = true);
+        let gates = (Some(ours), Some(theirs));
+        let (mut ours, mut theirs) =
+            (AttentionOptions::default(), native::AttentionOptions::default());
+        (ours.gate, theirs.gate) = gates;
+        set!(ours, theirs; log_decay: dt, skip: skip);
+        let actual = linear_attention(&q.tensor, &k.tensor, &v.tensor, ours)?;
+        let expected = native::linear_attention(q.view(), k.view(), v.view(), theirs)?;
+        assert_same::<f32>(&actual.0, &expected.0);
+
+        let (k, v) = (spread(&[1, 9, 3, 1, 8], 3), spread(&[1, 9, 3, 2, 6], 4));
+        let beta = spread(&[1, 9, 3, 2], 5);
+        let (mut ours, mut theirs) =
+            (AttentionOptions::default(), native::AttentionOptions::default());
+        set!(ours, theirs; beta: beta);
+        set!(ours, theirs; normalize_qk = true);
+        let actual = linear_attention(&q.tensor, &k.tensor, &v.tensor, ours)?;
+        let expected = native::linear_attention(q.view(), k.view(), v.view(), theirs)?;
+        assert_same::<f32>(&actual.0, &expected.0);
+    }
+    Ok(())
+}
+
+#[test]
 fn convolution() -> Outcome {
     for device in &devices() {
         let [x, residual] = [1, 2].map(|seed| Input::<f32>::spread(&[1, 9, 5], seed, device));
@@ -103,7 +134,7 @@ fn norm_and_projection() -> Outcome {
         let weight = Input::<f32>::spread(&[7], 3, device);
         let (mut ours, mut theirs) = (NormOptions::default(), native::NormOptions::default());
         set!(ours, theirs; weight: weight);
-        set!(ours, theirs; activation = NormActivation::Sigmoid, eps = 0.25);
+        set!(ours, theirs; activation = NormActivation::Sigmoid, eps = 0.25, gate_first = true);
         let expected = native::gated_rms_norm(x.view(), gate.view(), theirs)?;
         assert_same::<f32>(&gated_rms_norm(&x.tensor, &gate.tensor, ours)?, &expected);
 
