@@ -26,6 +26,11 @@ __device__ inline void tma_load(void* target, const TensorMap& map, const int (&
 #undef CW_LOAD
 }
 
+// Starts fetching a map, which the first copy would otherwise wait for.
+__device__ inline void prefetch_map(const TensorMap& map) {
+    asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
 // Asks L2 for a box.
 __device__ inline void tma_prefetch(const TensorMap& map, const int (&at)[4]) {
     asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map), "r"(at[0]),

@@ -11,6 +11,7 @@ use crate::heuristics::prefill::Costs;
 use crate::{Cuda, Facts, Kernel, Launch, TensorMap};
 
 const SHARED_BYTES: usize = 227 << 10;
+const THREADS: usize = 512;
 const KEY_DIM: usize = 128;
 const COLUMNS: usize = 128;
 
@@ -22,20 +23,13 @@ struct Params {
     out_is_mapped: bool,
 }
 
-fn threads(purpose: Purpose) -> usize {
-    match purpose {
-        Purpose::Outputs => 512,
-        Purpose::Summaries => 640,
-    }
-}
-
 fn kernel(input: DType, delta_rule: bool, purpose: Purpose) -> Kernel {
     Kernel::new::<Params>(Hopper::NAME, "attention/sm90/forward.cu")
         .alias("Input", input)
         .flag("kWgmma", true)
         .flag("kDeltaRule", delta_rule)
         .flag("kOutputs", purpose == Purpose::Outputs)
-        .int("kThreads", threads(purpose))
+        .int("kThreads", THREADS)
         .int("kSharedBytes", SHARED_BYTES)
         .int("kChunkLen", CHUNK_LEN)
         .int("kSliceColumns", COLUMNS)
@@ -85,7 +79,7 @@ impl ChunkKernel for Hopper {
             out_is_mapped: pass.out_is_vectorized,
         };
         let kernel = kernel(inputs.v.dtype(), inputs.rule.is_delta(), pass.purpose);
-        let launch = Launch::new(pass.blocks, threads(pass.purpose) as u32, SHARED_BYTES as u32);
+        let launch = Launch::new(pass.blocks, THREADS as u32, SHARED_BYTES as u32);
         // SAFETY: the caller's contract, and the kernel bounds the offsets and slots.
         unsafe { cuda.launch(&kernel, &launch.early(cuda.gpu.facts()), &params) }
     }

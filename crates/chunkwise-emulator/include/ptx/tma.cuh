@@ -20,6 +20,8 @@ CW_INLINE void tma_load(void* target, const TensorMap& map, const int (&at)[kRan
     hook_tma_load(target, &map, at, kRank, &barrier, 0);
 }
 
+inline void prefetch_map(const TensorMap&) {}
+
 inline void tma_prefetch(const TensorMap&, const int (&)[4]) {}
 
 template <int kRank>

@@ -11,43 +11,55 @@
 //
 // Grid: persistent, at most one block per SM. `attention/common/schedule.cuh` assigns the chunks to blocks.
 //
-// The kernel is warp-specialised. Warpgroups 0 and 1 are the consumers (`state_warps.cuh`): each keeps 64 value columns
-// of the state in registers. The other warpgroups are the producers (`prepare_warps.cuh`): they run ahead and compute A
-// and T, the factors of the WY representation. They take the chunks round-robin. Each owns one pipeline stage in shared
-// memory, and issues that stage's TMA copies (`control.cuh`). `layout.cuh` says who signals each barrier.
+// The kernel is warp-specialised, and each chunk passes through three groups of warps in turn:
+//
+//   1. The key warpgroup (`key_warps.cuh`) runs the scheduler, reads the gates, computes N, and inverts its diagonal
+//      blocks.
+//   2. The query warpgroup (`query_warps.cuh`) computes A and the rest of T, the factors of the WY representation. It
+//      also issues the TMA copies (`copies.cuh`).
+//   3. The two state warpgroups (`state_warps.cuh`) are the consumers. Each keeps 64 value columns of the state in
+//      registers.
+//
+// The first two are bound by latency, so each has less to do for a chunk than the state warpgroups have. `layout.cuh`
+// says who signals each barrier.
 //
 // Options: Input (bf16 or f16), kDeltaRule, kOutputs (off for the summaries of a split call, which need no q).
-#include "attention/sm90/prepare_warps.cuh"
+#include "attention/sm90/key_warps.cuh"
+#include "attention/sm90/query_warps.cuh"
 #include "attention/sm90/state_warps.cuh"
 #include "ptx/warp.cuh"
 
-constexpr int kStateRegisters = kOutputs ? 192 : 144;
-constexpr int kPrepareRegisters = 64;
-static_assert(kThreads == kStateWarps * kWarpSize + kStages * kWarpgroupSize);
+constexpr int kStateRegisters = kOutputs ? 192 : 168;
+constexpr int kPrepareRegisters = 256 - kStateRegisters;
+static_assert(kThreads == kStateWarps * kWarpSize + 2 * kWarpgroupSize);
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1) attention_hopper(const __grid_constant__ Params params) {
     Shared& shared = ptx::shared_memory<Shared>();
-    if (threadIdx.x < kStages) {
-        StageMeta& meta = shared.meta[threadIdx.x];
-        for (ptx::Mbarrier& barrier : meta.keys_loaded) ptx::mbarrier_init(barrier, 1);
-        ptx::mbarrier_init(meta.values_loaded, 1);
-        ptx::mbarrier_init(meta.prepared, kWarpgroupSize);
-        ptx::mbarrier_init(meta.released, kStateWarps * kWarpSize);
-        ptx::mbarrier_init_fence();
+    const int warp = warp_index();
+    if (warp == 0 && ptx::elect_one()) shared.init_barriers();
+    if (warp == 1 && ptx::elect_one()) Copies{params}.prefetch_maps();
+    if (warp >= kFirstQueryWarp) QueryWarpgroup::at(params, 0).clear_above_diagonals();
+    // The first chunk is found before the roles part, so that all of them can start on it at once.
+    if (warp == kFirstKeyWarp + kSchedulingWarp) {
+        if (ptx::elect_one()) shared.scheduler.init();
+        __syncwarp();
     }
-    if (threadIdx.x == kWarpSize) shared.scheduler.init();
-    __syncthreads();
     follow_earlier_kernels();
-    if (warp_index() < kStateWarps) {
+    if (warp == kFirstKeyWarp + kSchedulingWarp) Stage::of(0).schedule(params);
+    __syncthreads();
+    if (warp < kStateWarps) {
         ptx::grow_registers<kStateRegisters>();
         // The state warps check the call's indices here, since they are idle until the first chunk is prepared. The
         // last blocks do it, which are the likeliest to have no ticket.
         if constexpr (kOutputs)
-            params.problem.check.run((gridDim.x - 1 - blockIdx.x) * kStateWarps + warp_index(),
-                                     gridDim.x * kStateWarps);
-        StateWarpgroup{params, warp_index(), {}}.run(shared);
+            params.problem.check.run((gridDim.x - 1 - blockIdx.x) * kStateWarps + warp, gridDim.x * kStateWarps);
+        StateWarpgroup{params, warp_index(), {}}.run();
     } else {
         ptx::shrink_registers<kPrepareRegisters>();
-        PrepareWarpgroup::run(params);
+        if (warp < kFirstQueryWarp) {
+            KeyWarpgroup::run(params);
+        } else {
+            QueryWarpgroup::run(params);
+        }
     }
 }

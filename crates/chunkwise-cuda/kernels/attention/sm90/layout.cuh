@@ -13,9 +13,8 @@ constexpr int kKeyDim = 128;  // smaller heads are padded with zeros by TMA
 constexpr int kChunkBlocks = kChunkLen / kBlock;
 constexpr int kKeyBlocks = kKeyDim / kBlock;
 constexpr int kStateWarps = kSliceColumns / kBlock;
-// Without outputs a stage needs less shared memory and the state warps fewer registers, which leaves room for a third
-// stage and its prepare warpgroup.
-constexpr int kStages = kOutputs ? 2 : 3;
+constexpr int kFirstKeyWarp = kStateWarps, kFirstQueryWarp = kFirstKeyWarp + kWarpgroupWarps;
+constexpr int kSchedulingWarp = 0;  // within the key warpgroup
 
 // Its host mirror is in `src/attention/hopper.rs`.
 struct Params {
@@ -35,29 +34,23 @@ using PairTile = SwizzledTile<bf16, kChunkLen, kChunkLen>;
 using ChunkSums = RowSums<kChunkBlocks>;
 using TokenFactors = ColumnFactors<kChunkLen>;
 
-// The per-token factors from which the prepare warps compute A and N. A "norm" is the factor that normalises a raw q or
-// k.
-struct Weights {
-    TokenFactors log2_decay;   // from the chunk's start through each token
-    TokenFactors write;        // beta, and then beta times k's norm
-    TokenFactors block_carry;  // `write` times the decay to the end of the token's block
-    bool beta_above_one;       // some beta is above 1, so T needs its low part
+// What the key warpgroup finds for the query warpgroup. A "norm" is the factor that normalises a raw q or k.
+struct KeyResults {
+    InverseScratch::Diagonal diagonal[kChunkBlocks];
+    InverseScratch::Below below;
+    TokenFactors log2_decay;  // from the chunk's start through each token
+    TokenFactors beta;        // 0 past the chunk's end
+    TokenFactors k_norm;
+    bool beta_above_one;  // some beta is above 1, so T needs its low part
 };
 
 // The per-token factors that the state warpgroups apply.
 struct Factors {
     TokenFactors q_read;  // the scale, times q's norm, times the decay from the chunk's start
     TokenFactors k_read;  // minus k's norm times the same decay
-    TokenFactors carry;   // `write` times the decay to the chunk's end
+    TokenFactors carry;   // beta, times k's norm, times the decay to the chunk's end
     float chunk_decay;
     bool beta_above_one;
-};
-
-// The tiles of one pipeline stage. Its prepare warpgroup fills them, and the state warpgroups consume them.
-struct StageTiles {
-    KeyTile keys[1 + kOutputs][2];  // k, and q: one being used, one being loaded
-    ValueTile values;               // v, and then the output in its place
-    PairTile pairs[2 + kOutputs];   // the two parts of T, and A
 };
 
 // Stores the blocks of one row of a `PairTile`. Each swizzled address costs one XOR.
@@ -75,54 +68,70 @@ private:
     u32 first_;
 };
 
-// The two products of a chunk with its keys: K K^T, which becomes N, and Q K^T, which becomes A.
-enum Matrix { kKkt, kScores };
+// Each array is a ring of pipeline stages, with as many as its contents' life takes.
+struct Shared {
+    static constexpr int kKeyStages = 4, kQueryStages = kOutputs ? 3 : 1, kChunks = 8;
 
-// The small data of one pipeline stage, and its barriers.
-struct StageMeta {
-    float row_norms[2][kChunkLen];  // of each `Matrix`: minus k's norm, and q's times the scale
-    Weights weights[2];
+    KeyTile k[kKeyStages], q[kQueryStages];
+    ValueTile values[2];  // v, and then the output in its place
+    PairTile t_high[2], t_low[2], a[2];
+    KeyResults keys[2];
     Factors factors[2];
-    InverseScratch::Diagonal diagonal[kChunkBlocks];
-    Chunk chunks[4];  // a ring: the previous chunk, the current one, and the next two
+    Chunk chunks[kChunks];
+    Scheduler<1> scheduler;
     // Every thread arrives at these itself, because compute-sanitizer cannot follow one thread that arrives for its
     // warp.
-    ptx::Mbarrier keys_loaded[2];  // TMA -> prepare warps
-    ptx::Mbarrier values_loaded;   // TMA -> state warps
-    ptx::Mbarrier prepared;        // prepare -> state warps: the factors, T and A are written
-    ptx::Mbarrier released;        // state -> prepare warps: the output is written, and the rest is free
-};
+    ptx::Mbarrier keys_loaded[kKeyStages];       // TMA -> key warps
+    ptx::Mbarrier queries_loaded[kQueryStages];  // TMA -> query warps
+    ptx::Mbarrier values_loaded[2];              // TMA -> state warps
+    ptx::Mbarrier keyed[2];     // key -> query warps: `KeyResults` are written, and two more chunks are scheduled
+    ptx::Mbarrier prepared[2];  // query -> state and key warps: the factors, T and A are written, and `KeyResults` read
+    ptx::Mbarrier released[2];  // state -> query warps: the output is written, and the chunk's other tiles are free
 
-struct Shared {
-    StageTiles tiles[kStages];
-    StageMeta meta[kStages];
-    Scheduler<kStages> scheduler;
+    __device__ void init_barriers() {
+        for (ptx::Mbarrier& barrier : keys_loaded) ptx::mbarrier_init(barrier, 1);
+        for (ptx::Mbarrier& barrier : queries_loaded) ptx::mbarrier_init(barrier, 1);
+        for (int i = 0; i < 2; ++i) {
+            ptx::mbarrier_init(values_loaded[i], 1);
+            ptx::mbarrier_init(keyed[i], kWarpgroupSize);
+            ptx::mbarrier_init(prepared[i], kWarpgroupSize);
+            ptx::mbarrier_init(released[i], kStateWarps * kWarpSize);
+        }
+        ptx::mbarrier_init_fence();
+    }
 };
 static_assert(sizeof(Shared) <= kSharedBytes);
 
-// A view of a stage for one of its chunks. `turn` counts the stage's chunks, and selects among its double buffers.
+// The stages that hold one of the block's chunks.
 struct Stage {
-    StageTiles& tiles;
-    StageMeta& meta;
-    u32 turn;
+    Shared& shared;
+    u32 number;
 
-    __device__ Stage shifted(int turns) const { return {tiles, meta, turn + turns}; }
-    __device__ Chunk& chunk() const { return meta.chunks[turn % 4]; }
-    __device__ Weights& weights() const { return meta.weights[turn % 2]; }
-    __device__ Factors& factors() const { return meta.factors[turn % 2]; }
-    __device__ KeyTile& k() const { return tiles.keys[0][turn % 2]; }
-    __device__ KeyTile& q() const { return tiles.keys[kOutputs][turn % 2]; }
-    __device__ PairTile& t_high() const { return tiles.pairs[0]; }
-    __device__ PairTile& t_low() const { return tiles.pairs[1]; }
-    __device__ PairTile& a() const { return tiles.pairs[1 + kOutputs]; }
-    __device__ ptx::Mbarrier& keys_loaded() const { return meta.keys_loaded[turn % 2]; }
+    __device__ static Stage of(u32 number) { return {ptx::shared_memory<Shared>(), number}; }
+    __device__ Stage shifted(int chunks) const { return {shared, number + chunks}; }
 
-    // Scratch memory for the inversion, in a borrowed tile. That is normally the tile of T's low part, which is seldom
-    // used and so is free before the stage is released. Where beta is above 1 it is the tile of A, or of v without
-    // outputs.
-    __device__ InverseScratch::Below& below() const {
-        static_assert(sizeof(InverseScratch::Below) <= sizeof(PairTile));
-        void* other = kOutputs ? static_cast<void*>(&a()) : &tiles.values;
-        return *static_cast<InverseScratch::Below*>(weights().beta_above_one ? other : &t_low());
+    template <class T, int kStages>
+    __device__ T& in(T (&ring)[kStages]) const {
+        return ring[number % kStages];
+    }
+
+    template <int kStages>
+    __device__ void wait(ptx::Mbarrier (&ring)[kStages]) const {
+        ptx::mbarrier_wait(in(ring), number / kStages % 2);
+    }
+
+    __device__ Chunk& chunk() const { return in(shared.chunks); }
+    __device__ KeyResults& keys() const { return in(shared.keys); }
+    __device__ Factors& factors() const { return in(shared.factors); }
+    __device__ KeyTile& k() const { return in(shared.k); }
+    __device__ KeyTile& q() const { return in(shared.q); }
+    __device__ ValueTile& values() const { return in(shared.values); }
+    __device__ PairTile& t_high() const { return in(shared.t_high); }
+    __device__ PairTile& t_low() const { return in(shared.t_low); }
+    __device__ PairTile& a() const { return in(shared.a); }
+
+    // Finds the chunk. A whole warp calls it.
+    __device__ void schedule(const Params& params) const {
+        shared.scheduler.next(params.problem, params.schedule, 0, number, chunk());
     }
 };

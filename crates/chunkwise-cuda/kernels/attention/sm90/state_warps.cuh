@@ -31,10 +31,10 @@ struct StateWarpgroup {
     // Waits for v, and turns `written` from k S into the residual v - exp(G) k S, or into v without the delta rule.
     // Tokens past the chunk's end get 0.
     __device__ void add_values(Stage stage, int inputs, ChunkSums& written) const {
-        ptx::mbarrier_wait(stage.meta.values_loaded, stage.turn % 2);
+        stage.wait(stage.shared.values_loaded);
 #pragma unroll
         for (int block = 0; block < kChunkBlocks; ++block) {
-            const Operand v = Operand::load_transposed(stage.tiles.values, kBlock * block, kBlock * warp);
+            const Operand v = Operand::load_transposed(stage.values(), kBlock * block, kBlock * warp);
             const auto factor = stage.factors().k_read.of_block(block);
 #pragma unroll
             for (int i = 0; i < 8; ++i) {
@@ -52,41 +52,28 @@ struct StateWarpgroup {
 
     // Computes `written` = k S and `out` = q S, and applies the chunk's decay to S while those products are in flight.
     __device__ void read_state(Stage stage, ChunkSums& out, ChunkSums& written) {
-        constexpr int kBlocks = kOutputs ? kKeyBlocks : kKeyBlocks / 2;  // as many as the registers hold
-#pragma unroll
-        for (int first = 0; first < kKeyBlocks; first += kBlocks) {
-            float* part = state.values + 8 * first;
-            if constexpr (kDeltaRule || kOutputs) {
-                const auto start = RowOperand<kBlocks>::of([&](int block, int i) { return part[8 * block + i]; });
-                begin_products();
-                if constexpr (kDeltaRule)
-                    written.add(start, along<Major::kInner>(stage.k(), kBlock * first), first > 0);
-                if constexpr (kOutputs) out.add(start, along<Major::kInner>(stage.q(), kBlock * first), first > 0);
-                commit_products();
-            }
-            // The branch also keeps the compiler from moving these multiplications below the wait.
-            if (const float decay = stage.factors().chunk_decay; decay != 1.0f) {
-#pragma unroll
-                for (int i = 0; i < 8 * kBlocks; ++i) part[i] *= decay;
-            }
-            if constexpr (kOutputs) finish_products(out);
-            if constexpr (kDeltaRule) finish_products(written);
+        if constexpr (kDeltaRule || kOutputs) {
+            const auto start = state.rounded();
+            begin_products();
+            if constexpr (kDeltaRule) written.add<Major::kInner>(start, stage.k(), false);
+            if constexpr (kOutputs) out.add<Major::kInner>(start, stage.q(), false);
+            commit_products();
         }
+        // The branch also keeps the compiler from moving these multiplications below the wait.
+        if (const float decay = stage.factors().chunk_decay; decay != 1.0f) {
+#pragma unroll
+            for (float& value : state.values) value *= decay;
+        }
+        if constexpr (kOutputs) finish_products(out);
+        if constexpr (kDeltaRule) finish_products(written);
     }
 
     // Where beta is above 1, the recurrence hardly damps rounding errors. So this adds the cross terms with the low
-    // bf16 parts of both operands. It can accumulate in place, from the last block to the first, because T is
-    // triangular: later tokens do not change the sums of earlier ones.
+    // bf16 parts of both operands.
     __device__ static void add_low_parts(Stage stage, const RowOperand<kChunkBlocks>& high, ChunkSums& written) {
-        constexpr int kBlocks = kOutputs ? kChunkBlocks : 1;  // as many as the registers hold
-#pragma unroll
-        for (int first = kChunkBlocks - kBlocks; first >= 0; first -= kBlocks) {
-            const auto low = RowOperand<kBlocks>::of(
-                [&](int block, int i) { return written(first + block, i) - high.blocks[first + block].at(i); });
-            start_adding(written, low, along<Major::kInner>(stage.t_high(), kBlock * first));
-            if (first == 0) start_adding(written, high, along<Major::kInner>(stage.t_low()));
-            finish_products(written);
-        }
+        start_adding(written, written.low_part(high), along<Major::kInner>(stage.t_high()));
+        start_adding(written, high, along<Major::kInner>(stage.t_low()));
+        finish_products(written);
     }
 
     // Runs one chunk. Each `wgmma` is issued as early as possible, and scalar work overlaps its latency.
@@ -125,7 +112,7 @@ struct StateWarpgroup {
             for (int block = 0; block < kChunkBlocks; ++block) {
                 Operand::of<Input>([&](int i) {
                     return out(block, i);
-                }).store_transposed(stage.tiles.values, kBlock * block, kBlock * warp);
+                }).store_transposed(stage.values(), kBlock * block, kBlock * warp);
             }
             ptx::async_proxy_fence();
             return;
@@ -138,25 +125,23 @@ struct StateWarpgroup {
         window.for_each(tensor, out.values, [](float value, auto* element) { store_rounded(element, value); });
     }
 
-    __device__ void run(Shared& shared) {
-        params.problem.zero_padding(i64(blockIdx.x) * kStateWarps + warp, i64(gridDim.x) * kStateWarps);
+    __device__ void run() {
+        const Problem& problem = params.problem;
+        problem.zero_padding(i64(blockIdx.x) * kStateWarps + warp, i64(gridDim.x) * kStateWarps);
         DecayProduct<kKeyDim, kStateWarps * kWarpSize> decays;
-        for (u32 count = 0;; ++count) {
-            // Unless the warp's index is recomputed here, NVRTC 12 keeps addresses in registers that the accumulators
-            // need, and serialises the `wgmma`s.
-            if constexpr (!kOutputs) warp = warp_index();
-            const Stage stage = {shared.tiles[count % kStages], shared.meta[count % kStages], count / kStages};
-            ptx::mbarrier_wait(stage.meta.prepared, stage.turn % 2);
+        for (u32 number = 0;; ++number) {
+            // A chunk is scheduled before the previous one is prepared, so its state can be loaded ahead of the wait.
+            const Stage stage = Stage::of(number);
             const Chunk& chunk = stage.chunk();
             const Extent extent = chunk.extent;
             if (!extent.exists) return;
-            if (extent.from != Link::kRegisters) state.take(params.problem, params.schedule, chunk, warp);
+            if (extent.from != Link::kRegisters) state.take(problem, params.schedule, chunk, warp);
+            stage.wait(stage.shared.prepared);
             step(stage, extent);
             if constexpr (!kOutputs && !kDeltaRule)
-                decays.multiply(params.problem, params.schedule, chunk,
-                                [&](int) { return stage.factors().chunk_decay; });
-            if (extent.to != Link::kRegisters) state.give(params.problem, params.schedule, chunk, warp);
-            ptx::mbarrier_arrive(stage.meta.released);
+                decays.multiply(problem, params.schedule, chunk, [&](int) { return stage.factors().chunk_decay; });
+            ptx::mbarrier_arrive(stage.in(stage.shared.released));
+            if (extent.to != Link::kRegisters) state.give(problem, params.schedule, chunk, warp);
         }
     }
 };

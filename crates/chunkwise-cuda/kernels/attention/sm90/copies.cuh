@@ -1,0 +1,58 @@
+// The kernel's TMA copies. One elected thread issues each.
+#pragma once
+#include "attention/sm90/layout.cuh"
+
+struct Copies {
+    const Params& params;
+
+    __device__ void prefetch_maps() const {
+        ptx::prefetch_map(params.k_map), ptx::prefetch_map(params.v_map);
+        if constexpr (kOutputs) ptx::prefetch_map(params.q_map), ptx::prefetch_map(params.out_map);
+    }
+
+    __device__ void load_keys(Stage stage) const { load(stage, stage.k(), params.k_map, stage.shared.keys_loaded); }
+
+    __device__ void load_queries(Stage stage) const {
+        if constexpr (kOutputs) load(stage, stage.q(), params.q_map, stage.shared.queries_loaded);
+    }
+
+    // It waits until this thread's store has read the tile.
+    __device__ void load_values(Stage stage) const {
+        const Chunk& chunk = stage.chunk();
+        const int at[] = {chunk.column, chunk.token, chunk.head, chunk.row};
+        ptx::Mbarrier& barrier = stage.in(stage.shared.values_loaded);
+        ptx::mbarrier_arrive_expecting(barrier, sizeof(ValueTile));
+        if constexpr (kOutputs) ptx::tma_store_wait<0>();
+        load_tile(stage.values(), params.v_map, at, barrier);
+    }
+
+    // The stages of q and v come free too late to hide the latency of memory, so L2 is asked for them earlier.
+    __device__ void prefetch(Stage stage) const {
+        const Chunk& chunk = stage.chunk();
+        if (!chunk.extent.exists) return;
+        const int row = chunk.row, token = chunk.token, head = chunk.head, key_head = chunk.key_head,
+                  first = chunk.column;
+#pragma unroll
+        for (int column = 0; column < kSliceColumns; column += kSubtileColumns) {
+            if constexpr (kOutputs) ptx::tma_prefetch(params.q_map, {column, token, key_head, row});
+            ptx::tma_prefetch(params.v_map, {first + column, token, head, row});
+        }
+    }
+
+    // Stores the chunk's output, if the state warps put that in shared memory.
+    __device__ void store_output(Stage stage) const {
+        const Chunk& chunk = stage.chunk();
+        if (kOutputs && params.stores_in_bulk(chunk.extent))
+            store_tile(stage.values(), params.out_map, {chunk.column, chunk.token, chunk.head, chunk.row});
+    }
+
+private:
+    template <int kStages>
+    __device__ static void load(Stage stage, KeyTile& tile, const ptx::TensorMap& map, ptx::Mbarrier (&ring)[kStages]) {
+        const Chunk& chunk = stage.chunk();
+        if (!chunk.extent.exists) return;
+        const int at[] = {0, chunk.token, chunk.key_head, chunk.row};
+        ptx::mbarrier_arrive_expecting(stage.in(ring), sizeof(KeyTile));
+        load_tile(tile, map, at, stage.in(ring));
+    }
+};
