@@ -14,6 +14,7 @@ mod numerics;
 mod pools;
 mod product;
 mod recipe;
+mod schedule;
 
 use decode::*;
 use family::*;
@@ -23,6 +24,7 @@ use journal::*;
 use layouts::*;
 use numerics::*;
 use pools::*;
+use schedule::*;
 
 chunkwise_conformance::on_every_target!(
     one_chunk,
@@ -32,6 +34,10 @@ chunkwise_conformance::on_every_target!(
     more_pairs_than_sms,
     more_groups_of_heads_than_fit,
     long_sequences_with_few_heads,
+    shortcuts_keep_all_history_that_counts,
+    a_shortcut_depends_on_no_later_token,
+    a_split_sequence_makes_its_checkpoints,
+    a_hand_off_changes_no_bit,
     fused_norm_gate_and_sigmoid,
     every_member_of_the_family,
     any_head_size,

@@ -41,6 +41,30 @@ struct StoredBlock {
     }
 };
 
+// A split block in global memory, from which each lane loads a right operand that is summed down the block's rows.
+struct RightBlock {
+    Vector<u32, 4> high[kWarpSize], low[kWarpSize];
+
+    __device__ void store(const SplitOperand& block) {
+        const int lane = lane_index();
+        high[lane] = transposed(block.high), low[lane] = transposed(block.low);
+    }
+
+    __device__ SplitOperand load() const {
+        const Vector<u32, 4> first = high[threadIdx.x % kWarpSize], second = low[threadIdx.x % kWarpSize];
+        return {{{first.at[0], first.at[1], first.at[2], first.at[3]}},
+                {{second.at[0], second.at[1], second.at[2], second.at[3]}}};
+    }
+
+private:
+    __device__ static Vector<u32, 4> transposed(const Operand& block) {
+        Vector<u32, 4> quarters;
+#pragma unroll
+        for (int i = 0; i < 4; ++i) quarters.at[i] = ptx::transpose_matrix(block.pairs[i]);
+        return quarters;
+    }
+};
+
 // Adds `left right` to a block of sums.
 template <bool kQuick = false>
 __device__ inline void add_split_product(BlockSum& sum, const SplitOperand& left, const SplitOperand& right) {

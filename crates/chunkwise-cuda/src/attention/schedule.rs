@@ -68,6 +68,7 @@ struct Params {
     flag_count: u32,
     streams: u32,
     summary_streams: u32,
+    summary_columns: u32,
     sm_count: u32,
     slots: u32,
     costs: Costs,
@@ -86,8 +87,7 @@ fn plan_kernel(updates: usize) -> Kernel {
 
 /// The size of the link's `Shared`.
 fn link_shared_bytes(key_dim: usize) -> usize {
-    let ring_rows = if key_dim <= 128 { key_dim } else { 64 };
-    (2 * LINK_COLUMNS + ring_rows) * key_dim * size_of::<f32>()
+    2 * LINK_COLUMNS * key_dim * size_of::<f32>()
 }
 
 fn link_kernel(key_dim: usize, delta_rule: bool) -> Kernel {
@@ -256,7 +256,7 @@ impl Schedule {
         outputs.list = lists.wrapping_add(TASK_LIST_BYTES);
 
         let (sm_count, facts) = (self.load.sm_count(), self.load.facts);
-        let state_columns = inputs.value_dim + if delta_rule { inputs.key_dim } else { 0 };
+        let state_columns = if delta_rule { summary_columns(inputs) } else { inputs.value_dim };
         let state_slices = state_columns.div_ceil(self.columns);
         let may_skip = inputs.decay.is_some() && (!delta_rule || inputs.norm_eps.is_some());
         let params = Params {
@@ -265,6 +265,7 @@ impl Schedule {
             flag_count: self.flag_count as u32,
             streams: self.load.streams as u32,
             summary_streams: (heads * state_slices) as u32,
+            summary_columns: summary_columns(inputs) as u32,
             sm_count: sm_count as u32,
             slots: self.slots as u32,
             costs: self.load.costs,
@@ -304,7 +305,9 @@ impl Schedule {
 
 /// Those of N, and of M or its diagonal.
 fn summary_columns(inputs: &AttentionInputs) -> usize {
-    inputs.value_dim + if inputs.rule.is_delta() { inputs.key_dim } else { 1 }
+    let map =
+        if inputs.rule.is_delta() { inputs.key_dim.next_multiple_of(LINK_COLUMNS) } else { 1 };
+    inputs.value_dim.next_multiple_of(LINK_COLUMNS) + map
 }
 
 #[cfg(test)]

@@ -2,10 +2,12 @@
 #pragma once
 #include "attention/common/schedule.cuh"
 #include "ptx/flag.cuh"
+#include "tile/split.cuh"
 #include "tile/warpgroup.cuh"
 
-// In the member functions, `part` says which 16 of the chunk's columns this warp holds.
-template <int kKeyBlocks>
+// In the member functions, `part` says which 16 of the chunk's columns this warp holds. Without kSummarises it never
+// has a part of M.
+template <int kKeyBlocks, bool kSummarises = true>
 struct StatePart : RowSums<kKeyBlocks> {
     using RowSums<kKeyBlocks>::values;
 
@@ -20,13 +22,12 @@ struct StatePart : RowSums<kKeyBlocks> {
 #pragma unroll
             for (float& value : values) value = 0.0f;
             if (from & Link::kIdentity) {
-                set_identity(chunk.column + kBlock * part - problem.value_dim);
+                set_identity(chunk.column + kBlock * part - first_map_column(problem));
             } else {
                 const States<4>& states = problem.states;
-                const Place place =
-                    from & Link::kSequence
-                        ? Place{states.source, states.start_slot(chunk.sequence, chunk.len), problem.value_dim}
-                        : Place{schedule.summaries, chunk.slot, problem.value_dim};
+                const Place place = from & Link::kSequence
+                                        ? Place{states.source, states.start_slot(chunk.sequence, chunk.len)}
+                                        : Place{schedule.summaries, chunk.slot};
                 move<Way::kIn>(problem, place, chunk, part);
             }
         }
@@ -42,13 +43,13 @@ struct StatePart : RowSums<kKeyBlocks> {
 #pragma unroll 1
             for (i64 store = 0; store < (is_callers ? states.stores : 1); ++store) {
                 if (is_callers && states.store_after(chunk.sequence, store, chunk.len) != chunk.stop) continue;
-                const Place place =
-                    is_callers
-                        ? Place{states.target, states.store_slot(chunk.sequence, store, chunk.len), problem.value_dim}
-                        : Place{schedule.summaries, chunk.slot, schedule.state_columns};
+                const Place place = is_callers
+                                        ? Place{states.target, states.store_slot(chunk.sequence, store, chunk.len)}
+                                        : Place{schedule.summaries, chunk.slot};
                 move<Way::kOut>(problem, place, chunk, part);
             }
         }
+        if (kSummarises && to & Link::kSummary) store_map(problem, schedule, chunk, chunk.column + kBlock * part);
         if (to & Link::kCheckpoint) load(schedule.kept, index_of(blockIdx.x, part));
         if (to & Link::kOtherBlock) {
             const u32 index = index_of(chunk.hand_off, part);
@@ -66,10 +67,20 @@ private:
     struct Place {
         const Tensor<4>& tensor;
         i64 slot;
-        int columns;
     };
 
     __device__ static u32 index_of(u32 state, int part) { return state * (kSliceColumns / kBlock) + part; }
+
+    // Stores this part if it belongs to M, as the operands that `link.cu` takes.
+    __device__ void store_map(const Problem& problem, const Schedule& schedule, const Chunk& chunk, int column) const {
+        if (column < first_map_column(problem) || column >= schedule.state_columns) return;
+        const Tensor<4>& summaries = schedule.summaries;
+        auto* blocks =
+            reinterpret_cast<RightBlock*>(summaries.at<float>(summaries.offset(chunk.slot, chunk.head, 0, column)));
+#pragma unroll
+        for (int block = 0; block < kKeyBlocks; ++block)
+            blocks[block].store(SplitOperand::of([&](int i) { return values[8 * block + i]; }));
+    }
 
     // `first` is the column of the identity at which this part starts.
     __device__ void set_identity(int first) {
@@ -102,7 +113,7 @@ private:
     // Loads or stores each value of this part that lies inside the tensor of `place`.
     template <Way kWay>
     __device__ void move(const Problem& problem, const Place& place, const Chunk& chunk, int part) {
-        if (place.slot < 0) return;
+        if (place.slot < 0 || chunk.column + kBlock * part >= problem.value_dim) return;
         const auto use = [](float& value, auto* element) {
             if constexpr (kWay == Way::kIn)
                 value = ptx::to_float(*element);
@@ -112,7 +123,7 @@ private:
         const Tensor<4>& tensor = place.tensor;
         const int column = chunk.column + kBlock * part;
         Window window = {tensor.offset(place.slot, chunk.head, 0, column), tensor.stride[3], tensor.stride[2],
-                         place.columns - column, problem.key_dim};
+                         problem.value_dim - column, problem.key_dim};
         if (tensor.dtype == DType::kF32 && window.rows >= kBlock && window.columns == kBlock * kKeyBlocks) {
             // The usual case, a full f32 state, is unrolled so that all its accesses are in flight at once.
             float* top = tensor.at<float>(window.offset + tensor.offset(0, 0, column_in_block(0), row_in_block(0)));
@@ -175,7 +186,8 @@ public:
             if (channel >= kKeyDim) break;
             own_[i] = (chunk.extent.from == Link::kRegisters ? own_[i] : 1.0f) * decay(channel);
             if (chunk.extent.to & Link::kSummary && chunk.column == 0)
-                *summaries.at<float>(summaries.offset(chunk.slot, chunk.head, channel, problem.value_dim)) = own_[i];
+                *summaries.at<float>(summaries.offset(chunk.slot, chunk.head, channel, first_map_column(problem))) =
+                    own_[i];
         }
     }
 

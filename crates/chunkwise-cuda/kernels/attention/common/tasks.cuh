@@ -24,7 +24,7 @@ struct Link {
     static constexpr u8 kOtherBlock = 2;
     static constexpr u8 kCheckpoint = 4;
     static constexpr u8 kSummary = 8;    // a slot of `Schedule::summaries`
-    static constexpr u8 kIdentity = 16;  // V columns of zeros, and then the identity
+    static constexpr u8 kIdentity = 16;  // zeros, and the identity from `first_map_column` on
 };
 
 enum class Portion : u8 { kWhole, kHead, kTail };
@@ -77,6 +77,9 @@ struct TaskList {
 // In `Schedule::skipped`: a piece needs all its tokens, and its M.
 constexpr int kExact = -1;
 
+// The column of a summary at which M starts.
+__device__ inline int first_map_column(const Problem& problem) { return ceil_div(problem.value_dim, 16) * 16; }
+
 struct Schedule {
     TaskList* list;  // null where each sequence is a task, and there is a block for each ticket
     const Task* tasks;
@@ -86,7 +89,7 @@ struct Schedule {
     // The rest is explained in `attention/schedule/layout.cuh`.
     Tensor<4> summaries;  // [slots, HV, K, columns]
     const int* skipped;   // [slots, HV] in the launch that computes summaries, and else null
-    int state_columns;    // V, or V + K where M is computed: v counts as 0 in the further columns
+    int state_columns;    // V, or the end of M where that is computed: v counts as 0 in the further columns
     int state_slices;     // those of `state_columns`
     // States lie in these two in the layout of the registers.
     Vector<float, 4>* handed;  // for each ticket that is cut, the state after its head

@@ -3,8 +3,8 @@
 // Where there are too few heads to fill the GPU, long sequences are split over time into segments, which run side by
 // side. A stretch of tokens maps its starting state by S -> M S + N. N is its final state when it starts from zeros,
 // and M is its final state when it starts from the identity with v = 0. So a chunked kernel computes both as one state
-// with K more columns, the summary [N | M]. Without the delta rule M is diagonal, and takes one column. Such a call is
-// four launches:
+// with K more columns, the summary [N | M]. M is stored as the operands that multiply the state. Without the delta rule
+// M is diagonal, and takes one column. Such a call is four launches:
 //
 //   1. `plan.cu` chooses the segments from the lengths alone, and divides each one that has a successor into pieces.
 //   2. The chunked kernel, with no output, summarises all pieces. A sequence's first piece starts from the true state,
@@ -54,6 +54,7 @@ struct Params {
     u32 flag_count;
     u32 streams;          // of a sequence
     u32 summary_streams;  // the same with those for M
+    u32 summary_columns;
     u32 sm_count;
     u32 slots;  // 0 where nothing may be split
     Costs costs;

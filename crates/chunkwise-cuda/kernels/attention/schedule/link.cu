@@ -1,50 +1,20 @@
 // Finds the state after each piece of the split sequences. `layout.cuh` explains it.
 //
-// Grid: any. A block takes (split sequence, value head, 16 columns of the state) tasks in turn. A pair of warps
-// computes 32 of the state's rows, transposed. Each of the two sums over half of M, and after exchanging partial sums
-// keeps 8 of the columns. Each warp loads its own part of M into its own ring buffer, so the block needs only two
-// barriers for a piece. Operands are split into two bf16 parts, so the sums keep 16 bits.
+// Grid: any. A block takes (split sequence, value head, 16 columns of the state) tasks in turn. The state is
+// transposed, and each warp computes one 16 x 16 block of it. The warps exchange their blocks through shared memory,
+// with one barrier for a piece. M goes straight from global memory to registers, a piece ahead. Operands are split into
+// two bf16 parts, so the sums keep 16 bits.
 //
 // Options: kKeyDim, the K that the rows of summaries are padded to, and kDeltaRule.
 #include "attention/schedule/layout.cuh"
-#include "ptx/cp_async.cuh"
 #include "tile/split.cuh"
 
 constexpr int kKeyBlocks = kKeyDim / kBlock;
 constexpr int kThreads = kKeyBlocks * kWarpSize;
-constexpr int kOwnBlocks = kKeyBlocks / 2;              // of the summed axis, for one warp
-constexpr int kRing = kKeyDim <= 128 ? kOwnBlocks : 2;  // divides kOwnBlocks, and fits 99 KB
-
-// Eight neighbouring rows of one column of the state: a lane's part.
-struct Fragment {
-    Vector<float, 4> quads[2];
-
-    __device__ float& operator[](int row) { return quads[row / 4].at[row % 4]; }
-};
-
-// The weights in M of 16 rows of the old state, four for each `group` of lanes, in 32 rows of the new.
-struct Weights {
-    Vector<float, 4> quads[4][4][8];
-
-    // The order keeps a warp's reads in different banks.
-    __device__ Vector<float, 4>& at(int row, int group, int quad) { return quads[row][group][quad ^ 2 * group]; }
-
-    // The right operands for each 16 of the new rows.
-    __device__ void load(SplitOperand (&operands)[2], int lane) {
-        Vector<float, 4> rows[4];
-#pragma unroll
-        for (int row = 0; row < 4; ++row) rows[row] = at(row, lane % 4, lane / 4);
-#pragma unroll
-        for (int part = 0; part < 2; ++part) {
-            operands[part] = SplitOperand::of([&](int i) { return rows[i % 4].at[2 * part + i / 4]; });
-        }
-    }
-};
+constexpr int kAhead = smaller(kKeyBlocks, 8);  // blocks of M in flight, as many as the registers hold
 
 struct Shared {
-    StoredBlock state[kKeyBlocks];
-    Vector<float, 4> partners_sums[2][kThreads];
-    Weights rings[kKeyBlocks][kRing];
+    StoredBlock states[2][kKeyBlocks];
 };
 static_assert(sizeof(Shared) == kSharedBytes);
 
@@ -52,150 +22,104 @@ static_assert(sizeof(Shared) == kSharedBytes);
 class Linker {
 public:
     __device__ Linker(const Params& params, int head, int first_column)
-        : problem_(params.problem),
-          lane_(threadIdx.x % kWarpSize),
-          pair_(threadIdx.x / kWarpSize / 2),
-          half_(threadIdx.x / kWarpSize % 2),
-          column_(first_column + 8 * half_ + lane_ / 4),
-          row_(32 * pair_ + lane_ % 4 * 8) {
-        const i64 per_head = (problem_.value_dim + (kDeltaRule ? problem_.key_dim : 1)) * kKeyDim;
+        : problem_(params.problem), warp_(warp_index()), first_column_(first_column) {
+        const i64 per_head = i64(params.summary_columns) * kKeyDim;
         per_slot_ = per_head * problem_.value_heads;
         summaries_ = params.summaries + head * per_head;
-        const int weight_row = kBlock * kOwnBlocks * half_ + lane_ / 8 * 8;
-        weights_ = summaries_ + ((problem_.value_dim + weight_row) * kKeyDim + 32 * pair_ + lane_ % 8 * 4);
-        weight_rows_ = problem_.key_dim - weight_row;
-    }
-
-    __device__ Fragment callers_state(i64 sequence, int head) const {
-        Fragment state = {};
-        const i64 slot = problem_.states.named_start(sequence);
-        if (slot == kNoSlot) return state;
-        const Tensor<4>& source = problem_.states.source;
-        source.visit(0, [&](auto* data) {
-#pragma unroll
-            for (int i = 0; i < 8; ++i) {
-                if (exists(i)) state[i] = ptx::to_float(data[source.offset(slot, head, row_ + i, column_)]);
-            }
-        });
-        return state;
-    }
-
-    __device__ void store(int slot, const Fragment& state) const {
-        if (exists(0)) place(slot, column_) = state;
     }
 
     // Links the pieces in the slots from `first` to `end`. The slot before them holds the state that they start from.
-    __device__ void link(int first, int end) {
-        end_ = end;
+    __device__ void link(int first, int end) const {
+        SplitOperand weights[kAhead];
 #pragma unroll
-        for (int block = 0; kDeltaRule && block < kRing; ++block) fetch(first, block);
-        Fragment state = load(first - 1, column_);
+        for (int block = 0; kDeltaRule && block < kAhead; ++block) weights[block] = load_weights(first, end, block);
+        BlockSum state = load(first - 1, first_column_, 1);
 #pragma unroll(kDeltaRule ? 1 : 4)
         for (int slot = first; slot < end; ++slot) {
-            Fragment own = load(slot, column_);
-            clean(state);
+            const BlockSum own = load(slot, first_column_, 1);
             if constexpr (kDeltaRule) {
-                carry(state, own, slot);
+                state = multiply(state, weights, slot, end);
             } else {
-                Fragment decay = load(slot, problem_.value_dim);
+                const BlockSum decay = load(slot, first_map_column(problem_), 0);
 #pragma unroll
-                for (int i = 0; i < 8; ++i) state[i] = fmaf(decay[i], state[i], own[i]);
+                for (int i = 0; i < 8; ++i) state.values[i] *= decay(i);
             }
+#pragma unroll
+            for (int i = 0; i < 8; ++i) state.values[i] += own(i);
             store(slot, state);
         }
-        ptx::cp_async_wait<0>();
-        __syncwarp();
+        if constexpr (kDeltaRule) __syncthreads();
+    }
+
+    // Copies the state that a sequence starts from into a slot.
+    __device__ void copy_start(u32 sequence, int head, int slot) const {
+        const Tensor<4>& source = problem_.states.source;
+        BlockSum state;
+        if (const i64 start = problem_.states.named_start(sequence); start != kNoSlot) {
+            const Window window = {source.offset(start, head, kBlock * warp_, first_column_), source.stride[3],
+                                   source.stride[2], problem_.value_dim - first_column_,
+                                   problem_.key_dim - kBlock * warp_};
+            window.for_each(source, state.values, [](float& value, auto* element) { value = ptx::to_float(*element); });
+        }
+        store(slot, state);
     }
 
 private:
-    __device__ Fragment load(int slot, int column) const { return exists(0) ? place(slot, column) : Fragment{}; }
+    using Pair = Vector<float, 2>;
 
-    // Zeroes the padding, which no summary has written.
-    __device__ void clean(Fragment& state) const {
-#pragma unroll
-        for (int i = 0; i < 8; ++i) state[i] = exists(i) ? state[i] : 0.0f;
+    // Values `i` and `i + 1` of this lane's eight. The block's rows are `step` columns of the summary apart.
+    __device__ Pair& pair(int slot, int column, int step, int i) const {
+        const int own = (column + step * row_in_block(i)) * kKeyDim + kBlock * warp_ + column_in_block(i);
+        return *reinterpret_cast<Pair*>(summaries_ + slot * per_slot_ + own);
     }
 
-    // Starts copying this warp's `block` of a piece's M. Neighbouring lanes copy neighbouring vectors, which is
-    // several times faster than each lane fetching the elements that it uses. Garbage in M's padding reaches only
-    // padded rows of the state.
-    __device__ void fetch(int slot, int block) const {
-        const int below = block / 2 * 32 + block % 2 * 4, rows = slot < end_ ? weight_rows_ : 0;
-        const float* first = weights_ + slot * per_slot_;
+    // No summary has written the padding. That of the columns reaches no other column, and that of K is zeroed.
+    __device__ BlockSum load(int slot, int column, int step) const {
+        BlockSum block;
 #pragma unroll
-        for (int i = 0; i < 4; ++i) {
-            ptx::cp_async(&ring(block).at(i, lane_ / 8, lane_ % 8), first + (below + i) * kKeyDim,
-                          below + i < rows ? 16 : 0);
+        for (int i = 0; i < 8; i += 2) {
+            const Pair both = pair(slot, column, step, i);
+#pragma unroll
+            for (int j = 0; j < 2; ++j)
+                block.values[i + j] = kBlock * warp_ + column_in_block(i + j) < problem_.key_dim ? both.at[j] : 0.0f;
         }
-        ptx::cp_async_commit();
+        return block;
     }
 
-    // Computes `state` = M `state` + `own`. On entry the ring holds the first blocks of this piece's M, and on return
-    // those of the next piece's.
-    __device__ void carry(Fragment& state, Fragment own, int slot) const {
-        Shared& shared = ptx::shared_memory<Shared>();
-        publish(state, shared);
+    __device__ void store(int slot, const BlockSum& block) const {
+#pragma unroll
+        for (int i = 0; i < 8; i += 2) pair(slot, first_column_, 1, i) = {{block(i), block(i + 1)}};
+    }
+
+    // The weights in M of that block of the old state, in this warp's block of the new one.
+    __device__ SplitOperand load_weights(int slot, int end, int block) const {
+        if (slot >= end || kBlock * larger(block, warp_) >= problem_.key_dim) return {};
+        const float* row = summaries_ + slot * per_slot_ + (first_map_column(problem_) + kBlock * block) * kKeyDim;
+        return reinterpret_cast<const RightBlock*>(row)[warp_].load();
+    }
+
+    // Returns this warp's block of M times the state. `weights` has the first blocks of this slot's M, and gets those
+    // of the next one's.
+    __device__ BlockSum multiply(const BlockSum& state, SplitOperand (&weights)[kAhead], int slot, int end) const {
+        StoredBlock* states = ptx::shared_memory<Shared>().states[slot % 2];
+        states[warp_].store(SplitOperand::of(state));
+        __syncthreads();
         BlockSum sums[2];
 #pragma unroll
-        for (int block = 0; block < kOwnBlocks; ++block) {
-            SplitOperand right[2];
-            ptx::cp_async_wait<kRing - 1>();
-            __syncwarp();
-            ring(block).load(right, lane_);
-            __syncwarp();
-            fetch(slot + (block + kRing) / kOwnBlocks, (block + kRing) % kOwnBlocks);
-            if (block == 0) __syncthreads();
-            // The lane index is permuted so that the 8 columns that this warp keeps are the top half of the result.
-            const SplitOperand left =
-                shared.state[kOwnBlocks * half_ + block].load<ptx::Orientation::kAsStored>(false, lane_ ^ 8 * half_);
-#pragma unroll
-            for (int part = 0; part < 2; ++part) add_split_product(sums[part], left, right[part]);
+        for (int block = 0; block < kKeyBlocks; ++block) {
+            SplitOperand& right = weights[block % kAhead];
+            add_split_product(sums[block % 2], states[block].load<ptx::Orientation::kAsStored>(), right);
+            right = load_weights(slot + (block + kAhead) / kKeyBlocks, end, (block + kAhead) % kKeyBlocks);
         }
-        const auto sum = [&](int row, bool is_own) {
-            return sums[row / 2 % 2](row % 2 * 4 + row / 4 + (is_own ? 0 : 2));
-        };
-        Fragment partners;
 #pragma unroll
-        for (int i = 0; i < 8; ++i) partners[i] = sum(i, false);
-#pragma unroll
-        for (int i = 0; i < 2; ++i) shared.partners_sums[i][threadIdx.x ^ kWarpSize] = partners.quads[i];
-        __syncthreads();
-#pragma unroll
-        for (int i = 0; i < 2; ++i) partners.quads[i] = shared.partners_sums[i][threadIdx.x];
-#pragma unroll
-        for (int i = 0; i < 8; ++i) state[i] = own[i] + (sum(i, true) + partners[i]);
-    }
-
-    __device__ Weights& ring(int block) const {
-        return ptx::shared_memory<Shared>().rings[2 * pair_ + half_][block % kRing];
-    }
-
-    __device__ bool exists(int i) const { return row_ + i < problem_.key_dim && column_ < problem_.value_dim; }
-
-    __device__ Fragment& place(int slot, int column) const {
-        return *reinterpret_cast<Fragment*>(summaries_ + slot * per_slot_ + (column * kKeyDim + row_));
-    }
-
-    // Stores this lane's part of two left operands.
-    __device__ void publish(Fragment& state, Shared& shared) const {
-        const SplitOperand split = SplitOperand::of([&](int i) { return state[i]; });
-#pragma unroll
-        for (int i = 0; i < 4; ++i) {
-            StoredBlock& block = shared.state[2 * pair_ + i / 2];
-            const int row = 8 * (half_ + i % 2 * 2) + lane_ / 4;
-            block.high[row].at[lane_ % 4] = split.high.pairs[i];
-            block.low[row].at[lane_ % 4] = split.low.pairs[i];
-        }
+        for (int i = 0; i < 8; ++i) sums[0].values[i] += sums[1](i);
+        return sums[0];
     }
 
     const Problem& problem_;
-    int lane_, pair_, half_;
-    int column_, row_;  // of this lane's `Fragment`
-    int end_;           // the slot after the last one that is being linked
+    int warp_, first_column_;
     i64 per_slot_;
-    float* summaries_;      // this head's in slot 0
-    const float* weights_;  // this lane's first in that
-    int weight_rows_;       // from there to M's end
+    float* summaries_;  // this head's in slot 0
 };
 
 extern "C" __global__ void __launch_bounds__(kThreads, kKeyDim > 128 ? 1 : 2)
@@ -204,10 +128,12 @@ extern "C" __global__ void __launch_bounds__(kThreads, kKeyDim > 128 ? 1 : 2)
     const Problem& problem = params.problem;
     const u32 groups = ceil_div(problem.value_dim, kBlock), heads = problem.value_heads;
 #pragma unroll 1
-    for (u32 task = blockIdx.x; task < params.lists->split_count * heads * groups; task += gridDim.x) {
-        const u32 head = task / groups % heads;
-        const SplitSequence split = params.split_sequences[task / groups / heads];
-        Linker linker(params, head, kBlock * (task % groups));
+    for (u32 task = blockIdx.x;; task += gridDim.x) {
+        const u32 head = task / groups % heads, index = task / groups / heads;
+        // The record is read beside the count, so that it takes no further round trip.
+        const SplitSequence split = params.split_sequences[smaller(index, params.slots - 1)];
+        if (index >= params.lists->split_count) return;
+        const Linker linker(params, head, kBlock * (task % groups));
         // The first piece started from the true state, and one with a shortcut has no M, so their N is the answer.
 #pragma unroll 1
         for (int first = split.first_slot + 1, end = split.first_slot + split.pieces; first < end; first += kWarpSize) {
@@ -220,6 +146,6 @@ extern "C" __global__ void __launch_bounds__(kThreads, kKeyDim > 128 ? 1 : 2)
                 exact &= after_run;
             }
         }
-        if (problem.states.pooled) linker.store(split.start_slot, linker.callers_state(split.sequence, head));
+        if (problem.states.pooled) linker.copy_start(split.sequence, head, split.start_slot);
     }
 }

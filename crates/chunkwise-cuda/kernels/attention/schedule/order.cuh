@@ -49,7 +49,9 @@ private:
             if (!split.is_split(problem, n, span)) use(Task::of(problem, n, span));
         });
         split.for_each(params, [&](const Candidate& candidate, const SplitSequence& record, u32) {
-            if (threadIdx.x < split.segments_of(candidate)) use(split.segment(problem, candidate, record, threadIdx.x));
+#pragma unroll 1
+            for (u32 i = threadIdx.x; i < split.segments_of(candidate); i += kThreads)
+                use(split.segment(problem, candidate, record, i));
         });
     }
 

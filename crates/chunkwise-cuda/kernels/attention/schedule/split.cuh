@@ -67,22 +67,20 @@ public:
         reductions_[0].run(total, longest);
         const float share = float(total) * params.streams / params.sm_count;
         if (longest <= larger<float>(share, params.costs.min_segment) + params.costs.overhead) return;
-        list_candidates(params, larger(u32(share / 2) + 1, params.costs.min_segment));
+        const u32 threshold = larger(u32(share / 2) + 1, params.costs.min_segment);
+        list_candidates(params, threshold);
 
-        // Thread i tries i + 1 segments for the longest sequence. A key has the time in its upper bits.
-        const u32 segment = ceil_div<u32>(longest, threadIdx.x + 1);
-        u32 best = 0;
-#pragma unroll 1
-        for (u32 depth = 0; depth < 4 && segment >= threshold_ && segment >> depth >= params.costs.min_segment;
-             ++depth) {
-            const float time = estimate(params, share, segment, 1 << depth);
-            best = larger(best, ~(__float_as_uint(time) & ~0x3ffu | threadIdx.x << 2 | depth));
-        }
+        // Each thread tries one number of segments for the longest sequence, and one of pieces for a segment. A key has
+        // the time in its upper bits, and the thread in the others.
+        const u32 stride = ceil_div(params.sm_count, params.streams * (kThreads / 4));
+        const u32 segment = ceil_div<u32>(longest, larger(threadIdx.x / 4 * stride, 1u)), pieces = 1 << threadIdx.x % 4;
+        const bool allowed = segment >= threshold && segment >= pieces * params.costs.min_segment;
+        const u32 key =
+            allowed ? ~(__float_as_uint(estimate(params, share, segment, pieces)) / kThreads * kThreads + threadIdx.x)
+                    : 0;
+        u32 best = key;
         reductions_[1].run(total, best);
-        if (threadIdx.x == 0 && best != 0) {
-            segment_ = ceil_div<u32>(longest, (~best >> 2 & 0xff) + 1);
-            pieces_per_segment_ = 1 << (~best & 3);
-        }
+        if (allowed && key == best) segment_ = segment, pieces_per_segment_ = pieces;
         __syncthreads();
     }
 
@@ -134,7 +132,6 @@ private:
             if (steps_of(span) <= threshold || params.problem.states.is_padding(n)) return;
             unordered_[atomicAdd(&count_, 1)] = {n, int(span.start), int(span.len)};
         });
-        if (threadIdx.x == 0) threshold_ = threshold;
         __syncthreads();
 #pragma unroll 1
         for (u32 i = threadIdx.x; i < count_; i += kThreads) {
@@ -170,8 +167,7 @@ private:
 
     Reduction reductions_[2];
     Candidate unordered_[kMaxCandidates], candidates_[kMaxCandidates];
-    u32 count_, threshold_;
+    u32 count_;
     u32 segment_;  // the most steps in a segment
     u32 pieces_per_segment_;
 };
-static_assert(kThreads <= 256, "a key has 8 bits for the thread");

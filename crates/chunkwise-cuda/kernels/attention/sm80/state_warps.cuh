@@ -185,7 +185,7 @@ private:
 
     const Params& params_;
     int warp_;
-    StatePart<kKeyBlocks> state_[kParts] = {};
+    StatePart<kKeyBlocks, kDeltaRule> state_[kParts] = {};
     float skips_[kParts][2];
     DecayProduct<kKeyDim, kStateWarps * kWarpSize> decays_;
 };

@@ -16,7 +16,7 @@ __device__ inline void start_adding(Sums& sums, const Left& left, Right right) {
 struct StateWarpgroup {
     const Params& params;
     int warp;  // among the state warps
-    StatePart<kKeyBlocks> state;
+    StatePart<kKeyBlocks, kDeltaRule && !kOutputs> state;
 
     __device__ static void scale(ChunkSums& sums, const TokenFactors& factors) {
 #pragma unroll
