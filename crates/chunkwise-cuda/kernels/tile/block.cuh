@@ -147,6 +147,12 @@ struct ColumnFactors {
         return groups[column / kBlock][column / 2 % 4].four.at[column / 8 % 2 * 2 + column % 2];
     }
 
+    // The factor of this lane's top (0) or bottom (1) row, for a block whose rows are those columns.
+    __device__ float& of_row(int block, int half) {
+        const u32 lane = lane_index();
+        return reinterpret_cast<float*>(groups[block])[lane / 8 * 4 + lane / 4 % 2 + 2 * half];
+    }
+
     __device__ OfBlock of_block(int block) const { return groups[block][lane_index() % 4]; }
 };
 

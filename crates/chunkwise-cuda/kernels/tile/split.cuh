@@ -50,8 +50,9 @@ struct RightBlock {
         high[lane] = transposed(block.high), low[lane] = transposed(block.low);
     }
 
-    __device__ SplitOperand load() const {
-        const Vector<u32, 4> first = high[threadIdx.x % kWarpSize], second = low[threadIdx.x % kWarpSize];
+    __device__ SplitOperand load(bool with_low) const {
+        const u32 lane = threadIdx.x % kWarpSize;
+        const Vector<u32, 4> first = high[lane], second = with_low ? low[lane] : Vector<u32, 4>{};
         return {{{first.at[0], first.at[1], first.at[2], first.at[3]}},
                 {{second.at[0], second.at[1], second.at[2], second.at[3]}}};
     }

@@ -90,16 +90,21 @@ fn link_shared_bytes(key_dim: usize) -> usize {
     2 * LINK_COLUMNS * key_dim * size_of::<f32>()
 }
 
-fn link_kernel(key_dim: usize, delta_rule: bool) -> Kernel {
+fn link_kernel(key_dim: usize, delta_rule: bool, dtype: DType) -> Kernel {
     Kernel::new::<Params>("attention_link", "attention/schedule/link.cu")
         .int("kKeyDim", key_dim)
         .flag("kDeltaRule", delta_rule)
+        .flag("kExactMap", delta_rule && dtype != DType::BF16)
         .int("kSharedBytes", link_shared_bytes(key_dim))
 }
 
 pub(super) fn catalogue() -> impl Iterator<Item = Kernel> {
-    let links = PADDED_KEY_DIMS.into_iter().map(|key_dim| link_kernel(key_dim, true));
-    links.chain([link_kernel(128, false), plan_kernel(1)])
+    let links = PADDED_KEY_DIMS.into_iter().map(|key_dim| link_kernel(key_dim, true, DType::BF16));
+    links.chain([
+        link_kernel(128, true, DType::F16),
+        link_kernel(128, false, DType::BF16),
+        plan_kernel(1),
+    ])
 }
 
 /// Whether the tickets of a call can be numbered in 31 bits, whatever the kernel's slices.
@@ -294,10 +299,14 @@ impl Schedule {
             run(Purpose::Summaries, problem.without_outputs(), summarising, sm_count)?;
             let sequences = self.load.sequences.min(self.slots / 2);
             let tasks = sequences * heads * inputs.value_dim.div_ceil(LINK_COLUMNS);
-            let (threads, bytes) = (2 * padded as u32, link_shared_bytes(padded) as u32);
+            // A block is bound by its SM's bandwidth, so where each can have an SM it claims one.
+            let alone = if tasks <= sm_count { facts.shared_bytes / 2 + 1 } else { 0 };
+            let (threads, bytes) = (2 * padded as u32, alone.max(link_shared_bytes(padded) as u32));
             let link = Launch::new(tasks.min(2 * sm_count), threads, bytes).early(facts);
             // SAFETY: as above, and it reads only summaries that were just written.
-            unsafe { cuda.launch(&link_kernel(padded, delta_rule), &link, &params)? };
+            unsafe {
+                cuda.launch(&link_kernel(padded, delta_rule, inputs.v.dtype()), &link, &params)?
+            };
         }
         run(Purpose::Outputs, problem, outputs, sm_count)
     }

@@ -20,7 +20,7 @@ pub(crate) struct Costs {
 }
 
 /// On an H100, with 32 heads of 128 x 128.
-const LINK_MICROSECONDS: f32 = 0.8;
+const LINK_MICROSECONDS: f32 = 1.3;
 const SPLIT_MICROSECONDS: f32 = 20.0;
 
 impl Costs {

@@ -31,7 +31,8 @@ public:
         Values betas;
 #pragma unroll
         for (int i = 0; i < kOwn; ++i)
-            betas.at[i] = token(i) >= inputs ? 0.0f : delta_rule ? gates.beta_of(gates.beta.decode(raw_[i])) : 1.0f;
+            betas.at[i] =
+                chosen(token(i) < inputs, delta_rule ? gates.beta_of(gates.beta.decode(raw_[i])) : 1.0f, 0.0f);
         return betas;
     }
 
@@ -42,7 +43,8 @@ public:
         with_gating<kAccuracy>(gates, [&](auto gating) {
 #pragma unroll
             for (int i = 0; i < kOwn; ++i) {
-                own.at[i] = decays(i, inputs) ? gating.log2_decay(gates.log_decay.decode(raw_[i]), constants) : 0.0f;
+                own.at[i] =
+                    chosen(decays(i, inputs), gating.log2_decay(gates.log_decay.decode(raw_[i]), constants), 0.0f);
             }
         });
         return running_sums(own);

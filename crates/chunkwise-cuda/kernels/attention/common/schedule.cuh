@@ -7,6 +7,7 @@
 #include "attention/common/tasks.cuh"
 #include "config.cuh"
 #include "ptx/barrier.cuh"
+#include "tile/block.cuh"
 
 // The fields that decide a chunk's control flow, packed so that one load reads them.
 struct alignas(8) Extent {
@@ -16,17 +17,22 @@ struct alignas(8) Extent {
     bool exists;  // false after the block's last chunk
 };
 
-struct alignas(16) Chunk {
-    int row, token, head, key_head;
-    Extent extent;
-    int column;
+// The fields that differ between the chunks of a ticket.
+struct alignas(16) Progress {
+    int token;
     int stop;  // the tokens of the sequence up to the chunk's end
+    Extent extent;
+};
+
+struct Chunk : Progress {
+    int row, head, key_head, column;
     GateConstants gate;
     u32 sequence;
     int len;       // of the sequence
     int slot;      // of `Schedule::summaries`
     u32 hand_off;  // the index into `Schedule::handed`
 };
+static_assert(sizeof(Chunk) == 64);
 
 // It lives in shared memory. kProducers warps take the block's chunks from it round-robin.
 template <int kProducers>
@@ -34,8 +40,10 @@ class Scheduler {
 public:
     // One thread calls this, before a barrier of the block.
     __device__ void init() {
-        for (ptx::Mbarrier& turn : turns_) ptx::mbarrier_init(turn, 1);
-        ptx::mbarrier_arrive(turns_[0]);
+        if constexpr (kProducers > 1) {
+            for (ptx::Mbarrier& turn : turns_) ptx::mbarrier_init(turn, 1);
+            ptx::mbarrier_arrive(turns_[0]);
+        }
         draws_ = 0, chunk_.stop = end_ = plain_end_ = 0, chunk_.extent = {0, 0, 0, 0, true};
     }
 
@@ -43,17 +51,23 @@ public:
     // the work. The wait and the loop of draws are the whole warp's, or the compiler would stop treating it as
     // converged.
     __device__ void next(const Problem& problem, const Schedule& schedule, int producer, u32 turn, Chunk& chunk) {
-        ptx::mbarrier_wait(turns_[producer], turn % 2);
-        Chunk next = chunk_;
-        const Extent last = next.extent;
-        const int plain_end = plain_end_;
+        if constexpr (kProducers > 1) ptx::mbarrier_wait(turns_[producer], turn % 2);
+        // The usual case is a whole chunk after another, with nothing due at its end. Then a lane copies each vector.
+        using Words = Vector<u32, 4>;
+        const u32 lane = lane_index();
+        const bool is_usual = chunk_.stop + kChunkLen < plain_end_;
+        Words words = reinterpret_cast<Words*>(&chunk_)[lane % 4];
         __syncwarp();
-        if (next.stop + kChunkLen < plain_end) {
-            // The usual case is a whole chunk after another, with nothing due at its end.
-            next.token += kChunkLen, next.stop += kChunkLen, next.extent.from = Link::kRegisters;
-            if (is_first_lane()) chunk_ = chunk = next;
+        if (is_usual) {
+            if (lane == 0) {
+                words.at[0] += kChunkLen, words.at[1] += kChunkLen;
+                words.at[2] &= 0xffff;  // `from` and `to`
+                reinterpret_cast<Words&>(chunk_) = words;
+            }
+            if (lane < 4) reinterpret_cast<Words*>(&chunk)[lane] = words;
         } else {
-            const bool draws = last.exists && !(last.to & Link::kCheckpoint) && next.stop == end_;
+            const Extent last = chunk_.extent;
+            const bool draws = last.exists && !(last.to & Link::kCheckpoint) && chunk_.stop == end_;
             __syncwarp();
             const bool exists = draws ? draw(problem, schedule) : last.exists;
             if (is_first_lane()) {
@@ -66,7 +80,8 @@ public:
             }
         }
         __syncwarp();
-        if (is_first_lane()) ptx::mbarrier_arrive(turns_[producer + 1 == kProducers ? 0 : producer + 1]);
+        if (kProducers > 1 && is_first_lane())
+            ptx::mbarrier_arrive(turns_[producer + 1 == kProducers ? 0 : producer + 1]);
     }
 
 private:
@@ -74,7 +89,7 @@ private:
 
     static constexpr int kNever = 0x7fffffff;
 
-    __device__ static bool is_first_lane() { return threadIdx.x % kWarpSize == 0; }
+    __device__ static bool is_first_lane() { return lane_index() == 0; }
 
     // Goes to a new ticket's first chunk, or to the same chunk again after a checkpoint pass, or else to the next one.
     __device__ void advance(const Problem& problem, bool is_first, bool repeats) {

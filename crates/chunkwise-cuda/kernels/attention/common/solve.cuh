@@ -59,6 +59,41 @@ struct InverseScratch {
             inverse.low[lane_index()] = {{low.pairs[0], low.pairs[1], low.pairs[2], low.pairs[3]}};
             __syncwarp();
         }
+
+        // `set` and `invert` in the quick form, on tensor cores. It starts from the inverses of 2 x 2 blocks, and
+        // merges neighbouring ones three times.
+        template <class Value>
+        __device__ void set_inverse_quickly(Value value) {
+            constexpr u32 kOne = 0x3c00;
+            const Operand n = Operand::of<f16>(value);
+            const u32 row = u32(lane_index()) / 4, pair = u32(lane_index()) % 4;
+            const u32 ones = pair != row / 2 ? 0 : kOne << row % 2 * 16;
+            const u32 keep = pair == row / 2 && row % 2 ? 0xffff : 0;
+            u32 t[] = {n.pairs[0] & keep | ones, n.pairs[3] & keep | ones};
+#pragma unroll
+            for (u32 half = 2; half < 8; half *= 2) {
+                const bool joins = row / half % 2 == 1 && 2 * pair / half == row / half - 1;
+                const Vector<u32, 2> merged = sandwich(t, {joins ? n.pairs[0] : 0, joins ? n.pairs[3] : 0}, t);
+#pragma unroll
+                for (int i = 0; i < 2; ++i) t[i] = joins ? merged.at[i] : t[i];
+            }
+            const Operand whole = {{t[0], sandwich({t[1], 0}, {n.pairs[1], 0}, {t[0], 0}).at[0], 0, t[1]}};
+            inverse.store({Operand::of([&](int i) { return whole.at<f16>(i); }), whole});
+        }
+
+    private:
+        // The products `left middle right` of two triples of 8 x 8 matrices in f16.
+        __device__ static Vector<u32, 2> sandwich(const u32 (&left)[2], const u32 (&middle)[2], const u32 (&right)[2]) {
+            // Each of two matrices times the transpose of another.
+            const auto multiply = [](u32 first, u32 second, u32 first_by, u32 second_by) {
+                float sums[4] = {};
+                add_narrow_product<f16>(sums, {first, 0, 0, second}, first_by, second_by);
+                return Vector<u32, 2>{{ptx::pack<f16>(sums[0], sums[1]), ptx::pack<f16>(sums[2], sums[3])}};
+            };
+            const auto inner =
+                multiply(ptx::transpose_matrix(right[0]), ptx::transpose_matrix(right[1]), middle[0], middle[1]);
+            return multiply(left[0], left[1], inner.at[0], inner.at[1]);
+        }
     };
 
     // The blocks of N below the diagonal.

@@ -3,15 +3,16 @@
 // Grid: any. A block takes (split sequence, value head, 16 columns of the state) tasks in turn. The state is
 // transposed, and each warp computes one 16 x 16 block of it. The warps exchange their blocks through shared memory,
 // with one barrier for a piece. M goes straight from global memory to registers, a piece ahead. Operands are split into
-// two bf16 parts, so the sums keep 16 bits.
+// two bf16 parts, so the sums keep 16 bits. The time goes to loading M, though, so without kExactMap only its diagonal
+// blocks have a low part. The others' rounding errors do not add up, and are those of any bf16 operand.
 //
-// Options: kKeyDim, the K that the rows of summaries are padded to, and kDeltaRule.
+// Options: kKeyDim, the K that the rows of summaries are padded to, kDeltaRule, and kExactMap.
 #include "attention/schedule/layout.cuh"
 #include "tile/split.cuh"
 
 constexpr int kKeyBlocks = kKeyDim / kBlock;
 constexpr int kThreads = kKeyBlocks * kWarpSize;
-constexpr int kAhead = smaller(kKeyBlocks, 8);  // blocks of M in flight, as many as the registers hold
+constexpr int kAhead = smaller(kKeyBlocks, kExactMap ? 4 : 8);  // blocks of M in flight, as many as the registers hold
 
 struct Shared {
     StoredBlock states[2][kKeyBlocks];
@@ -95,7 +96,7 @@ private:
     __device__ SplitOperand load_weights(int slot, int end, int block) const {
         if (slot >= end || kBlock * larger(block, warp_) >= problem_.key_dim) return {};
         const float* row = summaries_ + slot * per_slot_ + (first_map_column(problem_) + kBlock * block) * kKeyDim;
-        return reinterpret_cast<const RightBlock*>(row)[warp_].load();
+        return reinterpret_cast<const RightBlock*>(row)[warp_].load(kExactMap || block == warp_);
     }
 
     // Returns this warp's block of M times the state. `weights` has the first blocks of this slot's M, and gets those

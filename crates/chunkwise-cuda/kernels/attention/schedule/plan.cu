@@ -10,6 +10,7 @@ struct Shared {
     Split split;
     Order order;
     Survey survey;
+    u32 touched[kWarps];
 };
 static_assert(sizeof(Shared) <= kSharedBytes);
 
@@ -47,6 +48,7 @@ __device__ inline void survey_pieces(const Params& params, Shared& shared) {
 extern "C" __global__ void __launch_bounds__(kThreads, 2) attention_plan(const __grid_constant__ Params params) {
     Shared& shared = ptx::shared_memory<Shared>();
     if (threadIdx.x == 0) shared.split.clear();
+    touch_parameters(params, warp_index(), kWarps, shared.touched);
     shared.order.clear();
     __syncthreads();
     follow_earlier_kernels();

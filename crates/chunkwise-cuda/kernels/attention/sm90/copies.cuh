@@ -26,19 +26,6 @@ struct Copies {
         load_tile(stage.values(), params.v_map, at, barrier);
     }
 
-    // The stages of q and v come free too late to hide the latency of memory, so L2 is asked for them earlier.
-    __device__ void prefetch(Stage stage) const {
-        const Chunk& chunk = stage.chunk();
-        if (!chunk.extent.exists) return;
-        const int row = chunk.row, token = chunk.token, head = chunk.head, key_head = chunk.key_head,
-                  first = chunk.column;
-#pragma unroll
-        for (int column = 0; column < kSliceColumns; column += kSubtileColumns) {
-            if constexpr (kOutputs) ptx::tma_prefetch(params.q_map, {column, token, key_head, row});
-            ptx::tma_prefetch(params.v_map, {first + column, token, head, row});
-        }
-    }
-
     // Stores the chunk's output, if the state warps put that in shared memory.
     __device__ void store_output(Stage stage) const {
         const Chunk& chunk = stage.chunk();

@@ -36,9 +36,9 @@ static_assert(kThreads == kStateWarps * kWarpSize + 2 * kWarpgroupSize);
 extern "C" __global__ void __launch_bounds__(kThreads, 1) attention_hopper(const __grid_constant__ Params params) {
     Shared& shared = ptx::shared_memory<Shared>();
     const int warp = warp_index();
-    if (warp == 0 && ptx::elect_one()) shared.init_barriers();
-    if (warp == 1 && ptx::elect_one()) Copies{params}.prefetch_maps();
-    if (warp >= kFirstQueryWarp) QueryWarpgroup::at(params, 0).clear_above_diagonals();
+    if (ptx::elect_one()) shared.init_barriers(warp);
+    if (warp == kThreads / kWarpSize - 1 && ptx::elect_one()) Copies{params}.prefetch_maps();
+    touch_parameters(params, warp, kThreads / kWarpSize, shared.touched);
     // The first chunk is found before the roles part, so that all of them can start on it at once.
     if (warp == kFirstKeyWarp + kSchedulingWarp) {
         if (ptx::elect_one()) shared.scheduler.init();
@@ -57,9 +57,9 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) attention_hopper(const
     } else {
         ptx::shrink_registers<kPrepareRegisters>();
         if (warp < kFirstQueryWarp) {
-            KeyWarpgroup::run(params);
+            KeyWarpgroup(params, warp - kFirstKeyWarp).run();
         } else {
-            QueryWarpgroup::run(params);
+            QueryWarpgroup(params, warp - kFirstQueryWarp).run();
         }
     }
 }

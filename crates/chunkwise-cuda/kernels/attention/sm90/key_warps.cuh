@@ -1,20 +1,22 @@
 // The key warpgroup: a chunk's place, its gates, the norms of its keys, N, and the inverses of N's diagonal blocks.
 #pragma once
 #include "attention/sm90/prepare.cuh"
-#include "ptx/global.cuh"
 
 class KeyWarpgroup : PrepareWarpgroup {
 public:
-    __device__ static void run(const Params& params) {
-        Reader gate = KeyWarpgroup(params, 0).start();
-        for (u32 number = 0; Stage::of(number).chunk().extent.exists; ++number) {
-            KeyWarpgroup(params, number).prepare(gate);
-            KeyWarpgroup(params, number).publish();
+    using PrepareWarpgroup::PrepareWarpgroup;
+
+    __device__ void run() {
+        Reader gate = start();
+        for (; stage.chunk().extent.exists; ++stage.number) {
+            prepare(gate);
+            // That warp has no gate, and saying so frees its registers.
+            if (warp == kSchedulingWarp) stage.shifted(2).schedule(params), gate = {};
+            ptx::mbarrier_arrive(stage.in(stage.shared.keyed));
         }
     }
 
 private:
-    using PrepareWarpgroup::PrepareWarpgroup;
     using Reader = GateReader<kChunkLen>;
 
     static constexpr int kBarrier = 1, kDecayWarp = 1, kBetaWarp = 2, kCopyingWarp = 3;
@@ -42,26 +44,13 @@ private:
         return reader;
     }
 
-    __device__ void prefetch_gates(Stage of) const {
-        const Gates& gates = params.problem.gates;
-        const Chunk& chunk = of.chunk();
-#pragma unroll 1
-        for (int token = lane_index(); token < chunk.extent.inputs; token += kWarpSize) {
-            const auto prefetch = [&](const Tensor<4>& tensor) {
-                if (tensor.present())
-                    ptx::prefetch(tensor.address(tensor.offset(chunk.row, chunk.token + token, chunk.head)));
-            };
-            prefetch(gates.log_decay), prefetch(gates.beta);
-        }
-    }
-
     __device__ void finish_gate(const Reader& reader) const {
         const Gates& gates = params.problem.gates;
         const int inputs = stage.chunk().extent.inputs;
         KeyResults& keys = stage.keys();
         if (warp == kDecayWarp) {
             store_pair(keys.log2_decay, reader.log2_decays(gates, stage.chunk().gate, inputs));
-        } else {
+        } else if (warp == kBetaWarp) {
             const auto betas = reader.betas(gates, inputs, kDeltaRule);
             store_pair(keys.beta, betas);
             const bool above_one = __any_sync(kFullWarp, betas.at[0] > 1.0f || betas.at[1] > 1.0f);
@@ -70,80 +59,58 @@ private:
     }
 
     __device__ static void store_pair(TokenFactors& target, Reader::Values values) {
-        *reinterpret_cast<Reader::Values*>(&target[Reader::token()]) = values;
+        const u32 lane = lane_index();
+        reinterpret_cast<Reader::Values*>(&target)[lane & 24 | lane % 4 * 2 | lane / 4 % 2] = values;
     }
 
-    // These jobs are done while the product is in flight.
-    __device__ void do_own_job(const Reader& gate) const {
-        if (warp == kCopyingWarp) {
-            if (stage.number > 0) stage.shifted(-1).wait(stage.shared.keyed);
-            run_elected(warp, [&](Copies copies) { copies.prefetch(stage.shifted(1)); });
-            prefetch_gates(stage.shifted(1));
-        } else if (warp != kSchedulingWarp) {
-            finish_gate(gate);
-        }
+    __device__ void store_norms(const Squares& squares) const {
+        const float norms[] = {norm_of(squares, 0), norm_of(squares, 1)};
+        if (lane_index() != Squares::owner()) return;
+        stage.keys().k_norm.of_row(warp, 0) = norms[0], stage.keys().k_norm.of_row(warp, 1) = norms[1];
     }
 
-    // Takes the keys' sums of squares from the diagonal of K K^T. Eight lanes hold two of those each.
-    __device__ void store_norms(const ChunkSums& sums) const {
-        const bool second = row_in_block(0) % 2;
-#pragma unroll
-        for (int i = 0; i < 8; i += 6) {
-            float squares = 0.0f;
-#pragma unroll
-            for (int block = 0; block < kChunkBlocks; ++block)
-                squares = chosen(block == warp, chosen(second, sums(block, i + 1), sums(block, i)), squares);
-            const int token = kBlock * warp + row_in_block(i);
-            if (lane_index() % 4 == lane_index() / 8) stage.keys().k_norm[token] = norm_of(squares, token);
-        }
-    }
-
-    __device__ void store_kkt(const ChunkSums& sums) const {
-        KeyResults& keys = stage.keys();
-        const int top = kBlock * warp + row_in_block(0);
-        const bool quick = inverts_quickly();
-        StoredBlock* below = &keys.below.at(warp, 0);
-        weigh(sums, {-keys.k_norm[top], -keys.k_norm[top + 8]}, [&](int block, const BlockSum& values) {
-            if (block == warp || block == kChunkBlocks - 1) {
-                keys.diagonal[warp].set(values);
-            } else if (quick) {
-                below[block].store(SplitOperand::of(values, true), true);
-            } else {
-                below[block].store(SplitOperand::of(values));
-            }
+    // The keys' sums of squares are on the diagonal of K K^T.
+    __device__ Squares diagonal_of(const ChunkSums& sums) const {
+        return Squares::of([&](int i) {
+            return chosen(warp & 2, chosen(warp & 1, sums(3, i), sums(2, i)), chosen(warp & 1, sums(1, i), sums(0, i)));
         });
     }
 
-    // The next chunk's gates come from memory meanwhile.
-    __device__ void invert(Reader& gate) const {
-        gate = fetch_gate(stage.shifted(1));
-        stage.keys().diagonal[warp].invert(inverts_quickly());
+    // Stores this warp's blocks of N left of the diagonal, and returns the diagonal one.
+    template <bool kQuick>
+    __device__ BlockSum store_kkt(const ChunkSums& sums) const {
+        KeyResults& keys = stage.keys();
+        StoredBlock* below = &keys.below.at(warp, 0);
+        return weigh(
+            sums, {-keys.k_norm.of_row(warp, 0), -keys.k_norm.of_row(warp, 1)},
+            [&](int block, const BlockSum& values) { below[block].store(SplitOperand::of(values, kQuick), kQuick); });
     }
 
-    __device__ void publish() const {
-        if (warp == kSchedulingWarp) stage.shifted(2).schedule(params);
-        ptx::mbarrier_arrive(stage.in(stage.shared.keyed));
-    }
-
+    // `gate` has this chunk's gate, and gets the next one's.
     __device__ void prepare(Reader& gate) const {
         if (stage.number >= 2) stage.shifted(-2).wait(stage.shared.prepared);
         stage.wait(stage.shared.keys_loaded);
-        if (needs_cleaning()) clean(stage.k(), kBarrier);
+        if (__builtin_expect(needs_cleaning(), false)) clean(stage.k(), kBarrier);
         if constexpr (kDeltaRule) {
             ChunkSums sums(Unset{});
             begin_products();
             sums.add<Major::kInner, Major::kInner>(stage.k(), stage.k(), false);
             commit_products();
-            do_own_job(gate);
+            finish_gate(gate);
             finish_products(sums);
-            store_norms(sums);
+            store_norms(diagonal_of(sums));
             sync();
-            KeyWarpgroup(params, stage.number).store_kkt(sums);
-            KeyWarpgroup(params, stage.number).invert(gate);
+            gate = fetch_gate(stage.shifted(1));
+            InverseScratch::Diagonal& diagonal = stage.keys().diagonal[warp];
+            if (__builtin_expect(inverts_quickly(), true)) {
+                diagonal.set_inverse_quickly(store_kkt<true>(sums));
+            } else {
+                diagonal.set(store_kkt<false>(sums));
+                diagonal.invert();
+            }
         } else {
-            do_own_job(gate);
-            const float norm = norm_of(squares(stage.k()), token());
-            if (lane_index() < kBlock) stage.keys().k_norm[token()] = norm;
+            finish_gate(gate);
+            store_norms(squares_of(stage.k()));
             sync();
             gate = fetch_gate(stage.shifted(1));
         }

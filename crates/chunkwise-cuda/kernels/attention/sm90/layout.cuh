@@ -88,14 +88,19 @@ struct Shared {
     ptx::Mbarrier prepared[2];  // query -> state and key warps: the factors, T and A are written, and `KeyResults` read
     ptx::Mbarrier released[2];  // state -> query warps: the output is written, and the chunk's other tiles are free
 
-    __device__ void init_barriers() {
-        for (ptx::Mbarrier& barrier : keys_loaded) ptx::mbarrier_init(barrier, 1);
-        for (ptx::Mbarrier& barrier : queries_loaded) ptx::mbarrier_init(barrier, 1);
-        for (int i = 0; i < 2; ++i) {
-            ptx::mbarrier_init(values_loaded[i], 1);
-            ptx::mbarrier_init(keyed[i], kWarpgroupSize);
-            ptx::mbarrier_init(prepared[i], kWarpgroupSize);
-            ptx::mbarrier_init(released[i], kStateWarps * kWarpSize);
+    u32 touched[kThreads / kWarpSize];
+
+    // One thread of each of the first warps calls this.
+    __device__ void init_barriers(int index) {
+        if (index >= kKeyStages) return;
+        ptx::mbarrier_init(keys_loaded[index], 1);
+        if (index < kQueryStages) ptx::mbarrier_init(queries_loaded[index], 1);
+        if (index < 2) {
+            ptx::mbarrier_init(values_loaded[index], 1);
+            ptx::mbarrier_init(keyed[index], kWarpgroupSize);
+        } else {
+            ptx::mbarrier_init(prepared[index - 2], kWarpgroupSize);
+            ptx::mbarrier_init(released[index - 2], kStateWarps * kWarpSize);
         }
         ptx::mbarrier_init_fence();
     }

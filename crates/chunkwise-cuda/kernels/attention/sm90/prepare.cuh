@@ -10,9 +10,7 @@ struct PrepareWarpgroup {
     Stage stage;
     int warp;  // within the warpgroup
 
-    // The number is hidden from the optimiser, which would otherwise keep every address derived from it in a register.
-    __device__ PrepareWarpgroup(const Params& params, u32 number)
-        : params(params), stage(Stage::of(ptx::opaque(number))), warp(warp_index() % kWarpgroupWarps) {}
+    __device__ PrepareWarpgroup(const Params& params, int warp) : params(params), stage(Stage::of(0)), warp(warp) {}
 
     // Runs `task` in one elected thread of warp `task_warp`. The same thread is elected every time.
     template <class Task>
@@ -45,53 +43,64 @@ struct PrepareWarpgroup {
         ptx::named_barrier_sync(barrier, kWarpgroupSize);
     }
 
-    __device__ bool inverts_quickly() const { return params.problem.normalize && !stage.keys().beta_above_one; }
+    __device__ bool inverts_quickly() const { return params.problem.normalize & !stage.keys().beta_above_one; }
 
-    // Lanes l and l + 16 both handle the warp's l-th token.
-    __device__ int token() const { return kBlock * warp + lane_index() % kBlock; }
+    // A diagonal block of sums of squares, reduced to the two elements that this lane may hold.
+    struct Squares {
+        float rows[2];
 
-    __device__ float norm_of(float squares, int token) const {
-        return token < stage.chunk().extent.inputs ? params.problem.norm_factor(squares) : 0.0f;
+        template <class Value>
+        __device__ static Squares of(Value value) {
+            const bool second = lane_index() & 4;
+            return {{chosen(second, value(1), value(0)), chosen(second, value(7), value(6))}};
+        }
+
+        // The lane that holds those of this lane's rows.
+        __device__ static int owner() { return (lane_index() & 28) + u32(lane_index()) / 8; }
+    };
+
+    // The norm of this lane's top (0) or bottom (1) row, or 0 past the chunk's end. Only its owner's counts.
+    __device__ float norm_of(const Squares& squares, int half) const {
+        const int left = stage.chunk().extent.inputs - kBlock * warp - 8 * half;
+        const float norm = ptx::reciprocal_sqrt(squares.rows[half] + params.problem.norm_eps);
+        return chosen(row_in_block(0) < left, chosen(params.problem.normalize, norm, 1.0f), 0.0f);
     }
 
-    // The sum of squares of the row of this lane's token. It uses no tensor cores, where it would queue behind the
-    // other products. Runs of four are summed in bf16, whose errors average out well below the output's own rounding.
-    __device__ float squares(KeyTile& tile) const {
-        if (!params.problem.normalize) return 0.0f;
-        const int row = token(), first = lane_index() / kBlock * kSubtileColumns;
-        float sums[2] = {};
-#pragma unroll 4
-        for (int column = 0; column < kSubtileColumns; column += 8) {
-            const auto vec = *reinterpret_cast<const Vector<u32, 4>*>(tile.at(row, first + column));
-            u32 pair = 0;
+    __device__ Squares squares_of(KeyTile& tile) const {
+        BlockSum sums;
+        if (!params.problem.normalize) return {};
+        // Each block's swizzled address differs from the first one's by an XOR, within its subtile.
+        const u32 first = u32(tile.at(kBlock * warp + addressed_row(), addressed_column()) - tile.at(0, 0));
 #pragma unroll
-            for (int i = 0; i < 4; ++i) pair = ptx::fma_pairs<bf16>(vec.at[i], vec.at[i], pair);
-            sums[0] += ptx::first_of<bf16>(pair);
-            sums[1] += ptx::second_of<bf16>(pair);
+        for (int block = 0; block < kKeyBlocks; ++block) {
+            Operand rows;
+            ptx::load_matrices<ptx::Orientation::kAsStored>(rows.pairs,
+                                                            tile.subtile[block / 4][0] + (first ^ block % 4 * kBlock));
+            sums.add(rows, RightOperand::of(rows));
         }
-        const float half = sums[0] + sums[1];
-        return half + __shfl_xor_sync(kFullWarp, half, kBlock);
+        return Squares::of(sums);
     }
 
     // Multiplies each sum by its row's factor, its column's beta and norm, and the decay from column to row. It calls
-    // `use(block, values)` for the blocks up to the diagonal one, whose values above the diagonal are garbage.
+    // `use(block, values)` for the blocks left of the diagonal, and returns the diagonal one, whose values above the
+    // diagonal are garbage.
     template <class Use>
-    __device__ void weigh(const ChunkSums& sums, const float (&row_factors)[2], Use use) const {
+    __device__ BlockSum weigh(const ChunkSums& sums, const float (&row_factors)[2], Use use) const {
+        BlockSum values;
         KeyResults& keys = stage.keys();
-        const int top = kBlock * warp + row_in_block(0);
-        const float to[] = {keys.log2_decay[top], keys.log2_decay[top + 8]};
+        const float to[] = {keys.log2_decay.of_row(warp, 0), keys.log2_decay.of_row(warp, 1)};
 #pragma unroll
         for (int block = 0; block < kChunkBlocks; ++block) {
-            if (block > warp) break;
             const auto from = keys.log2_decay.of_block(block), beta = keys.beta.of_block(block);
             const auto norm = keys.k_norm.of_block(block);
-            BlockSum values;
 #pragma unroll
             for (int i = 0; i < 8; ++i) {
                 const float factored = sums(block, i) * row_factors[i / 2 % 2] * (beta(i) * norm(i));
                 values.values[i] = factored * ptx::exp2(to[i / 2 % 2] - from(i));
             }
+            if (block == warp || block == kChunkBlocks - 1) break;
             use(block, values);
         }
+        return values;
     }
 };

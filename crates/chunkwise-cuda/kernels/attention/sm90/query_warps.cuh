@@ -4,38 +4,34 @@
 
 class QueryWarpgroup : PrepareWarpgroup {
 public:
-    __device__ static QueryWarpgroup at(const Params& params, u32 number) { return {params, number}; }
+    using PrepareWarpgroup::PrepareWarpgroup;
 
-    // Nothing writes there later.
-    __device__ void clear_above_diagonals() const {
-#pragma unroll 1
-        for (int block = warp + 1; block < kChunkBlocks; ++block) {
-            for (int i = 0; i < 2; ++i) {
-                const Stage own = stage.shifted(i);
-                RowOfBlocks(own.t_high(), warp).store(block, {});
-                RowOfBlocks(own.t_low(), warp).store(block, {});
-                RowOfBlocks(own.a(), warp).store(block, {});
-            }
+    __device__ void run() {
+        clear_above_diagonals();
+        for (; stage.chunk().extent.exists; ++stage.number) {
+            make_scores();
+            finish();
         }
-    }
-
-    __device__ static void run(const Params& params) {
-        u32 number = 0;
-        for (; Stage::of(number).chunk().extent.exists; ++number) {
-            at(params, number).make_scores();
-            at(params, number).finish();
-        }
-        if constexpr (kOutputs) at(params, number).store_last_outputs();
+        if constexpr (kOutputs) store_last_outputs();
     }
 
 private:
-    using PrepareWarpgroup::PrepareWarpgroup;
-
     // Warp w has w + 1 blocks of A. So the long rows of T go to the first warps, and the copies to the one with T's
     // shortest row.
     static constexpr int kBarrier = 2, kCopyingWarp = 2;
 
     __device__ int row_of_t() const { return warp < 2 ? 3 - warp : warp - 2; }
+
+    // Nothing writes there later.
+    __device__ void clear_above_diagonals() const {
+#pragma unroll 1
+        for (int i = 2 * (warp + 1); i < 2 * kChunkBlocks; ++i) {
+            const Stage own = Stage::of(i % 2);
+            RowOfBlocks(own.t_high(), warp).store(i / 2, {});
+            RowOfBlocks(own.t_low(), warp).store(i / 2, {});
+            RowOfBlocks(own.a(), warp).store(i / 2, {});
+        }
+    }
 
     // Waits until the state warps release the chunk before the last, whose stages this chunk and later ones take.
     __device__ void acquire_stages() const {
@@ -48,55 +44,59 @@ private:
         });
     }
 
-    // `q_norm` is that of this lane's token, times the scale.
-    __device__ void store_factors(float q_norm) const {
+    // `q_norms` are those of this lane's two rows, times the scale. Two lanes of each four store one row's factors.
+    __device__ void store_factors(const float (&q_norms)[2]) const {
         KeyResults& keys = stage.keys();
         Factors& factors = stage.factors();
-        const int i = token();
-        const auto own =
-            DecayFactors::of(q_norm, keys.k_norm[i], keys.beta[i], keys.log2_decay[i], keys.log2_decay[kChunkLen - 1]);
-        if (lane_index() >= kBlock) return;
-        if constexpr (kOutputs) factors.q_read[i] = own.q_read;
-        factors.k_read[i] = own.k_read;
-        factors.carry[i] = own.carry;
-        if (i == kChunkLen - 1) factors.chunk_decay = own.from_start, factors.beta_above_one = keys.beta_above_one;
+        const int half = lane_index() & 1;
+        const auto own = [&](TokenFactors& of) -> float& { return of.of_row(warp, half); };
+        const auto found = DecayFactors::of(chosen(half, q_norms[1], q_norms[0]), own(keys.k_norm), own(keys.beta),
+                                            own(keys.log2_decay), keys.log2_decay[kChunkLen - 1]);
+        if (lane_index() & 2) return;
+        if constexpr (kOutputs) own(factors.q_read) = found.q_read;
+        own(factors.k_read) = found.k_read;
+        own(factors.carry) = found.carry;
+        if (warp == kChunkBlocks - 1 && lane_index() == 29)
+            factors.chunk_decay = found.from_start, factors.beta_above_one = keys.beta_above_one;
     }
 
     __device__ void make_scores() const {
         if constexpr (kOutputs) {
             stage.wait(stage.shared.queries_loaded);
-            if (needs_cleaning()) {
+            if (__builtin_expect(needs_cleaning(), false)) {
                 clean(stage.q(), kBarrier);
                 stage.wait(stage.shared.keyed);
             }
             stage.wait(stage.shared.keys_loaded);
+            const Squares squares = squares_of(stage.q());
+            float q_norms[2];
+#pragma unroll
+            for (int half = 0; half < 2; ++half)
+                q_norms[half] = params.problem.scale * __shfl_sync(kFullWarp, norm_of(squares, half), Squares::owner());
             ChunkSums sums(Unset{});
             begin_products();
             sums.add<Major::kInner, Major::kInner>(stage.q(), stage.k(), false);
             commit_products();
-            const float q_norm = params.problem.scale * norm_of(squares(stage.q()), token());
             stage.wait(stage.shared.keyed);
-            at(params, stage.number).acquire_stages();
+            acquire_stages();
             finish_products(sums);
-            at(params, stage.number).store_scores(sums, q_norm);
+            store_scores(sums, q_norms);
         } else {
             stage.wait(stage.shared.keyed);
             acquire_stages();
-            store_factors(0.0f);
+            store_factors({0.0f, 0.0f});
         }
     }
 
-    __device__ void store_scores(const ChunkSums& sums, float q_norm) const {
+    __device__ void store_scores(const ChunkSums& sums, const float (&q_norms)[2]) const {
         const RowOfBlocks scores(stage.a(), warp);
-        const float norms[] = {__shfl_sync(kFullWarp, q_norm, row_in_block(0)),
-                               __shfl_sync(kFullWarp, q_norm, row_in_block(2))};
-        weigh(sums, norms, [&](int block, const BlockSum& values) {
-            const int lead = kBlock * (warp - block) + row_in_block(0) - column_in_block(0);
-            scores.store(block, Operand::of([&](int i) {
-                             return i % 2 + i / 4 * 8 - i / 2 % 2 * 8 <= lead || i / 2 == 1 ? values(i) : 0.0f;
-                         }));
-        });
-        store_factors(q_norm);
+        const BlockSum diagonal =
+            weigh(sums, q_norms, [&](int block, const BlockSum& values) { scores.store(block, Operand::of(values)); });
+        const int lead = row_in_block(0) - column_in_block(0);
+        const u32 keep = lead > 0 ? ~0u : lead == 0 ? 0xffff : 0;
+        const Operand whole = Operand::of(diagonal);
+        scores.store(warp, {{whole.pairs[0] & keep, whole.pairs[1], 0, whole.pairs[3] & keep}});
+        store_factors(q_norms);
     }
 
     // Stores one row of blocks of T.
@@ -105,7 +105,8 @@ private:
         const int row = row_of_t();
         const RowOfBlocks high(stage.t_high(), row);
         const auto store_high = [&](int column, const SplitOperand& block) { high.store(column, block.high); };
-        if (inverts_quickly()) return invert_row<true>(row, keys.diagonal, keys.below, store_high);
+        if (__builtin_expect(inverts_quickly(), true))
+            return invert_row<true>(row, keys.diagonal, keys.below, store_high);
         const bool beta_above_one = keys.beta_above_one;
         invert_row(row, keys.diagonal, keys.below, [&](int column, const SplitOperand& block) {
             store_high(column, block);
