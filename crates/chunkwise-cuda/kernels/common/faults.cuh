@@ -68,6 +68,15 @@ struct IndexCheck {
         run(blockIdx.x * warps + threadIdx.x / kWarpSize, blocks * warps);
     }
 
+    // Whether a row of a pool's tables has no tokens, changes nothing and stores nothing.
+    __device__ bool is_spare(i64 sequence) const {
+        const Row row = row_of(sequence);
+        bool spare = columns > 1 && row.unchanged;
+#pragma unroll 1
+        for (int store = 0; store + 1 < int(columns); ++store) spare &= written(row, store) == kNone;
+        return spare;
+    }
+
 private:
     static constexpr i64 kNone = -1;
     static constexpr int kRead = -1;  // in place of a store's number

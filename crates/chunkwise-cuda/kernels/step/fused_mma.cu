@@ -164,6 +164,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm) step_fused_
     }
     Shared& shared = ptx::shared_memory<Shared>();
     Head head(decoding, shared.head);
+    head.prefetch();
     if constexpr (kGroup > 1) open_exchange(shared);
     ptx::wait_for_earlier_kernels(), ptx::allow_next_kernel();
     const ConvRowReader reader(p.conv, head.task.pool.sequence);

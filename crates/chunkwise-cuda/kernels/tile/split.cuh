@@ -41,7 +41,7 @@ struct StoredBlock {
     }
 };
 
-// A split block in global memory, from which each lane loads a right operand that is summed down the block's rows.
+// A split block from which each lane loads a right operand that is summed down the block's rows.
 struct RightBlock {
     Vector<u32, 4> high[kWarpSize], low[kWarpSize];
 
@@ -50,9 +50,9 @@ struct RightBlock {
         high[lane] = transposed(block.high), low[lane] = transposed(block.low);
     }
 
-    __device__ SplitOperand load(bool with_low) const {
+    __device__ SplitOperand load() const {
         const u32 lane = threadIdx.x % kWarpSize;
-        const Vector<u32, 4> first = high[lane], second = with_low ? low[lane] : Vector<u32, 4>{};
+        const Vector<u32, 4> first = high[lane], second = low[lane];
         return {{{first.at[0], first.at[1], first.at[2], first.at[3]}},
                 {{second.at[0], second.at[1], second.at[2], second.at[3]}}};
     }

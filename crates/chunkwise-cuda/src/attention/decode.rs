@@ -4,12 +4,12 @@ use chunkwise_core::attention::{AttentionInputs, AttentionProblem};
 use chunkwise_core::{DType, Plan, Report, Result, Strided};
 
 use super::gates::Gates32;
-use super::lengths::{Lengths, MAX_TOKENS};
+use super::lengths::{Lengths, MAX_TOKENS, ROW_WALK_BYTES};
 use super::padding::padded_key_dim;
 use crate::heuristics::decode::prefetches;
 use crate::index_check::IndexCheck;
 use crate::tensor32::{Divisor, SlotTables, Tensor32, narrow};
-use crate::{Arch, Cuda, Kernel, Launch};
+use crate::{Cuda, Kernel, Launch};
 
 const NAME: &str = "attention_decode";
 /// The value columns of one block's state.
@@ -90,10 +90,11 @@ impl Slicing {
         512 / self.threads()
     }
 
-    fn kernel(self) -> Kernel {
+    fn kernel(self, lengths: Lengths) -> Kernel {
         self.configure(Kernel::new::<Params>(NAME, "attention/decode/forward.cu"))
+            .flag("kSharesCall", lengths == Lengths::Short)
             .int("kBlocksPerSm", self.blocks_per_sm())
-            .int("kSharedBytes", self.shared_bytes())
+            .int("kSharedBytes", self.shared_bytes() + ROW_WALK_BYTES)
     }
 }
 
@@ -141,6 +142,7 @@ struct Params {
     sequences: u32,
     tokens: u32,
     longest: u32,
+    grid_rows: u32,
     prefetches: bool,
     check_blocks: u32,
     check: IndexCheck,
@@ -156,11 +158,14 @@ impl Params {
     ) -> Option<(Self, usize)> {
         let (inputs, facts) = (&problem.inputs, cuda.gpu.facts());
         let (sequences, slices) = (&inputs.sequences, inputs.value_dim.div_ceil(COLUMNS));
-        let blocks = sequences.count.checked_mul(inputs.value_heads * slices)?;
+        let per_row = inputs.value_heads * slices;
+        let grid_rows = lengths.grid_rows(inputs, per_row, slicing.blocks_per_sm(), facts);
+        let blocks = grid_rows.checked_mul(per_row)?;
         if !(1..=MAX_BLOCKS).contains(&blocks) {
             return None;
         }
-        let check = IndexCheck::new(cuda, sequences, &inputs.states);
+        let check = IndexCheck::new(cuda, sequences, &inputs.states)
+            .only_if(lengths.are_checked_in_decoding(inputs));
         let check_blocks = check.blocks(slicing.threads());
         let params = Self {
             recurrence: Recurrence::new(inputs)?,
@@ -175,7 +180,8 @@ impl Params {
             sequences: narrow(sequences.count)?,
             tokens: narrow(sequences.tokens.checked_mul(inputs.updates)?)
                 .and(narrow(sequences.tokens))?,
-            longest: if lengths == Lengths::Short { MAX_TOKENS as u32 } else { u32::MAX },
+            longest: MAX_TOKENS as u32,
+            grid_rows: grid_rows as u32,
             prefetches: prefetches(blocks, slicing.blocks_per_sm(), facts),
             check_blocks: check_blocks as u32,
             check,
@@ -191,7 +197,8 @@ pub(super) fn catalogue() -> impl Iterator<Item = Kernel> {
         .into_iter()
         .map(|(key_dim, dtype, keys_dense)| Slicing::in_place(key_dim, dtype, keys_dense))
         .chain([Slicing { mamba: true, ..usual }, Slicing { updates: 3, ..usual }])
-        .map(Slicing::kernel)
+        .map(|slicing| slicing.kernel(Lengths::All))
+        .chain([usual.kernel(Lengths::Short)])
 }
 
 pub(super) struct Decode<'g> {
@@ -207,11 +214,9 @@ impl<'g> Decode<'g> {
     pub fn new(cuda: Cuda<'g>, problem: &AttentionProblem, lengths: Lengths) -> Option<Self> {
         let (slicing, facts) = (Slicing::of(&problem.inputs)?, cuda.gpu.facts());
         let (_, blocks) = Params::new(&cuda, problem, slicing, lengths)?;
-        let launch = Launch {
-            programmatic: facts.arch >= Arch::HOPPER,
-            ..Launch::new(blocks, slicing.threads() as u32, slicing.shared_bytes() as u32)
-        };
-        Some(Self { cuda, kernel: slicing.kernel(), launch, slicing, lengths })
+        let shared_bytes = (slicing.shared_bytes() + ROW_WALK_BYTES) as u32;
+        let launch = Launch::new(blocks, slicing.threads() as u32, shared_bytes).early(facts);
+        Some(Self { cuda, kernel: slicing.kernel(lengths), launch, slicing, lengths })
     }
 }
 

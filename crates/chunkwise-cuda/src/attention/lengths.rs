@@ -3,10 +3,13 @@
 use chunkwise_core::attention::{AttentionForm, AttentionInputs, AttentionProblem};
 use chunkwise_core::{Plan, Report, Result};
 
-use crate::heuristics::decode::SPARE_TOKENS;
+use crate::Facts;
+use crate::heuristics::decode::{FEW_TOKENS, grid_rows};
 
 /// The most tokens of a short sequence.
 pub(crate) const MAX_TOKENS: usize = 8;
+/// What `RowWalk` adds to a decoding kernel's shared memory.
+pub(super) const ROW_WALK_BYTES: usize = 16;
 
 /// The sequences that a kernel takes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -18,6 +21,28 @@ pub(crate) enum Lengths {
     Long,
     /// The long ones, except those whose entry in `read` says that the decoding kernel ran them.
     Listed,
+}
+
+impl Lengths {
+    /// Whether a decoding kernel for these sequences checks the call's indices. A prefill kernel that
+    /// shares the call does that beside its work, unless a journal gives it other tables.
+    pub fn are_checked_in_decoding(self, inputs: &AttentionInputs) -> bool {
+        self == Self::All || inputs.journal.is_some()
+    }
+
+    /// The rows that get blocks of their own in a decoding kernel.
+    pub fn grid_rows(
+        self,
+        inputs: &AttentionInputs,
+        blocks_per_row: usize,
+        blocks_per_sm: usize,
+        facts: Facts,
+    ) -> usize {
+        let rows = inputs.sequences.count;
+        let may_be_spare =
+            self == Self::Short && inputs.states.slots.is_some() && blocks_per_row > 0;
+        if may_be_spare { grid_rows(rows, blocks_per_row, blocks_per_sm, facts) } else { rows }
+    }
 }
 
 /// Which sequences should go to the decoding kernel. In a batch-invariant call those are exactly the
@@ -35,7 +60,8 @@ pub(super) fn decoded_lengths(inputs: &AttentionInputs) -> Option<Lengths> {
         None
     } else if inputs.batch_invariant {
         Some(Lengths::Short)
-    } else if short_on_average && tokens <= count + SPARE_TOKENS {
+    } else if tokens <= count.max(FEW_TOKENS) {
+        // Even if one sequence has them all, that is no slower than a token in each.
         Some(Lengths::All)
     } else {
         may_mix.then_some(Lengths::Short)

@@ -56,13 +56,13 @@ impl ProblemParam {
         }
     }
 
-    /// The same problem, for those sequences alone. The kernel of the short ones checks the indices.
+    /// The same problem, for those sequences alone.
     pub fn only(self, lengths: Lengths) -> Self {
         let long = matches!(lengths, Lengths::Long | Lengths::Listed);
         Self {
             min_tokens: if long { MAX_TOKENS as u8 + 1 } else { 0 },
             listed: lengths == Lengths::Listed,
-            check: self.check.only_if(!long),
+            check: self.check.only_if(lengths != Lengths::Listed),
             ..self
         }
     }
@@ -77,6 +77,11 @@ impl ProblemParam {
     /// The same problem for a kernel that leaves the check of the indices to another.
     pub fn unchecked(self) -> Self {
         Self { check: self.check.only_if(false), ..self }
+    }
+
+    /// The same problem, whose indices this launch checks only if `wanted`.
+    pub fn checking_if(self, wanted: bool) -> Self {
+        Self { check: self.check.only_if(wanted), ..self }
     }
 
     pub fn check(&self) -> &IndexCheck {

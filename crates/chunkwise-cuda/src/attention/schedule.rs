@@ -75,6 +75,7 @@ struct Params {
     may_cut: bool,
     may_skip: bool,
     per_channel: bool,
+    exact_map: bool,
 }
 
 fn plan_kernel(updates: usize) -> Kernel {
@@ -87,24 +88,20 @@ fn plan_kernel(updates: usize) -> Kernel {
 
 /// The size of the link's `Shared`.
 fn link_shared_bytes(key_dim: usize) -> usize {
-    2 * LINK_COLUMNS * key_dim * size_of::<f32>()
+    let ahead = if key_dim == 128 { 8 } else { 4 };
+    (2 + ahead) * LINK_COLUMNS * key_dim * size_of::<f32>()
 }
 
-fn link_kernel(key_dim: usize, delta_rule: bool, dtype: DType) -> Kernel {
+fn link_kernel(key_dim: usize, delta_rule: bool) -> Kernel {
     Kernel::new::<Params>("attention_link", "attention/schedule/link.cu")
         .int("kKeyDim", key_dim)
         .flag("kDeltaRule", delta_rule)
-        .flag("kExactMap", delta_rule && dtype != DType::BF16)
         .int("kSharedBytes", link_shared_bytes(key_dim))
 }
 
 pub(super) fn catalogue() -> impl Iterator<Item = Kernel> {
-    let links = PADDED_KEY_DIMS.into_iter().map(|key_dim| link_kernel(key_dim, true, DType::BF16));
-    links.chain([
-        link_kernel(128, true, DType::F16),
-        link_kernel(128, false, DType::BF16),
-        plan_kernel(1),
-    ])
+    let links = PADDED_KEY_DIMS.into_iter().map(|key_dim| link_kernel(key_dim, true));
+    links.chain([link_kernel(128, false), plan_kernel(1)])
 }
 
 /// Whether the tickets of a call can be numbered in 31 bits, whatever the kernel's slices.
@@ -172,7 +169,7 @@ pub(super) fn may_split(inputs: &AttentionInputs, block: Block, facts: Facts) ->
 /// The scratch memory and the launches of a call.
 pub(super) struct Schedule {
     load: Load,
-    columns: usize,
+    block: Block,
     slots: usize,
     may_cut: bool,
     /// Whether the device lists the tasks. If not, each sequence is one, and each ticket has a block.
@@ -214,8 +211,7 @@ impl Schedule {
         let state = block.key_dim * block.columns * size_of::<f32>();
         let kept = if has_checkpoints { sm_count } else { 0 };
         let [handed, kept] = [handed, kept].map(|count| scratch.reserve(count * state));
-        let columns = block.columns;
-        Self { load, columns, slots, may_cut, is_planned, flag_count, offsets, handed, kept }
+        Self { load, block, slots, may_cut, is_planned, flag_count, offsets, handed, kept }
     }
 
     /// Queues a whole call. `run` queues the chunked kernel on that many blocks.
@@ -262,7 +258,7 @@ impl Schedule {
 
         let (sm_count, facts) = (self.load.sm_count(), self.load.facts);
         let state_columns = if delta_rule { summary_columns(inputs) } else { inputs.value_dim };
-        let state_slices = state_columns.div_ceil(self.columns);
+        let state_slices = state_columns.div_ceil(self.block.columns);
         let may_skip = inputs.decay.is_some() && (!delta_rule || inputs.norm_eps.is_some());
         let params = Params {
             problem,
@@ -276,10 +272,15 @@ impl Schedule {
             costs: self.load.costs,
             may_cut: self.may_cut,
             may_skip,
+            exact_map: inputs.v.dtype() != DType::BF16,
             per_channel: inputs.decay.is_some_and(|decay| decay.per_channel),
         };
-        let surveyors = if may_skip { (self.slots * heads).min(2 * sm_count - 1) } else { 0 };
-        let plan = Launch::new(1 + surveyors, PLAN_THREADS as u32, PLAN_SHARED_BYTES as u32);
+        let surveyors = if may_skip { (self.slots * heads).min(2 * sm_count - 2) } else { 0 };
+        let plan = Launch::new(
+            1 + usize::from(self.slots > 0) + surveyors,
+            PLAN_THREADS as u32,
+            PLAN_SHARED_BYTES as u32,
+        );
         // SAFETY: the caller's contract, and the kernel lists no more than `new` reserved room for.
         unsafe { cuda.launch(&plan_kernel(inputs.updates), &plan.early(facts), &params)? };
         if self.slots > 0 {
@@ -304,9 +305,7 @@ impl Schedule {
             let (threads, bytes) = (2 * padded as u32, alone.max(link_shared_bytes(padded) as u32));
             let link = Launch::new(tasks.min(2 * sm_count), threads, bytes).early(facts);
             // SAFETY: as above, and it reads only summaries that were just written.
-            unsafe {
-                cuda.launch(&link_kernel(padded, delta_rule, inputs.v.dtype()), &link, &params)?
-            };
+            unsafe { cuda.launch(&link_kernel(padded, delta_rule), &link, &params)? };
         }
         run(Purpose::Outputs, problem, outputs, sm_count)
     }

@@ -6,9 +6,22 @@ use chunkwise_core::attention::AttentionInputs;
 use crate::Facts;
 use crate::attention::lengths::MAX_TOKENS;
 
-/// The most tokens beyond one a sequence for which further launches are not worth it. Were they all
-/// in one sequence, the decoding kernel would take about 90 µs on an H100.
-pub(crate) const SPARE_TOKENS: usize = 64;
+/// The most tokens for which a packed call is left to a decoding kernel, however few its sequences.
+/// Were they all in one sequence, that would take as long as a prefill kernel's launches on an H100.
+pub(crate) const FEW_TOKENS: usize = 24;
+
+/// The rows of a pool's tables that get blocks of their own, where a prefill kernel shares the call
+/// and so many rows may be spare. A block takes up to 32. An H100 needs about 1.3 µs for a wave of
+/// blocks that find nothing to do.
+pub(crate) fn grid_rows(
+    rows: usize,
+    blocks_per_row: usize,
+    blocks_per_sm: usize,
+    facts: Facts,
+) -> usize {
+    let waves = (3 * blocks_per_sm * facts.sm_count as usize).div_ceil(blocks_per_row);
+    rows.div_ceil(rows.div_ceil(waves).clamp(1, 32))
+}
 
 /// For each SM. On an H100 with heads of 128 x 128, the two kernels are level at about 4.
 const MIN_HEAD_TOKENS: usize = 3;

@@ -20,7 +20,7 @@ pub(crate) struct Costs {
 }
 
 /// On an H100, with 32 heads of 128 x 128.
-const LINK_MICROSECONDS: f32 = 1.3;
+const LINK_MICROSECONDS: f32 = 1.0;
 const SPLIT_MICROSECONDS: f32 = 20.0;
 
 impl Costs {
@@ -41,7 +41,7 @@ impl Costs {
 
     /// Of the Hopper kernel, on an H100 with heads of 128 x 128.
     pub fn hopper(facts: Facts) -> Self {
-        Self::new(2.3, 1.5, facts)
+        Self::new(2.6, 1.7, facts)
     }
 
     /// Of the general kernel, likewise.

@@ -60,12 +60,10 @@ struct InverseScratch {
             __syncwarp();
         }
 
-        // `set` and `invert` in the quick form, on tensor cores. It starts from the inverses of 2 x 2 blocks, and
-        // merges neighbouring ones three times.
-        template <class Value>
-        __device__ void set_inverse_quickly(Value value) {
+        // `set` and `invert` in the quick form, for a block in f16, on tensor cores. It starts from the inverses of 2 x
+        // 2 blocks, and merges neighbouring ones three times.
+        __device__ void set_inverse_quickly(const Operand& n) {
             constexpr u32 kOne = 0x3c00;
-            const Operand n = Operand::of<f16>(value);
             const u32 row = u32(lane_index()) / 4, pair = u32(lane_index()) % 4;
             const u32 ones = pair != row / 2 ? 0 : kOne << row % 2 * 16;
             const u32 keep = pair == row / 2 && row % 2 ? 0xffff : 0;

@@ -1,7 +1,11 @@
 // Linear attention of every kind for a few tokens a sequence, in f32. The state is read and written once.
 //
-// Grid: one block per (sequence, value head, slice of 32 value columns), after the blocks that check the indices.
+// Grid: one block per (sequence, value head, slice of 32 value columns), after the blocks that check the indices. With
+// the option kSharesCall, a prefill kernel takes the long sequences and zeroes the padding, and a block may take
+// several rows.
+#include "attention/common/rows.cuh"
 #include "attention/decode/slice.cuh"
+#include "common/launch.cuh"
 #include "ptx/shared.cuh"
 #include "ptx/warp.cuh"
 
@@ -15,12 +19,18 @@ struct Params {
     Divisor group;  // value heads per key head
     u32 sequences;
     u32 tokens;
-    u32 longest;      // a longer packed sequence is left to another kernel, which also zeroes the padding
+    u32 longest;      // with kSharesCall
+    u32 grid_rows;    // the sequences that have blocks of their own
     bool prefetches;  // whether to ask L2 for the states while the kernel before this one still runs
     u32 check_blocks;
     IndexCheck check;
 };
-static_assert(sizeof(SliceStorage) <= kSharedBytes && sizeof(Params) == kParamBytes);
+
+struct Shared {
+    SliceStorage slice;
+    RowWalk rows;
+};
+static_assert(sizeof(Shared) <= kSharedBytes && sizeof(Params) == kParamBytes);
 
 struct Task {
     const Params& p;
@@ -73,25 +83,13 @@ struct VectorReader {
     }
 };
 
-extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
-    attention_decode(const __grid_constant__ Params p) {
-    if (blockIdx.x < p.check_blocks) {
-        if constexpr (kArch >= 90) ptx::wait_for_earlier_kernels(), ptx::allow_next_kernel();
-        return p.check.run_in_blocks(p.check_blocks);
-    }
+__device__ inline void run(Task& task, Slice& slice) {
+    const Params& p = task.p;
     const SlotTables& tables = p.recurrence.tables;
-    Task task(p, blockIdx.x);
-    Slice slice(p.recurrence, ptx::shared_memory<SliceStorage>(), task.head, task.first_column);
-    if constexpr (kArch >= 90) {
-        if (p.prefetches) slice.prefetch(tables.likely_start(task.sequence));
-        ptx::wait_for_earlier_kernels();
-        ptx::allow_next_kernel();
-    }
-
     const FetchedSlots fetched = tables.fetch(task.sequence);
     if (p.offsets.present()) {
         task.find_span(task.sequence, task.sequence + 1);
-        if (task.len > p.longest) return;
+        if (kSharesCall && task.len > p.longest) return;
     }
     GateStager gates(p.recurrence, task.row, task.head);
     VectorReader vectors = {task};
@@ -117,6 +115,31 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
         slice.run(slots, task.len * kUpdates, stage,
                   [&](u32 t, u32 column, float value) { task.write(task.start + t, column, value); });
     }
-    // The task is found again, so that it need not stay in registers.
-    if (p.offsets.present() && threadIdx.x < kColumns) Task(p, ptx::opaque(blockIdx.x)).zero_padding();
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
+    attention_decode(const __grid_constant__ Params p) {
+    if (blockIdx.x < p.check_blocks) {
+        follow_earlier_kernels();
+        return p.check.run_in_blocks(p.check_blocks);
+    }
+    Shared& shared = ptx::shared_memory<Shared>();
+    // The task is found again for each use, so that it need not stay in registers.
+    const auto own_task = [&] { return Task(p, ptx::opaque(blockIdx.x)); };
+    if constexpr (kSharesCall) {
+        follow_earlier_kernels();
+        shared.rows.for_each(p.check, own_task().sequence, p.grid_rows, [&](u32 sequence) {
+            Task task = own_task();
+            task.sequence = sequence;
+            Slice slice(p.recurrence, shared.slice, task.head, task.first_column);
+            run(task, slice);
+        });
+    } else {
+        Task task = own_task();
+        Slice slice(p.recurrence, shared.slice, task.head, task.first_column);
+        if (kArch >= 90 && p.prefetches) slice.prefetch(p.recurrence.tables.likely_start(task.sequence));
+        follow_earlier_kernels();
+        run(task, slice);
+        if (p.offsets.present() && threadIdx.x < kColumns) own_task().zero_padding();
+    }
 }

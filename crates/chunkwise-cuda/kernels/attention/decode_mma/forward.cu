@@ -1,10 +1,17 @@
 // Linear attention of every kind for a few tokens a sequence, on tensor cores, with or without a journal.
 //
 // Grid: one block per (sequence, value head), after the blocks that check the indices. `head.cuh` has the schedule.
+// With the option kSharesCall, a prefill kernel takes the long sequences, and a block may take several rows.
+#include "attention/common/rows.cuh"
 #include "attention/decode_mma/head.cuh"
+#include "common/launch.cuh"
 #include "ptx/shared.cuh"
 
-static_assert(sizeof(HeadStorage) <= kSharedBytes && sizeof(Decoding) == kParamBytes);
+struct Shared {
+    HeadStorage head;
+    RowWalk rows;
+};
+static_assert(sizeof(Shared) <= kSharedBytes && sizeof(Decoding) == kParamBytes);
 
 // Attention alone: the tokens are used as they are, and the output goes straight to its tensor.
 struct Attention {
@@ -20,18 +27,34 @@ struct Attention {
     }
 };
 
-// On sm_120, a fourth block leaves too few registers for a 16-bit state.
-constexpr int kResidentBlocks = kArch >= 120 && sizeof(State) == 2 && kBlocksPerSm > 3 ? 3 : kBlocksPerSm;
+// On sm_120, a fourth block leaves too few registers for a 16-bit state, as it does anywhere for a loop over rows with
+// a journal.
+constexpr int kResidentBlocks =
+    (kArch >= 120 && sizeof(State) == 2 || kSharesCall && kJournal) && kBlocksPerSm > 3 ? 3 : kBlocksPerSm;
 
 extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     attention_decode_mma(const __grid_constant__ Decoding p) {
     if (blockIdx.x < p.check_blocks) {
-        if constexpr (kArch >= 90) ptx::wait_for_earlier_kernels(), ptx::allow_next_kernel();
+        follow_earlier_kernels();
         return p.problem.check.run_in_blocks(p.check_blocks);
     }
-    Head head(p, ptx::shared_memory<HeadStorage>());
-    if constexpr (kArch >= 90) ptx::wait_for_earlier_kernels(), ptx::allow_next_kernel();
-    head.find_task();
-    Attention attention = {p.problem};
-    if (head.task.work >= Work::kTokens) head.run(attention);
+    Shared& shared = ptx::shared_memory<Shared>();
+    const auto run = [&](Head& head) {
+        head.find_task();
+        Attention attention = {p.problem};
+        if (head.task.work >= Work::kTokens) head.run(attention);
+    };
+    if constexpr (kSharesCall) {
+        follow_earlier_kernels();
+        shared.rows.for_each(p.problem.check, Head(p, shared.head).task.pool.sequence, p.grid_rows, [&](u32 sequence) {
+            Head head(p, shared.head);
+            head.task.pool.sequence = sequence;
+            run(head);
+        });
+    } else {
+        Head head(p, shared.head);
+        head.prefetch();
+        follow_earlier_kernels();
+        run(head);
+    }
 }

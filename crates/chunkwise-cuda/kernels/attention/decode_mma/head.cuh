@@ -16,17 +16,22 @@
 #pragma once
 #include "attention/decode_mma/journal.cuh"
 #include "ptx/dependent.cuh"
+#include "ptx/warp.cuh"
 
 class Head {
 public:
     Task task = {};
 
-    // It touches no global memory, except to ask L2 for the first tiles.
     __device__ Head(const Decoding& p, HeadStorage& shared) : p(p), shared(shared) {
-        u32 block = blockIdx.x - p.check_blocks;
-        const bool is_early = block < p.early_blocks;
+        u32 block = ptx::opaque(blockIdx.x) - p.check_blocks;
         task.head = p.value_heads.split_off(block);
         task.key_head = p.group.quotient(task.head), task.pool.sequence = block;
+    }
+
+    // Asks L2 for the first tiles. It may come before the wait for earlier kernels.
+    __device__ void prefetch() const {
+        const u32 block = task.pool.sequence;
+        const bool is_early = blockIdx.x - p.check_blocks < p.early_blocks;
         if constexpr (kArch >= 90) {
             const States<4>& states = p.problem.states;
             if (!is_early || !states.source.present()) return;

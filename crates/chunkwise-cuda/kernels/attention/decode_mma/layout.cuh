@@ -67,7 +67,8 @@ struct Decoding {
     i32* long_starts;  // [N]: with a journal, the `read` table of the kernel that takes the long sequences
     Divisor value_heads;
     Divisor group;
-    u32 longest;  // a longer sequence is left to that kernel
+    u32 longest;    // a longer sequence is left to that kernel
+    u32 grid_rows;  // the sequences that have blocks of their own
     u32 check_blocks;
     u32 early_blocks;  // those that ask L2 for their state while the kernel before this one still runs
 };

@@ -2,20 +2,23 @@
 //
 // Grid: any. A block takes (split sequence, value head, 16 columns of the state) tasks in turn. The state is
 // transposed, and each warp computes one 16 x 16 block of it. The warps exchange their blocks through shared memory,
-// with one barrier for a piece. M goes straight from global memory to registers, a piece ahead. Operands are split into
-// two bf16 parts, so the sums keep 16 bits. The time goes to loading M, though, so without kExactMap only its diagonal
-// blocks have a low part. The others' rounding errors do not add up, and are those of any bf16 operand.
+// with one barrier for a piece. Each lane loads its own part of M ahead, through a ring buffer.
 //
-// Options: kKeyDim, the K that the rows of summaries are padded to, kDeltaRule, and kExactMap.
+// Operands are split into two bf16 parts, so the sums keep 16 bits. For bf16 results, only M's diagonal blocks need
+// their low part: the others' rounding errors do not add up from piece to piece.
+//
+// Options: kKeyDim, the K that the rows of summaries are padded to, and kDeltaRule.
 #include "attention/schedule/layout.cuh"
+#include "ptx/cp_async.cuh"
 #include "tile/split.cuh"
 
 constexpr int kKeyBlocks = kKeyDim / kBlock;
 constexpr int kThreads = kKeyBlocks * kWarpSize;
-constexpr int kAhead = smaller(kKeyBlocks, kExactMap ? 4 : 8);  // blocks of M in flight, as many as the registers hold
+constexpr int kAhead = kKeyDim == 128 ? 8 : 4;  // blocks of M in flight: they divide kKeyBlocks, and fit 99 KB
 
 struct Shared {
     StoredBlock states[2][kKeyBlocks];
+    RightBlock weights[kKeyBlocks][kAhead];
 };
 static_assert(sizeof(Shared) == kSharedBytes);
 
@@ -23,7 +26,7 @@ static_assert(sizeof(Shared) == kSharedBytes);
 class Linker {
 public:
     __device__ Linker(const Params& params, int head, int first_column)
-        : problem_(params.problem), warp_(warp_index()), first_column_(first_column) {
+        : problem_(params.problem), exact_map_(params.exact_map), warp_(warp_index()), first_column_(first_column) {
         const i64 per_head = i64(params.summary_columns) * kKeyDim;
         per_slot_ = per_head * problem_.value_heads;
         summaries_ = params.summaries + head * per_head;
@@ -31,15 +34,15 @@ public:
 
     // Links the pieces in the slots from `first` to `end`. The slot before them holds the state that they start from.
     __device__ void link(int first, int end) const {
-        SplitOperand weights[kAhead];
 #pragma unroll
-        for (int block = 0; kDeltaRule && block < kAhead; ++block) weights[block] = load_weights(first, end, block);
-        BlockSum state = load(first - 1, first_column_, 1);
+        for (int block = 0; kDeltaRule && block < kAhead; ++block) request_weights(first, end, block);
+        BlockSum state = cleaned(load(first - 1, first_column_, 1)), next = load(first, first_column_, 1);
 #pragma unroll(kDeltaRule ? 1 : 4)
         for (int slot = first; slot < end; ++slot) {
-            const BlockSum own = load(slot, first_column_, 1);
+            const BlockSum own = next;
+            if (slot + 1 < end) next = load(slot + 1, first_column_, 1);
             if constexpr (kDeltaRule) {
-                state = multiply(state, weights, slot, end);
+                state = multiply(state, slot, end);
             } else {
                 const BlockSum decay = load(slot, first_map_column(problem_), 0);
 #pragma unroll
@@ -47,9 +50,10 @@ public:
             }
 #pragma unroll
             for (int i = 0; i < 8; ++i) state.values[i] += own(i);
+            state = cleaned(state);
             store(slot, state);
         }
-        if constexpr (kDeltaRule) __syncthreads();
+        if constexpr (kDeltaRule) ptx::cp_async_wait<0>(), __syncthreads();
     }
 
     // Copies the state that a sequence starts from into a slot.
@@ -74,16 +78,21 @@ private:
         return *reinterpret_cast<Pair*>(summaries_ + slot * per_slot_ + own);
     }
 
-    // No summary has written the padding. That of the columns reaches no other column, and that of K is zeroed.
     __device__ BlockSum load(int slot, int column, int step) const {
         BlockSum block;
 #pragma unroll
         for (int i = 0; i < 8; i += 2) {
             const Pair both = pair(slot, column, step, i);
-#pragma unroll
-            for (int j = 0; j < 2; ++j)
-                block.values[i + j] = kBlock * warp_ + column_in_block(i + j) < problem_.key_dim ? both.at[j] : 0.0f;
+            block.values[i] = both.at[0], block.values[i + 1] = both.at[1];
         }
+        return block;
+    }
+
+    // No summary has written the padding. That of the columns reaches no other column, and that of K is zeroed.
+    __device__ BlockSum cleaned(BlockSum block) const {
+#pragma unroll
+        for (int i = 0; i < 8; ++i)
+            block.values[i] = kBlock * warp_ + column_in_block(i) < problem_.key_dim ? block(i) : 0.0f;
         return block;
     }
 
@@ -92,25 +101,31 @@ private:
         for (int i = 0; i < 8; i += 2) pair(slot, first_column_, 1, i) = {{block(i), block(i + 1)}};
     }
 
-    // The weights in M of that block of the old state, in this warp's block of the new one.
-    __device__ SplitOperand load_weights(int slot, int end, int block) const {
-        if (slot >= end || kBlock * larger(block, warp_) >= problem_.key_dim) return {};
+    __device__ RightBlock& ring(int block) const { return ptx::shared_memory<Shared>().weights[warp_][block % kAhead]; }
+
+    // Starts copying the weights in M of that block of the old state, in this warp's block of the new one.
+    __device__ void request_weights(int slot, int end, int block) const {
+        const bool exists = slot < end && kBlock * larger(block, warp_) < problem_.key_dim;
         const float* row = summaries_ + slot * per_slot_ + (first_map_column(problem_) + kBlock * block) * kKeyDim;
-        return reinterpret_cast<const RightBlock*>(row)[warp_].load(kExactMap || block == warp_);
+        const RightBlock& source = reinterpret_cast<const RightBlock*>(row)[warp_];
+        const int lane = threadIdx.x % kWarpSize;
+        ptx::cp_async(ring(block).high + lane, source.high + lane, exists ? 16 : 0);
+        ptx::cp_async(ring(block).low + lane, source.low + lane, exists && (exact_map_ || block == warp_) ? 16 : 0);
+        ptx::cp_async_commit();
     }
 
-    // Returns this warp's block of M times the state. `weights` has the first blocks of this slot's M, and gets those
-    // of the next one's.
-    __device__ BlockSum multiply(const BlockSum& state, SplitOperand (&weights)[kAhead], int slot, int end) const {
+    // Returns this warp's block of M times the state. On entry the ring has the first blocks of this slot's M on their
+    // way, and on return those of the next one's.
+    __device__ BlockSum multiply(const BlockSum& state, int slot, int end) const {
         StoredBlock* states = ptx::shared_memory<Shared>().states[slot % 2];
         states[warp_].store(SplitOperand::of(state));
         __syncthreads();
         BlockSum sums[2];
 #pragma unroll
         for (int block = 0; block < kKeyBlocks; ++block) {
-            SplitOperand& right = weights[block % kAhead];
-            add_split_product(sums[block % 2], states[block].load<ptx::Orientation::kAsStored>(), right);
-            right = load_weights(slot + (block + kAhead) / kKeyBlocks, end, (block + kAhead) % kKeyBlocks);
+            ptx::cp_async_wait<kAhead - 1>();
+            add_split_product(sums[block % 2], states[block].load<ptx::Orientation::kAsStored>(), ring(block).load());
+            request_weights(slot + (block + kAhead) / kKeyBlocks, end, (block + kAhead) % kKeyBlocks);
         }
 #pragma unroll
         for (int i = 0; i < 8; ++i) sums[0].values[i] += sums[1](i);
@@ -118,6 +133,7 @@ private:
     }
 
     const Problem& problem_;
+    bool exact_map_;
     int warp_, first_column_;
     i64 per_slot_;
     float* summaries_;  // this head's in slot 0

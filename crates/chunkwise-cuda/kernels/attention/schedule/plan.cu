@@ -1,7 +1,8 @@
 // Lists the tasks of a call. `attention/common/tasks.cuh` and `layout.cuh` explain them.
 //
-// Grid: block 0 writes the lists, and clears the counters and the flags. Any further blocks survey the decays, one
-// head of one piece at a time. Instruction fetch takes most of the time, so loops stay rolled.
+// Grid: block 0 lists the tasks for the outputs, and clears the flags. Where the call may be split, block 1 lists the
+// pieces, and any further blocks survey the decays, one head of one piece at a time. Instruction fetch takes most of
+// the time, so loops stay rolled.
 #include "attention/schedule/order.cuh"
 #include "attention/schedule/survey.cuh"
 #include "ptx/shared.cuh"
@@ -10,7 +11,6 @@ struct Shared {
     Split split;
     Order order;
     Survey survey;
-    u32 touched[kWarps];
 };
 static_assert(sizeof(Shared) <= kSharedBytes);
 
@@ -34,10 +34,10 @@ __device__ inline void list_pieces(const Params& params, const Split& split) {
 
 __device__ inline void survey_pieces(const Params& params, Shared& shared) {
     const u32 heads = params.problem.value_heads;
-    u32 index = blockIdx.x - 1;
+    u32 index = blockIdx.x - 2;
     shared.split.for_each(params, [&](const Candidate& candidate, const SplitSequence& record, u32) {
 #pragma unroll 1
-        for (; index < (record.first_slot + record.pieces) * heads; index += gridDim.x - 1) {
+        for (; index < (record.first_slot + record.pieces) * heads; index += gridDim.x - 2) {
             const Task piece = shared.split.piece(candidate, record, index / heads - record.first_slot);
             const int skipped = shared.survey.skipped(params, piece, index % heads);
             if (threadIdx.x == 0) params.skipped[index] = skipped;
@@ -48,14 +48,13 @@ __device__ inline void survey_pieces(const Params& params, Shared& shared) {
 extern "C" __global__ void __launch_bounds__(kThreads, 2) attention_plan(const __grid_constant__ Params params) {
     Shared& shared = ptx::shared_memory<Shared>();
     if (threadIdx.x == 0) shared.split.clear();
-    touch_parameters(params, warp_index(), kWarps, shared.touched);
     shared.order.clear();
     __syncthreads();
     follow_earlier_kernels();
     if (params.slots > 0) shared.split.choose(params);
-    if (blockIdx.x > 0) return survey_pieces(params, shared);
+    if (blockIdx.x == 1) return list_pieces(params, shared.split);
+    if (blockIdx.x > 1) return survey_pieces(params, shared);
 #pragma unroll 1
     for (u32 i = threadIdx.x; i < params.flag_count; i += kThreads) params.flags[i] = 0;
-    if (params.slots > 0) list_pieces(params, shared.split);
     shared.order.list(params, shared.split);
 }

@@ -13,17 +13,19 @@ public:
     __device__ int skipped(const Params& params, const Task& piece, int head) {
         const Problem& problem = params.problem;
         const int row = problem.sequences.packed() ? 0 : piece.sequence, len = piece.end - piece.begin;
-        const int run_len = params.per_channel ? kChannelRun : kStep, first_run = kOwnRuns * warp_index();
+        const int run_len = params.per_channel ? kChannelRun : kStep;
         float later = 0.0f;
 #pragma unroll 1
         for (int seen = 0; seen < len; seen += kWarpSize * run_len) {
             // A piece is whole steps, so each run lies wholly inside it or wholly before it.
-            const int left = len - seen - first_run * run_len, end = piece.token + piece.begin + left;
+            const int left = len - seen, end = piece.token + piece.begin + left, warp = warp_index();
             __syncthreads();
             if (params.per_channel) {
-                sum_slowest_channels(problem, row, head, end, left, sums_ + first_run);
+                const int later_tokens = kOwnRuns * kChannelRun * warp;
+                sum_slowest_channels(problem, row, head, end - later_tokens, left - later_tokens,
+                                     sums_ + kOwnRuns * warp);
             } else {
-                sum_steps(problem.gates, row, head, end, left, sums_ + first_run);
+                sum_steps(problem.gates, row, head, end - kStep * warp, left - kStep * warp, sums_ + warp);
             }
             __syncthreads();
             const float through = later + prefix_sum(sums_[lane_index()]);
@@ -44,19 +46,20 @@ private:
     static constexpr int kOwnRuns = kWarpSize / kWarps, kChannelRun = 4, kMaxChannelTokens = 1024;
 
     // These two write the base-2 log-decay of a warp's runs, the latest first. Those end at token `end`, and only the
-    // `left` tokens before that count.
+    // `left` tokens before that count. Here the warps take the runs in turn.
     __device__ static void sum_steps(const Gates& gates, int row, int head, int end, int left, float* sums) {
         GateReader<kStep, kUpdates> readers[kOwnRuns];
-        const auto inputs = [&](int run) { return run * kStep < left ? kStep : 0; };
+        const auto inputs = [&](int run) { return run * kWarps * kStep < left ? kStep : 0; };
 #pragma unroll
         for (int run = 0; run < kOwnRuns; ++run)
-            readers[run].fetch(gates.log_decay, row, end - (run + 1) * kStep, head, inputs(run));
+            readers[run].fetch(gates.log_decay, row, end - (run * kWarps + 1) * kStep, head, inputs(run));
         const GateConstants constants = gates.constants(head, 0);
 #pragma unroll 1
         for (int run = 0; run < kOwnRuns; ++run) {
             Vector<float, 2> scales;
-            const float sum = readers[0].limited_log2_decays(gates, constants, inputs(run), scales).at[1];
-            if (lane_index() == kWarpSize - 1) sums[run] = sum;
+            const float sum =
+                inputs(run) > 0 ? readers[0].limited_log2_decays(gates, constants, kStep, scales).at[1] : 0.0f;
+            if (lane_index() == kWarpSize - 1) sums[run * kWarps] = sum;
 #pragma unroll
             for (int i = 1; i < kOwnRuns; ++i) readers[i - 1] = readers[i];
         }

@@ -26,6 +26,16 @@ struct Copies {
         load_tile(stage.values(), params.v_map, at, barrier);
     }
 
+    // A stage of q comes free too late to hide the latency of memory, so L2 is asked for its chunk earlier.
+    __device__ void prefetch_queries(Stage stage) const {
+        const Chunk& chunk = stage.chunk();
+        if (!chunk.extent.exists) return;
+        const int token = chunk.token, key_head = chunk.key_head, row = chunk.row;
+#pragma unroll
+        for (int column = 0; column < kKeyDim; column += kSubtileColumns)
+            ptx::tma_prefetch(params.q_map, {column, token, key_head, row});
+    }
+
     // Stores the chunk's output, if the state warps put that in shared memory.
     __device__ void store_output(Stage stage) const {
         const Chunk& chunk = stage.chunk();

@@ -38,7 +38,6 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) attention_hopper(const
     const int warp = warp_index();
     if (ptx::elect_one()) shared.init_barriers(warp);
     if (warp == kThreads / kWarpSize - 1 && ptx::elect_one()) Copies{params}.prefetch_maps();
-    touch_parameters(params, warp, kThreads / kWarpSize, shared.touched);
     // The first chunk is found before the roles part, so that all of them can start on it at once.
     if (warp == kFirstKeyWarp + kSchedulingWarp) {
         if (ptx::elect_one()) shared.scheduler.init();
@@ -49,6 +48,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) attention_hopper(const
     __syncthreads();
     if (warp < kStateWarps) {
         ptx::grow_registers<kStateRegisters>();
+        if constexpr (kOutputs) params.problem.zero_padding(blockIdx.x * kStateWarps + warp, gridDim.x * kStateWarps);
         // The state warps check the call's indices here, since they are idle until the first chunk is prepared. The
         // last blocks do it, which are the likeliest to have no ticket.
         if constexpr (kOutputs)

@@ -63,17 +63,20 @@ private:
         reinterpret_cast<Reader::Values*>(&target)[lane & 24 | lane % 4 * 2 | lane / 4 % 2] = values;
     }
 
+    // Of each row's four lanes, the one that holds its diagonal element of K K^T stores the norm.
     __device__ void store_norms(const Squares& squares) const {
         const float norms[] = {norm_of(squares, 0), norm_of(squares, 1)};
-        if (lane_index() != Squares::owner()) return;
+        if (lane_index() % 4 != lane_index() / 8) return;
         stage.keys().k_norm.of_row(warp, 0) = norms[0], stage.keys().k_norm.of_row(warp, 1) = norms[1];
     }
 
     // The keys' sums of squares are on the diagonal of K K^T.
     __device__ Squares diagonal_of(const ChunkSums& sums) const {
-        return Squares::of([&](int i) {
+        const auto own = [&](int i) {
             return chosen(warp & 2, chosen(warp & 1, sums(3, i), sums(2, i)), chosen(warp & 1, sums(1, i), sums(0, i)));
-        });
+        };
+        const bool second = lane_index() & 4;
+        return {{chosen(second, own(1), own(0)), chosen(second, own(7), own(6))}};
     }
 
     // Stores this warp's blocks of N left of the diagonal, and returns the diagonal one.
@@ -103,7 +106,12 @@ private:
             gate = fetch_gate(stage.shifted(1));
             InverseScratch::Diagonal& diagonal = stage.keys().diagonal[warp];
             if (__builtin_expect(inverts_quickly(), true)) {
-                diagonal.set_inverse_quickly(store_kkt<true>(sums));
+                const Operand block = Operand::of<f16>(store_kkt<true>(sums));
+                if constexpr (kQueryWarpsInvert) {
+                    diagonal.inverse.store({{}, block}, true);
+                } else {
+                    diagonal.set_inverse_quickly(block);
+                }
             } else {
                 diagonal.set(store_kkt<false>(sums));
                 diagonal.invert();

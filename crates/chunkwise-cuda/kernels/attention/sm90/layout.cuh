@@ -88,8 +88,6 @@ struct Shared {
     ptx::Mbarrier prepared[2];  // query -> state and key warps: the factors, T and A are written, and `KeyResults` read
     ptx::Mbarrier released[2];  // state -> query warps: the output is written, and the chunk's other tiles are free
 
-    u32 touched[kThreads / kWarpSize];
-
     // One thread of each of the first warps calls this.
     __device__ void init_barriers(int index) {
         if (index >= kKeyStages) return;

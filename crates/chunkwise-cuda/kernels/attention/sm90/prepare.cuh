@@ -5,6 +5,9 @@
 #pragma once
 #include "attention/sm90/copies.cuh"
 
+// Without A to compute, the query warpgroup has the time to invert N's diagonal blocks.
+constexpr bool kQueryWarpsInvert = !kOutputs;
+
 struct PrepareWarpgroup {
     const Params& params;
     Stage stage;
@@ -45,40 +48,38 @@ struct PrepareWarpgroup {
 
     __device__ bool inverts_quickly() const { return params.problem.normalize & !stage.keys().beta_above_one; }
 
-    // A diagonal block of sums of squares, reduced to the two elements that this lane may hold.
+    // The sums of squares of this lane's two rows.
     struct Squares {
         float rows[2];
-
-        template <class Value>
-        __device__ static Squares of(Value value) {
-            const bool second = lane_index() & 4;
-            return {{chosen(second, value(1), value(0)), chosen(second, value(7), value(6))}};
-        }
-
-        // The lane that holds those of this lane's rows.
-        __device__ static int owner() { return (lane_index() & 28) + u32(lane_index()) / 8; }
     };
 
-    // The norm of this lane's top (0) or bottom (1) row, or 0 past the chunk's end. Only its owner's counts.
+    // The norm of this lane's top (0) or bottom (1) row, or 0 past the chunk's end.
     __device__ float norm_of(const Squares& squares, int half) const {
         const int left = stage.chunk().extent.inputs - kBlock * warp - 8 * half;
         const float norm = ptx::reciprocal_sqrt(squares.rows[half] + params.problem.norm_eps);
         return chosen(row_in_block(0) < left, chosen(params.problem.normalize, norm, 1.0f), 0.0f);
     }
 
+    // This uses no tensor cores, where it would queue behind the other
+    // products. Runs of four are summed in bf16, whose errors average out well below the output's own rounding.
     __device__ Squares squares_of(KeyTile& tile) const {
-        BlockSum sums;
         if (!params.problem.normalize) return {};
-        // Each block's swizzled address differs from the first one's by an XOR, within its subtile.
-        const u32 first = u32(tile.at(kBlock * warp + addressed_row(), addressed_column()) - tile.at(0, 0));
+        // Each of a row's four lanes takes two neighbouring vectors of a subtile, which avoids bank conflicts.
+        const u32 first = u32(tile.at(kBlock * warp + row_in_block(0), lane_index() % 4 * 16) - tile.at(0, 0));
+        Squares squares = {};
+#pragma unroll 2
+        for (u32 part = 0; part < 4; ++part) {
 #pragma unroll
-        for (int block = 0; block < kKeyBlocks; ++block) {
-            Operand rows;
-            ptx::load_matrices<ptx::Orientation::kAsStored>(rows.pairs,
-                                                            tile.subtile[block / 4][0] + (first ^ block % 4 * kBlock));
-            sums.add(rows, RightOperand::of(rows));
+            for (int half = 0; half < 2; ++half) {
+                const auto vec =
+                    *reinterpret_cast<const Vector<u32, 4>*>(tile.subtile[part / 2][8 * half] + (first ^ part % 2 * 8));
+                u32 pair = 0;
+#pragma unroll
+                for (int i = 0; i < 4; ++i) pair = ptx::fma_pairs<bf16>(vec.at[i], vec.at[i], pair);
+                squares.rows[half] += ptx::first_of<bf16>(pair) + ptx::second_of<bf16>(pair);
+            }
         }
-        return Squares::of(sums);
+        return {{sum_lanes<1, 4>(squares.rows[0]), sum_lanes<1, 4>(squares.rows[1])}};
     }
 
     // Multiplies each sum by its row's factor, its column's beta and norm, and the decay from column to row. It calls

@@ -68,15 +68,13 @@ private:
                 stage.wait(stage.shared.keyed);
             }
             stage.wait(stage.shared.keys_loaded);
-            const Squares squares = squares_of(stage.q());
-            float q_norms[2];
-#pragma unroll
-            for (int half = 0; half < 2; ++half)
-                q_norms[half] = params.problem.scale * __shfl_sync(kFullWarp, norm_of(squares, half), Squares::owner());
             ChunkSums sums(Unset{});
             begin_products();
             sums.add<Major::kInner, Major::kInner>(stage.q(), stage.k(), false);
             commit_products();
+            const Squares squares = squares_of(stage.q());
+            const float q_norms[] = {params.problem.scale * norm_of(squares, 0),
+                                     params.problem.scale * norm_of(squares, 1)};
             stage.wait(stage.shared.keyed);
             acquire_stages();
             finish_products(sums);
@@ -102,6 +100,11 @@ private:
     // Stores one row of blocks of T.
     __device__ void invert() const {
         KeyResults& keys = stage.keys();
+        if (kQueryWarpsInvert && inverts_quickly()) {
+            InverseScratch::Diagonal& diagonal = keys.diagonal[warp];
+            diagonal.set_inverse_quickly(diagonal.inverse.load<ptx::Orientation::kAsStored>(true).low);
+            ptx::named_barrier_sync(kBarrier, kWarpgroupSize);
+        }
         const int row = row_of_t();
         const RowOfBlocks high(stage.t_high(), row);
         const auto store_high = [&](int column, const SplitOperand& block) { high.store(column, block.high); };
@@ -116,7 +119,9 @@ private:
 
     __device__ void finish() const {
         // By now the store of the last output has probably read the tile that v goes to.
-        if constexpr (kOutputs) run_elected(kCopyingWarp, [&](Copies copies) { copies.load_values(stage); });
+        if constexpr (kOutputs)
+            run_elected(kCopyingWarp,
+                        [&](Copies copies) { copies.load_values(stage), copies.prefetch_queries(stage.shifted(2)); });
         if constexpr (kDeltaRule) invert();
         ptx::async_proxy_fence();
         ptx::mbarrier_arrive(stage.in(stage.shared.prepared));

@@ -127,7 +127,6 @@ struct StateWarpgroup {
 
     __device__ void run() {
         const Problem& problem = params.problem;
-        problem.zero_padding(i64(blockIdx.x) * kStateWarps + warp, i64(gridDim.x) * kStateWarps);
         DecayProduct<kKeyDim, kStateWarps * kWarpSize> decays;
         for (u32 number = 0;; ++number) {
             // A chunk is scheduled before the previous one is prepared, so its state can be loaded ahead of the wait.
@@ -135,13 +134,13 @@ struct StateWarpgroup {
             const Chunk& chunk = stage.chunk();
             const Extent extent = chunk.extent;
             if (!extent.exists) return;
-            if (extent.from != Link::kRegisters) state.take(problem, params.schedule, chunk, warp);
+            if (extent.from != Link::kRegisters) state.take(problem, params.schedule, chunk, warp_index());
             stage.wait(stage.shared.prepared);
             step(stage, extent);
             if constexpr (!kOutputs && !kDeltaRule)
                 decays.multiply(problem, params.schedule, chunk, [&](int) { return stage.factors().chunk_decay; });
             ptx::mbarrier_arrive(stage.in(stage.shared.released));
-            if (extent.to != Link::kRegisters) state.give(problem, params.schedule, chunk, warp);
+            if (extent.to != Link::kRegisters) state.give(problem, params.schedule, chunk, warp_index());
         }
     }
 };

@@ -8,17 +8,18 @@ use chunkwise_core::{DType, Plan, Report, Result};
 pub(crate) use params::Decoding;
 pub(crate) use variant::{Access, THREADS, Variant};
 
-use super::lengths::Lengths;
-use crate::{Arch, Cuda, Kernel, Launch};
+use super::lengths::{Lengths, ROW_WALK_BYTES};
+use crate::{Cuda, Kernel, Launch};
 
 const NAME: &str = "attention_decode_mma";
 
-fn kernel(variant: Variant) -> Kernel {
+fn kernel(variant: Variant, lengths: Lengths) -> Kernel {
     (variant.configure(
         Kernel::new::<Decoding>(NAME, "attention/decode_mma/forward.cu"),
         variant.blocks_per_sm(),
     ))
-    .int("kSharedBytes", variant.shared_bytes())
+    .flag("kSharesCall", lengths == Lengths::Short)
+    .int("kSharedBytes", variant.shared_bytes() + ROW_WALK_BYTES)
 }
 
 pub(super) fn catalogue() -> impl Iterator<Item = Kernel> {
@@ -37,7 +38,8 @@ pub(super) fn catalogue() -> impl Iterator<Item = Kernel> {
     let f16 = Variant { dtypes: [DType::F16; 4], journal: Some((16, DType::F32)), ..usual };
     [usual, Variant { state: DType::BF16, ..usual }, journaled, others, f16, extreme, mamba]
         .into_iter()
-        .map(kernel)
+        .map(|variant| kernel(variant, Lengths::All))
+        .chain([usual, journaled].map(|variant| kernel(variant, Lengths::Short)))
 }
 
 pub(super) struct DecodeMma<'g> {
@@ -54,12 +56,11 @@ impl<'g> DecodeMma<'g> {
         let variant = Variant::of(&problem.inputs, &problem.out)?;
         let (params, blocks) =
             Decoding::new(&cuda, &problem.inputs, &problem.out, variant, lengths)?;
-        let (threads, shared_bytes) = (THREADS as u32, variant.shared_bytes() as u32);
-        let launch = Launch {
-            programmatic: cuda.gpu.facts().arch >= Arch::HOPPER,
-            ..Launch::new(params.check_blocks as usize + blocks, threads, shared_bytes)
-        };
-        Some(Self { cuda, kernel: kernel(variant), launch, variant, lengths })
+        let shared_bytes = (variant.shared_bytes() + ROW_WALK_BYTES) as u32;
+        let launch =
+            Launch::new(params.check_blocks as usize + blocks, THREADS as u32, shared_bytes)
+                .early(cuda.gpu.facts());
+        Some(Self { cuda, kernel: kernel(variant, lengths), launch, variant, lengths })
     }
 
     /// Runs, and writes the slot that each long sequence starts from to `long_starts`.

@@ -54,6 +54,7 @@ pub(crate) struct Decoding {
     value_heads: Divisor,
     group: Divisor,
     longest: u32,
+    grid_rows: u32,
     pub check_blocks: u32,
     early_blocks: u32,
 }
@@ -68,11 +69,16 @@ impl Decoding {
         variant: Variant,
         lengths: Lengths,
     ) -> Option<(Self, usize)> {
-        let blocks = inputs.sequences.count.checked_mul(inputs.value_heads)?;
+        let facts = cuda.gpu.facts();
+        let grid_rows =
+            lengths.grid_rows(inputs, inputs.value_heads, variant.blocks_per_sm(), facts);
+        let blocks = grid_rows.checked_mul(inputs.value_heads)?;
+        narrow(inputs.sequences.count)?;
         let slots = inputs.states.slots.as_ref();
         narrow(inputs.sequences.tokens)?;
         narrow(slots.map_or(0, |slots| slots.count.max(slots.stores)))?;
-        let problem = ProblemParam::new(cuda, inputs, Some(out));
+        let problem = ProblemParam::new(cuda, inputs, Some(out))
+            .checking_if(lengths.are_checked_in_decoding(inputs));
         let params = Self {
             check_blocks: problem.check().blocks(THREADS) as u32,
             problem,
@@ -82,7 +88,8 @@ impl Decoding {
             value_heads: Divisor::new(inputs.value_heads)?,
             group: Divisor::new(inputs.value_heads / inputs.key_heads)?,
             longest: if lengths == Lengths::Short { MAX_TOKENS as u32 } else { u32::MAX },
-            early_blocks: variant.early_blocks(cuda.gpu.facts()) as u32,
+            grid_rows: grid_rows as u32,
+            early_blocks: variant.early_blocks(facts) as u32,
         };
         (1..=MAX_BLOCKS).contains(&blocks).then_some((params, blocks))
     }
