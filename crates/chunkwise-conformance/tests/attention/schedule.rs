@@ -75,3 +75,21 @@ pub fn a_hand_off_changes_no_bit(target: &Target) {
     case.call.cu_seqlens = None;
     assert_same_bits("output", &case.run(target).out, &together.slice(1, 0..330));
 }
+
+/// A graph's tables, in which a prompt, a few decoding rows and a fork lie among many spare rows.
+pub fn rows_among_spare_ones_all_run(target: &Target) {
+    let rows = if target.is_emulated() || target.is_cpu() { 90 } else { 700 };
+    for (drafts, prompt) in [(1, 9 * rows), (4, rows)] {
+        let (mut lengths, mut read) = (vec![0; rows], vec![-1; rows]);
+        for (slot, (row, len)) in
+            [(0, drafts), (1, prompt), (45, drafts), (rows - 1, 1)].into_iter().enumerate()
+        {
+            (lengths[row], read[row]) = (len, slot as i64);
+        }
+        let mut write = read.clone();
+        (read[60], write[60]) = (7, 8);
+        let recipe = Recipe { dims: [32, 32], ..Recipe::default() };
+        let tables = Tables { read: Some(read), write: Some(write), ..Tables::default() };
+        tables.check(&recipe.packed(&lengths, 3).draw(), target);
+    }
+}
