@@ -11,7 +11,7 @@ import torch
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from benchmarks import __main__ as command
-from benchmarks import cases, models, report
+from benchmarks import cases, models, report, sweep
 from benchmarks.attention import Attention
 from benchmarks.mamba import DeltaProduct, Mamba2
 from benchmarks.measure import OURS, measure
@@ -100,3 +100,19 @@ def test_a_model_with_a_wrong_answer_gets_no_time():
     result = models.measure("case", job, {models.STOCK: nullcontext, OURS: nullcontext})
     assert list(result.seconds) == [models.STOCK]
     assert "a wrong answer" in models.row(result)
+
+
+def test_the_sweep_measures_every_batch_and_draws_them(tmp_path):
+    points = list(sweep.measure((1, 2), "fast", [8, 16], [1, 2]))
+    assert [(x.sequences, x.length) for x in points] == [(1, 8), (1, 16), (2, 8), (2, 16)]
+    sweep.draw(points, tmp_path / "sweep.svg")
+    assert "1 / 2 heads" in (tmp_path / "sweep.svg").read_text()
+
+
+def test_a_jump_is_a_call_slower_than_one_with_all_of_its_work():
+    def point(decay, sequences, length, microseconds):
+        return sweep.Point(2, 8, decay, sequences, length, microseconds)
+
+    jump, larger = point("slow", 1, 128, 24), point("slow", 2, 128, 20)
+    others = [point("slow", 1, 64, 22), point("fast", 2, 256, 5), point("slow", 4, 32, 3)]
+    assert sweep.find_jumps([jump, larger, *others]) == [(jump, larger)]

@@ -3,19 +3,22 @@
 #include "ptx/tma.cuh"
 #include "tile/swizzled.cuh"
 
-// One thread starts loading a tile. `at` names its first element, and the map's boxes are subtiles.
+// One thread starts loading a tile, or its first `subtiles`. `at` names its first element, and the map's boxes are
+// subtiles.
 template <class Tile>
-__device__ inline void load_tile(Tile& tile, const ptx::TensorMap& map, const int (&at)[4], ptx::Mbarrier& barrier) {
+__device__ inline void load_tile(Tile& tile, const ptx::TensorMap& map, const int (&at)[4], ptx::Mbarrier& barrier,
+                                 int subtiles = Tile::kSubtiles) {
 #pragma unroll
-    for (int i = 0; i < Tile::kSubtiles; ++i)
+    for (int i = 0; i < Tile::kSubtiles && i < subtiles; ++i)
         ptx::tma_load(tile.subtile[i], map, {at[0] + i * kSubtileColumns, at[1], at[2], at[3]}, barrier);
 }
 
 // The reverse, as a group of its own.
 template <class Tile>
-__device__ inline void store_tile(Tile& tile, const ptx::TensorMap& map, const int (&at)[4]) {
+__device__ inline void store_tile(Tile& tile, const ptx::TensorMap& map, const int (&at)[4],
+                                  int subtiles = Tile::kSubtiles) {
 #pragma unroll
-    for (int i = 0; i < Tile::kSubtiles; ++i)
+    for (int i = 0; i < Tile::kSubtiles && i < subtiles; ++i)
         ptx::tma_store(map, {at[0] + i * kSubtileColumns, at[1], at[2], at[3]}, tile.subtile[i]);
     ptx::tma_store_commit();
 }

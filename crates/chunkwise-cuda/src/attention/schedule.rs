@@ -50,6 +50,7 @@ pub(super) struct ScheduleParam {
     value_heads: Divisor,
     slices: Divisor,
     group: Divisor,
+    halves: bool,
     summaries: TensorParam<4>,
     skipped: *mut u8,
     state_columns: i32,
@@ -143,7 +144,10 @@ impl Load {
     fn slots(&self) -> usize {
         let share = self.steps as f32 * (self.rows * self.streams) as f32 / self.sm_count() as f32;
         let shortest = self.costs.min_segment;
-        if self.steps as f32 <= share.max(shortest as f32) + self.costs.overhead {
+        let halves = self.rows == self.sequences
+            && self.costs.halves(self.rows * self.streams, self.steps, self.facts);
+        let unsplit = self.steps as f32 * if halves { self.costs.half } else { 1.0 };
+        if unsplit <= share.max(shortest as f32) + self.costs.overhead {
             return 0;
         }
         let most = self.rows * self.steps / shortest as usize + 1;
@@ -238,6 +242,7 @@ impl Schedule {
             value_heads: divisor(heads),
             slices: divisor(slices),
             group: divisor(heads / inputs.key_heads),
+            halves: false,
             summaries: TensorParam::new(None),
             skipped: std::ptr::null_mut(),
             state_columns: inputs.value_dim as i32,
@@ -247,12 +252,10 @@ impl Schedule {
             ready,
         };
         if !self.is_planned {
-            return run(
-                Purpose::Outputs,
-                problem,
-                outputs,
-                self.load.sequences * self.load.streams,
-            );
+            let Load { sequences, streams, steps, costs, facts, .. } = self.load;
+            outputs.halves = costs.halves(sequences * streams, steps, facts);
+            let blocks = (sequences * streams) << u32::from(outputs.halves);
+            return run(Purpose::Outputs, problem, outputs, blocks);
         }
         outputs.list = lists.wrapping_add(TASK_LIST_BYTES);
 

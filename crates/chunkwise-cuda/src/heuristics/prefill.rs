@@ -13,6 +13,8 @@ pub(crate) struct Costs {
     pub link: f32,
     /// Of the further launches of a split call.
     pub overhead: f32,
+    /// Of a step of half a stream, or 1 for a kernel that cannot halve them.
+    pub half: f32,
     pub min_segment: u32,
     pub min_cut: u32,
     pub min_spare_cut: u32,
@@ -30,6 +32,7 @@ impl Costs {
             summary: summary_microseconds / step_microseconds,
             link: LINK_MICROSECONDS / step_microseconds,
             overhead: SPLIT_MICROSECONDS / step_microseconds,
+            half: 1.0,
             min_segment: 2,
             // A hand-off takes about 0.7 steps.
             min_cut: 4,
@@ -39,9 +42,16 @@ impl Costs {
         }
     }
 
+    /// Whether that many tickets of up to `steps` steps are each shared by two blocks, as on the device.
+    pub fn halves(&self, tickets: usize, steps: usize, facts: Facts) -> bool {
+        let is_short = steps < self.min_spare_cut as usize;
+        let room = if is_short { facts.sm_count } else { self.spare_tickets - 1 };
+        self.half < 1.0 && 2 * tickets <= room as usize
+    }
+
     /// Of the Hopper kernel, on an H100 with heads of 128 x 128.
     pub fn hopper(facts: Facts) -> Self {
-        Self::new(2.6, 1.7, facts)
+        Self { half: 0.72, ..Self::new(2.6, 1.7, facts) }
     }
 
     /// Of the general kernel, likewise.

@@ -11,10 +11,11 @@
 
 // The fields that decide a chunk's control flow, packed so that one load reads them.
 struct alignas(8) Extent {
-    u8 inputs;    // tokens that count
-    u8 outputs;   // tokens whose output is stored: more than `inputs` in a pool's padding
-    u8 from, to;  // each a `Link`
-    bool exists;  // false after the block's last chunk
+    u8 inputs;     // tokens that count
+    u8 outputs;    // tokens whose output is stored: more than `inputs` in a pool's padding
+    u8 from, to;   // each a `Link`
+    bool exists;   // false after the block's last chunk
+    bool is_half;  // whether the block has only kSliceColumns / 2 columns
 };
 
 // The fields that differ between the chunks of a ticket.
@@ -104,8 +105,12 @@ private:
         chunk_.token = first_token_ + begin;
         chunk_.stop = stop;
         plain_end_ = to | checkpoint ? 0 : smaller(end_, next_store_);
-        chunk_.extent = {is_padding_ ? u8(0) : tokens, checkpoint || !problem.out.present() ? u8(0) : tokens,
-                         u8(from | checkpoint), u8(to | checkpoint), true};
+        chunk_.extent = {is_padding_ ? u8(0) : tokens,
+                         checkpoint || !problem.out.present() ? u8(0) : tokens,
+                         u8(from | checkpoint),
+                         u8(to | checkpoint),
+                         true,
+                         is_half_};
     }
 
     __device__ void find_next_store(const States<4>& states, int stored) {
@@ -132,13 +137,15 @@ private:
     __device__ Drawn draw_once(const Problem& problem, const Schedule& schedule) {
         const u32 heads = schedule.value_heads.value;
         u32 ticket = blockIdx.x, tasks = u32(problem.sequences.count), slice;
-        bool is_drawn = false;
+        bool is_drawn = false, halves = schedule.halves;
         if (schedule.list) {
             // The draw does not wait to learn whether it is needed.
             const u32 number = atomicAdd(&schedule.list->counter, 1);
-            tasks = schedule.list->count, is_drawn = schedule.list->is_drawn;
+            tasks = schedule.list->count, is_drawn = schedule.list->is_drawn, halves = schedule.list->halves;
             if (is_drawn) ticket = number;
         }
+        is_half_ = halves;
+        chunk_.column = (ticket & halves) * (kSliceColumns / 2), ticket >>= halves;
         if ((draws_++ > 0 && !is_drawn) || ticket >= tasks * heads * schedule.state_slices) return Drawn::kNone;
         if (schedule.skipped) {
             // The slices of M come last, since many turn out to have no work.
@@ -172,7 +179,7 @@ private:
         }
         chunk_.row = problem.sequences.packed() ? 0 : task.sequence;
         chunk_.head = head, chunk_.key_head = schedule.group.quotient(head);
-        chunk_.column = slice * kSliceColumns;
+        chunk_.column += slice * kSliceColumns;
         chunk_.sequence = task.sequence, chunk_.len = task.len, chunk_.slot = task.slot;
         first_token_ = task.token, begin_ = task.begin, end_ = task.end;
         next_store_ = schedule.skipped ? kNever : problem.states.after.present() ? -1 : task.len;
@@ -188,5 +195,5 @@ private:
     int plain_end_;                    // the earlier of those two ends, or 0 if the latest chunk reached one
     u32 draws_;
     u8 from_, to_;  // the ticket's links
-    bool is_padding_;
+    bool is_padding_, is_half_;
 };

@@ -70,6 +70,7 @@ struct Ramp {
 struct TaskList {
     alignas(16) u32 count;
     bool is_drawn;  // if not, there is a block for each ticket and none waits, so a block takes that of its own number
+    bool halves;    // as in `Schedule`
     Ramp ramp;
     u32 counter;
 };
@@ -86,6 +87,9 @@ struct Schedule {
     Divisor value_heads;
     Divisor slices;  // the streams of a head, without those for M
     Divisor group;   // value heads per key head
+    // Whether each ticket is shared by two blocks, which take half of its columns each. That changes no bit, and is
+    // faster where SMs would be idle. A `list` has its own value.
+    bool halves;
     // The rest is explained in `attention/schedule/layout.cuh`.
     Tensor<4> summaries;  // [slots, HV, K, columns]
     const int* skipped;   // [slots, HV] in the launch that computes summaries, and else null

@@ -35,10 +35,16 @@ struct Costs {
     float summary;   // of a step of a summary
     float link;      // of linking one piece
     float overhead;  // of the further launches of a split call
+    float half;      // of a step of half a stream, or 1 for a kernel that cannot halve them
     u32 min_segment;
     u32 min_cut;        // the shortest task that is cut, in steps
     u32 min_spare_cut;  // the same where all tickets fit the GPU, and the cut serves only if some SMs are taken
     u32 spare_tickets;  // the fewest tickets that are worth that
+
+    // Whether that many tickets of up to `steps` steps are each shared by two blocks.
+    __device__ bool halves(u64 tickets, u32 steps, u32 sm_count) const {
+        return half < 1.0f && 2 * tickets <= (steps < min_spare_cut ? sm_count : spare_tickets - 1);
+    }
 };
 
 // Its host mirror is in `src/attention/schedule.rs`.

@@ -24,7 +24,7 @@ __device__ inline void list_pieces(const Params& params, const Split& split) {
             params.pieces[record.first_slot + i] = split.piece(candidate, record, i);
     });
     if (threadIdx.x == 0) {
-        params.lists->summaries = {pieces, pieces * params.summary_streams > params.sm_count, {}, 0};
+        params.lists->summaries = {pieces, pieces * params.summary_streams > params.sm_count, false, {}, 0};
         params.lists->split_count = sequences;
     }
 #pragma unroll 1

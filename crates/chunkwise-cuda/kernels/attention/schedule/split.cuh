@@ -59,12 +59,17 @@ public:
     // All threads call it, after `clear` and a barrier.
     __device__ void choose(const Params& params) {
         const Problem& problem = params.problem;
+        // The sum has the steps in its lower bits, and the number of sequences, as far as it matters, in its upper
+        // ones.
         u64 total = 0;
-        u32 longest = 0;
+        u32 longest = 0, own = 0;
         for_each_sequence(problem, [&](u32, const Span& span) {
-            total += steps_of(span), longest = larger(longest, steps_of(span));
+            total += steps_of(span), ++own, longest = larger(longest, steps_of(span));
         });
+        total += u64(smaller(own, 2u)) << kCountShift;
         reductions_[0].run(total, longest);
+        const u32 sequences = total >> kCountShift;
+        total %= u64(1) << kCountShift;
         const float share = float(total) * params.streams / params.sm_count;
         if (longest <= larger<float>(share, params.costs.min_segment) + params.costs.overhead) return;
         const u32 threshold = larger(u32(share / 2) + 1, params.costs.min_segment);
@@ -76,7 +81,8 @@ public:
         const u32 segment = ceil_div<u32>(longest, larger(threadIdx.x / 4 * stride, 1u)), pieces = 1 << threadIdx.x % 4;
         const bool allowed = segment >= threshold && segment >= pieces * params.costs.min_segment;
         const u32 key =
-            allowed ? ~(__float_as_uint(estimate(params, share, segment, pieces)) / kThreads * kThreads + threadIdx.x)
+            allowed ? ~(__float_as_uint(estimate(params, share, sequences, segment, pieces)) / kThreads * kThreads +
+                        threadIdx.x)
                     : 0;
         u32 best = key;
         reductions_[1].run(total, best);
@@ -126,6 +132,8 @@ public:
     }
 
 private:
+    static constexpr int kCountShift = 52;
+
     // Lists the sequences of more than `threshold` steps, in their own order.
     __device__ void list_candidates(const Params& params, u32 threshold) {
         for_each_sequence(params.problem, [&](u32 n, const Span& span) {
@@ -143,8 +151,9 @@ private:
         __syncthreads();
     }
 
-    // The time of the call in steps, with segments of at most `segment` steps. `share` is an SM's share of the outputs.
-    __device__ float estimate(const Params& params, float share, u32 segment, u32 pieces_per_segment) const {
+    // The time of the call in steps, with segments of at most `segment` steps. `share` is an SM's share of the outputs,
+    // and `all` counts the sequences.
+    __device__ float estimate(const Params& params, float share, u32 all, u32 segment, u32 pieces_per_segment) const {
         u32 pieces = 0, sequences = 0, chain = 0;
 #pragma unroll 1
         for (u32 i = 0; i < count_; ++i) {
@@ -152,7 +161,9 @@ private:
             pieces += own, sequences += own > 0, chain = larger(chain, own);
         }
         const Costs& costs = params.costs;
-        const float outputs = share > segment ? share + 1 : segment;
+        const bool halves =
+            costs.halves(u64(all + pieces / pieces_per_segment) * params.streams, segment, params.sm_count);
+        const float outputs = halves ? segment * costs.half : share > segment ? share + 1 : segment;
         if (pieces == 0) return outputs;
         if (pieces + sequences > params.slots) return __uint_as_float(0x7f000000);
         const u32 tickets = sequences * params.streams + (pieces - sequences) * params.summary_streams;

@@ -21,9 +21,10 @@ struct Copies {
         const Chunk& chunk = stage.chunk();
         const int at[] = {chunk.column, chunk.token, chunk.head, chunk.row};
         ptx::Mbarrier& barrier = stage.in(stage.shared.values_loaded);
-        ptx::mbarrier_arrive_expecting(barrier, sizeof(ValueTile));
+        const int subtiles = chunk.extent.is_half ? 1 : 2;
+        ptx::mbarrier_arrive_expecting(barrier, subtiles * ValueTile::kSubtileBytes);
         if constexpr (kOutputs) ptx::tma_store_wait<0>();
-        load_tile(stage.values(), params.v_map, at, barrier);
+        load_tile(stage.values(), params.v_map, at, barrier, subtiles);
     }
 
     // A stage of q comes free too late to hide the latency of memory, so L2 is asked for its chunk earlier.
@@ -40,7 +41,8 @@ struct Copies {
     __device__ void store_output(Stage stage) const {
         const Chunk& chunk = stage.chunk();
         if (kOutputs && params.stores_in_bulk(chunk.extent))
-            store_tile(stage.values(), params.out_map, {chunk.column, chunk.token, chunk.head, chunk.row});
+            store_tile(stage.values(), params.out_map, {chunk.column, chunk.token, chunk.head, chunk.row},
+                       chunk.extent.is_half ? 1 : 2);
     }
 
 private:
