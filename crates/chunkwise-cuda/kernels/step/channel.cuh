@@ -25,7 +25,7 @@ public:
     __device__ Channel(const Convolution& p, History& history, u32 sequence, u32 index)
         : p(p), history(history), sequence(sequence), index(index) {}
 
-    // Asks L2 for what `request_filter` and `request_state` would read.
+    // Prefetches into L2 what `request_filter` and `request_state` would read.
     __device__ void prefetch(u32 slot) const {
         ptx::prefetch(p.weight.address(index));
         if (p.bias.present()) ptx::prefetch(p.bias.address(index));
@@ -49,7 +49,7 @@ public:
     }
 
     // The output for the token that was requested last, with the bits that the convolution's own kernels give.
-    __device__ float mix(u32 t) const {
+    __device__ float convolve(u32 t) const {
         if (t == 0) {
 #pragma unroll
             for (int i = 0; i < kStateLen; ++i) history[i] = ptx::to_float(start[i]);
@@ -63,7 +63,7 @@ public:
         return ptx::to_float(ptx::round_to<T>(kSilu ? silu(sum) : sum));
     }
 
-    // Makes every store, once all tokens are mixed. For whole warps.
+    // Makes every store, once all tokens are convolved. Whole warps must call it.
     __device__ void store(const Slots& slots, bool exists) const {
         slots.for_each_store(true, [&](u32 slot, int lane) {
             const u32 after = __shfl_sync(kFullWarp, slots.after, lane);

@@ -40,13 +40,13 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= kSharedBytes && sizeof(Params) == kParamBytes);
 
-// A thread's place. Spare threads repeat the last channel or column, and their results are dropped.
-struct Place {
+// A thread's coordinates. Spare threads repeat the last channel or column, and their results are dropped.
+struct Coordinates {
     u32 rank, sequence, key_head, head, first_column;
     u32 warp, lane, channel, column;
     bool has_channel, has_column;
 
-    __device__ explicit Place(const Params& p)
+    __device__ explicit Coordinates(const Params& p)
         : rank(blockIdx.x % kBlocks),
           sequence((blockIdx.x - p.check_blocks) / kBlocks),
           warp(threadIdx.x / kWarpSize),
@@ -61,7 +61,7 @@ struct Place {
 // One column of the output gate.
 struct OutputGate {
     const Params& p;
-    const Place& at;
+    const Coordinates& at;
     Fetched weight = {}, gate = {};
 
     __device__ void request(u32 t) {
@@ -75,7 +75,7 @@ struct OutputGate {
     }
 };
 
-__device__ inline void open_exchange(const Params& p, Shared& shared) {
+__device__ inline void init_cluster_barrier(const Params& p, Shared& shared) {
     if (threadIdx.x == 0) {
         ptx::mbarrier_init(shared.received, 1);
         ptx::mbarrier_arrive_expecting(shared.received, p.tokens * sizeof(shared.squares[0]));
@@ -85,7 +85,7 @@ __device__ inline void open_exchange(const Params& p, Shared& shared) {
     ptx::cluster_arrive();
 }
 
-__device__ inline void send_squares(const Params& p, const Place& at, Shared& shared) {
+__device__ inline void send_squares(const Params& p, const Coordinates& at, Shared& shared) {
     __syncthreads();
     if constexpr (kBlocks > 1) ptx::cluster_wait();
 #pragma unroll 1
@@ -101,7 +101,7 @@ __device__ inline void send_squares(const Params& p, const Place& at, Shared& sh
     }
 }
 
-__device__ inline void write_outputs(const Params& p, const Place& at, const Shared& shared) {
+__device__ inline void write_outputs(const Params& p, const Coordinates& at, const Shared& shared) {
 #pragma unroll 1
     for (u32 t = at.warp; t < p.tokens; t += kWarps) {
         float sum = 0;
@@ -123,8 +123,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm) step_fused(
     }
     Shared& shared = ptx::shared_memory<Shared>();
     const Recurrence& recurrence = p.recurrence;
-    const Place at(p);
-    const bool mixes_values = at.warp == 0, gates_outputs = at.warp == kWarps - 1;
+    const Coordinates at(p);
+    const bool convolves_values = at.warp == 0, gates_outputs = at.warp == kWarps - 1;
     const u32 key_channels = p.key_heads.value * recurrence.key_dim,
               own = at.key_head * recurrence.key_dim + at.channel;
     Channel q(p.conv, shared.q[threadIdx.x], at.sequence, own);
@@ -132,11 +132,11 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm) step_fused(
     Channel v(p.conv, shared.v[at.lane], at.sequence, 2 * key_channels + at.head * recurrence.value_dim + at.column);
     const auto for_each_channel = [&](auto use) {
         use(q), use(k);
-        if (mixes_values) use(v);
+        if (convolves_values) use(v);
     };
     Slice slice(recurrence, shared.slice, at.head, at.first_column);
-    if constexpr (kBlocks > 1) open_exchange(p, shared);
-    // Ask L2 for the states while the kernel before this one still runs.
+    if constexpr (kBlocks > 1) init_cluster_barrier(p, shared);
+    // Prefetch the states into L2 while the previous kernel still runs.
     const u32 slot = recurrence.tables.likely_start(at.sequence), conv_slot = p.conv.tables.likely_start(at.sequence);
     slice.prefetch(slot);
     for_each_channel([&](Channel& channel) { channel.prefetch(conv_slot); });
@@ -159,11 +159,11 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm) step_fused(
     slice.load(slots.start);
     gates.receive();
 
-    const bool mixes = !conv_slots.all_null(), attends = !slots.all_null();
+    const bool convolves = !conv_slots.all_null(), attends = !slots.all_null();
     const auto stage = [&](u32 t, StagedToken& token) {
-        const float query = q.mix(t), key = k.mix(t), value = mixes_values ? v.mix(t) : 0.0f;
-        const bool counts = mixes && at.has_channel;
-        token.put_vectors(counts ? query : 0.0f, counts ? key : 0.0f, mixes ? value : 0.0f);
+        const float query = q.convolve(t), key = k.convolve(t), value = convolves_values ? v.convolve(t) : 0.0f;
+        const bool counts = convolves && at.has_channel;
+        token.put_vectors(counts ? query : 0.0f, counts ? key : 0.0f, convolves ? value : 0.0f);
         gates.stage(token);
         if (gates_outputs) shared.factors[t][at.lane] = output_gate.factor();
         if (t + 1 < p.tokens) request(t + 1);
@@ -173,7 +173,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm) step_fused(
     });
 
     send_squares(p, at, shared);
-    if (mixes_values) v.store(conv_slots, at.has_column);
+    if (convolves_values) v.store(conv_slots, at.has_column);
     if constexpr (kBlocks > 1) ptx::mbarrier_wait(shared.received, 0);
     write_outputs(p, at, shared);
     if (at.rank == 0) q.store(conv_slots, at.has_channel);

@@ -3,8 +3,8 @@
 // Grid: one cluster per (sequence, key head), with a block for each of its value heads. The clusters that check the
 // indices come first. `attention/decode_mma/head.cuh` has the schedule of a block, whose q, k and v are slices of x.
 //
-// Every block convolves the key head's q and k for itself, and the cluster's first one stores their state. It may do so
-// once each of the others has read that state, and has said so with a message, counted on the first one's `received`.
+// Every block convolves the key head's q and k for itself, and the cluster's first one stores their state. Each other
+// block sends it a message once it has read that state, and the first block waits for those on the mbarrier `received`.
 //
 // Options: kGroup value heads per key head, and those of the headers. The output and its gate have the type of x.
 #include "attention/decode_mma/head.cuh"
@@ -35,7 +35,7 @@ static_assert(sizeof(Shared) <= kSharedBytes && sizeof(Params) == kParamBytes);
 
 __device__ inline u32 rank() { return blockIdx.x % kGroup; }
 
-__device__ inline void open_exchange(Shared& shared) {
+__device__ inline void init_cluster_barrier(Shared& shared) {
     if (threadIdx.x == 0 && rank() == 0) {
         ptx::mbarrier_init(shared.received, 1);
         ptx::mbarrier_arrive_expecting(shared.received, (kGroup - 1) * sizeof(u64));
@@ -45,12 +45,12 @@ __device__ inline void open_exchange(Shared& shared) {
     ptx::cluster_arrive();
 }
 
-// The attention's outputs wait for the norm in v's place. Those of a sequence of several chunks wait in `out`.
+// Until the norm, the attention's outputs replace v in shared memory. A sequence of several chunks keeps them in `out`.
 struct Step {
     // On an H100 that gains 1% without a journal, and loses 4% with one.
     static constexpr bool kPrefetchesPasses = !kJournal;
     const Params& p;
-    const ConvRow& opening_row;  // in registers
+    const ConvRow& row_in_registers;  // for the first staging; later ones read `shared.conv.row`
     Shared& shared;
     Filters filters;
 
@@ -60,26 +60,26 @@ struct Step {
         request_tokens<kValueDim>(shared.gate, p.gate, task, task.head, first, {len, value_dim_of(p.decoding.problem)});
     }
 
-    __device__ void request(const Task& task, u32, u32 len, bool opening) {
-        filters.request(channels(opening ? opening_row : shared.conv.row));
-        if (!opening) return;
-        constexpr int kColumnTurns = ceil_div(kValueDim, kThreads);
-        Fetched weights[kColumnTurns] = {};
+    __device__ void request(const Task& task, u32, u32 len, bool is_first) {
+        filters.request(channels(is_first ? row_in_registers : shared.conv.row));
+        if (!is_first) return;
+        constexpr int kColumnItems = ceil_div(kValueDim, kThreads);
+        Fetched weights[kColumnItems] = {};
 #pragma unroll
-        for (int turn = 0; turn < kColumnTurns; ++turn) {
-            const u32 column = smaller(turn * kThreads + threadIdx.x, value_dim_of(p.decoding.problem) - 1);
-            if (p.norm_weight.present()) weights[turn] = p.norm_weight.fetch(offset_in(p.norm_weight, column));
+        for (int item = 0; item < kColumnItems; ++item) {
+            const u32 column = smaller(item * kThreads + threadIdx.x, value_dim_of(p.decoding.problem) - 1);
+            if (p.norm_weight.present()) weights[item] = p.norm_weight.fetch(offset_in(p.norm_weight, column));
         }
         request_gate(task, 0, len);
-        channels(opening_row).hold();
+        channels(row_in_registers).stage_state();
 #pragma unroll
-        for (int turn = 0; turn < kColumnTurns; ++turn) {
-            if (const u32 column = turn * kThreads + threadIdx.x; column < kValueDim)
-                shared.norm_weight[column] = p.norm_weight.present() ? p.norm_weight.decode(weights[turn]) : 1.0f;
+        for (int item = 0; item < kColumnItems; ++item) {
+            if (const u32 column = item * kThreads + threadIdx.x; column < kValueDim)
+                shared.norm_weight[column] = p.norm_weight.present() ? p.norm_weight.decode(weights[item]) : 1.0f;
         }
     }
 
-    // Makes the convolution's stores, once every thread has called `hold`. The first `staged` tokens have arrived.
+    // Makes the convolution's stores, after every thread's `stage_state`. The first `staged` tokens have arrived.
     __device__ void store_inputs(u32 staged) const {
         __syncthreads();
         if constexpr (kGroup > 1) {
@@ -92,12 +92,12 @@ struct Step {
         channels(shared.conv.row).store(rank() == 0, shared.head.chunk, staged);
     }
 
-    __device__ void stage(const Task&, u32 first, u32 len, bool opening) const {
-        opening ? store_inputs(len) : __syncthreads();
+    __device__ void stage(const Task&, u32 first, u32 len, bool is_first) const {
+        is_first ? store_inputs(len) : __syncthreads();
         filters.apply(channels(shared.conv.row), first, len, shared.head.chunk);
     }
 
-    __device__ void emit(const Task& task, u32 token, u32 column, Pair outputs) const {
+    __device__ void emit(const Task& task, u32 token, u32 column, Float2 outputs) const {
         if (task.len > kChunkLen) return write_outputs(p.decoding.problem, task, token, column, outputs);
         store_pair(shared.head.chunk.v[token], 1, column, kValueDim, outputs.at);
     }
@@ -165,7 +165,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm) step_fused_
     Shared& shared = ptx::shared_memory<Shared>();
     Head head(decoding, shared.head);
     head.prefetch();
-    if constexpr (kGroup > 1) open_exchange(shared);
+    if constexpr (kGroup > 1) init_cluster_barrier(shared);
     ptx::wait_for_earlier_kernels(), ptx::allow_next_kernel();
     const ConvRowReader reader(p.conv, head.task.pool.sequence);
     head.find_task();
@@ -175,7 +175,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm) step_fused_
         head.run(step);
         step.finish(shared.head.task);
     } else {
-        step.channels(row).hold();
+        step.channels(row).stage_state();
         step.store_inputs(0);
     }
 }

@@ -21,8 +21,8 @@ struct Convolution {
     IndexCheck check;
 };
 
-// A thread's channels are numbered by turns: first those of q, then those of k, then those of v.
-constexpr int kKeyTurns = ceil_div(kKeyDim, kThreads), kTurns = 2 * kKeyTurns + ceil_div(kValueDim, kThreads);
+// A thread's channels are its items: first those of q, then those of k, then those of v.
+constexpr int kKeyItems = ceil_div(kKeyDim, kThreads), kItems = 2 * kKeyItems + ceil_div(kValueDim, kThreads);
 
 // One sequence and head of the convolution.
 struct ConvRow {
@@ -34,36 +34,36 @@ struct ConvRow {
 };
 
 struct ConvStorage {
-    Value held[kStateLen][kTurns][kThreads];  // the starting state
+    Value start[kStateLen][kItems][kThreads];  // the starting state
     StoreList stores;
     ConvRow row;
 };
 
-// A thread's channel of one turn.
+// One of a thread's channels.
 struct Channel {
-    int turn;
+    int item;
     u32 index;  // within the head's q, k or v
     u32 in_x;
 
-    __device__ bool is_value() const { return turn >= 2 * kKeyTurns; }
+    __device__ bool is_value() const { return item >= 2 * kKeyItems; }
 
     __device__ Value& token(Chunk& chunk, u32 t) const {
-        return is_value() ? chunk.v[t][index] : turn < kKeyTurns ? chunk.q[t][index] : chunk.k[t][index];
+        return is_value() ? chunk.v[t][index] : item < kKeyItems ? chunk.q[t][index] : chunk.k[t][index];
     }
 };
 
 template <class Use>
 __device__ inline void for_each_channel(const Problem& problem, const Convolution& p, const ConvRow& row, Use use) {
 #pragma unroll
-    for (int turn = 0; turn < kTurns; ++turn) {
-        const bool is_value = turn >= 2 * kKeyTurns;
-        const u32 index = (is_value ? turn - 2 * kKeyTurns : turn % kKeyTurns) * kThreads + threadIdx.x % kThreads;
-        const u32 first = is_value ? row.first_value : row.first_query + turn / kKeyTurns * p.key_channels;
-        if (index < (is_value ? value_dim_of(problem) : key_dim_of(problem))) use(Channel{turn, index, first + index});
+    for (int item = 0; item < kItems; ++item) {
+        const bool is_value = item >= 2 * kKeyItems;
+        const u32 index = (is_value ? item - 2 * kKeyItems : item % kKeyItems) * kThreads + threadIdx.x % kThreads;
+        const u32 first = is_value ? row.first_value : row.first_query + item / kKeyItems * p.key_channels;
+        if (index < (is_value ? value_dim_of(problem) : key_dim_of(problem))) use(Channel{item, index, first + index});
     }
 }
 
-// A sequence's entries of the convolution's tables, on their way from memory.
+// A sequence's entries of the convolution's tables, whose loads may be in flight.
 class ConvRowReader {
 public:
     __device__ ConvRowReader(const Convolution& p, u32 sequence)
@@ -74,8 +74,8 @@ public:
     // Keeps the row in `storage` too. A shift that is out of range is clamped and reported.
     __device__ ConvRow decode(const Problem& problem, const Task& task, ConvStorage& storage) const {
         using Rule = Columns<i32>;
-        const u32 most = p.from_left ? Rule::max_accepted(kStateLen, kReach) : Rule::max_rewind(kStateLen, kReach);
-        const u32 count = shift.clamped_to(most), len = task.len;
+        const u32 max_shift = p.from_left ? Rule::max_accepted(kStateLen, kReach) : Rule::max_rewind(kStateLen, kReach);
+        const u32 count = shift.clamped_to(max_shift), len = task.len;
         const Rule columns = p.from_left ? Rule::from_left(kReach, count) : Rule::rewound(kStateLen, count);
         PoolRow pool = {slot_of(p.states, read), task.pool.sequence, len, u32(columns.default_after(len)),
                         columns.is_idle(len)};
@@ -85,7 +85,7 @@ public:
         const bool bad = count != shift.or_null() && pool.start != kNullSlot && !(is_spare && p.from_left);
         if (bad && task.head == 0 && threadIdx.x == 0)
             p.check.faults->report(p.from_left ? Fault::kAccepted : Fault::kRewind, pool.sequence, value_of(shift),
-                                   most);
+                                   max_shift);
         const ConvRow row = {pool,
                              columns,
                              task.row,
@@ -118,33 +118,33 @@ struct Channels {
     }
 
     // Copies the starting state to shared memory. Nothing reads its slot after this.
-    __device__ void hold() const {
-        Pending<Value> values[kTurns][kStateLen] = {};
+    __device__ void stage_state() const {
+        Pending<Value> values[kItems][kStateLen] = {};
         if (row.pool.start != kNullSlot && !row.is_padding) {
             for_each([&](Channel channel) {
                 const Value* state = element_of<Value>(p.states.source, row.pool.start, channel.in_x);
 #pragma unroll
                 for (int column = 0; column < kStateLen; ++column)
-                    values[channel.turn][column] =
+                    values[channel.item][column] =
                         Pending<Value>::load(advanced(state, column, p.states.source.stride[2]));
             });
         }
 #pragma unroll
-        for (int n = 0; n < kTurns * kStateLen; ++n)
-            storage.held[n % kStateLen][n / kStateLen][threadIdx.x] = values[n / kStateLen][n % kStateLen].get();
+        for (int n = 0; n < kItems * kStateLen; ++n)
+            storage.start[n % kStateLen][n / kStateLen][threadIdx.x] = values[n / kStateLen][n % kStateLen].get();
     }
 
     // The inputs at a position of the sequence, which are 0 before the state and after the end. The first `staged`
     // tokens are in the chunk, and not yet convolved.
-    __device__ void inputs(int position, Chunk& chunk, u32 staged, Pending<Value> (&values)[kTurns]) const {
-        const auto load = [&](auto place) {
-            for_each([&](Channel channel) { values[channel.turn] = Pending<Value>::load(place(channel)); });
+    __device__ void inputs(int position, Chunk& chunk, u32 staged, Pending<Value> (&values)[kItems]) const {
+        const auto load = [&](auto address_of) {
+            for_each([&](Channel channel) { values[channel.item] = Pending<Value>::load(address_of(channel)); });
         };
         const int column = row.columns.column_of(position);
         if (u32(position) < staged) {
             load([&](Channel channel) { return &channel.token(chunk, position); });
         } else if (position < 0 && column >= 0) {
-            load([&](Channel channel) { return &storage.held[column][channel.turn][threadIdx.x]; });
+            load([&](Channel channel) { return &storage.start[column][channel.item][threadIdx.x]; });
         } else if (u32(position) < row.pool.len) {
             load([&](Channel channel) {
                 return element_of<Value>(p.x, row.row, row.first_token + position) + channel.in_x;
@@ -152,21 +152,21 @@ struct Channels {
         }
     }
 
-    // Makes every store of v's channels, and `with_keys` also of those of q and k.
+    // Makes every store of v's channels, and of those of q and k if `with_keys` is set.
     __device__ void store(bool with_keys, Chunk& chunk, u32 staged) const {
         row.pool.for_each_store(p.states, storage.stores, [&](Store store) {
-            Value* targets[kTurns];
+            Value* targets[kItems];
             for_each([&](Channel channel) {
-                targets[channel.turn] = element_of<Value>(p.states.target, store.slot, channel.in_x);
+                targets[channel.item] = element_of<Value>(p.states.target, store.slot, channel.in_x);
             });
 #pragma unroll 1
             for (int column = 0; column < kStateLen; ++column) {
-                Pending<Value> values[kTurns] = {};
+                Pending<Value> values[kItems] = {};
                 inputs(row.columns.position_of(column, store.after), chunk, staged, values);
                 for_each([&](Channel channel) {
                     if (with_keys || channel.is_value())
-                        *advanced(targets[channel.turn], column, p.states.target.stride[2]) =
-                            values[channel.turn].get();
+                        *advanced(targets[channel.item], column, p.states.target.stride[2]) =
+                            values[channel.item].get();
                 });
             }
         });
@@ -182,26 +182,26 @@ public:
             const Weight* weight = element_of<Weight>(p.weight, channel.in_x);
 #pragma unroll
             for (int tap = 0; tap < kWidth; ++tap)
-                taps[channel.turn][tap] = Pending<Weight>::load(advanced(weight, tap, p.weight.stride[1]));
-            biases[channel.turn] = {};
+                taps[channel.item][tap] = Pending<Weight>::load(advanced(weight, tap, p.weight.stride[1]));
+            biases[channel.item] = {};
         });
         if (p.bias.present())
             channels.for_each(
-                [&](Channel channel) { biases[channel.turn] = p.bias.fetch(offset_in(p.bias, channel.in_x)); });
+                [&](Channel channel) { biases[channel.item] = p.bias.fetch(offset_in(p.bias, channel.in_x)); });
     }
 
     // Convolves the chunk's tokens in place, with the bits that the convolution's own kernels give.
     __device__ void apply(const Channels& channels, u32 first, u32 len, Chunk& chunk) const {
-        Pending<Value> window[kWidth][kTurns];
+        Pending<Value> window[kWidth][kItems];
 #pragma unroll
         for (int i = 1; i < kWidth; ++i) {
             const int column = channels.row.columns.column_of(i - kWidth);
             const Value* token =
                 element_of<Value>(channels.p.x, channels.row.row, channels.row.first_token + first + i - kWidth);
             channels.for_each([&](Channel channel) {
-                window[i][channel.turn] =
+                window[i][channel.item] =
                     first > 0 ? Pending<Value>::load(token + channel.in_x)
-                              : Pending<Value>::load(&channels.storage.held[column][channel.turn][threadIdx.x]);
+                              : Pending<Value>::load(&channels.storage.start[column][channel.item][threadIdx.x]);
             });
         }
 #pragma unroll 1
@@ -210,12 +210,12 @@ public:
                 float sum = 0;
 #pragma unroll
                 for (int tap = 0; tap < kWidth; ++tap) {
-                    Pending<Value>& input = window[tap][channel.turn];
-                    input = tap < kReach ? window[smaller(tap + 1, kReach)][channel.turn]
+                    Pending<Value>& input = window[tap][channel.item];
+                    input = tap < kReach ? window[smaller(tap + 1, kReach)][channel.item]
                                          : Pending<Value>::load(&channel.token(chunk, t));
-                    sum = __fmaf_rn(input.widened(), taps[channel.turn][tap].widened(), sum);
+                    sum = __fmaf_rn(input.widened(), taps[channel.item][tap].widened(), sum);
                 }
-                sum = __fadd_rn(sum, channels.p.bias.decode(biases[channel.turn]));
+                sum = __fadd_rn(sum, channels.p.bias.decode(biases[channel.item]));
                 channel.token(chunk, t) = ptx::round_to<Value>(channels.row.is_padding ? 0.0f
                                                                : kSilu                 ? silu(sum)
                                                                                        : sum);
@@ -224,6 +224,6 @@ public:
     }
 
 private:
-    Pending<Weight> taps[kTurns][kWidth];
-    Fetched biases[kTurns];
+    Pending<Weight> taps[kItems][kWidth];
+    Fetched biases[kItems];
 };

@@ -32,8 +32,8 @@ __device__ inline void request_vectors(const Problem& p, const Task& task, u32 f
     request_tokens<kValueDim>(chunk.v, p.v, task, task.head, first, {len, value_dim_of(p)});
 }
 
-// The chunk's gates on their way from memory. Thread t takes token t's beta, and its decay if that is per head. Else
-// every thread takes channels of the decay.
+// Loads the chunk's gates, and stages them in shared memory. Thread t loads token t's beta, and its decay if that is
+// per head. A decay per channel is divided among all threads by channel.
 class GateStager {
 public:
     __device__ void request(const Problem& p, const Task& task, u32 first, u32 len) {
@@ -45,12 +45,12 @@ public:
         if (!gates.log_decay.present()) return;
         if (gates.a_log.present()) a_log = gates.a_log.fetch(offset_in(gates.a_log, task.head));
 #pragma unroll
-        for (int turn = 0; turn < kTurns; ++turn) {
-            const u32 channel = smaller(place_of(turn), key_dim_of(p) - 1), token = own - kPerChannel * threadIdx.x;
-            if (gates.dt_bias.present()) bias[turn] = gates.dt_bias.fetch(offset_in(gates.dt_bias, task.head, channel));
+        for (int item = 0; item < kItems; ++item) {
+            const u32 channel = smaller(decay_index(item), key_dim_of(p) - 1), token = own - kPerChannel * threadIdx.x;
+            if (gates.dt_bias.present()) bias[item] = gates.dt_bias.fetch(offset_in(gates.dt_bias, task.head, channel));
             const i64 offset = offset_in(gates.log_decay, task.row, token, task.head, channel);
             for_each_token(kPerChannel ? len : 1, [&](int t) {
-                raw[turn][t % kTokens] = gates.log_decay.fetch(offset + offset_in(gates.log_decay, 0, t));
+                raw[item][t % kTokens] = gates.log_decay.fetch(offset + offset_in(gates.log_decay, 0, t));
             });
         }
     }
@@ -60,25 +60,25 @@ public:
         if (threadIdx.x < len) chunk.beta[threadIdx.x] = gates.beta_of(gates.beta.decode(beta));
         const float rate = gates.rate_of(gates.a_log.decode(a_log));
 #pragma unroll
-        for (int turn = 0; turn < kTurns; ++turn) {
-            if (place_of(turn) >= kKeyDim) break;
-            const GateConstants constants = {rate, gates.dt_bias.decode(bias[turn])};
+        for (int item = 0; item < kItems; ++item) {
+            if (decay_index(item) >= kKeyDim) break;
+            const GateConstants constants = {rate, gates.dt_bias.decode(bias[item])};
             for_each_token(kPerChannel ? len : 1, [&](int t) {
-                const float given = gates.log_decay.decode(raw[turn][t % kTokens]);
+                const float given = gates.log_decay.decode(raw[item][t % kTokens]);
                 const float log_decay = gates.log_decay_of(given, constants);
                 const u32 token = kPerChannel ? t : threadIdx.x;
-                if (kMamba && place_of(turn) == 0) chunk.value_scale[token] = gates.value_scale(given, constants);
-                chunk.decay[token][place_of(turn)] = decay_of(log_decay);
-                if constexpr (kJournal) chunk.log_decay[token][place_of(turn)] = log_decay;
+                if (kMamba && decay_index(item) == 0) chunk.value_scale[token] = gates.value_scale(given, constants);
+                chunk.decay[token][decay_index(item)] = decay_of(log_decay);
+                if constexpr (kJournal) chunk.log_decay[token][decay_index(item)] = log_decay;
             });
         }
     }
 
 private:
-    static constexpr int kTokens = kPerChannel ? kChunkLen : 1, kTurns = ceil_div(kDecays, kThreads);
-    Fetched raw[kTurns][kTokens] = {}, bias[kTurns] = {}, a_log = {}, beta = {};
+    static constexpr int kTokens = kPerChannel ? kChunkLen : 1, kItems = ceil_div(kDecays, kThreads);
+    Fetched raw[kItems][kTokens] = {}, bias[kItems] = {}, a_log = {}, beta = {};
 
-    __device__ static u32 place_of(int turn) { return kPerChannel ? turn * kThreads + threadIdx.x : 0; }
+    __device__ static u32 decay_index(int item) { return kPerChannel ? item * kThreads + threadIdx.x : 0; }
 };
 
 // Sums each of 16 values over the warp. Lanes 2 i and 2 i + 1 get the sum of value i.
@@ -90,8 +90,8 @@ __device__ inline float sum_each(float (&values)[16]) {
 #pragma unroll
         for (int i = 0; i < 8; ++i) {
             if (i >= half) break;
-            const float kept = upper ? values[i + half] : values[i], given = upper ? values[i] : values[i + half];
-            values[i] = kept + __shfl_xor_sync(kFullWarp, given, 2 * half);
+            const float own = upper ? values[i + half] : values[i], sent = upper ? values[i] : values[i + half];
+            values[i] = own + __shfl_xor_sync(kFullWarp, sent, 2 * half);
         }
     }
     return values[0] + __shfl_xor_sync(kFullWarp, values[0], 1);
@@ -104,7 +104,7 @@ __device__ inline Vector<float, kLen> widened(const T* first) {
     return values;
 }
 
-// One warp finds token j's readers, its norms, and its scores with the tokens from j on.
+// One warp computes token j's `qk_rows`, its norms, and its scores with the tokens from j on.
 __device__ inline void score_token(const Problem& p, Chunk& chunk, u32 j, u32 len) {
     constexpr int kLen = kKeyDim == 64 ? 2 : 4;
     using Channels = Vector<float, kLen>;
@@ -119,18 +119,18 @@ __device__ inline void score_token(const Problem& p, Chunk& chunk, u32 j, u32 le
             for (int i = 0; i < kLen; ++i) x.at[i] *= kPerChannel ? decay.at[i] : chunk.decay[t][0];
             return x;
         };
-        Channels key = own(chunk.k[j]), query = own(chunk.q[j]), so_far;
+        Channels key = own(chunk.k[j]), query = own(chunk.q[j]), cumulative;
 #pragma unroll
-        for (int i = 0; i < kLen; ++i) squares = fmaf(query.at[i], query.at[i], squares), so_far.at[i] = 1;
+        for (int i = 0; i < kLen; ++i) squares = fmaf(query.at[i], query.at[i], squares), cumulative.at[i] = 1;
 #pragma unroll 1
-        for (u32 t = 0; t <= j; ++t) so_far = decayed(so_far, t);
+        for (u32 t = 0; t <= j; ++t) cumulative = decayed(cumulative, t);
 #pragma unroll
         for (int i = 0; i < kLen; ++i) {
-            query.at[i] = Part::staged(query.at[i] * so_far.at[i]);
-            so_far.at[i] = Part::staged(key.at[i] * so_far.at[i]);
+            query.at[i] = Tf32Value::staged(query.at[i] * cumulative.at[i]);
+            cumulative.at[i] = Tf32Value::staged(key.at[i] * cumulative.at[i]);
         }
-        *reinterpret_cast<Channels*>(chunk.readers[2 * j] + first) = so_far;
-        *reinterpret_cast<Channels*>(chunk.readers[2 * j + 1] + first) = query;
+        *reinterpret_cast<Channels*>(chunk.qk_rows[2 * j] + first) = cumulative;
+        *reinterpret_cast<Channels*>(chunk.qk_rows[2 * j + 1] + first) = query;
         for_each_token(len, [&](int t) {
             if (t < j) return;
             if (t > j) key = decayed(key, t);
@@ -152,7 +152,7 @@ __device__ inline void score_token(const Problem& p, Chunk& chunk, u32 j, u32 le
     }
 }
 
-// Fills the readers, scores and factors from q, k and the decay. A barrier must come before and after.
+// Fills `qk_rows`, the scores and factors from q, k and the decay. A barrier must come before and after.
 __device__ inline void score_tokens(const Problem& p, Chunk& chunk, u32 len) {
     // Early tokens have the most scores, so a warp takes an early and a late one.
     static_assert(kChunkLen == 2 * kWarps);
@@ -160,15 +160,15 @@ __device__ inline void score_tokens(const Problem& p, Chunk& chunk, u32 len) {
     for (u32 j = warp_index(); j < len; j = j < kWarps ? kChunkLen - 1 - j : len) score_token(p, chunk, j, len);
 }
 
-// A thread's share of a chunk's results: its two columns of the tokens `quad_lane()` and `quad_lane() + 4`.
+// A thread's fragment of a chunk's results: its two columns of the tokens `quad_lane()` and `quad_lane() + 4`.
 struct Solved {
-    Pair outputs[2];
-    Pair updates[2];  // times the key's factor, so that the state grows by the key as given times these
+    Float2 outputs[2];
+    Float2 updates[2];  // times the key's factor, so that the state's update is these times the unnormalised key
 
     __device__ static u32 token(int half) { return 4 * half + quad_lane(); }
 
     // Token t's update, in every lane of the quad.
-    __device__ static Pair broadcast(Pair own, u32 t) {
+    __device__ static Float2 broadcast(Float2 own, u32 t) {
         return {{__shfl_sync(kFullWarp, own.at[0], t % 4, 4), __shfl_sync(kFullWarp, own.at[1], t % 4, 4)}};
     }
 };
@@ -178,14 +178,14 @@ __device__ inline Solved solve(const Problem& p, const Chunk& chunk, const State
                                u32 len) {
     Solved solved = {};
     if (len == 0) return solved;
-    Pair recalled[2], values[2];
+    Float2 state_reads[2], values[2];
     const Tensor<2>& skip = p.gates.skip;
     Fetched skips[2] = {};
 #pragma unroll
     for (int i = 0; kMamba && i < 2; ++i) {
         if (skip.present()) skips[i] = skip.fetch(skip.offset(head, smaller(column + i, value_dim_of(p) - 1)));
     }
-    tile.read(chunk, len, recalled, solved.outputs);
+    tile.read(chunk, len, state_reads, solved.outputs);
     float betas[2], factors[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -194,22 +194,22 @@ __device__ inline Solved solve(const Problem& p, const Chunk& chunk, const State
         betas[half] = chunk.beta[t], factors[half] = chunk.key_factor[t];
     }
     for_each_token(len, [&](int j) {
-        Pair own;
+        Float2 own;
 #pragma unroll
         for (int i = 0; i < 2; ++i) {
             const float value = values[j / 4].at[i] * (kMamba ? chunk.value_scale[j] : 1.0f);
-            const float corrected = betas[j / 4] * fmaf(-factors[j / 4], recalled[j / 4].at[i], value);
+            const float corrected = betas[j / 4] * fmaf(-factors[j / 4], state_reads[j / 4].at[i], value);
             own.at[i] = factors[j / 4] * (p.gates.beta.present() ? corrected : value);
         }
-        const Pair update = Solved::broadcast(own, j);
+        const Float2 update = Solved::broadcast(own, j);
         if (quad_lane() == j % 4) solved.updates[j / 4] = own;
 #pragma unroll
         for (int half = j / 4; half < 2; ++half) {
-            const Pair scores = *reinterpret_cast<const Pair*>(chunk.scores[j] + 2 * Solved::token(half));
+            const Float2 scores = *reinterpret_cast<const Float2*>(chunk.scores[j] + 2 * Solved::token(half));
             if (Solved::token(half) < j) continue;
 #pragma unroll
             for (int i = 0; i < 2; ++i) {
-                recalled[half].at[i] = fmaf(scores.at[0], update.at[i], recalled[half].at[i]);
+                state_reads[half].at[i] = fmaf(scores.at[0], update.at[i], state_reads[half].at[i]);
                 solved.outputs[half].at[i] = fmaf(scores.at[1], update.at[i], solved.outputs[half].at[i]);
             }
         }
@@ -223,7 +223,7 @@ __device__ inline Solved solve(const Problem& p, const Chunk& chunk, const State
     return solved;
 }
 
-__device__ inline void write_outputs(const Problem& p, const Task& task, u32 token, u32 column, Pair outputs) {
+__device__ inline void write_outputs(const Problem& p, const Task& task, u32 token, u32 column, Float2 outputs) {
     Out* row = element_of<Out>(p.out, task.row, task.first_token + token, task.head);
     store_pair(row, p.out.stride[3], column, value_dim_of(p), outputs.at);
 }

@@ -22,7 +22,7 @@ struct Attention {
 
     __device__ void stage(const Task&, u32, u32, bool) const {}
 
-    __device__ void emit(const Task& task, u32 token, u32 column, Pair outputs) const {
+    __device__ void emit(const Task& task, u32 token, u32 column, Float2 outputs) const {
         write_outputs(p, task, token, column, outputs);
     }
 };

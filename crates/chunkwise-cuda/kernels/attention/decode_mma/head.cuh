@@ -2,17 +2,17 @@
 //
 // The block reads its tables, then its tokens, then its journal's entries, and last its state. Tiles that were
 // requested earlier would delay those small loads, which measured slower. While the first pass's tiles
-// come, the block scores the tokens. Then each warp takes its tiles with no further barrier. A sequence of more than
-// one chunk is staged again for each chunk of each pass, which is slow.
+// load, the block computes the scores. Then each warp processes its tiles with no further barrier. A sequence of more
+// than one chunk is staged again for each chunk of each pass, which is slow.
 //
-// A `Layer` may change the tokens on their way in, and says where outputs go:
+// A `Fusion` is a prologue and an epilogue. It may change the staged tokens, and it stores the outputs:
 //
-//     static constexpr bool kPrefetchesPasses;  // whether each pass asks L2 for the next one's tiles
-//     void request(const Task&, u32 first, u32 len, bool opening);  // after q, k and v have been requested
-//     void stage(const Task&, u32 first, u32 len, bool opening);    // may change them, after a barrier of its own
-//     void emit(const Task&, u32 token, u32 column, Pair outputs);
+//     static constexpr bool kPrefetchesPasses;  // whether each pass prefetches the next one's tiles into L2
+//     void request(const Task&, u32 first, u32 len, bool is_first);  // after q, k and v have been requested
+//     void stage(const Task&, u32 first, u32 len, bool is_first);    // may change them, after a barrier of its own
+//     void emit(const Task&, u32 token, u32 column, Float2 outputs);
 //
-// Only in the `opening` call of `request` is the state not in registers.
+// `is_first` marks the first staging. During that `request` the state is not yet loaded, so its registers are free.
 #pragma once
 #include "attention/decode_mma/journal.cuh"
 #include "ptx/dependent.cuh"
@@ -28,7 +28,7 @@ public:
         task.key_head = p.group.quotient(task.head), task.pool.sequence = block;
     }
 
-    // Asks L2 for the first tiles. It may come before the wait for earlier kernels.
+    // Prefetches the first tiles into L2. It may come before the wait for earlier kernels.
     __device__ void prefetch() const {
         const u32 block = task.pool.sequence;
         const bool is_early = blockIdx.x - p.check_blocks < p.early_blocks;
@@ -73,7 +73,7 @@ public:
         } else if (task.len == 0 ? pool.first_target(states) == kNullSlot : pool.is_padding(states)) {
             task.work = task.len == 0 ? Work::kNothing : Work::kZeros;
         } else if (kJournal && pool.unchanged) {
-            // Only now is it known that this is no spare row, which may name a slot that another row writes.
+            // The cursor is loaded late, since a row without tokens or stores may name another row's slot.
             cursor.request(p.journal, task);
         }
         if (kJournal && p.long_starts && task.pool.len <= p.longest && task.head == 0 && threadIdx.x == 0)
@@ -83,15 +83,15 @@ public:
     }
 
     // Runs a task of the kinds kTokens and kFold.
-    template <class Layer>
-    __device__ void run(Layer& layer) {
+    template <class Fusion>
+    __device__ void run(Fusion& fusion) {
         const u32 len = smaller(task.len, u32(kChunkLen)), column = kTileColumns * warp_index() + 2 * quad_index();
         GateStager gates;
         StateTile tile;
         if (threadIdx.x == 0) shared.task = task;
         request_vectors(p.problem, task, 0, len, shared.chunk);
         gates.request(p.problem, task, 0, len);
-        layer.request(task, 0, len, true);
+        fusion.request(task, 0, len, true);
         wait_for_rows();
         if constexpr (kJournal) {
             if (task.pool.len <= p.longest) cursor.apply(p, task);
@@ -100,21 +100,22 @@ public:
             keys.request();
             request_updates(p, task, shared.entries);
             gates.stage(p.problem.gates, len, shared.chunk);
-            layer.stage(task, 0, len, true);
+            fusion.stage(task, 0, len, true);
             keys.stage(shared.entries);
             tile.request(p.problem, task.pool.start, task.head, column);
         } else {
             gates.stage(p.problem.gates, len, shared.chunk);
             tile.request(p.problem, task.pool.start, task.head, column);
-            layer.stage(task, 0, len, true);
+            fusion.stage(task, 0, len, true);
         }
         __syncthreads();
         score_tokens(p.problem, shared.chunk, len);
         if constexpr (kJournal) wait_for_rows();
         __syncthreads();
-        const Task& kept = shared.task;
-        if (!only_moves_cursors(kept)) run_passes(layer, kept, tile, column);
-        if constexpr (kJournal) for_each_store(kept, [&](Store store) { close_store(p, kept, store, shared.chunk); });
+        const Task& shared_task = shared.task;
+        if (!only_moves_cursors(shared_task)) run_passes(fusion, shared_task, tile, column);
+        if constexpr (kJournal)
+            for_each_store(shared_task, [&](Store store) { finish_store(p, shared_task, store, shared.chunk); });
     }
 
 private:
@@ -127,7 +128,7 @@ private:
         task.pool.for_each_store(p.problem.states, shared.stores, use);
     }
 
-    // Whether a task has neither tokens nor entries to fold, so that no state moves.
+    // Whether a task has neither tokens nor entries to fold, so that no state is stored.
     __device__ bool only_moves_cursors(const Task& task) const {
         return kJournal && task.entries == 0 && (task.work == Work::kFold || p.journal.flushes);
     }
@@ -149,8 +150,8 @@ private:
         for (u32 i = task.pool.sequence; i < begin + tokens - end; i += count) zero(i < begin ? i : i - begin + end);
     }
 
-    // The other kernel knows no journal, so a sequence with entries starts from the first slot that it stores to, into
-    // which this block folds them. One that stores nothing has no such place, and runs here.
+    // The prefill kernel reads no journal. So this block folds a long sequence's entries into the first slot that it
+    // stores to, and that kernel starts there. A sequence that has entries and stores nothing runs here instead.
     __device__ void hand_off_long_sequence() {
         cursor.apply(p, task);
         task.fold_target = task.pool.first_target(p.problem.states);
@@ -164,37 +165,37 @@ private:
         if (task.head == 0 && threadIdx.x == 0) p.long_starts[task.pool.sequence] = start;
     }
 
-    template <class Layer>
-    __device__ void stage_again(Layer& layer, const Task& task, u32 first, u32 len) const {
+    template <class Fusion>
+    __device__ void restage(Fusion& fusion, const Task& task, u32 first, u32 len) const {
         GateStager gates;
         __syncthreads();
         request_vectors(p.problem, task, first, len, shared.chunk);
         gates.request(p.problem, task, first, len);
         gates.stage(p.problem.gates, len, shared.chunk);
-        layer.request(task, first, len, false);
+        fusion.request(task, first, len, false);
         wait_for_rows();
-        layer.stage(task, first, len, false);
+        fusion.stage(task, first, len, false);
         __syncthreads();
         score_tokens(p.problem, shared.chunk, len);
         __syncthreads();
     }
 
     // The first pass's tile has been requested.
-    template <class Layer>
-    __device__ void run_passes(Layer& layer, const Task& task, StateTile& tile, u32 column) const {
+    template <class Fusion>
+    __device__ void run_passes(Fusion& fusion, const Task& task, StateTile& tile, u32 column) const {
 #pragma unroll 1
         for (;;) {
             tile.receive();
             const u32 next_pass = (column | (kPassColumns - 1)) + 1;
-            if (Layer::kPrefetchesPasses && next_pass < kValueDim)
+            if (Fusion::kPrefetchesPasses && next_pass < kValueDim)
                 prefetch_pass(p.problem, task.pool.start, task.head, next_pass);
             if constexpr (kJournal) fold_entries(tile, shared.entries, task.entries, column);
 #pragma unroll 1
             for (u32 first = 0; first == 0 || first < task.len; first += kChunkLen) {
                 const u32 len = smaller(task.len - first, u32(kChunkLen));
                 if (__builtin_expect(task.len > kChunkLen && (first > 0 || column >= kPassColumns), false))
-                    stage_again(layer, task, first, len);
-                run_chunk(layer, task, tile, column, first, len);
+                    restage(fusion, task, first, len);
+                run_chunk(fusion, task, tile, column, first, len);
             }
             column += kPassColumns;
             if (column / kPassColumns * kPassColumns >= value_dim_of(p.problem)) break;
@@ -202,15 +203,15 @@ private:
         }
     }
 
-    template <class Layer>
-    __device__ void run_chunk(Layer& layer, const Task& task, StateTile& tile, u32 column, u32 first, u32 len) const {
+    template <class Fusion>
+    __device__ void run_chunk(Fusion& fusion, const Task& task, StateTile& tile, u32 column, u32 first, u32 len) const {
         const Solved solved = solve(p.problem, shared.chunk, tile, task.head, column, len);
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
             const u32 t = Solved::token(half);
-            if (t < len) layer.emit(task, first + t, column, solved.outputs[half]);
+            if (t < len) fusion.emit(task, first + t, column, solved.outputs[half]);
         }
-        // The state goes token by token as far as a store or the next chunk needs it.
+        // The state is updated token by token, up to the last one that a store or the next chunk needs.
         u32 needed = first + len < task.len ? len : 0;
         for_each_store(task, [&](Store store) {
             if (!task.appends()) {
@@ -222,7 +223,7 @@ private:
 #pragma unroll 1
         for (u32 t = 0;; ++t) {
             for_each_store(task, [&](Store store) {
-                const bool due = task.appends() ? takes_folded(p.journal, task, store)
+                const bool due = task.appends() ? stores_folded_state(p.journal, task, store)
                                                 : store.after == first + t && (t > 0 || first == 0);
                 if (due) tile.store(p.problem, store.slot, task.head, column);
             });

@@ -6,7 +6,7 @@
 #pragma once
 #include "attention/decode_mma/chunk.cuh"
 
-// A head's cursor on its way from memory.
+// A head's cursor, whose loads may be in flight.
 struct FetchedCursor {
     u32 first = 0, count = 0, rewindable = 0;
     FetchedIndex rewind;
@@ -18,7 +18,7 @@ struct FetchedCursor {
         rewindable = fields[2 * journal.cursors.stride[2]];
     }
 
-    // Sets the task's entries. A bad cursor counts as empty, and a rewind goes no further than it may.
+    // Sets the task's entries. A bad cursor counts as empty, and a rewind is clamped to `rewindable`.
     __device__ void apply(const Decoding& p, Task& task) const {
         if (task.pool.start == kNullSlot) return;
         const bool valid =
@@ -51,8 +51,8 @@ __device__ inline float sum_from_lane(float value) {
     return value;
 }
 
-// Takes the entries' keys and decays to shared memory. Thread n has the channel of the accumulators' column n. It reads
-// a batch of up to 16 entries at a time, from the newest batch on.
+// Stages the entries' keys and decays in shared memory. Thread n has the channel of the accumulators' column n. It
+// reads a batch of up to 16 entries at a time, from the newest batch on.
 class KeyReader {
 public:
     __device__ KeyReader(const Decoding& p, const Task& task) : p(p), task(task) {}
@@ -64,14 +64,14 @@ public:
 
     __device__ void stage(Entries& entries) {
 #pragma unroll 1
-        for (u32 place = threadIdx.x; place < kKeyDim; place += kThreads) {
+        for (u32 position = threadIdx.x; position < kKeyDim; position += kThreads) {
             float later = 0;
 #pragma unroll 1
             for (int base = newest_batch(); base >= 0; base -= kBatchLen) {
-                if ((kKeyDim > kThreads && place >= kThreads) || base != newest_batch()) request(place, base);
-                stage(place, base, later, entries);
+                if ((kKeyDim > kThreads && position >= kThreads) || base != newest_batch()) request(position, base);
+                stage(position, base, later, entries);
             }
-            entries.decay[channel_at(place)] = decay_of(later);
+            entries.decay[channel_at(position)] = decay_of(later);
         }
     }
 
@@ -85,11 +85,13 @@ private:
 
     __device__ int newest_batch() const { return kEntries > kBatchLen && task.entries > kBatchLen ? kBatchLen : 0; }
 
-    __device__ static u32 channel_at(u32 place) { return channel_of(place / 8 * 2 + place % 2, place % 8 / 2); }
+    __device__ static u32 channel_at(u32 position) {
+        return channel_of(position / 8 * 2 + position % 2, position % 8 / 2);
+    }
 
-    __device__ void request(u32 place, int base) {
+    __device__ void request(u32 position, int base) {
         const Journal& journal = p.journal;
-        const u32 channel = smaller(channel_at(place), key_dim_of(p.problem) - 1);
+        const u32 channel = smaller(channel_at(position), key_dim_of(p.problem) - 1);
         const Key* first_key = element_of<Key>(journal.keys, task.pool.start, task.key_head, 0, channel);
         const float* first_log = element_of<float>(journal.log_decays, task.pool.start, task.head, 0, channel);
         const auto log_in = [&](u32 row) { return *advanced(first_log, row, journal.log_decays.stride[2]); };
@@ -97,7 +99,7 @@ private:
             const u32 next = (lane_index() + 1) % kWarpSize;
             logs[0] = next < task.entries ? log_in(journal.row(task.first_entry, next)) : 0.0f;
         }
-        // Lane j knows entry j's row. The newest entry stands in for those that are missing, so every load is valid.
+        // Lane j computes entry j's row. Lanes past the end repeat the newest entry, so every load is valid.
         const u32 own_row = journal.row(task.first_entry, smaller(lane_index(), task.entries - 1));
 #pragma unroll
         for (int j = 0; j < kBatchLen; ++j) {
@@ -109,7 +111,7 @@ private:
     }
 
     // `later` is the log-decay of the entries after this batch. After the oldest batch, it is that of all.
-    __device__ void stage(u32 place, int base, float& later, Entries& entries) const {
+    __device__ void stage(u32 position, int base, float& later, Entries& entries) const {
         float own_weight = 0;
         if constexpr (!kPerChannel) {
             const float after_own = sum_from_lane(lane_index() < kWarpSize - 1 ? logs[0] : 0.0f);
@@ -119,7 +121,7 @@ private:
 #pragma unroll
         for (int first = kBatchLen - 8; first >= 0; first -= 8) {
             if (base + first >= task.entries) continue;
-            Four weighted[2];
+            Float4 weighted[2];
 #pragma unroll
             for (int j = 7; j >= 0; --j) {
                 const u32 entry = base + first + j;
@@ -129,10 +131,11 @@ private:
                 } else if (entry < task.entries) {
                     weight = ptx::exp2(kLog2E * later), later += logs[first + j];
                 }
-                const float key = kPadded && channel_at(place) >= p.problem.key_dim ? 0.0f : keys[first + j].widened();
-                weighted[j / 2 % 2].at[j % 2 * 2 + j / 4] = Part::staged(key * weight);
+                const float key =
+                    kPadded && channel_at(position) >= p.problem.key_dim ? 0.0f : keys[first + j].widened();
+                weighted[j / 2 % 2].at[j % 2 * 2 + j / 4] = Tf32Value::staged(key * weight);
             }
-            Four* target = reinterpret_cast<Four*>(entries.keys[(base + first) / 8][place]);
+            Float4* target = reinterpret_cast<Float4*>(entries.keys[(base + first) / 8][position]);
             target[0] = weighted[0], target[1] = weighted[1];
         }
     }
@@ -144,8 +147,8 @@ __device__ inline void fold_entries(StateTile& tile, const Entries& entries, u32
     for (u32 group = 0; 8 * group < count; ++group) tile.fold(entries, group, column);
 }
 
-// Whether a store of a task that appends takes the folded state, and so starts its journal anew.
-__device__ inline bool takes_folded(const Journal& journal, const Task& task, Store store) {
+// For a task that appends: whether a store writes the folded state, which leaves only the new entries in its journal.
+__device__ inline bool stores_folded_state(const Journal& journal, const Task& task, Store store) {
     if (task.work == Work::kFold) return store.slot == task.fold_target;
     return store.slot != task.pool.start || task.entries + store.after > journal.length || journal.flushes;
 }
@@ -163,8 +166,8 @@ __device__ inline void append_updates(const Decoding& p, const Task& task, Store
     }
 }
 
-// Writes the rest of a store's entries, and its cursor. A longer sequence leaves an empty journal.
-__device__ inline void close_store(const Decoding& p, const Task& task, Store store, const Chunk& chunk) {
+// Writes the keys and decays of a store's new entries, and its cursor. A longer sequence leaves an empty journal.
+__device__ inline void finish_store(const Decoding& p, const Task& task, Store store, const Chunk& chunk) {
     const Journal& journal = p.journal;
     const bool appends = task.appends() && task.work == Work::kTokens;
     const bool writes_keys = task.head == task.key_head * p.group.value;
@@ -180,9 +183,9 @@ __device__ inline void close_store(const Decoding& p, const Task& task, Store st
         *logs(t) = chunk.log_decay[t][0];
     }
     if (threadIdx.x != kThreads - 1) return;
-    const u32 kept = appends && !takes_folded(journal, task, store) ? task.entries : 0;
+    const u32 old_entries = appends && !stores_folded_state(journal, task, store) ? task.entries : 0;
     u32* fields = element_of<u32>(journal.cursors, store.slot, task.head);
-    fields[0] = appends ? journal.row(task.first_entry, task.entries - kept) : 0;
-    fields[journal.cursors.stride[2]] = kept + added;
+    fields[0] = appends ? journal.row(task.first_entry, task.entries - old_entries) : 0;
+    fields[journal.cursors.stride[2]] = old_entries + added;
     fields[2 * journal.cursors.stride[2]] = added == task.len ? added : 0;
 }

@@ -30,8 +30,8 @@ static_assert(kValueDim % kPassColumns == 0 && kKeyDim % 64 == 0 && kEntries % 8
 enum class Access { kStrided, kAlongKeys, kAlongValues };
 constexpr Access kStateAccess = Access(kAccess);
 
-// A thread holds two neighbouring columns of its warp's tile. The four lanes of a quad share those, and take turns at
-// runs of kRun channels. A product may sum over the channels in any order, as long as both operands use the same.
+// A thread holds two neighbouring columns of its warp's tile. The four lanes of a quad share those, and hold
+// interleaved runs of kRun channels. A product may sum over the channels in any order, as long as both operands agree.
 constexpr int kRun = kStateAccess == Access::kAlongKeys ? kVecLen<State> : 4;
 constexpr int kOwnChannels = kKeyDim / 4;
 
@@ -56,7 +56,7 @@ struct Journal {
 
     __device__ u32 rows() const { return length + kChunkLen; }
 
-    // The row that is `step` rows after `first`, for a step of less than one turn.
+    // The row that is `step` rows after `first`, for a step below `rows()`.
     __device__ u32 row(u32 first, u32 step) const { return smaller(first + step, first + step - rows()); }
 };
 
@@ -67,17 +67,17 @@ struct Decoding {
     i32* long_starts;  // [N]: with a journal, the `read` table of the kernel that takes the long sequences
     Divisor value_heads;
     Divisor group;
-    u32 longest;    // a longer sequence is left to that kernel
+    u32 longest;    // the most tokens that run here; the kernel for long sequences takes the others
     u32 grid_rows;  // the sequences that have blocks of their own
     u32 check_blocks;
-    u32 early_blocks;  // those that ask L2 for their state while the kernel before this one still runs
+    u32 early_blocks;  // those that prefetch their state into L2 while the previous kernel still runs
 };
 
 enum class Work : u32 {
     kNothing,
-    kZeros,   // a pool's padding
-    kTokens,  // the whole sequence
-    kFold,    // a long sequence's entries go into one of its targets, from which the other kernel starts
+    kZeros,   // write zeros for a row that pads the batch
+    kTokens,  // run the whole sequence
+    kFold,    // fold a long sequence's entries into one of its target slots, where the prefill kernel starts
 };
 
 // What a block does. It is kept in shared memory once the state is in registers.
@@ -90,17 +90,17 @@ struct Task {
     u32 first_entry, entries;  // the journal's ring row of the oldest entry, and the entries left after the rewind
     u32 fold_target;
 
-    // Whether the tokens go into the journal, so that a store takes the state from before them or none.
+    // Whether the tokens are appended to the journal. A store then writes the state from before them, or no state.
     __device__ bool appends() const { return kJournal && len <= kChunkLen; }
 };
 
-// The paddings of rows keep the lanes of one access in different banks.
+// The rows are padded against bank conflicts.
 struct Chunk {
     alignas(16) Query q[kChunkLen][kKeyDim];
     Key k[kChunkLen][kKeyDim];
     Value v[kChunkLen][kValueDim + 2 * kVecLen<Value>];
     // Rows 2 t and 2 t + 1 are token t's key and query, times the decay since the chunk's start.
-    float readers[2 * kChunkLen][kKeyDim + (kRun == 4 ? 16 : 4)];
+    float qk_rows[2 * kChunkLen][kKeyDim + (kRun == 4 ? 16 : 4)];
     float decay[kChunkLen][kDecays];
     float log_decay[kChunkLen][kJournal ? kDecays : 1];
     float scores[kChunkLen][2 * kChunkLen];  // of token j with the key and the query of each token from j on

@@ -29,7 +29,7 @@ __device__ inline T* advanced(T* first, u32 count, i64 stride) {
     return (T*)((const u8*)first + u64(count) * (u32(stride) * u32(sizeof(T))));
 }
 
-// An element on its way from memory. It has a register to itself, since merging two would wait for both.
+// An element whose load may be in flight. It has a register to itself, since packing two would wait for both loads.
 template <class T>
 struct Pending {
     u32 bits;
@@ -82,7 +82,7 @@ __device__ inline void wait_for_rows() {
     if constexpr (kAligned) ptx::cp_async_commit(), ptx::cp_async_wait<0>();
 }
 
-// Copies rows the other way, to `target(row)`.
+// Copies rows from shared memory to `target(row)`.
 template <class T, int kRows, int kLen, class Target>
 __device__ inline void store_rows(const T (&source)[kRows][kLen], Extent extent, i64 stride, Target target) {
     for_each_access<T, kLen>(extent.rows, [&](u32 row, u32 first) {

@@ -7,11 +7,11 @@
 #include "ptx/warp.cuh"
 #include "tile/tf32.cuh"
 
-using Part = Tf32<kSplit>;
-using Four = Vector<float, 4>;
+using Tf32Value = Tf32<kSplit>;
+using Float4 = Vector<float, 4>;
 
 // A value for each of a thread's two columns.
-using Pair = Vector<float, 2>;
+using Float2 = Vector<float, 2>;
 
 class StateTile {
 public:
@@ -54,7 +54,7 @@ public:
     __device__ void decay(const Entries& entries) {
 #pragma unroll
         for (int i = 0; i < kOwnChannels; i += 4) {
-            const Four decay = decays_of(entries.decay, i);
+            const Float4 decay = decays_of(entries.decay, i);
 #pragma unroll
             for (int n = 0; n < 8; ++n) at[n / 4][i + n % 4] *= decay.at[n % 4];
         }
@@ -67,36 +67,37 @@ public:
             return Packed<Update, 2>::load(entries.updates[8 * group + entry] + column);
         };
         const auto early = updates(quad_lane()), late = updates(quad_lane() + 4);
-        const Part left[4] = {Part::of(early[0]), Part::of(early[1]), Part::of(late[0]), Part::of(late[1])};
+        const Tf32Value left[4] = {Tf32Value::of(early[0]), Tf32Value::of(early[1]), Tf32Value::of(late[0]),
+                                   Tf32Value::of(late[1])};
 #pragma unroll
         for (int i = 0; i < kOwnChannels; i += 2) {
-            const Pair keys =
-                *reinterpret_cast<const Pair*>(&entries.keys[group][4 * i + quad_index()][2 * quad_lane()]);
+            const Float2 keys =
+                *reinterpret_cast<const Float2*>(&entries.keys[group][4 * i + quad_index()][2 * quad_lane()]);
             float sums[4];
 #pragma unroll
             for (int n = 0; n < 4; ++n) sums[n] = kSplit ? 0.0f : at[n / 2][i + n % 2];
-            multiply_add(sums, left, Part::of_staged(keys.at[0]), Part::of_staged(keys.at[1]));
+            multiply_add(sums, left, Tf32Value::of_staged(keys.at[0]), Tf32Value::of_staged(keys.at[1]));
 #pragma unroll
             for (int n = 0; n < 4; ++n) at[n / 2][i + n % 2] = kSplit ? at[n / 2][i + n % 2] + sums[n] : sums[n];
         }
     }
 
-    // The products with the readers of a chunk of `len` tokens. Lane t of a quad gets those of tokens t and t + 4.
-    __device__ void read(const Chunk& chunk, u32 len, Pair (&with_key)[2], Pair (&with_query)[2]) const {
+    // The products with `qk_rows` for `len` tokens. Lane t of a quad gets those of tokens t and t + 4.
+    __device__ void read(const Chunk& chunk, u32 len, Float2 (&with_key)[2], Float2 (&with_query)[2]) const {
         float sums[2][4] = {};
 #pragma unroll
         for (int i = 0; i < kOwnChannels; i += 4) {
-            Part left[2][4];
+            Tf32Value left[2][4];
 #pragma unroll
-            for (int n = 0; n < 8; ++n) left[n / 4][n % 4] = Part::of(at[n % 2][i + n / 2]);
+            for (int n = 0; n < 8; ++n) left[n / 4][n % 4] = Tf32Value::of(at[n % 2][i + n / 2]);
 #pragma unroll
             for (int half = 0; half < 2; ++half) {
                 if (half == 1 && len <= 4) break;
-                const Four reader = four_of(chunk.readers[smaller(8 * half + quad_index(), 2 * len - 1)], i);
+                const Float4 row = load_four(chunk.qk_rows[smaller(8 * half + quad_index(), 2 * len - 1)], i);
 #pragma unroll
                 for (int step = 0; step < 2; ++step) {
-                    multiply_add(sums[half], left[step], Part::of_staged(reader.at[2 * step]),
-                                 Part::of_staged(reader.at[2 * step + 1]));
+                    multiply_add(sums[half], left[step], Tf32Value::of_staged(row.at[2 * step]),
+                                 Tf32Value::of_staged(row.at[2 * step + 1]));
                 }
             }
         }
@@ -105,12 +106,12 @@ public:
             with_key[half] = {{sums[half][0], sums[half][2]}}, with_query[half] = {{sums[half][1], sums[half][3]}};
     }
 
-    // Takes the state past token `t` of the chunk, in f32.
-    __device__ void advance(const Chunk& chunk, u32 t, Pair update) {
+    // Applies the decay and the update of the chunk's token `t`, in f32.
+    __device__ void advance(const Chunk& chunk, u32 t, Float2 update) {
 #pragma unroll
         for (int i = 0; i < kOwnChannels; i += 4) {
             const auto key = Packed<Key, 4>::load(chunk.k[t] + channel_of(i, quad_lane()));
-            const Four decay = decays_of(chunk.decay[t], i);
+            const Float4 decay = decays_of(chunk.decay[t], i);
 #pragma unroll
             for (int n = 0; n < 8; ++n) {
                 float& value = at[n / 4][i + n % 4];
@@ -135,19 +136,19 @@ private:
     using Run = typename RunOf<kRunLen == 1>::Type;
     static constexpr int kRuns = 2 * kOwnChannels / kRunLen;
 
-    // Along V a pass writes only a part of each row, which should wait in L2 for the rest.
+    // Along V a pass writes only a part of each row, which should stay in L2 until the other passes write the rest.
     static constexpr ptx::Reuse kReuse = kStateAccess == Access::kAlongKeys ? ptx::Reuse::kLate : ptx::Reuse::kSoon;
 
     Run loaded[kRuns];
     float at[2][kOwnChannels];
 
     // The entries of a vector along K for this thread's channels `index` to `index + 3`.
-    __device__ static Four four_of(const float* vector, int index) {
-        return *reinterpret_cast<const Four*>(vector + channel_of(index, quad_lane()));
+    __device__ static Float4 load_four(const float* vector, int index) {
+        return *reinterpret_cast<const Float4*>(vector + channel_of(index, quad_lane()));
     }
 
-    __device__ static Four decays_of(const float* decay, int index) {
-        return kPerChannel ? four_of(decay, index) : Four{{decay[0], decay[0], decay[0], decay[0]}};
+    __device__ static Float4 decays_of(const float* decay, int index) {
+        return kPerChannel ? load_four(decay, index) : Float4{{decay[0], decay[0], decay[0], decay[0]}};
     }
 
     // Which of the thread's columns and channels a run starts at.
@@ -183,7 +184,7 @@ private:
     }
 };
 
-// Asks L2 for the columns of a head's state that the pass from column `first` on takes.
+// Prefetches into L2 the part of a head's state for the pass that starts at column `first`.
 __device__ inline void prefetch_pass(const Problem& p, u32 slot, u32 head, u32 first) {
     if (kStateAccess == Access::kStrided || slot == kNullSlot) return;
     constexpr bool kAlongKeys = kStateAccess == Access::kAlongKeys;

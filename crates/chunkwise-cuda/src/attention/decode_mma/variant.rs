@@ -149,8 +149,8 @@ impl Variant {
         self.aligned && self.access != Access::Strided
     }
 
-    /// A thread's share of the state takes K / 2 registers. Split operands, bounds, and a journal
-    /// beside rows that are dense along V, each take more than a fourth block would leave.
+    /// A thread's fragment of the state takes K / 2 registers. Split operands, bounds, and a journal
+    /// beside rows that are dense along V, each need more registers than four blocks an SM allow.
     pub fn blocks_per_sm(self) -> usize {
         let is_lean = !self.splits()
             && !self.padded
@@ -162,13 +162,13 @@ impl Variant {
         }
     }
 
-    /// One TF32 part has as many bits as f16, so only bf16 can spare the second.
+    /// One TF32 part has as many bits as f16, so only bf16 needs no second part.
     fn splits(self) -> bool {
         self.dtypes[2] != DType::BF16
     }
 
-    /// How many blocks ask L2 for their first tiles before they read their tables. With a journal, memory
-    /// would be idle while the first wave starts. Without one, it still takes the last call's stores.
+    /// How many blocks prefetch their first tiles into L2 before they read their tables. With a journal,
+    /// memory would be idle while the first wave starts. Without one, the last call's stores keep it busy.
     pub fn early_blocks(self, facts: Facts) -> usize {
         self.journal.map_or(0, |_| self.blocks_per_sm() * facts.sm_count as usize)
     }
