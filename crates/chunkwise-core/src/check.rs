@@ -1,6 +1,6 @@
 //! The checks that every operation's validation is made of.
 
-use crate::overlap::{byte_range, meet, overlap, overlaps_itself};
+use crate::overlap::{byte_range, intersect, overlap, overlaps_itself};
 use crate::{DType, Device, Error, Result, Strided};
 
 /// A tensor argument and its name, or `None` where the caller left it out.
@@ -89,7 +89,7 @@ pub fn disjoint(written: &[Named<'_>], read: &[Named<'_>]) -> Result<()> {
             return Err(Error::Overlap { name, other: "itself".to_owned() });
         }
         let range = &ranged[position].2;
-        let mut near = ranged[position + 1..].iter().filter(|other| meet(range, &other.2));
+        let mut near = ranged[position + 1..].iter().filter(|other| intersect(range, &other.2));
         if let Some((other, ..)) = near.find(|other| overlap(tensor, other.1)) {
             return Err(Error::Overlap { name, other: format!("`{other}`") });
         }

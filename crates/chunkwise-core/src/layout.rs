@@ -1,9 +1,6 @@
 //! What a plan depends on: a problem without its tensors' addresses.
 
-use crate::{Error, Result, Strided};
-
-/// A plan may depend on a tensor's address only modulo this many bytes.
-pub const PLANNED_ALIGNMENT: usize = 16;
+use crate::{Error, PLANNED_ALIGNMENT, Result, Strided};
 
 /// A problem, or a part of one.
 pub trait Tensors {

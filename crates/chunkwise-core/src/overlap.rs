@@ -10,11 +10,11 @@ use crate::Strided;
 /// Search steps before we give up and assume an overlap. Slices of one buffer take a handful.
 const SEARCH_BUDGET: u32 = 1 << 16;
 
-/// Any multiple of `step` from 0 to `most` times.
+/// Any multiple of `step` from 0 to `max_count` times.
 #[derive(Clone, Copy)]
 struct Term {
     step: u128,
-    most: u128,
+    max_count: u128,
 }
 
 fn axes(tensor: &Strided) -> impl Iterator<Item = Term> {
@@ -22,12 +22,12 @@ fn axes(tensor: &Strided) -> impl Iterator<Item = Term> {
     let axes = tensor.shape().iter().zip(tensor.strides()).filter(|(size, _)| **size > 1);
     axes.map(move |(size, stride)| Term {
         step: (stride * element) as u128,
-        most: (size - 1) as u128,
+        max_count: (size - 1) as u128,
     })
 }
 
 fn reach(terms: &[Term]) -> u128 {
-    terms.iter().map(|term| term.step * term.most).sum()
+    terms.iter().map(|term| term.step * term.max_count).sum()
 }
 
 fn gcd(a: u128, b: u128) -> u128 {
@@ -35,13 +35,13 @@ fn gcd(a: u128, b: u128) -> u128 {
 }
 
 fn can_sum_to(mut terms: Vec<Term>, target: u128) -> bool {
-    terms.retain(|term| term.step > 0 && term.most > 0);
+    terms.retain(|term| term.step > 0 && term.max_count > 0);
     terms.sort_by_key(|term| term.step);
     // A term whose gaps the smaller one fills joins it.
     terms.dedup_by(|large, small| {
-        let fills = large.step % small.step == 0 && large.step / small.step <= small.most + 1;
+        let fills = large.step % small.step == 0 && large.step / small.step <= small.max_count + 1;
         if fills {
-            small.most += large.step / small.step * large.most;
+            small.max_count += large.step / small.step * large.max_count;
         }
         fills
     });
@@ -54,7 +54,7 @@ fn search(terms: &[Term], target: u128, budget: &mut u32) -> bool {
         return false;
     }
     let least = target.saturating_sub(reach(rest)).div_ceil(largest.step);
-    (least..=largest.most.min(target / largest.step)).any(|count| {
+    (least..=largest.max_count.min(target / largest.step)).any(|count| {
         *budget = budget.saturating_sub(1);
         *budget == 0 || search(rest, target - count * largest.step, budget)
     })
@@ -66,23 +66,24 @@ pub(crate) fn byte_range(tensor: &Strided) -> Range<u128> {
     start..start + tensor.span_bytes() as u128
 }
 
-pub(crate) fn meet(a: &Range<u128>, b: &Range<u128>) -> bool {
+pub(crate) fn intersect(a: &Range<u128>, b: &Range<u128>) -> bool {
     a.start.max(b.start) < a.end.min(b.end)
 }
 
 /// Whether two tensors on one device share a byte.
 pub(crate) fn overlap(a: &Strided, b: &Strided) -> bool {
     let (range_a, range_b) = (byte_range(a), byte_range(b));
-    if !meet(&range_a, &range_b) {
+    if !intersect(&range_a, &range_b) {
         return false;
     }
     // Walk up from the first byte of `a` and down from the last byte of `b`.
-    let within_elements = Term { step: 1, most: (a.dtype().size() + b.dtype().size() - 2) as u128 };
+    let within_elements =
+        Term { step: 1, max_count: (a.dtype().size() + b.dtype().size() - 2) as u128 };
     let terms = axes(a).chain(axes(b)).chain([within_elements]);
     can_sum_to(terms.collect(), range_b.end - 1 - range_a.start)
 }
 
-/// Whether each axis steps over all that the later ones reach, as most tensors' do.
+/// Whether each axis steps over all that the later ones reach, as those of nearly all tensors do.
 fn has_nested_axes(tensor: &Strided) -> bool {
     let mut axes = tensor.shape().iter().zip(tensor.strides()).rev().filter(|axis| *axis.0 > 1);
     let widen = |reach: usize, (size, &stride): (&usize, &usize)| {
@@ -103,8 +104,9 @@ pub(crate) fn overlaps_itself(tensor: &Strided) -> bool {
     (0..terms.len()).any(|axis| {
         let (widest, narrower) = (terms[axis], &terms[..axis]);
         reach(narrower).checked_sub(widest.step).is_some_and(|target| {
-            let either_way = narrower.iter().map(|term| Term { most: 2 * term.most, ..*term });
-            let further = Term { most: widest.most - 1, ..widest };
+            let either_way =
+                narrower.iter().map(|term| Term { max_count: 2 * term.max_count, ..*term });
+            let further = Term { max_count: widest.max_count - 1, ..widest };
             can_sum_to(either_way.chain([further]).collect(), target)
         })
     })

@@ -4,7 +4,10 @@ use std::fmt;
 
 use half::{bf16, f16};
 
-use crate::{DType, Device, Error, PLANNED_ALIGNMENT, Result};
+use crate::{DType, Device, Error, Result};
+
+/// A plan may depend on a tensor's address only modulo this many bytes.
+pub const PLANNED_ALIGNMENT: usize = 16;
 
 /// The most axes that a tensor can have.
 pub const MAX_RANK: usize = 8;

@@ -3,8 +3,9 @@
 
 use std::borrow::Cow;
 
+use super::problem::STATE_AXES;
 use super::rule::{UPDATE_AXIS, with_update_axis};
-use super::{AttentionInputs, AttentionOptions, STATE_AXES};
+use super::{AttentionInputs, AttentionOptions};
 use crate::layout::tensors;
 use crate::{Error, Result, State, Strided, TensorSpec, View, ViewMut, check};
 

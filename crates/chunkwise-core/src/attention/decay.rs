@@ -1,32 +1,8 @@
 //! The decay and its gate.
 
-use super::AttentionOptions;
+use super::{AttentionOptions, Gate};
 use crate::layout::tensors;
-use crate::{Error, Result, Strided, View, check};
-
-/// Turns the raw values `x` in `log_decay` into the decay: `-exp(a_log) * dt` with
-/// `dt = softplus(x + dt_bias)`, or with a bound `lower_bound * sigmoid(exp(a_log) * (x + dt_bias))`.
-#[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
-pub struct Gate<'a> {
-    /// `[HV]`.
-    pub a_log: View<'a>,
-    /// `[HV]`, or `[HV, K]` for per-channel decay.
-    pub dt_bias: Option<View<'a>>,
-    /// The least log-decay, 0 or below. It excludes the next two options.
-    pub lower_bound: Option<f32>,
-    /// The least and the greatest `dt`, which is clamped to them.
-    pub dt_limit: Option<[f32; 2]>,
-    /// Whether `dt * v` takes the place of v in the update, as in Mamba-2. It needs a decay per head.
-    pub scales_values: bool,
-}
-
-impl<'a> Gate<'a> {
-    /// An unbounded gate without a bias.
-    pub fn new(a_log: View<'a>) -> Self {
-        Self { a_log, dt_bias: None, lower_bound: None, dt_limit: None, scales_values: false }
-    }
-}
+use crate::{Error, Result, Strided, check};
 
 /// A validated decay.
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -1,6 +1,7 @@
 //! The validation of the convolution's backward pass.
 
-use super::{AXES, ConvInputs, ConvOptions, STATE_AXES, spec_like};
+use super::problem::{AXES, STATE_AXES, spec_like};
+use super::{ConvInputs, ConvOptions};
 use crate::layout::tensors;
 use crate::{Error, Result, State, Strided, TensorSpec, View, ViewMut, check};
 

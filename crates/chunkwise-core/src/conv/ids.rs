@@ -1,18 +1,8 @@
 //! Packing by an id for each token.
 
-use super::ConvOptions;
+use super::{ConvOptions, LeadingId};
 use crate::layout::tensors;
 use crate::{Error, Result, Strided, check};
-
-/// The id of the tokens in front of a `seq_idx` that is shorter than T.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum LeadingId {
-    /// The first id of their row, as suits cached columns.
-    First,
-    /// This id.
-    Fixed(i64),
-}
 
 /// A validated `seq_idx`.
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -4,10 +4,9 @@ use chunkwise_core::attention::{AttentionForm, AttentionInputs, AttentionProblem
 use chunkwise_core::{Plan, Report, Result};
 
 use crate::Facts;
+pub(crate) use crate::heuristics::decode::MAX_TOKENS;
 use crate::heuristics::decode::{FEW_TOKENS, grid_rows};
 
-/// The most tokens of a short sequence.
-pub(crate) const MAX_TOKENS: usize = 8;
 /// What `RowWalk` adds to a decoding kernel's shared memory.
 pub(super) const ROW_WALK_BYTES: usize = 16;
 

@@ -4,7 +4,9 @@ use chunkwise_core::DType;
 use chunkwise_core::attention::AttentionInputs;
 
 use crate::Facts;
-use crate::attention::lengths::MAX_TOKENS;
+
+/// The most tokens of a short sequence, which the decoding kernels are built for.
+pub(crate) const MAX_TOKENS: usize = 8;
 
 /// The most tokens for which a packed call is left to a decoding kernel, however few its sequences.
 /// Were they all in one sequence, that would take as long as a prefill kernel's launches on an H100.

@@ -1,6 +1,6 @@
 //! The gradients, by undoing the recurrence's steps from the last token to the first.
 
-use super::{Attention, add_multiple};
+use super::forward::{Attention, add_multiple};
 use crate::Array;
 use crate::scalar::{sigmoid, softplus};
 

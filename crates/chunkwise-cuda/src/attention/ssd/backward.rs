@@ -3,7 +3,7 @@
 use chunkwise_core::attention::{AttentionBackwardInputs, AttentionBackwardProblem};
 use chunkwise_core::{DType, Plan, Report, Result, ScratchLayout, States, Strided};
 
-use super::scan::{Purpose, SHARED_BYTES, Scan, Slices, TILE_BYTES, TILE_LEN};
+use super::scan::{Purpose, SHARED_BYTES, Scan, Slices, TILE_BYTES, TILE_LEN, takes};
 use crate::attention::params::ProblemParam;
 use crate::attention::rewrite::{GateGradients, Place, Rows};
 use crate::attention::rows::{is_mappable, map_chunks};
@@ -79,10 +79,7 @@ impl<'g> Backward<'g> {
         let (upstream, gradients) = (&problem.inputs, &problem.gradients);
         let (inputs, sequences) = (&upstream.forward, &upstream.forward.sequences);
         let is_narrow = [&inputs.v, &upstream.d_out].iter().all(|x| x.dtype() == DType::BF16);
-        if !super::takes(inputs, cuda.gpu.facts())
-            || !is_narrow
-            || !inputs.key_dim.is_multiple_of(8)
-        {
+        if !takes(inputs, cuda.gpu.facts()) || !is_narrow || !inputs.key_dim.is_multiple_of(8) {
             return Ok(None);
         }
         let slices = Slices::of(inputs);

@@ -1,6 +1,6 @@
 //! The scan over a sequence's chunks, which serves the forward pass and both halves of the backward one.
 
-use chunkwise_core::attention::AttentionInputs;
+use chunkwise_core::attention::{AttentionForm, AttentionInputs};
 use chunkwise_core::{DType, Result, Strided};
 
 use crate::attention::padding::padded_key_dim;
@@ -135,6 +135,24 @@ impl Scan {
         // SAFETY: the caller's contract, and the kernel bounds the offsets and slots.
         unsafe { cuda.launch(&self.kernel(), &launch, &params) }
     }
+}
+
+/// Whether the scan can solve a problem, and is needed for its options.
+pub(in crate::attention) fn takes(inputs: &AttentionInputs, facts: Facts) -> bool {
+    // The kernels count tokens, sequences and slices in i32, and a chunk reaches past the last token.
+    let sizes = 1..=i32::MAX as usize - 128;
+    let (sequences, dtype) = (&inputs.sequences, inputs.v.dtype());
+    inputs.has_mamba_options()
+        && facts.uses_wgmma()
+        && !inputs.rule.is_delta()
+        && inputs.norm_eps.is_none()
+        && inputs.decay.is_none_or(|decay| !decay.per_channel)
+        && inputs.form != Some(AttentionForm::Recurrent)
+        && dtype != DType::F32
+        && [inputs.q.dtype(), inputs.k.dtype()] == [dtype; 2]
+        && sizes.contains(&sequences.count)
+        && sizes.contains(&sequences.tokens)
+        && inputs.value_heads <= 1 << 20
 }
 
 pub(super) fn catalogue() -> impl Iterator<Item = Kernel> {
