@@ -65,6 +65,19 @@ fn pools_with_checkpoints_drafts_and_padding_rows(target: &Target) {
     }
 }
 
+fn one_long_head_in_a_pool(target: &Target) {
+    let recipe = Recipe { heads: [1, 1], ..Recipe::mamba() };
+    for (len, write) in [(300, [0, 1]), (40, [0, 1]), (300, [-1, -1])] {
+        let tables = Tables {
+            read: Some(vec![write[0]]),
+            write: Some(write.to_vec()),
+            after: Some(vec![900, 70]),
+            null_slot: None,
+        };
+        tables.check(&recipe.clone().packed(&[len], 310 - len).draw(), target);
+    }
+}
+
 fn other_layouts_and_a_state_beyond_f16(target: &Target) {
     let mut case = Recipe { tokens: 70, batch: 2, ..Recipe::mamba() }.draw();
     (case.out, case.state) = (Form::dense(F32), Form::dense(BF16));
@@ -135,6 +148,7 @@ chunkwise_conformance::on_every_target!(
     published_shapes,
     each_option_alone_and_beside_the_delta_rule,
     pools_with_checkpoints_drafts_and_padding_rows,
+    one_long_head_in_a_pool,
     other_layouts_and_a_state_beyond_f16,
     a_nan_stays_in_its_sequence,
     every_gradient,

@@ -7,6 +7,7 @@
 pub(crate) mod backward;
 pub(crate) mod conv;
 pub(crate) mod decode;
+pub(crate) mod general;
 pub(crate) mod norm;
 pub(crate) mod prefill;
 pub(crate) mod projection;

@@ -5,13 +5,13 @@ use chunkwise_core::DType;
 use crate::Kernel;
 use crate::attention::params::ProblemParam;
 use crate::attention::schedule::ScheduleParam;
+use crate::heuristics::general::{MANY_PREPARE_WARPS, PREPARE_WARPS};
 
 pub(super) const NAME: &str = "attention_general";
 pub(super) const CHUNK_LEN: usize = 16;
 const STATE_WARPS: usize = 4;
-const MAX_PREPARE_WARPS: usize = 4;
 /// The most that `Scheduler` takes.
-const SCHEDULER_BYTES: usize = 128;
+const SCHEDULER_BYTES: usize = 192;
 
 /// What K is padded to, and the widest slice of the state that then fits the state warps'
 /// registers.
@@ -78,7 +78,17 @@ impl Variant {
     }
 
     fn prepare_warps(&self) -> usize {
-        ((self.room - SCHEDULER_BYTES) / self.prepare_warp_bytes(1)).clamp(1, MAX_PREPARE_WARPS)
+        let fitting = |depth| (self.room - SCHEDULER_BYTES) / self.prepare_warp_bytes(depth);
+        // Only this small a state leaves registers for more warps.
+        let is_narrow = self.slice.columns == NARROWEST_SLICE && self.slice.key_dim <= 128;
+        if is_narrow
+            && self.delta_rule
+            && self.channel_decay.is_none()
+            && fitting(2) >= MANY_PREPARE_WARPS
+        {
+            return MANY_PREPARE_WARPS;
+        }
+        fitting(1).clamp(1, PREPARE_WARPS)
     }
 
     /// With a second stage, a prepare warp loads its next chunk while it works on one.

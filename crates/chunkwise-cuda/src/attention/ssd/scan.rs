@@ -6,7 +6,7 @@ use chunkwise_core::{DType, Result, Strided};
 use crate::attention::padding::padded_key_dim;
 use crate::attention::params::ProblemParam;
 use crate::attention::rows::{is_mappable, map_chunks};
-use crate::heuristics::ssd::{enough_blocks, pairs_slices};
+use crate::heuristics::ssd::{FIRST_SHARE, enough_blocks, pairs_slices, shares_slices};
 use crate::{Cuda, Facts, Kernel, Launch, TensorMap};
 
 pub(super) const NAME: &str = "attention_ssd";
@@ -48,6 +48,7 @@ struct Params {
     saved: *mut u8,
     units: u32,
     lanes: u32,
+    first_share: u32,
     out_is_mapped: bool,
 }
 
@@ -115,6 +116,10 @@ impl Scan {
         let slices = Slices::of(inputs);
         let units = inputs.key_heads * (slices.per_key_head as usize).div_ceil(self.slices);
         let lanes = inputs.sequences.count.min(enough_blocks(cuda.gpu.facts()).div_ceil(units));
+        let all = inputs.sequences.count.saturating_mul(units);
+        let is_shared = self.purpose == Purpose::Outputs
+            && self.slices == 1
+            && shares_slices(all, inputs.sequences.tokens, cuda.gpu.facts());
         let mapped_out = out.filter(|out| {
             out.dtype() == self.dtype && is_mappable(out) && inputs.value_dim.is_multiple_of(8)
         });
@@ -128,10 +133,13 @@ impl Scan {
             saved,
             units: units as u32,
             lanes: lanes as u32,
+            first_share: if is_shared { FIRST_SHARE } else { 0 },
             out_is_mapped: mapped_out.is_some(),
         };
         let threads = 128 * (self.slices as u32 + 2);
-        let launch = Launch::new(lanes * units, threads, SHARED_BYTES as u32);
+        let cluster = 1 + usize::from(is_shared);
+        let launch = Launch::new(lanes * units * cluster, threads, SHARED_BYTES as u32);
+        let launch = Launch { cluster: cluster as u32, ..launch };
         // SAFETY: the caller's contract, and the kernel bounds the offsets and slots.
         unsafe { cuda.launch(&self.kernel(), &launch, &params) }
     }

@@ -60,7 +60,7 @@ __device__ inline void run_prepare_warps(const Params& p, Shared& shared) {
                 ptx::async_proxy_fence();
                 ptx::named_barrier_sync(kBarrier, kWarpgroupSize);
             }
-            if constexpr (kOutputs) {
+            if (sequence.has_outputs(step)) {
                 TileSums products(Unset{});
                 begin_products(products);
 #pragma unroll

@@ -17,15 +17,15 @@ __device__ inline void run_key_warp(const Params& p, Shared& shared) {
             ptx::mbarrier_wait(shared.consumed[stage], position.parity ^ 1);
             if (ptx::elect_one()) {
                 ptx::Mbarrier& loaded = shared.keys_loaded[stage];
-                ptx::mbarrier_arrive_expecting(loaded, (kQueryTiles + kKeyTiles) * sizeof(Tile));
+                ptx::mbarrier_arrive_expecting(loaded, (1 + sequence.has_outputs(step)) * kKeyTiles * sizeof(Tile));
 #pragma unroll
                 for (int tile = 0; tile < kKeyTiles; ++tile) {
                     int at[4] = {tile * kSubtileColumns, sequence.chunk(step).first, unit.key_head, sequence.row};
-                    if constexpr (kOutputs) load_tile(shared.queries(stage)[tile], p.q, at, loaded);
+                    if (sequence.has_outputs(step)) load_tile(shared.queries(stage)[tile], p.q, at, loaded);
                     load_tile(shared.keys(stage)[tile], p.k, at, loaded);
                     if (!prefetches || step + kPrefetchDistance >= sequence.chunks()) continue;
                     at[1] = sequence.chunk(step + kPrefetchDistance).first;
-                    if constexpr (kOutputs) ptx::tma_prefetch(p.q, at);
+                    if (sequence.has_outputs(step + kPrefetchDistance)) ptx::tma_prefetch(p.q, at);
                     ptx::tma_prefetch(p.k, at);
                 }
             }
@@ -92,7 +92,8 @@ private:
         ptx::mbarrier_arrive_expecting(loaded, slices * sizeof(Tile));
         for_each_slice(sequence.row, chunk.first,
                        [&](Tile& tile, const int (&at)[4]) { load_tile(tile, p.v, at, loaded); });
-        shared.pending[position.stage] = {sequence.row, chunk.first, p.out_is_mapped && chunk.len == kChunkLen};
+        const bool is_due = p.out_is_mapped && chunk.len == kChunkLen && sequence.has_outputs(step);
+        shared.pending[position.stage] = {sequence.row, chunk.first, is_due};
         if (step + kPrefetchDistance >= sequence.chunks()) return;
         const int ahead = sequence.chunk(step + kPrefetchDistance).first;
         for_each_slice(sequence.row, ahead, [&](Tile&, const int (&at)[4]) { ptx::tma_prefetch(p.v, at); });
@@ -131,7 +132,7 @@ __device__ inline void zero_padding(const Params& p) {
     problem.zero_padding(blockIdx.x, gridDim.x);
     for_each_sequence(p, true, [&](const Sequence& sequence) {
 #pragma unroll 1
-        for (int token = blockIdx.x % p.units; token < sequence.len; token += p.units) {
+        for (int token = sequence.silent * kChunkLen + p.block() % p.units; token < sequence.len; token += p.units) {
 #pragma unroll 1
             for (int head = 0; head < problem.value_heads; ++head) {
 #pragma unroll 1

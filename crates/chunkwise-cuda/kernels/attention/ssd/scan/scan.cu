@@ -2,6 +2,10 @@
 //
 // Grid: `lanes` times `units` blocks. A block takes kSlices slices of one key head, in every `lanes`-th sequence.
 // Warpgroups: one for the state of each slice, the prepare warps, and the producers. `layout.cuh` lists the barriers.
+//
+// Where half the SMs would be idle, a cluster of two blocks takes the place of each. The first one ends early. The
+// second runs through the same chunks without outputs, which is much faster, and then does the rest. That changes no
+// bit.
 #include "attention/ssd/scan/prepare_warps.cuh"
 #include "attention/ssd/scan/producer_warps.cuh"
 #include "attention/ssd/scan/state_warps.cuh"
@@ -22,9 +26,11 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) attention_ssd(const __
             shared.pending[stage] = {};
         }
         for (ptx::Mbarrier& prepared : shared.prepared) ptx::mbarrier_init(prepared, kWarpgroupWarps);
+        ptx::mbarrier_init(shared.started, kWarpgroupWarps);
         ptx::mbarrier_init_fence();
     }
     __syncthreads();
+    if (p.is_shared()) ptx::cluster_arrive(), ptx::cluster_wait();
     if (group < kSlices) {
         ptx::grow_registers<kStateRegisters>();
         if (group < slices) StateWarps(p, shared, group).run();

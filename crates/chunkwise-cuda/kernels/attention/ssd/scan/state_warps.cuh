@@ -47,6 +47,7 @@ public:
 
     __device__ void run() {
         for_each_sequence(p, false, [&](const Sequence& sequence) {
+            if (!sequence.stores && sequence.len == 0) return;
             const i64 slot = problem.states.start_slot(sequence.index, sequence.len);
 #pragma unroll
             for (int tile = 0; tile < kKeyTiles; ++tile) {
@@ -68,8 +69,13 @@ public:
                 for (; !kSaves && checkpoint < smaller((step + 1) * kChunkLen, sequence.len);
                      checkpoint = next_checkpoint(sequence, checkpoint + 1))
                     store_checkpoint(sequence, checkpoint);
-                take_chunk(sequence, step);
+                if (sequence.has_outputs(step)) {
+                    take_chunk<kOutputs>(sequence, step);
+                } else {
+                    take_chunk<false>(sequence, step);
+                }
                 arrive(shared.consumed[position.stage]);
+                if (!sequence.stores && step == 0 && lane_index() == 0) ptx::cluster_mbarrier_arrive(shared.started, 1);
             }
 #pragma unroll
             for (int tile = 0; tile < kKeyTiles; ++tile) store_state(sequence, sequence.len, tile, state[tile]);
@@ -105,8 +111,10 @@ private:
     // Stores a tile of the state to each slot that wants it after that many tokens.
     __device__ void store_state(const Sequence& sequence, int after, int tile, TileSums& part) const {
         const States<4>& states = problem.states;
+        // The slot may be the one that the cluster's first block starts from.
+        if (kMayShare && sequence.silent > 0) ptx::mbarrier_wait(shared.started, 0);
 #pragma unroll 1
-        for (i64 store = 0; store < states.stores; ++store) {
+        for (i64 store = 0; sequence.stores && store < states.stores; ++store) {
             const i64 slot = states.store_slot(sequence.index, store, sequence.len);
             if (slot == kNoSlot || states.store_after(sequence.index, store, sequence.len) != after) continue;
             state_window(states.target, slot, tile)
@@ -120,7 +128,7 @@ private:
         const States<4>& states = problem.states;
         int next = sequence.len;
 #pragma unroll 1
-        for (i64 store = 0; !kSaves && states.after.present() && store < states.stores; ++store) {
+        for (i64 store = 0; !kSaves && sequence.stores && states.after.present() && store < states.stores; ++store) {
             const int after = states.store_after(sequence.index, store, sequence.len);
             if (after >= least) next = smaller(next, after);
         }
@@ -179,6 +187,7 @@ private:
         });
     }
 
+    template <bool kReads>
     __device__ void take_chunk(const Sequence& sequence, int step) {
         const u32 stage = position.stage;
         Factors& factors = shared.factors[stage][s];
@@ -186,14 +195,14 @@ private:
         TileSums out(Unset{});
         TileOperand rounded[kBatch];
 #pragma unroll
-        for (int first = 0; first < kKeyTiles; first += kBatch) {
-            if (kOutputs && first > 0) finish_products(out);
+        for (int first = 0; (kReads || kSaves) && first < kKeyTiles; first += kBatch) {
+            if (kReads && first > 0) finish_products(out);
 #pragma unroll
             for (int i = 0; i < kBatch; ++i)
                 rounded[i] = TileOperand::of(
                     [&](int block, int j) { return state[first + i](block, j) * scales.down[j / 2 % 2]; });
             if constexpr (kSaves) save(rounded, first, sequence, step);
-            if constexpr (kOutputs) {
+            if constexpr (kReads) {
                 begin_products(out);
 #pragma unroll
                 for (int i = 0; i < kBatch; ++i)
@@ -212,7 +221,7 @@ private:
         for (int tile = 0; tile < kKeyTiles; ++tile) state[tile].add<Major::kOuter>(written, shared.keys(stage)[tile]);
         commit_products();
 
-        if constexpr (kOutputs) {
+        if constexpr (kReads) {
             finish_products<1>(out);
             const TileOperand values = TileOperand::load<Major::kOuter>(shared.values(stage, s));
             out.for_each([&](float& x, int block, int i) {
@@ -228,7 +237,7 @@ private:
         }
 #pragma unroll
         for (TileSums& part : state) part.pin();
-        if constexpr (kOutputs) write_outputs(out, sequence, sequence.chunk(step));
+        if constexpr (kReads) write_outputs(out, sequence, sequence.chunk(step));
     }
 
     // A whole chunk goes to the stage, from which the producer stores it. Any other is stored from the registers.
