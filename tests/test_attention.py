@@ -29,7 +29,7 @@ def check(arguments, plain=None):
     want_o, want_final = reference.attention(**(plain or arguments))
     assert (o.dtype, final.dtype) == (arguments["v"].dtype, torch.float32)
     # On tensor cores f16 operands are rounded to bf16, so that a state may exceed f16's range.
-    tolerance = 5e-3 if o.dtype == torch.float16 else TOLERANCE[o.dtype]
+    tolerance = 1e-3 if o.dtype == torch.float16 else TOLERANCE[o.dtype]
     assert_near(o, want_o, tolerance)
     assert_near(final, want_final, tolerance)
 
@@ -201,3 +201,17 @@ def test_an_undefined_upstream_gradient_counts_as_zeros(device, return_state):
     o, _ = chunkwise.linear_attention(*inputs, return_state=return_state)
     for gradient in torch.autograd.grad(Drop.apply(o).sum(), inputs):
         assert torch.equal(gradient, torch.zeros_like(gradient))
+
+
+def test_a_long_sequence_trains_in_less_scratch_than_its_inputs(gpu):
+    shapes = {"q": (4, 128), "k": (4, 128), "v": (8, 128), "log_decay": (8,), "beta": (8,)}
+    inputs = {n: torch.rand(1, 1 << 18, *x, dtype=torch.bfloat16) for n, x in shapes.items()}
+    inputs["log_decay"].neg_()
+    leaves = [x.requires_grad_() for x in inputs.values()]
+    o, _ = chunkwise.linear_attention(**inputs, normalize_qk=True)
+    upstream = torch.randn_like(o)
+    torch.cuda.reset_peak_memory_stats()
+    gradients = torch.autograd.grad(o, leaves, upstream)
+    scratch = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+    assert scratch < sum(x.nbytes for x in leaves)
+    assert all(x.isfinite().all() for x in gradients)

@@ -36,7 +36,7 @@ pub use layout::Layout;
 pub use random::Random;
 pub use target::Target;
 pub use tensor::{FLOATS, Tensor, rounded};
-pub use tolerance::{Tolerance, assert_close, assert_same_bits};
+pub use tolerance::{Tolerance, assert_close, assert_same_bits, assert_sums_close};
 
 /// Makes the tests `cpu::CASE`, `gpu::CASE` and `emulated::CASE` of each `fn CASE(&Target)`.
 #[macro_export]

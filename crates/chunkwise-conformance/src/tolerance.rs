@@ -30,13 +30,19 @@ impl Tolerance {
 
     /// Attention's output and state, where `dtype` is the coarsest of q, k, v and the result.
     pub fn attention(dtype: DType) -> Self {
-        Self::by_type(dtype, [3e-5, 5e-3, 8e-3])
+        Self::by_type(dtype, [3e-5, 1e-3, 8e-3])
     }
 
     /// A gradient of attention whose output gets `forward`. One that is `summed` over all tokens is a
     /// few numbers, each made of terms that mostly cancel.
     pub fn attention_gradient(forward: Self, summed: bool) -> Self {
         Self(forward.0 * if summed { 6.0 } else { 2.0 })
+    }
+
+    /// Of the gradients of k and v over runs of nearly equal tokens. Each is then the difference of two
+    /// sums over the rest of the run, which tensor cores take rounded.
+    pub fn over_runs(self) -> Self {
+        Self(2.0 * self.0)
     }
 
     fn by_type(dtype: DType, [single, half, brain]: [f64; 3]) -> Self {
@@ -56,9 +62,24 @@ impl Tolerance {
 
 /// Requires `actual` to be finite and within `tolerance` of `expected`.
 #[track_caller]
-pub fn assert_close(name: &str, actual: &Array, expected: &Array, Tolerance(most): Tolerance) {
+pub fn assert_close(name: &str, actual: &Array, expected: &Array, tolerance: Tolerance) {
+    assert_sums_close(name, actual, expected, None, tolerance);
+}
+
+/// The same for sums that may cancel. The tolerance is a share of the size of their `terms` where that
+/// is the larger.
+#[track_caller]
+pub fn assert_sums_close(
+    name: &str,
+    actual: &Array,
+    expected: &Array,
+    terms: Option<&Array>,
+    Tolerance(most): Tolerance,
+) {
     assert_eq!(actual.shape(), expected.shape(), "shape of {name}");
-    let Deviation { relative, worst } = Deviation::between(actual.values(), expected.values());
+    let terms = terms.map_or(&[][..], Array::values);
+    let Deviation { relative, worst } =
+        Deviation::against_terms(actual.values(), expected.values(), terms);
     if relative <= most && worst <= 4.0 * most {
         return;
     }

@@ -168,12 +168,13 @@ fn a_long_sequence(target: &Target) {
 /// Small heads need the most scratch memory for their size. So here a GPU cuts the long sequences
 /// several times, and an emulation with one SM also cuts between the rows of a batch.
 fn stretches_that_take_turns_at_the_scratch_memory(target: &Target) {
-    let long = if target.is_emulated() { 330 } else { 33_000 };
+    let long = if target.is_emulated() || target.is_cpu() { 330 } else { 33_000 };
     let recipe = Recipe { dims: [16, 16], fused: true, ..one_head(0) };
     let packed = recipe.clone().packed(&[0, 5, long, 0, 0, 0, long / 2], 70);
     for recipe in [
         Recipe { heads: [1, 2], ..packed.clone() },
         Recipe { decay: Decay::Fixed, ..packed.clone() },
+        Recipe { dtype: F16, ..packed.clone() },
         Recipe { decay: Decay::PerChannel, ..packed.clone() },
         Recipe { decay: Decay::PerChannel, dtype: F32, ..packed },
         Recipe { batch: 2, tokens: long, ..recipe.clone() },
@@ -284,23 +285,9 @@ fn drawn_mixture(seed: u64, ungrouped: usize) -> Backward {
     backward
 }
 
-/// The seed and the heads of a draw whose `[HV]` decay's gradient tensor cores get 3.8% wrong, where
-/// 3% is allowed. It is a single number, whose terms mostly cancel.
-const KNOWN_MISS: (u64, usize) = (26, 1);
-
 fn drawn_mixtures_of_options(target: &Target) {
-    for draw in (0..30).flat_map(|seed| [(seed, 1), (seed, 3)]) {
-        let misses = draw == KNOWN_MISS && !target.is_cpu();
-        let wanted = GRADIENTS.map(|name| !misses || name != "d_log_decay");
-        drawn_mixture(draw.0, draw.1).check_some(target, wanted);
-    }
-}
-
-#[test]
-#[ignore = "known to fail: a summed gradient of one head exceeds its bound on tensor cores"]
-fn a_single_summed_gradient_keeps_its_bound() {
-    for target in Target::emulated() {
-        drawn_mixture(KNOWN_MISS.0, KNOWN_MISS.1).check(&target);
+    for (seed, ungrouped) in (0..30).flat_map(|seed| [(seed, 1), (seed, 3)]) {
+        drawn_mixture(seed, ungrouped).check(target);
     }
 }
 

@@ -1,7 +1,7 @@
 //! One call of the backward pass, on a target and in the reference.
 
 use chunkwise_conformance::{
-    Array, Form, Random, Target, Tensor, Tolerance, assert_close, rounded,
+    Array, Form, Random, Target, Tensor, Tolerance, assert_sums_close, rounded,
 };
 use chunkwise_core::attention::{AttentionBackwardInputs, AttentionGradients};
 use chunkwise_core::{Report, State};
@@ -19,6 +19,8 @@ pub struct Backward {
     pub d_final_state: Array,
     /// How each of the [`GRADIENTS`] is held.
     pub forms: [Form; 9],
+    /// Whether there are runs of nearly equal tokens, over which the gradients of k, v and beta cancel.
+    pub has_runs: bool,
 }
 
 impl Backward {
@@ -30,6 +32,7 @@ impl Backward {
             d_final_state: random.normal(&case.call.state_shape()),
             forms: [q, k, v, log_decay, beta, state, gate, gate, gate]
                 .map(|x| Form::dense(x.dtype)),
+            has_runs: false,
             case,
         }
     }
@@ -96,8 +99,19 @@ impl Backward {
             );
             let (Some(actual), Some(expected)) = (&actual[i], &expected[i]) else { continue };
             let (forward, summed) = (case.tolerance(&self.forms[i]), expected.shape().len() < 3);
-            let tolerance = Tolerance::attention_gradient(forward, summed);
-            assert_close(&format!("{name} of {}", report.kernel), actual, expected, tolerance);
+            let mut tolerance = Tolerance::attention_gradient(forward, summed);
+            if self.has_runs && ["d_k", "d_v"].contains(&name) {
+                tolerance = tolerance.over_runs();
+            }
+            let terms = match name {
+                "d_log_decay" if summed => &d.terms.log_decay,
+                "d_beta" if self.has_runs => &d.terms.beta,
+                "d_a_log" => &d.terms.a_log,
+                "d_dt_bias" => &d.terms.dt_bias,
+                _ => &None,
+            };
+            let name = format!("{name} of {}", report.kernel);
+            assert_sums_close(&name, actual, expected, terms.as_ref(), tolerance);
         }
         report
     }

@@ -15,6 +15,7 @@ mod pools;
 mod product;
 mod recipe;
 mod schedule;
+mod training;
 
 use decode::*;
 use family::*;

@@ -18,11 +18,11 @@ struct Quad {
             for (int i = 0; i < 4; ++i) {
                 if (column + i < len) quad.at[i] = tensor.load(offset + (column + i) * tensor.stride[3]);
             }
-        } else if (tensor.dtype == DType::kF32) {
-            quad = of(*reinterpret_cast<const Vector<float, 4>*>(tensor.at<f32>(offset) + column));
         } else {
-            const Vector<float, 2> pairs = *reinterpret_cast<const Vector<float, 2>*>(tensor.at<u16>(offset) + column);
-            quad.at[0] = pairs.at[0], quad.at[1] = pairs.at[1];
+            // Every type takes the same two loads, for the reason that `Tensor::fetch` gives.
+            const auto* pairs = static_cast<const Vector<float, 2>*>(tensor.address(offset + column));
+            const Vector<float, 2> first = pairs[0], second = pairs[tensor.dtype == DType::kF32];
+            quad = {{first.at[0], first.at[1], second.at[0], second.at[1]}};
         }
         return quad;
     }
@@ -71,6 +71,12 @@ struct Quad {
 
     __device__ Quad operator*(const Quad& other) const {
         return {{at[0] * other.at[0], at[1] * other.at[1], at[2] * other.at[2], at[3] * other.at[3]}};
+    }
+
+    // Adds a multiple of `other`.
+    __device__ void add(const Quad& other, float factor) {
+#pragma unroll
+        for (int i = 0; i < 4; ++i) at[i] = fmaf(other.at[i], factor, at[i]);
     }
 
     // `sum` plus the dot product.

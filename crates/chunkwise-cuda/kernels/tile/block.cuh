@@ -125,9 +125,9 @@ struct BlockSum {
 
     __device__ float operator()(int i) const { return values[i]; }
 
-    template <class Right>
+    template <class T = bf16, class Right>
     __device__ void add(const Operand& left, const Right& right) {
-        add_product(values, left, right.pairs);
+        add_product<T>(values, left, right.pairs);
     }
 };
 

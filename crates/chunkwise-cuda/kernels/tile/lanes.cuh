@@ -10,6 +10,11 @@ __device__ inline float sum_lanes(float x) {
     return x;
 }
 
+// The largest of the warp's values, none of which is negative. A NaN counts as larger than any number.
+__device__ inline float largest_of_lanes(float x) {
+    return __uint_as_float(__reduce_max_sync(kFullWarp, __float_as_uint(x)));
+}
+
 // Sums each of kCount values over groups of kLanes neighbouring lanes, as a reduce-scatter. Lane l of a group ends with
 // the sums of its l-th share of the values, at the front of `values`.
 template <int kLanes, int kCount>

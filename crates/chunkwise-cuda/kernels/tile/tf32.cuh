@@ -49,6 +49,13 @@ struct Tf32Operand {
         return {{Part::of(sums[0]), Part::of(sums[2]), Part::of(sums[1]), Part::of(sums[3])}};
     }
 
+    // The same order, from a matrix that is dense along the summed axis.
+    __device__ static Tf32Operand load_paired(const float* first, int down) {
+        const auto* pairs = reinterpret_cast<const Vector<float, 2>*>(first + group() * down + 2 * place());
+        const Vector<float, 2> top = pairs[0], bottom = pairs[4 * down];
+        return of({top.at[0], top.at[1], bottom.at[0], bottom.at[1]});
+    }
+
     // Adds the product with the matrix at `first`, whose elements are `summed` apart along the summed axis.
     __device__ void add(float (&sums)[4], const float* first, int summed, int other) const {
         first += place() * summed + group() * other;

@@ -16,7 +16,7 @@ const MAX_SIZE: usize = i32::MAX as usize - 64;
 pub(super) fn takes(inputs: &AttentionInputs) -> bool {
     let dtype = inputs.v.dtype();
     dtype != DType::F32
-        && [inputs.q.dtype(), inputs.k.dtype()] == [dtype; 2]
+        && [[dtype; 2], [DType::F32; 2]].contains(&[inputs.q.dtype(), inputs.k.dtype()])
         && inputs.sequences.count > 0
         && schedule::can_number(inputs)
         && inputs.sequences.tokens <= MAX_SIZE / inputs.updates

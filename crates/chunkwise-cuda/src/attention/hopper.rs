@@ -36,12 +36,13 @@ fn kernel(input: DType, delta_rule: bool, purpose: Purpose) -> Kernel {
 }
 
 /// Every pair of options.
-pub(super) fn catalogue() -> [Kernel; 4] {
+pub(super) fn catalogue() -> [Kernel; 5] {
     [
         kernel(DType::BF16, true, Purpose::Outputs),
-        kernel(DType::F16, false, Purpose::Outputs),
-        kernel(DType::F16, true, Purpose::Summaries),
-        kernel(DType::BF16, false, Purpose::Summaries),
+        kernel(DType::F16, true, Purpose::Outputs),
+        kernel(DType::BF16, false, Purpose::Outputs),
+        kernel(DType::BF16, true, Purpose::Summaries),
+        kernel(DType::F16, false, Purpose::Summaries),
     ]
 }
 
@@ -49,6 +50,9 @@ pub(super) fn catalogue() -> [Kernel; 4] {
 /// quarter or more, the general kernel is the faster on an H100.
 pub(super) fn takes(inputs: &AttentionInputs, facts: Facts) -> bool {
     facts.uses_wgmma()
+        && inputs.k.dtype() == inputs.v.dtype()
+        // Only the norms bound the scores, which need that to fit f16.
+        && (inputs.v.dtype() == DType::BF16 || inputs.norm_eps.is_some())
         && inputs.key_dim <= KEY_DIM
         && 4 * inputs.key_dim > 3 * KEY_DIM
         && 4 * inputs.value_dim > 3 * inputs.value_dim.next_multiple_of(COLUMNS)

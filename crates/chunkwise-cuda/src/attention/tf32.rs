@@ -32,6 +32,7 @@ pub(super) struct Variant {
     /// Whether operands are taken in two TF32 parts. One has as many bits as f16.
     pub split: bool,
     pub aligned: bool,
+    per_channel: bool,
     /// Whether it applies Mamba-2's options.
     mamba: bool,
     updates: usize,
@@ -51,6 +52,7 @@ impl Variant {
             columns: columns(key_dim, inputs.value_dim, scans, facts),
             split: inputs.v.dtype() == DType::F32,
             aligned: has_whole_quads([&inputs.q, &inputs.k, &inputs.v].into_iter().chain(decay)),
+            per_channel: decay.is_some(),
             mamba: inputs.has_mamba_options(),
             updates: inputs.updates,
             room: facts.shared_bytes as usize,
@@ -61,11 +63,12 @@ impl Variant {
     pub fn samples(arch: Arch) -> [Self; 3] {
         let [small, usual, large] = PADDED_KEY_DIMS;
         [
-            (small, wide_columns(small), false),
-            (usual, wide_columns(usual), true),
-            (large, NARROW_COLUMNS, true),
+            (small, wide_columns(small), false, true),
+            (usual, wide_columns(usual), true, false),
+            (large, NARROW_COLUMNS, true, true),
         ]
-        .map(|(key_dim, columns, split)| Self {
+        .map(|(key_dim, columns, split, per_channel)| Self {
+            per_channel,
             key_dim,
             columns,
             split,
@@ -81,7 +84,8 @@ impl Variant {
         let (keys, values) = (STEP_LEN * (self.key_dim + 8), STEP_LEN * (self.columns + 8));
         let stage = 3 * keys + values + STEP_LEN * (2 * STEP_LEN + 8) + 2 * self.key_dim + 8;
         let partials = 2 * (128 / self.columns) * STEP_LEN * (self.columns + 4);
-        (stages * stage + 9 * self.key_dim + partials + values + 16) * size_of::<f32>()
+        let exchange = 8 * if self.per_channel { self.key_dim } else { STEP_LEN * STEP_LEN + 2 };
+        (stages * stage + exchange + self.key_dim + partials + values + 16) * size_of::<f32>()
     }
 
     fn stages(&self) -> usize {
@@ -101,6 +105,7 @@ impl Variant {
     /// Adds all options but the count of threads.
     pub fn configure(&self, kernel: Kernel) -> Kernel {
         (self.with_types(kernel))
+            .flag("kPerChannel", self.per_channel)
             .flag("kMamba", self.mamba)
             .int("kUpdates", self.updates)
             .int("kKeyDim", self.key_dim)

@@ -29,11 +29,11 @@ pub(crate) fn widest_scan(inputs: &AttentionInputs, value_tiles: usize, facts: F
     }
 }
 
-/// Whether the sweep is faster than the forward scan and the gradients' kernel.
-pub(crate) fn sweep_pays(inputs: &AttentionInputs, facts: Facts) -> bool {
-    // The sweep lasts as long as its longest sequence. Only the GPU knows packed sequences'
-    // lengths, so those need more blocks to be safe.
-    let unevenness = if inputs.sequences.offsets.is_some() { 3 } else { 1 };
-    let blocks = inputs.sequences.count * inputs.value_heads;
-    !inputs.batch_invariant && 2 * blocks >= unevenness * facts.sm_count as usize
+/// The most sequences that are cut for the sweep, and the most cuts, where `at_once` sequences fill the
+/// GPU. A piece takes at least that share of the remaining `slots`, and four. Room that stays unused
+/// costs blocks that start and end at once.
+pub(crate) fn sweep_cuts(slots: usize, at_once: f32) -> (usize, usize) {
+    let cuts = (at_once + 0.5) * (1.0 + (slots as f32 / (4.0 * at_once)).max(1.0).ln());
+    let cuts = (cuts.ceil() as usize).min(slots / 4);
+    ((at_once as usize + 1).min(cuts), cuts)
 }

@@ -17,6 +17,29 @@ pub struct AttentionGradients {
     pub a_log: Option<Array>,
     pub dt_bias: Option<Array>,
     pub skip: Option<Array>,
+    pub terms: TermSizes,
+}
+
+/// For the gradients that are sums of terms which may cancel: the L2 norm of each element's terms. A
+/// rounding error is a share of that, however small the sum is.
+#[derive(Clone, Debug)]
+pub struct TermSizes {
+    /// The terms are the shares of each token and channel.
+    pub log_decay: Option<Array>,
+    /// The two terms come from the value, and from what the state already holds for the key.
+    pub beta: Option<Array>,
+    /// As for the decay.
+    pub a_log: Option<Array>,
+    /// As for the decay.
+    pub dt_bias: Option<Array>,
+}
+
+/// Adds `term` to an element of a gradient, and to the norm of that element's terms.
+fn add_term(sum: &mut Option<Array>, size: &mut Option<Array>, at: &[usize], term: f64) {
+    let Some((sum, size)) = sum.as_mut().zip(size.as_mut()) else { return };
+    let at = &at[..sum.shape().len()];
+    sum.at_mut(at)[0] += term;
+    size.at_mut(at)[0] = size.at(at)[0].hypot(term);
 }
 
 impl Attention {
@@ -24,16 +47,23 @@ impl Attention {
     pub fn backward(&self, d_out: &Array, d_final_state: Option<&Array>) -> AttentionGradients {
         let shape @ [sequences, heads, key_dim, value_dim] = self.state_shape();
         let like = |x: &Array| Array::zeros(x.shape());
+        let terms = TermSizes {
+            log_decay: self.log_decay.as_ref().map(like),
+            beta: self.beta.as_ref().map(like),
+            a_log: self.gate.as_ref().map(|gate| like(&gate.a_log)),
+            dt_bias: self.gate.as_ref().and_then(|gate| gate.dt_bias.as_ref()).map(like),
+        };
         let mut gradients = AttentionGradients {
             q: like(&self.q),
             k: like(&self.k),
             v: like(&self.v),
-            log_decay: self.log_decay.as_ref().map(like),
-            beta: self.beta.as_ref().map(like),
+            log_decay: terms.log_decay.clone(),
+            beta: terms.beta.clone(),
             state: d_final_state.cloned().unwrap_or_else(|| Array::zeros(&shape)),
-            a_log: self.gate.as_ref().map(|gate| like(&gate.a_log)),
-            dt_bias: self.gate.as_ref().and_then(|gate| gate.dt_bias.as_ref()).map(like),
+            a_log: terms.a_log.clone(),
+            dt_bias: terms.dt_bias.clone(),
             skip: self.skip.as_ref().map(like),
+            terms,
         };
         for (sequence, head) in (0..sequences).flat_map(|n| (0..heads).map(move |h| (n, h))) {
             let ((row, tokens), pair) = (self.span(sequence), [sequence, head]);
@@ -110,10 +140,13 @@ impl Attention {
         if self.gate.as_ref().is_some_and(|gate| gate.scales_values) {
             self.add_input_gradient(at, 0, dot(&d_error, v) * self.dt_slope(at, 0), gradients);
         }
-        if let Some((d_beta, given)) = gradients.beta.as_mut().zip(self.beta.as_ref()) {
+        if let Some(given) = &self.beta {
             let logit = given.at(&index)[0];
             let slope = self.beta_sigmoid_scale.map_or(1.0, |most| most * sigmoid_slope(logit));
-            d_beta.at_mut(&index)[0] = dot(&d_written, &error) * slope;
+            let of_value = dot(&d_written, v) * value_scale;
+            for term in [of_value, dot(&d_written, &error) - of_value] {
+                add_term(&mut gradients.beta, &mut gradients.terms.beta, &index, term * slope);
+            }
         }
         let mut d_k = Vec::new();
         for (c, (state, d_state)) in state.chunks(width).zip(d_state.chunks_mut(width)).enumerate()
@@ -154,7 +187,7 @@ impl Attention {
         mut gradient: f64,
         gradients: &mut AttentionGradients,
     ) {
-        if let Some((gate, d_a_log)) = self.gate.as_ref().zip(gradients.a_log.as_mut()) {
+        if let Some(gate) = &self.gate {
             let (x, rate) = (self.gate_input(at, channel), gate.a_log[[head]].exp());
             let (slope, by_a_log) = match gate.lower_bound {
                 None => (-rate * self.dt_slope(at, channel), -rate * gate.dt(x)),
@@ -165,7 +198,8 @@ impl Attention {
             };
             // A decay of exactly 0 has no gradient, though its slope may be infinite.
             if gradient != 0.0 {
-                d_a_log[[head]] += gradient * by_a_log;
+                let term = gradient * by_a_log;
+                add_term(&mut gradients.a_log, &mut gradients.terms.a_log, &[head], term);
                 gradient *= slope;
             }
         }
@@ -175,21 +209,17 @@ impl Attention {
     /// Adds what follows from the gradient of the given log-decay plus the gate's bias.
     fn add_input_gradient(
         &self,
-        at @ [row, token, head]: [usize; 3],
+        [row, token, head]: [usize; 3],
         channel: usize,
         gradient: f64,
         gradients: &mut AttentionGradients,
     ) {
-        let Some(d_given) = &mut gradients.log_decay else { return };
-        if let Some(d_bias) = &mut gradients.dt_bias {
-            let axes = d_bias.shape().len();
-            d_bias.at_mut(&[head, channel][..axes])[0] += gradient;
-        }
-        match d_given.shape().len() {
-            1 => d_given[[head]] += gradient,
-            3 => d_given[at] += gradient,
-            _ => d_given[[row, token, head, channel]] += gradient,
-        }
+        let Some(given) = &self.log_decay else { return };
+        let AttentionGradients { log_decay, dt_bias, terms, .. } = gradients;
+        add_term(dt_bias, &mut terms.dt_bias, &[head, channel], gradient);
+        let at = [row, token, head, channel];
+        let at = if given.shape().len() == 1 { &[head] } else { &at[..] };
+        add_term(log_decay, &mut terms.log_decay, at, gradient);
     }
 }
 

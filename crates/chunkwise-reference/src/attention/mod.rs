@@ -12,5 +12,5 @@
 mod backward;
 mod forward;
 
-pub use backward::AttentionGradients;
+pub use backward::{AttentionGradients, TermSizes};
 pub use forward::{Attention, Gate};

@@ -27,7 +27,8 @@
 //
 // Each pass has a folder, and `common/` has what several of them use. They run in this order:
 //
-//   1. `prepare/` computes A, T and the per-token factors of every chunk.
+//   1. `prepare/` computes A, T and the per-token factors of every chunk, and lists the work of the next two passes.
+//      For f16 inputs, `units/` then chooses the scales of the operands.
 //   2. `scan/` runs the two scans.
 //   3. `gradients/` computes dq, dk and the partial sums of the other gradients, for every chunk.
 //   4. `finish/` adds up the partial sums.
@@ -67,7 +68,7 @@ struct Scan {
     Tensor<4> entering, leaving;        // the states at the stretch's cuts, in the order of this scan, or absent
     Tensor<4> values, results;          // v and W, or do and dv; W is v itself without the delta rule
     void* states;                       // transposed, for each slot and head: the value before that chunk
-    void* low_parts;                    // their bf16 rounding errors, where `refine.cu` runs
+    void* low_parts;                    // their rounding errors, where `refine.cu` runs
 };
 
 struct Chunk {
@@ -102,6 +103,26 @@ struct alignas(16) Piece {
     }
 };
 
+// An entry of a list of work: the chunks from `begin` up to `end` of a sequence's piece in this stretch.
+struct alignas(16) Work {
+    static constexpr u32 kNone = ~0u;
+
+    u32 sequence;  // or kNone
+    int begin, end;
+    int tag;  // a scan's `Direction`, or the checkpoint that a sweep starts from
+};
+
+// The lists that `prepare/schedule.cuh` makes.
+struct Lists {
+    Work *scans, *sweeps;
+    int* checkpoint_after;  // for each slot: the checkpoint that takes the forward scan's state after it, or -1
+    float* checkpoints;     // for each checkpoint and head, a state in the layout of the registers
+    u32 scan_count, sweep_count;
+    u32 max_cut_sequences, max_checkpoints;
+    float sequences_at_once;  // how many sequences' sweeps fill the GPU
+    float scans_at_once;      // the same for both scans, or 0 where they must not be split
+};
+
 // The tensors that are read a chunk at a time.
 enum class Source { kQ, kK, kGate, kV, kDOut, kWritten, kDv, kCount };
 
@@ -109,8 +130,11 @@ struct Params {
     ptx::TensorMap maps[int(Source::kCount)];
     Problem problem;
     Scan scans[2];
-    Tensor<4> d_keys[2];    // dq and dk, or with `splits_keys` each value head's share of them; either may be absent
-    Tensor<4> d_channels;   // of a decay per channel, or absent
+    Tensor<4> d_keys[2];     // dq and dk, or with `splits_keys` each value head's share of them; either may be absent
+    Tensor<4> d_channels;    // of a decay per channel, or absent
+    Tensor<4> wide_keys[2];  // q and k in f32, where `prepare.cu` rounds them into those of `problem`
+    Tensor<4> d_values;      // for f16, where the reverse scan's results are scaled: dv itself, or absent
+    Lists lists;
     Record* records;        // for each slot and head
     GlobalTile* decayed;    // for each slot and head: the tiles of a `Decayed`
     PartialSums* partials;  // for each slot and head, `partials_per_head`
@@ -119,6 +143,7 @@ struct Params {
     u32 slots;              // in this one
     int partials_per_head;
     int heads_per_task;  // value heads whose dq and dk are summed on chip
+    u32 by_slot;         // a bit for each `Source` that lies in scratch memory
     bool per_channel;
     bool projects;     // whether the norms' gradients are taken on chip
     bool mapped;       // whether there are `maps`
@@ -126,6 +151,11 @@ struct Params {
     bool splits_keys;  // whether `d_keys` are in scratch memory, from where `keys.cu` finishes them
 
     __device__ bool delta_rule() const { return problem.gates.beta.present(); }
+
+    // A chunk's position in one of the tensors that are read.
+    __device__ Chunk within(Source source, const Chunk& chunk) const {
+        return by_slot >> int(source) & 1 ? chunk.in_scratch() : chunk;
+    }
 
     __device__ u32 place_of(u32 slot, int head) const { return slot * problem.value_heads + head; }
 

@@ -22,10 +22,11 @@ __device__ constexpr int row_of(int token) { return token / 2 + token % 2 * 8; }
 struct PairProducts {
     BlockSum scores, kkt, queries;
 
+    template <class T = bf16>
     __device__ void add(const Operand& q, const Operand& k) {
-        scores.add(q, RightOperand::of(k));
-        kkt.add(k, RightOperand::of(k));
-        queries.add(q, RightOperand::of(q));
+        scores.add<T>(q, RightOperand::of(k));
+        kkt.add<T>(k, RightOperand::of(k));
+        queries.add<T>(q, RightOperand::of(q));
     }
 };
 

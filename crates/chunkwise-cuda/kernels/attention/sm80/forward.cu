@@ -20,9 +20,9 @@
 // (`prepare_warps.cuh`): they run ahead and take the chunks round-robin. Each owns kDepth pipeline stages in shared
 // memory, which it loads itself. `layout.cuh` says who signals each barrier.
 //
-// Options: Input (bf16 or f16), kDeltaRule, kPerChannel with the type Decay of such a `log_decay`, kKeyDim, to
-// which K is padded with zeros, kUpdates for each token, and kMamba. With that, dt has limits and takes beta's place,
-// and the skip is added.
+// Options: Input (bf16 or f16), Key (the type of q and k: Input or f32), kDeltaRule, kPerChannel with the type Decay of
+// such a `log_decay`, kKeyDim, to which K is padded with zeros, kUpdates for each token, and kMamba. With that, dt has
+// limits and takes beta's place, and the skip is added.
 #include "attention/sm80/prepare_warps.cuh"
 #include "attention/sm80/state_warps.cuh"
 

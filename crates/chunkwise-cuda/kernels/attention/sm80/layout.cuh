@@ -20,7 +20,14 @@ struct Params {
 };
 static_assert(sizeof(Params) == kParamBytes);
 
-using KeyTile = PaddedTile<bf16, kKeyDim>;
+constexpr bool kScaled = kSame<Input, f16>;
+static_assert(!(kScaled && kPerChannel), "a decay per channel needs the range of bf16");
+
+// It is loaded as Key, and f32 is then rounded to Input in place.
+using KeyTile = PaddedTile<Key, kKeyDim>;
+
+__device__ inline auto key_block(KeyTile& tile, int block) { return tile.block<Input>(block); }
+
 using TokenFactors = ColumnFactors<kChunkLen>;
 
 // What only a decay per channel needs.

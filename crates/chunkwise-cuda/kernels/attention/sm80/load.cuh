@@ -39,8 +39,8 @@ __device__ inline void load_tile(PaddedTile<T, kColumns>& tile, const Tensor<4>&
 // Starts the copies of all of a chunk's tiles, as one group.
 template <class AnyStage>
 __device__ inline void load_tiles(AnyStage& stage, const Problem& problem, const Chunk& chunk) {
-    load_tile<Input>(stage.q, problem.q, chunk, chunk.key_head, 0, problem.key_dim);
-    load_tile<Input>(stage.k, problem.k, chunk, chunk.key_head, 0, problem.key_dim, problem.k_update_stride);
+    load_tile<Key>(stage.q, problem.q, chunk, chunk.key_head, 0, problem.key_dim);
+    load_tile<Key>(stage.k, problem.k, chunk, chunk.key_head, 0, problem.key_dim, problem.k_update_stride);
     if constexpr (kPerChannel) {
         load_tile<Decay>(stage.gate, problem.gates.log_decay, chunk, chunk.head, 0, problem.key_dim);
     }

@@ -5,19 +5,30 @@
 
 using ChunkSums = Anchored<kDeltaRule>;
 
+// Rounds a tile of f32 to Input. Each block overwrites values that have already been read.
+template <class Tile>
+__device__ inline void round_keys(Tile& tile) {
+#pragma unroll
+    for (int first = 0; first < kKeyBlocks; first += 2) {
+        Operand rounded[2];
+#pragma unroll
+        for (int n = 0; n < 8; ++n) {
+            const auto pair = *reinterpret_cast<Vector<float, 2>*>(tile.block(first + n / 4).own(n % 4 * 2));
+            rounded[n / 4].pairs[n % 4] = ptx::pack<Input>(pair.at[0], pair.at[1]);
+        }
+        __syncwarp();
+#pragma unroll
+        for (int n = 0; n < 2; ++n) key_block(tile, first + n).store(rounded[n]);
+    }
+    __syncwarp();
+}
+
 // With a decay per head, which is applied to the sums later.
 __device__ inline ChunkSums plain_products(Stage& stage) {
     PairProducts sums;
 #pragma unroll
     for (int block = 0; block < kKeyBlocks; ++block) {
-        const Operand q = as_bf16<Input>(stage.q.block(block).load());
-        const Operand k = as_bf16<Input>(stage.k.block(block).load());
-        sums.add(q, k);
-        if constexpr (!kSame<Input, bf16>) {
-            __syncwarp();
-            stage.q.block(block).store(q);
-            stage.k.block(block).store(k);
-        }
+        sums.add<Input>(key_block(stage.q, block).load(), key_block(stage.k, block).load());
     }
     return {sums.scores, sums.kkt, sums.queries, sums.kkt};
 }
@@ -31,8 +42,8 @@ struct ChannelBlock {
 
     template <class AnyStage>
     __device__ ChannelBlock(AnyStage& stage, int block, const Operand& prefixes)
-        : q(stage.q.block(block).load()),
-          k(stage.k.block(block).load()),
+        : q(key_block(stage.q, block).load()),
+          k(key_block(stage.k, block).load()),
           logs(log_decays_at(stage.gate, block)),
           through(logs.sums(prefixes, kLog2Lift)),
           total(stage.total.of_block(block)) {}
@@ -40,8 +51,8 @@ struct ChannelBlock {
 
 template <class AnyStage>
 __device__ inline void store_block(AnyStage& stage, int block, const DecayedBlock& decayed) {
-    stage.q.block(block).store(decayed.q);
-    if constexpr (kDeltaRule) stage.k.block(block).store(decayed.k);
+    key_block(stage.q, block).store(decayed.q);
+    if constexpr (kDeltaRule) key_block(stage.k, block).store(decayed.k);
     stage.gate.template block<bf16>(block).store(decayed.carried);
 }
 
@@ -102,6 +113,7 @@ __device__ inline ChunkSums strong_decay_products(AnyStage& stage, const Operand
 
 template <class AnyStage>
 __device__ inline ChunkSums find_products(AnyStage& stage, WarpMeta& meta, const Gates& gates) {
+    if constexpr (kSame<Key, f32>) round_keys(stage.q), round_keys(stage.k);
     if constexpr (kPerChannel) {
         const bool mild = find_decays(stage, meta, gates);
         const Operand prefixes = LogDecays::selection(stage.chunk.extent.inputs, [](int i, int j) { return j <= i; });

@@ -3,7 +3,11 @@
 // All matrices here are transposed, with value columns down the rows. So each product takes its left operand from the
 // previous one's accumulators, in registers. Its right operand comes from shared memory, and one load of it serves all
 // of the warp's parts of the state.
+//
+// With f16 inputs the products with q and k are in f16, and each part of the state has a `StateUnit`. The small
+// products stay in bf16, which needs no unit, and take the residual in two parts.
 #pragma once
+#include "attention/common/unit.cuh"
 #include "attention/sm80/layout.cuh"
 #include "ptx/global.cuh"
 
@@ -26,6 +30,7 @@ public:
             if (extent.from != Link::kRegisters) {
 #pragma unroll
                 for (int part = 0; part < kParts; ++part) {
+                    if constexpr (kScaled) units_[part].remove(state_[part].values);
                     state_[part].take(problem, params_.schedule, stage.chunk, first_part() + part);
                 }
             }
@@ -35,6 +40,7 @@ public:
             if (extent.to != Link::kRegisters) {
 #pragma unroll
                 for (int part = 0; part < kParts; ++part) {
+                    if constexpr (kScaled) units_[part].remove(state_[part].values);
                     state_[part].give(problem, params_.schedule, stage.chunk, first_part() + part);
                 }
             }
@@ -72,16 +78,16 @@ private:
 #pragma unroll
         for (int block = 0; block < kKeyBlocks; ++block) {
             RightOperand k;
-            if constexpr (kDeltaRule) k = stage.k.block(block).load_right();
-            const RightOperand q = stage.q.block(block).load_right();
+            if constexpr (kDeltaRule) k = key_block(stage.k, block).load_right();
+            const RightOperand q = key_block(stage.q, block).load_right();
             ColumnFactors<kKeyDim>::OfBlock decay = {{{head_decay, head_decay, head_decay, head_decay}}};
             if constexpr (kPerChannel) decay = stage.total.of_block(block);
 #pragma unroll
             for (int part = 0; part < kParts; ++part) {
                 float* values = state_[part].values + 8 * block;
-                const Operand start = Operand::of([&](int i) { return values[i]; });
-                if constexpr (kDeltaRule) held[part].add(start, k);
-                out[part].add(start, q);
+                const Operand start = Operand::of<Input>([&](int i) { return values[i]; });
+                if constexpr (kDeltaRule) held[part].add<Input>(start, k);
+                out[part].add<Input>(start, q);
 #pragma unroll
                 for (int i = 0; i < 8; ++i) values[i] *= decay(i);
             }
@@ -96,16 +102,18 @@ private:
             if constexpr (kPerChannel) {
                 k = stage.gate.template block<bf16>(block).load_right_transposed();
             } else {
-                k = stage.k.block(block).load_right_transposed();
+                k = key_block(stage.k, block).load_right_transposed();
             }
 #pragma unroll
             for (int part = 0; part < kParts; ++part)
-                add_product(state_[part].values + 8 * block, written[part], k.pairs);
+                add_product<Input>(state_[part].values + 8 * block, written[part], k.pairs);
         }
     }
 
     __device__ void step(Stage& stage, int outputs) {
         BlockSum held[kParts], out[kParts];
+#pragma unroll
+        for (int part = 0; kScaled && part < kParts; ++part) units_[part].fit_state(state_[part].values);
         read_state(stage, held, out);
         const auto k_read = stage.k_read.of_block(0), q_read = stage.q_read.of_block(0);
         const SplitOperand writes = stage.writes.inverse.load<ptx::Orientation::kAsStored>();
@@ -114,19 +122,26 @@ private:
 #pragma unroll
         for (int part = 0; part < kParts; ++part) {
             const Operand v = stage.v.block(first_part() + part).load_transposed();
-            const Operand residual =
-                kDeltaRule ? Operand::of([&](int i) { return fmaf(held[part](i), k_read(i), v.at<Input>(i)); })
-                           : as_bf16<Input>(v);
+            const float unit = kScaled ? units_[part].get() : 1.0f;
+            const SplitOperand residual = kDeltaRule || kScaled ? SplitOperand::of([&](int i) {
+                return kDeltaRule ? fmaf(held[part](i), k_read(i) * unit, v.at<Input>(i)) : v.at<Input>(i);
+            })
+                                                                : SplitOperand{v};
+            const auto add = [&](BlockSum& sum, const SplitOperand& matrix) {
+                sum.add(residual.high, matrix.high);
+                sum.add(residual.high, matrix.low);
+                if constexpr (kScaled) sum.add(residual.low, matrix.high);
+            };
             BlockSum sum;
-            sum.add(residual, writes.high);
-            sum.add(residual, writes.low);
-            written[part] = Operand::of(sum);
+            add(sum, writes);
+            const float scale =
+                kScaled ? units_[part].fit_writes(state_[part].values, largest_in_warp(sum.values), stage.decay) : 1.0f;
+            written[part] = Operand::of<Input>([&](int i) { return sum(i) * scale; });
 #pragma unroll
-            for (int i = 0; i < 8; ++i) out[part].values[i] *= q_read(i);
+            for (int i = 0; i < 8; ++i) out[part].values[i] *= q_read(i) * unit;
 #pragma unroll
             for (int i = 0; kMamba && i < 8; ++i) out[part].values[i] += skips_[part][i / 2 % 2] * v.at<Input>(i);
-            out[part].add(residual, scores.high);
-            out[part].add(residual, scores.low);
+            add(out[part], scores);
         }
         // The vectorised store is predicated instead of behind a branch, so that it overlaps the products that follow.
         store_vecs(stage, out, params_.out_is_vectorized ? outputs : 0);
@@ -186,6 +201,7 @@ private:
     const Params& params_;
     int warp_;
     StatePart<kKeyBlocks, kDeltaRule> state_[kParts] = {};
+    StateUnit units_[kParts];
     float skips_[kParts][2];
     DecayProduct<kKeyDim, kStateWarps * kWarpSize> decays_;
 };

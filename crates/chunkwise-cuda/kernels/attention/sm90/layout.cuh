@@ -28,9 +28,13 @@ struct Params {
 };
 static_assert(sizeof(Params) == kParamBytes);
 
-using KeyTile = SwizzledTile<bf16, kChunkLen, kKeyDim>;
+// f16 inputs come with the norms, so A is at most 2 without the scale. It is stored that way, times kScoreLift.
+constexpr bool kScaled = kSame<Input, f16>;
+constexpr float kScoreLift = 0x1p13f;
+
+using KeyTile = SwizzledTile<Input, kChunkLen, kKeyDim>;
 using ValueTile = SwizzledTile<Input, kChunkLen, kSliceColumns>;
-using PairTile = SwizzledTile<bf16, kChunkLen, kChunkLen>;
+using PairTile = SwizzledTile<Input, kChunkLen, kChunkLen>;
 using ChunkSums = RowSums<kChunkBlocks>;
 using TokenFactors = ColumnFactors<kChunkLen>;
 

@@ -23,30 +23,24 @@ struct PrepareWarpgroup {
         __syncwarp();
     }
 
-    __device__ bool needs_cleaning() const { return stage.chunk().extent.inputs < kChunkLen || kSame<Input, f16>; }
+    __device__ bool needs_cleaning() const { return stage.chunk().extent.inputs < kChunkLen; }
 
-    // Zeroes the rows that TMA read past the sequence's end, since 0 x NaN is NaN. It also converts f16 to bf16,
-    // because both operands of a `wgmma` have one type and the state can exceed the range of f16.
+    // Zeroes the rows that TMA read past the sequence's end, since 0 x NaN is NaN.
     __device__ void clean(KeyTile& tile, int barrier) const {
         const int inputs = stage.chunk().extent.inputs;
         constexpr int kVecsPerRow = kSubtileColumns / 8;
         auto* vecs = reinterpret_cast<Vector<u32, 4>*>(&tile);
 #pragma unroll 4
         for (u32 i = kWarpSize * warp + lane_index(); i < sizeof(KeyTile) / 16; i += kWarpgroupSize) {
-            if (int(i / kVecsPerRow % kChunkLen) >= inputs) {
-                vecs[i] = {};
-            } else if constexpr (kSame<Input, f16>) {
-                Vector<u32, 4> vec = vecs[i];
-#pragma unroll
-                for (u32& pair : vec.at) pair = ptx::pack<bf16>(ptx::first_of<f16>(pair), ptx::second_of<f16>(pair));
-                vecs[i] = vec;
-            }
+            if (int(i / kVecsPerRow % kChunkLen) >= inputs) vecs[i] = {};
         }
         ptx::async_proxy_fence();
         ptx::named_barrier_sync(barrier, kWarpgroupSize);
     }
 
-    __device__ bool inverts_quickly() const { return params.problem.normalize & !stage.keys().beta_above_one; }
+    __device__ bool inverts_quickly() const {
+        return !kScaled & params.problem.normalize & !stage.keys().beta_above_one;
+    }
 
     // The sums of squares of this lane's two rows.
     struct Squares {
@@ -61,7 +55,7 @@ struct PrepareWarpgroup {
     }
 
     // This uses no tensor cores, where it would queue behind the other
-    // products. Runs of four are summed in bf16, whose errors average out well below the output's own rounding.
+    // products. Runs of four bf16 are summed in bf16, whose errors average out well below the output's own rounding.
     __device__ Squares squares_of(KeyTile& tile) const {
         if (!params.problem.normalize) return {};
         // Each of a row's four lanes takes two neighbouring vectors of a subtile, which avoids bank conflicts.
@@ -73,10 +67,18 @@ struct PrepareWarpgroup {
             for (int half = 0; half < 2; ++half) {
                 const auto vec =
                     *reinterpret_cast<const Vector<u32, 4>*>(tile.subtile[part / 2][8 * half] + (first ^ part % 2 * 8));
-                u32 pair = 0;
+                if constexpr (kScaled) {
 #pragma unroll
-                for (int i = 0; i < 4; ++i) pair = ptx::fma_pairs<bf16>(vec.at[i], vec.at[i], pair);
-                squares.rows[half] += ptx::first_of<bf16>(pair) + ptx::second_of<bf16>(pair);
+                    for (u32 pair : vec.at) {
+                        const float first = ptx::first_of<f16>(pair), second = ptx::second_of<f16>(pair);
+                        squares.rows[half] = fmaf(first, first, fmaf(second, second, squares.rows[half]));
+                    }
+                } else {
+                    u32 pair = 0;
+#pragma unroll
+                    for (int i = 0; i < 4; ++i) pair = ptx::fma_pairs<bf16>(vec.at[i], vec.at[i], pair);
+                    squares.rows[half] += ptx::first_of<bf16>(pair) + ptx::second_of<bf16>(pair);
+                }
             }
         }
         return {{sum_lanes<1, 4>(squares.rows[0]), sum_lanes<1, 4>(squares.rows[1])}};

@@ -73,8 +73,8 @@ private:
             sums.add<Major::kInner, Major::kInner>(stage.q(), stage.k(), false);
             commit_products();
             const Squares squares = squares_of(stage.q());
-            const float q_norms[] = {params.problem.scale * norm_of(squares, 0),
-                                     params.problem.scale * norm_of(squares, 1)};
+            const float scale = kScaled ? kScoreLift : params.problem.scale;
+            const float q_norms[] = {scale * norm_of(squares, 0), scale * norm_of(squares, 1)};
             stage.wait(stage.shared.keyed);
             acquire_stages();
             finish_products(sums);
@@ -88,11 +88,11 @@ private:
 
     __device__ void store_scores(const ChunkSums& sums, const float (&q_norms)[2]) const {
         const RowOfBlocks scores(stage.a(), warp);
-        const BlockSum diagonal =
-            weigh(sums, q_norms, [&](int block, const BlockSum& values) { scores.store(block, Operand::of(values)); });
+        const BlockSum diagonal = weigh(
+            sums, q_norms, [&](int block, const BlockSum& values) { scores.store(block, Operand::of<Input>(values)); });
         const int lead = row_in_block(0) - column_in_block(0);
         const u32 keep = lead > 0 ? ~0u : lead == 0 ? 0xffff : 0;
-        const Operand whole = Operand::of(diagonal);
+        const Operand whole = Operand::of<Input>(diagonal);
         scores.store(warp, {{whole.pairs[0] & keep, whole.pairs[1], 0, whole.pairs[3] & keep}});
         store_factors(q_norms);
     }
@@ -111,7 +111,12 @@ private:
         if (__builtin_expect(inverts_quickly(), true))
             return invert_row<true>(row, keys.diagonal, keys.below, store_high);
         const bool beta_above_one = keys.beta_above_one;
-        invert_row(row, keys.diagonal, keys.below, [&](int column, const SplitOperand& block) {
+        invert_row(row, keys.diagonal, keys.below, [&](int column, SplitOperand block) {
+            if constexpr (kScaled) {
+                const auto value = [parts = block](int i) { return parts.high.at(i) + parts.low.at(i); };
+                block.high = Operand::of<f16>(value);
+                block.low = Operand::of<f16>([&](int i) { return value(i) - block.high.at<f16>(i); });
+            }
             store_high(column, block);
             if (beta_above_one) block.low.store(stage.t_low(), kBlock * row, kBlock * column);
         });

@@ -2,7 +2,10 @@
 //
 // All matrices here are transposed, with value columns down the rows. So each `wgmma` takes its left operand from the
 // previous one's accumulators, in registers, and its right operand from shared memory.
+//
+// With f16 inputs the state has a `StateUnit`, and the residual, W and the output have a unit for each warp and chunk.
 #pragma once
+#include "attention/common/unit.cuh"
 #include "attention/sm90/layout.cuh"
 
 // Starts `sums += left right`, as a group of its own.
@@ -17,13 +20,16 @@ struct StateWarpgroup {
     const Params& params;
     int warp;  // among the state warps
     StatePart<kKeyBlocks, kDeltaRule && !kOutputs> state;
+    StateUnit state_unit;
 
-    __device__ static void scale(ChunkSums& sums, const TokenFactors& factors) {
+    __device__ float unit() const { return kScaled ? state_unit.get() : 1.0f; }
+
+    __device__ static void scale(ChunkSums& sums, const TokenFactors& factors, float common = 1.0f) {
 #pragma unroll
         for (int block = 0; block < kChunkBlocks; ++block) {
             const auto factor = factors.of_block(block);
 #pragma unroll
-            for (int i = 0; i < 8; ++i) sums(block, i) *= factor(i);
+            for (int i = 0; i < 8; ++i) sums(block, i) *= factor(i) * common;
         }
         sums.pin();
     }
@@ -39,7 +45,7 @@ struct StateWarpgroup {
 #pragma unroll
             for (int i = 0; i < 8; ++i) {
                 float& sum = written(block, i);
-                sum = kDeltaRule ? fmaf(sum, factor(i), v.at<Input>(i)) : v.at<Input>(i);
+                sum = kDeltaRule ? fmaf(sum, factor(i) * unit(), v.at<Input>(i)) : v.at<Input>(i);
             }
         }
         if (inputs < kChunkLen) {
@@ -53,7 +59,8 @@ struct StateWarpgroup {
     // Computes `written` = k S and `out` = q S, and applies the chunk's decay to S while those products are in flight.
     __device__ void read_state(Stage stage, ChunkSums& out, ChunkSums& written) {
         if constexpr (kDeltaRule || kOutputs) {
-            const auto start = state.rounded();
+            if constexpr (kScaled) state_unit.fit_state(state.values);
+            const auto start = state.rounded<Input>();
             begin_products();
             if constexpr (kDeltaRule) written.add<Major::kInner>(start, stage.k(), false);
             if constexpr (kOutputs) out.add<Major::kInner>(start, stage.q(), false);
@@ -69,11 +76,29 @@ struct StateWarpgroup {
     }
 
     // Where beta is above 1, the recurrence hardly damps rounding errors. So this adds the cross terms with the low
-    // bf16 parts of both operands.
-    __device__ static void add_low_parts(Stage stage, const RowOperand<kChunkBlocks>& high, ChunkSums& written) {
+    // parts of both operands.
+    __device__ static void add_low_parts(Stage stage, const RowOperand<kChunkBlocks, Input>& high, ChunkSums& written) {
         start_adding(written, written.low_part(high), along<Major::kInner>(stage.t_high()));
         start_adding(written, high, along<Major::kInner>(stage.t_low()));
         finish_products(written);
+    }
+
+    // Takes the residual to a unit, which it returns. That leaves room for a W that is 2^7 times as large.
+    __device__ float fit_residual(ChunkSums& residual) const {
+        if constexpr (!kScaled) return 1.0f;
+        const float own = fmaxf(0x1p6f * unit_for(largest_in_warp(residual.values)), 0x1p-24f * unit());
+        residual.for_each([factor = inverse_of(own)](float& value, int, int) { value *= factor; });
+        return own;
+    }
+
+    // The operand whose product with k is added to the state. It may overwrite `written`.
+    __device__ RowOperand<kChunkBlocks, Input> carry(const Factors& factors, ChunkSums& written, float written_unit) {
+        using Rows = RowOperand<kChunkBlocks, Input>;
+        if constexpr (!kScaled)
+            return Rows::of([&](int block, int i) { return written(block, i) * factors.carry.of_block(block)(i); });
+        scale(written, factors.carry, written_unit);
+        const float factor = state_unit.fit_writes(state.values, largest_in_warp(written.values), factors.chunk_decay);
+        return Rows::of([&](int block, int i) { return written(block, i) * factor; });
     }
 
     // Runs one chunk. Each `wgmma` is issued as early as possible, and scalar work overlaps its latency.
@@ -83,21 +108,24 @@ struct StateWarpgroup {
         ChunkSums out(Unset{}), written(Unset{});
         read_state(stage, out, written);
         add_values(stage, extent.inputs, written);
+        const float written_unit = fit_residual(written);
         if constexpr (kDeltaRule) {
             // T is stored without its unit diagonal. That term is the unrounded residual, which the accumulators
             // already hold.
-            const auto residual = written.rounded();
+            const auto residual = written.rounded<Input>();
             if (beta_above_one) add_low_parts(stage, residual, written);
             start_adding(written, residual, along<Major::kInner>(stage.t_high()));
         }
-        if constexpr (kOutputs) scale(out, factors.q_read);
+        if constexpr (kOutputs) scale(out, factors.q_read, kScaled ? unit() * inverse_of(written_unit) : 1.0f);
         if constexpr (kDeltaRule) finish_products(written);
-        if constexpr (kOutputs) start_adding(out, written.rounded(), along<Major::kInner>(stage.a()));
-        const auto carried = RowOperand<kChunkBlocks>::of(
-            [&](int block, int i) { return written(block, i) * factors.carry.of_block(block)(i); });
-        start_adding(state, carried, along<Major::kOuter>(stage.k()));
+        if constexpr (kOutputs) start_adding(out, written.rounded<Input>(), along<Major::kInner>(stage.a()));
+        start_adding(state, carry(factors, written, written_unit), along<Major::kOuter>(stage.k()));
         if constexpr (kOutputs) {
             finish_products<1>(out);
+            if constexpr (kScaled) {
+                const float factor = written_unit * (params.problem.scale / kScoreLift);
+                out.for_each([&](float& value, int, int) { value *= factor; });
+            }
             store_output(stage, extent, out);
         }
         finish_products(state);
@@ -144,13 +172,19 @@ struct StateWarpgroup {
             const Chunk& chunk = stage.chunk();
             const Extent extent = chunk.extent;
             if (!extent.exists) return;
-            if (extent.from != Link::kRegisters) state.take(problem, params.schedule, chunk, warp_index());
+            if (extent.from != Link::kRegisters) {
+                if constexpr (kScaled) state_unit.remove(state.values);
+                state.take(problem, params.schedule, chunk, warp_index());
+            }
             stage.wait(stage.shared.prepared);
             step(stage, extent);
             if constexpr (!kOutputs && !kDeltaRule)
                 decays.multiply(problem, params.schedule, chunk, [&](int) { return stage.factors().chunk_decay; });
             ptx::mbarrier_arrive(stage.in(stage.shared.released));
-            if (extent.to != Link::kRegisters) state.give(problem, params.schedule, chunk, warp_index());
+            if (extent.to != Link::kRegisters) {
+                if constexpr (kScaled) state_unit.remove(state.values);
+                state.give(problem, params.schedule, chunk, warp_index());
+            }
         }
     }
 };

@@ -10,15 +10,15 @@
 //     reverse   dv = A^T do + (D(., last) k beta) dS' + N^T dv
 //               dS = D dS' + (D(start, .) q)^T do - (D(start, .) k)^T dv
 //
-// A and N are made in f32 from running products of each channel's decay, so one code serves every kind and strength of
-// decay. W and dv are solved by substitution in f32. The products with the state run on tensor cores in TF32, with
-// kSplit in two parts.
+// With a decay per channel, A and N are made in f32 from running products of each channel's decay, which serves every
+// strength of decay. Otherwise they come from tensor cores. W and dv are solved by substitution in f32. The products
+// with the state run on tensor cores in TF32, with kSplit in two parts.
 //
 // A block has kColumns value columns of one head. Eight prepare warps fill a `Stage`, while eight state warps consume
 // the one before. All of them meet at a barrier between steps.
 //
 // Options: kKeyDim, to which K is padded; kColumns; kStages, 1 or 2; kSplit; kAligned, as for `Quad`;
-// kUpdates for each token; kMamba, whether dt scales the values and the skip is added.
+// kPerChannel; kUpdates for each token; kMamba, whether dt scales the values and the skip is added.
 #pragma once
 #include "attention/common/decay.cuh"
 #include "attention/common/problem.cuh"
@@ -71,9 +71,22 @@ struct alignas(16) Stage {
 
 enum Input { kQueries, kKeys, kValues, kDecays, kBetas, kInputs };
 
+// What the prepare warps pass to each other, with a decay per channel and without.
+template <bool>
+struct alignas(16) Exchange {
+    float log_sums[kRoleWarps][kKeyDim];  // of each warp's two tokens
+};
+
+template <>
+struct alignas(16) Exchange<false> {
+    static constexpr int kShares = kRoleWarps / 2;
+    float pairs[2][kShares][kStepLen][kStepLen];  // K Q^T and K K^T, over a share of the channels
+    float logs[kStepLen];
+};
+
 struct Shared {
     Stage stages[kStages];
-    alignas(16) float log_sums[kRoleWarps][kKeyDim];  // of each prepare warp's two tokens
+    Exchange<kPerChannel> exchange;
     float bias[kKeyDim];
     float partials[2][kParts][kStepLen][kColumns + 4];  // each part's product of the state with k, and with q
     ValueRows solved;                                   // W or dv

@@ -30,7 +30,7 @@ public:
             // The widest keys leave no registers for loads in flight during the products.
             if constexpr (kKeyQuads < 4) fetch(step);
             Barriers::prepare_warps();
-            weigh(stage, beta);
+            weigh(stage, shared_.exchange, beta);
             if constexpr (kKeyQuads == 4) fetch(step);
             Barriers::all();
             if constexpr (kStages == 1) Barriers::all();
@@ -44,8 +44,6 @@ private:
     __device__ static u32 thread() { return threadIdx.x % kRoleThreads; }
     __device__ static int token() { return thread() / 16; }
     __device__ static int column(int quad) { return 64 * quad + threadIdx.x % 16 * 4; }
-
-    __device__ bool per_channel() const { return problem_.gates.log_decay.stride[3] != 0; }
 
     __device__ void find_offsets() const {
         const auto [sequence, row, head, first_column] = shared_.slice;
@@ -71,7 +69,7 @@ private:
         };
         if constexpr (kReadsQueries) fetch_row(problem_.q, kQueries, q_);
         fetch_row(problem_.k, kKeys, k_);
-        if (per_channel()) fetch_row(gates.log_decay, kDecays, gate_);
+        if constexpr (kPerChannel) fetch_row(gates.log_decay, kDecays, gate_);
         const i64 first = offset(values_, kValues, problem_.v_update_stride);
 #pragma unroll
         for (int n = 0; n < kValueQuads; ++n) {
@@ -79,7 +77,8 @@ private:
             v_[n] = Quad::fetch(values_, first, shared_.slice.first_column + column(n), len);
         }
         decay_ = beta_ = {};
-        if (exists && gates.log_decay.present()) decay_ = gates.log_decay.fetch(offset(gates.log_decay, kDecays));
+        if (!kPerChannel && exists && gates.log_decay.present())
+            decay_ = gates.log_decay.fetch(offset(gates.log_decay, kDecays));
         if (exists && gates.beta.present()) beta_ = gates.beta.fetch(offset(gates.beta, kBetas, gates.beta.stride[3]));
     }
 
@@ -97,16 +96,18 @@ private:
             (quads[n] * (exists ? scale * norm : 0.0f)).store(&rows[token()][column(n)]);
     }
 
-    // Turns `gate_` into base-2 log-decays.
-    __device__ void apply_gate(float rate) {
+    // These two apply the gate. `decays` is whether the token does.
+    __device__ void store_decay(Stage&, Exchange<false>& exchange, bool decays, float rate) {
         const Gates& gates = problem_.gates;
         with_gating<Accuracy::kFull>(gates, [&](auto gating) {
-            if (!per_channel()) {
-                const float all = gating.log2_decay(gates.log_decay.decode(decay_), {rate, shared_.bias[0]});
-#pragma unroll
-                for (Quad& quad : gate_) quad = {{all, all, all, all}};
-                return;
-            }
+            const float log = gating.log2_decay(gates.log_decay.decode(decay_), {rate, shared_.bias[0]});
+            if (column(0) == 0) exchange.logs[token()] = decays ? log : 0.0f;
+        });
+    }
+
+    __device__ void store_decay(Stage& stage, Exchange<true>& exchange, bool decays, float rate) {
+        const Gates& gates = problem_.gates;
+        with_gating<Accuracy::kFull>(gates, [&](auto gating) {
 #pragma unroll
             for (int n = 0; n < kKeyQuads; ++n) {
                 const Quad bias = Quad::load(&shared_.bias[column(n)]);
@@ -115,6 +116,18 @@ private:
                 for (int i = 0; i < 4; ++i) gate_[n].at[i] = gating.log2_decay(gate_[n].at[i], {rate, bias.at[i]});
             }
         });
+#pragma unroll
+        for (int n = 0; n < kKeyQuads; ++n) {
+            Quad factors, sums;
+#pragma unroll
+            for (int i = 0; i < 4; ++i) {
+                const float own = decays ? gate_[n].at[i] : 0.0f;
+                factors.at[i] = ptx::exp2(own);
+                sums.at[i] = sum_lanes<16>(own);
+            }
+            factors.store(&stage.carried[token()][column(n)]);
+            if (token() % 2 == 0) sums.store(&exchange.log_sums[token() / 2][column(n)]);
+        }
     }
 
     // Stores what `fetch` has loaded, after the norms and the gates. Returns the token's beta.
@@ -122,19 +135,7 @@ private:
         const bool exists = token() < step.inputs;
         if constexpr (kReadsQueries) store_normalised(problem_.q, q_, problem_.scale, exists, stage.q);
         store_normalised(problem_.k, k_, 1.0f, exists, stage.k);
-        apply_gate(rate);
-#pragma unroll
-        for (int n = 0; n < kKeyQuads; ++n) {
-            Quad decays, sums;
-#pragma unroll
-            for (int i = 0; i < 4; ++i) {
-                const float own = exists && step.update(token()).is_first() ? gate_[n].at[i] : 0.0f;
-                decays.at[i] = ptx::exp2(own);
-                sums.at[i] = sum_lanes<16>(own);
-            }
-            decays.store(&stage.carried[token()][column(n)]);
-            if (token() % 2 == 0) sums.store(&shared_.log_sums[token() / 2][column(n)]);
-        }
+        store_decay(stage, shared_.exchange, exists && step.update(token()).is_first(), rate);
 #pragma unroll
         for (int n = 0; n < kValueQuads; ++n) {
             v_[n].widen(values_);
@@ -172,25 +173,74 @@ private:
                 }
             }
             scatter_sums<16>(sums);
-            store_pair(stage, top + threadIdx.x % 16 / 2, sums[0]);
+            store_pair(stage, top + threadIdx.x % 16 / 2, threadIdx.x % 2, sums[0]);
         }
-        if (j >= kRows) store_pair(stage, threadIdx.x % 16 / 2, 0.0f);
+        if (j >= kRows) store_pair(stage, threadIdx.x % 16 / 2, threadIdx.x % 2, 0.0f);
     }
 
-    // Even lanes have the product of this token's key with the query of token `i`, and odd ones that with its key.
-    __device__ static void store_pair(Stage& stage, int i, float product) {
+    // Stores the product of this token's key with the query or the key of token `i`.
+    __device__ static void store_pair(Stage& stage, int i, bool with_key, float product) {
         constexpr bool kReversed = kMode == Mode::kReverse;
         const int j = token(), row = kReversed ? i : kStepLen - 1 - j, across = kReversed ? j : kStepLen - 1 - i;
-        if (threadIdx.x % 2 == 0) {
+        if (!with_key) {
             (kReversed ? stage.scores[i][j] : stage.scores[j][i]) = j <= i ? product : 0.0f;
         } else {
             stage.kkt.rows[row][across / 4].at[across % 4] = -product;
         }
     }
 
-    // Finds A and N, and applies the decays to the tiles of q and k.
-    __device__ void weigh(Stage& stage, float beta) const {
-        const auto own = [&](KeyRows& rows, int n) { return &rows[token()][column(n)]; };
+    __device__ static float* own(KeyRows& rows, int quad) { return &rows[token()][column(quad)]; }
+
+    // Stores this warp's share of K Q^T or of K K^T.
+    __device__ static void multiply_keys(Stage& stage, Exchange<false>& exchange) {
+        using Left = Tf32Operand<true>;
+        constexpr int kShares = Exchange<false>::kShares, kChannels = kKeyDim / kShares;
+        const int with_keys = thread() / kWarpSize / kShares, share = thread() / kWarpSize % kShares;
+        if (!kReadsQueries && !with_keys) return;
+        KeyRows& other = with_keys ? stage.k : stage.q;
+        float sums[2][4] = {};
+#pragma unroll 4
+        for (int first = 0; first < kChannels; first += 8) {
+            const int channel = kChannels * share + first;
+            const Left keys = Left::load_paired(&stage.k[0][channel], kKeyStride);
+#pragma unroll
+            for (int half = 0; half < 2; ++half) keys.add_paired(sums[half], &other[8 * half][channel], kKeyStride);
+        }
+#pragma unroll
+        for (int n = 0; n < 8; n += 2) {
+            float* first = &exchange.pairs[with_keys][share][Left::row(n % 4)][n / 4 * 8 + Left::column(0)];
+            *reinterpret_cast<Vector<float, 2>*>(first) = {{sums[n / 4][n % 4], sums[n / 4][n % 4 + 1]}};
+        }
+    }
+
+    // These two find A and N, and apply the decays to the tiles of q and k. Here a thread has the pair of tokens (i,
+    // j).
+    __device__ void weigh(Stage& stage, Exchange<false>& exchange, float beta) const {
+        const int i = threadIdx.x % 16, j = token();
+        const float log = exchange.logs[i];
+        const float weight = beta * ptx::exp2(prefix_sum<16>(i > j ? log : 0.0f));
+        const float carry = __shfl_sync(kFullWarp, weight, lane_index() | 15);
+        const float from_start = ptx::exp2(sum_lanes<1, 16>(i <= j ? log : 0.0f)), total = sum_lanes<1, 16>(log);
+        multiply_keys(stage, exchange);
+        if (thread() >= kRoleThreads - kKeyDim) stage.decay[thread() % kKeyDim] = ExactDecay::of(total);
+        Barriers::prepare_warps();
+#pragma unroll
+        for (int with_key = !kReadsQueries; with_key < 2; ++with_key) {
+            float sum = 0.0f;
+#pragma unroll
+            for (const auto& share : exchange.pairs[with_key]) sum += share[j][i];
+            store_pair(stage, i, with_key, sum * weight);
+        }
+#pragma unroll
+        for (int n = 0; n < kKeyQuads; ++n) {
+            if constexpr (kReadsQueries) (Quad::load(own(stage.q, n)) * from_start).store(own(stage.q, n));
+            const Quad k = Quad::load(own(stage.k, n));
+            (k * -from_start).store(own(stage.k, n));
+            (k * carry).store(own(stage.carried, n));
+        }
+    }
+
+    __device__ void weigh(Stage& stage, Exchange<true>& exchange, float beta) const {
         Quad carried[kKeyQuads], from_start[kKeyQuads];
 #pragma unroll
         for (int n = 0; n < kKeyQuads; ++n) carried[n] = Quad::load(own(stage.k, n)) * beta;
@@ -206,7 +256,7 @@ private:
         if (thread() < kKeyDim) {
             float sum = 0.0f;
 #pragma unroll
-            for (int warp = 0; warp < kRoleWarps; ++warp) sum += shared_.log_sums[warp][thread()];
+            for (int warp = 0; warp < kRoleWarps; ++warp) sum += exchange.log_sums[warp][thread()];
             stage.decay[thread()] = ExactDecay::of(sum);
         }
         Barriers::prepare_warps();
@@ -221,6 +271,6 @@ private:
     const Problem& problem_;
     const Tensor<4>& values_;
     Shared& shared_;
-    Quad q_[kKeyQuads], k_[kKeyQuads], gate_[kKeyQuads] = {}, v_[kValueQuads];
+    Quad q_[kKeyQuads], k_[kKeyQuads], gate_[kKeyQuads], v_[kValueQuads];
     Fetched decay_, beta_;
 };

@@ -94,24 +94,22 @@ public:
         }
     }
 
-    // Stores the output. It is transposed through the stage's values, so that each lane has four columns of a token.
+    // Stores the output, four columns of a token a thread.
     __device__ void store_output(Stage& stage) const {
-        if (part() > 0) return;
-        float pairs[2][4] = {};
-        add_pairs(stage, shared_.solved, pairs);
-        for_each_sum([&](int half, int i, int token, int column) { stage.values[token][column] = pairs[half][i]; });
-        __syncwarp();
+        constexpr int kAcross = kColumns / 4;
         const HeadSlice& slice = shared_.slice;
-        const int column = first_column() + lane_index() % 4 * 4;
+        const int column = threadIdx.x % kAcross * 4;
 #pragma unroll 1
-        for (int token = lane_index() / 4; token < stage.step.inputs; token += 8) {
+        for (int token = threadIdx.x / kAcross; token < stage.step.inputs; token += kRoleThreads / kAcross) {
             const auto update = stage.step.update(token);
             if (!update.is_last()) continue;
-            Quad out = Quad::load(&stage.values[token][column]);
-            if constexpr (kMamba) out = out + skipped(update.token(), slice.first_column + column);
+            Quad out = {};
+            if constexpr (kMamba) out = skipped(update.token(), slice.first_column + column);
 #pragma unroll
             for (int other = 0; other < kParts; ++other)
                 out = out + Quad::load(&shared_.partials[1][other][token][column]);
+#pragma unroll 8
+            for (int j = 0; j < kStepLen; ++j) out.add(Quad::load(&shared_.solved[j][column]), stage.scores[j][token]);
             const i64 row = problem_.out.offset(slice.row, update.token(), slice.head);
             out.store(problem_.out, row, slice.first_column + column, problem_.value_dim);
         }

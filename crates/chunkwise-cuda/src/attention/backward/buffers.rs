@@ -5,7 +5,7 @@ use chunkwise_core::{DType, Result, ScratchLayout, Strided};
 
 use super::kernels::TF32_CHANNELS;
 use super::params::{
-    CHUNK_LEN, PARTIAL_BYTES, Params, RECORD_BYTES, ScanParam, TILE_BYTES, TILE_COLUMNS,
+    CHUNK_LEN, ListsParam, PARTIAL_BYTES, Params, RECORD_BYTES, ScanParam, TILE_BYTES, TILE_COLUMNS,
 };
 use super::tiled::{SLICE_CHANNELS, Tiled, is_readable, is_unfit};
 use crate::attention::params::ProblemParam;
@@ -24,14 +24,24 @@ pub(super) struct StandIns {
 }
 
 impl StandIns {
-    pub fn new(problem: &AttentionBackwardProblem, scratch: &mut ScratchLayout) -> Self {
+    pub fn new(
+        problem: &AttentionBackwardProblem,
+        tiled: &Tiled,
+        scratch: &mut ScratchLayout,
+    ) -> Self {
         let (inputs, gradients) = (&problem.inputs.forward, &problem.gradients);
         let dtype = inputs.v.dtype();
         let decay = inputs.decay.filter(|x| x.per_channel).map(|decay| decay.values);
         // An f16 decay would lose bits as bf16.
         let decay =
             decay.map(|x| (x, if x.dtype() == DType::BF16 { DType::BF16 } else { DType::F32 }));
-        let sources = [inputs.q, inputs.k, inputs.v, problem.inputs.d_out].map(|x| (x, dtype));
+        let key_type = if tiled.rounds_keys { DType::F32 } else { dtype };
+        let sources = [
+            (inputs.q, key_type),
+            (inputs.k, key_type),
+            (inputs.v, dtype),
+            (problem.inputs.d_out, dtype),
+        ];
         let source = |(tensor, dtype)| match is_readable(&tensor, dtype) {
             true => Source::InPlace,
             false => Source::Copied(AlignedCopy::converted(tensor, dtype, scratch)),
@@ -40,7 +50,8 @@ impl StandIns {
         let mut like = |(x, dtype): (Strided, DType)| {
             AlignedTensor::new(x.shape(), dtype, x.device(), scratch)
         };
-        let lacks_d_v = gradients.v.is_none() || is_unfit(gradients.v, dtype);
+        let lacks_d_v =
+            (gradients.v.is_none() && !tiled.is_scaled()) || is_unfit(gradients.v, dtype);
         Self {
             sources,
             d_v: lacks_d_v.then_some((inputs.v, dtype)).map(&mut like),
@@ -113,6 +124,10 @@ pub(super) struct Arrays {
     partials_per_head: usize,
     /// W, where a tiled scan keeps it.
     written: Option<AlignedTensor>,
+    /// dv in its units, for f16 inputs.
+    scaled_d_v: Option<AlignedTensor>,
+    /// q and k, where they are rounded from f32.
+    keys: [Option<AlignedTensor>; 2],
     /// Each value head's dq and dk, where `keys.cu` has to finish them.
     d_keys: [Option<AlignedTensor>; 2],
     uses_tma: bool,
@@ -130,13 +145,17 @@ impl Arrays {
         let (heads, key_dim, value_dim) = (inputs.value_heads, inputs.key_dim, inputs.value_dim);
         let [key_tiles, value_tiles] = [key_dim, value_dim].map(|x| x.div_ceil(TILE_COLUMNS));
         let per_channel = inputs.decay.is_some_and(|decay| decay.per_channel);
-        let mut rows = |columns: usize, wanted: bool| {
+        let mut rows = |heads: usize, columns: usize, wanted: bool| {
             let (shape, dtype) =
                 ([slots, CHUNK_LEN, heads, columns], Self::share_type(problem, tiled));
             wanted.then(|| AlignedTensor::new(&shape, dtype, inputs.v.device(), scratch))
         };
-        let written = rows(value_dim, inputs.rule.is_delta() && tiled.is_some_and(|x| !x.sweeps));
-        let d_keys = [(); 2].map(|()| rows(key_dim, tiled.is_none_or(|x| x.splits_keys)));
+        let written =
+            rows(heads, value_dim, inputs.rule.is_delta() && tiled.is_some_and(|x| !x.sweeps));
+        let scaled_d_v = rows(heads, value_dim, tiled.is_some_and(Tiled::is_scaled));
+        let keys =
+            [(); 2].map(|()| rows(inputs.key_heads, key_dim, tiled.is_some_and(|x| x.rounds_keys)));
+        let d_keys = [(); 2].map(|()| rows(heads, key_dim, tiled.is_none_or(|x| x.splits_keys)));
         let (states, partials_per_head) = match tiled {
             Some(tiled) => {
                 let state = key_tiles * value_tiles * TILE_BYTES;
@@ -164,12 +183,14 @@ impl Arrays {
             partials: array(partials_per_head * PARTIAL_BYTES, true),
             partials_per_head,
             written,
+            scaled_d_v,
+            keys,
             d_keys,
             uses_tma: tiled.is_some_and(Tiled::uses_tma),
         }
     }
 
-    /// The type of W, and of the value heads' shares of dq and dk.
+    /// The type of the rows that the kernels keep, such as the value heads' shares of dq and dk.
     pub fn share_type(problem: &AttentionBackwardProblem, tiled: Option<&Tiled>) -> DType {
         tiled.map_or(DType::F32, |_| problem.inputs.forward.v.dtype())
     }
@@ -182,14 +203,20 @@ impl Arrays {
         scratch: *mut u8,
     ) -> Result<Params> {
         let (inputs, gradients) = (&problem.inputs, &problem.gradients);
-        let forward = &inputs.forward;
+        let mut forward = inputs.forward;
+        let wide_keys = [&forward.q, &forward.k].map(TensorParam::new);
+        forward.q = located(&self.keys[0], scratch)?.unwrap_or(forward.q);
+        forward.k = located(&self.keys[1], scratch)?.unwrap_or(forward.k);
+        let d_v = located(&self.scaled_d_v, scratch)?.or(gradients.v);
         let splits_keys = self.d_keys[0].is_some();
         let d_q = located(&self.d_keys[0], scratch)?.or(gradients.q);
         let d_k = located(&self.d_keys[1], scratch)?.or(gradients.k);
         let written = located(&self.written, scratch)?.unwrap_or(forward.v);
         let gate = forward.decay.filter(|x| x.per_channel).map(|decay| decay.values);
         let [q, k, v, d_out] = [forward.q, forward.k, forward.v, inputs.d_out].map(Some);
-        let read = [q, k, gate, v, d_out, Some(written), gradients.v];
+        let read = [q, k, gate, v, d_out, Some(written), d_v];
+        let by_slot =
+            [&self.keys[0], &self.keys[1], &None, &None, &None, &self.written, &self.scaled_d_v];
         let mapped = self.uses_tma && read.iter().flatten().all(is_mappable);
         let mut maps = [TensorMap([0; 16]); 7];
         for (map, tensor) in maps.iter_mut().zip(&read) {
@@ -210,13 +237,16 @@ impl Arrays {
             };
         Ok(Params {
             maps,
-            problem: ProblemParam::new(cuda, forward, None),
+            problem: ProblemParam::new(cuda, &forward, None),
             scans: [
                 scan(0, [forward.states.source, None, v, Some(written)]),
-                scan(1, [inputs.d_final_state, gradients.state, d_out, gradients.v]),
+                scan(1, [inputs.d_final_state, gradients.state, d_out, d_v]),
             ],
             d_keys: [&d_q, &d_k].map(TensorParam::new),
             d_channels: TensorParam::new(&gate.and(gradients.log_decay)),
+            wide_keys,
+            d_values: TensorParam::new(&gradients.v),
+            lists: ListsParam::default(),
             records: scratch.wrapping_add(self.records),
             decayed: scratch.wrapping_add(self.decayed),
             partials: scratch.wrapping_add(self.partials),
@@ -226,6 +256,7 @@ impl Arrays {
             partials_per_head: self.partials_per_head as i32,
             heads_per_task: if splits_keys { 1 } else { forward.value_heads / forward.key_heads }
                 as i32,
+            by_slot: by_slot.iter().rfold(0, |bits, tensor| 2 * bits + u32::from(tensor.is_some())),
             per_channel: gate.is_some(),
             projects: !splits_keys && forward.norm_eps.is_some(),
             mapped,

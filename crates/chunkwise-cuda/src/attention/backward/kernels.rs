@@ -1,41 +1,58 @@
 //! A kernel with the size of its blocks, and the kernels that do not work on tiles.
 
-use chunkwise_core::DType;
+use chunkwise_core::{DType, Result};
 
 use super::params::{CHUNK_LEN, FinishParams, KeysParams, Params};
 use crate::attention::tf32;
-use crate::{Arch, Kernel, Launch};
+use crate::{Arch, Cuda, Kernel, Launch};
 
 pub(super) const TF32_NAME: &str = "attention_backward_tf32";
 /// The channels of one block of `tf32/gradients.cu`.
 pub(super) const TF32_CHANNELS: usize = 64;
-/// The chunks that a warp of `finish.cu` has at a time.
-pub(super) const FINISHED_CHUNKS: usize = 8;
+/// The chunks that a block of `finish.cu` has at a time.
+pub(super) const FINISHED_CHUNKS: usize = 32;
 
 pub(super) struct Step {
     pub kernel: Kernel,
     pub threads: usize,
     pub shared_bytes: usize,
+    /// Whether the kernel starts with `follow_earlier_kernels`.
+    pub follows: bool,
 }
 
 impl Step {
     pub fn new(kernel: Kernel, threads: usize, shared_bytes: usize) -> Self {
         let kernel = kernel.int("kThreads", threads).int("kChunkLen", CHUNK_LEN);
-        Self { kernel, threads, shared_bytes }
+        Self { kernel, threads, shared_bytes, follows: true }
     }
 
-    pub fn on_blocks(&self, blocks: usize) -> Launch {
-        Launch::new(blocks, self.threads as u32, self.shared_bytes as u32)
-    }
-
-    pub fn on_warps(&self, warps: usize) -> Launch {
-        self.on_blocks(warps.div_ceil(self.threads / 32))
+    /// Queues it on that many `blocks`, in clusters of `cluster`.
+    ///
+    /// # Safety
+    /// As for [`Cuda::launch`].
+    pub unsafe fn launch<P>(
+        &self,
+        cuda: &Cuda<'_>,
+        blocks: usize,
+        cluster: usize,
+        params: &P,
+    ) -> Result<()> {
+        let launch = Launch {
+            cluster: cluster as u32,
+            programmatic: self.follows && cuda.gpu.facts().arch >= Arch::HOPPER,
+            ..Launch::new(blocks, self.threads as u32, self.shared_bytes as u32)
+        };
+        // SAFETY: the caller's contract.
+        unsafe { cuda.launch(&self.kernel, &launch, params) }
     }
 
     pub fn tf32_scan(variant: &tf32::Variant) -> Self {
         let name = "attention_backward_tf32_scan";
         let kernel = Kernel::new::<Params>(name, "attention/backward/tf32/scan.cu");
-        Self::new(variant.configure(kernel), tf32::THREADS, variant.shared_bytes())
+        Self {
+            follows: false,
+            ..Self::new(variant.configure(kernel), tf32::THREADS, variant.shared_bytes())
+        }
     }
 
     pub fn tf32_gradients(variant: &tf32::Variant, arch: Arch) -> Self {
@@ -43,7 +60,7 @@ impl Step {
         let kernel = Kernel::new::<Params>(TF32_NAME, "attention/backward/tf32/gradients.cu")
             .int("kResidentBlocks", if arch == Arch::HOPPER { 2 } else { 1 })
             .int("kSharedBytes", SHARED_BYTES);
-        Self::new(variant.with_types(kernel), 256, SHARED_BYTES)
+        Self { follows: false, ..Self::new(variant.with_types(kernel), 256, SHARED_BYTES) }
     }
 
     /// For keys that are padded to `key_dim`, and value heads' shares of type `share`.

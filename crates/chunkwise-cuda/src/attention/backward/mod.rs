@@ -2,6 +2,7 @@
 
 mod buffers;
 mod kernels;
+mod lists;
 mod params;
 mod pass;
 mod stretches;

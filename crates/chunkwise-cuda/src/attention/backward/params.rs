@@ -8,7 +8,7 @@ pub(super) const CHUNK_LEN: usize = 64;
 pub(super) const TILE_COLUMNS: usize = 64;
 pub(super) const TILE_BYTES: usize = 2 * CHUNK_LEN * TILE_COLUMNS;
 /// The size of a `Record`: three triangles of ten blocks, and the numbers per channel and token.
-pub(super) const RECORD_BYTES: usize = 3 * 10 * 512 + 3200;
+pub(super) const RECORD_BYTES: usize = 3 * 10 * 512 + 3456;
 /// The size of a `PartialSums`.
 pub(super) const PARTIAL_BYTES: usize = 4 * (2 * CHUNK_LEN + 4);
 
@@ -25,6 +25,22 @@ pub(super) struct ScanParam {
     pub low_parts: *mut u8,
 }
 
+/// `Lists`.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub(super) struct ListsParam {
+    pub scans: *mut u8,
+    pub sweeps: *mut u8,
+    pub checkpoint_after: *mut u8,
+    pub checkpoints: *mut u8,
+    pub scan_count: u32,
+    pub sweep_count: u32,
+    pub max_cut_sequences: u32,
+    pub max_checkpoints: u32,
+    pub sequences_at_once: f32,
+    pub scans_at_once: f32,
+}
+
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub(super) struct Params {
@@ -34,6 +50,9 @@ pub(super) struct Params {
     pub scans: [ScanParam; 2],
     pub d_keys: [TensorParam<4>; 2],
     pub d_channels: TensorParam<4>,
+    pub wide_keys: [TensorParam<4>; 2],
+    pub d_values: TensorParam<4>,
+    pub lists: ListsParam,
     pub records: *mut u8,
     pub decayed: *mut u8,
     pub partials: *mut u8,
@@ -42,6 +61,7 @@ pub(super) struct Params {
     pub slots: u32,
     pub partials_per_head: i32,
     pub heads_per_task: i32,
+    pub by_slot: u32,
     pub per_channel: bool,
     pub projects: bool,
     pub mapped: bool,
@@ -52,6 +72,7 @@ pub(super) struct Params {
 #[repr(C)]
 pub(super) struct KeysParams {
     pub backward: Params,
+    pub inputs: [TensorParam<4>; 2],
     pub results: [TensorParam<4>; 2],
 }
 

@@ -5,14 +5,15 @@ use chunkwise_core::{Error, Plan, Report, Result, ScratchLayout, Strided};
 
 use super::buffers::{Arrays, StandIns};
 use super::kernels::{FINISHED_CHUNKS, Step, TF32_CHANNELS, TF32_NAME};
+use super::lists::Lists;
 use super::params::{CHUNK_LEN, FinishParams, KeysParams, Params};
 use super::stretches::{Stretches, slots_of};
 use super::sums::Sums;
 use super::tiled::{GRADIENTS_NAME, SLICE_CHANNELS, SWEEP_NAME, Tiled};
+use crate::Cuda;
 use crate::attention::padding::padded_key_dim;
 use crate::attention::tf32::{self, has_whole_quads};
 use crate::params::TensorParam;
-use crate::{Cuda, Launch};
 
 /// Kernels number their blocks in 30 bits. A head has up to 64 for each chunk or sequence.
 const MAX_CHUNKS: usize = 1 << 24;
@@ -39,6 +40,8 @@ pub(super) struct Pass<'g> {
     stand_ins: StandIns,
     stretches: Stretches,
     arrays: Arrays,
+    /// Of the tiled kernels.
+    lists: Option<Lists>,
     sums: Sums,
     scratch: ScratchLayout,
 }
@@ -66,9 +69,12 @@ impl<'g> Pass<'g> {
         Ok(Self {
             stand_ins: method
                 .tiled()
-                .map(|_| StandIns::new(problem, &mut scratch))
+                .map(|tiled| StandIns::new(problem, tiled, &mut scratch))
                 .unwrap_or_default(),
             arrays: Arrays::new(problem, method.tiled(), stretches.slots_each, &mut scratch),
+            lists: method
+                .tiled()
+                .map(|x| Lists::new(inputs, x, stretches.slots_each, facts, &mut scratch)),
             sums: Sums::new(problem, slots, &mut scratch)?,
             cuda,
             method,
@@ -77,58 +83,65 @@ impl<'g> Pass<'g> {
         })
     }
 
-    /// The blocks of one scan of one sequence.
-    fn blocks_per_scan(&self, inputs: &AttentionInputs) -> usize {
-        let columns = match &self.method {
-            Method::Tiled(tiled) => tiled.scan_columns(),
-            Method::Tf32(variant) => variant.columns,
+    /// Queues the tiled kernels of a stretch, or only those that mark its end.
+    ///
+    /// # Safety
+    /// `params` are this pass's.
+    unsafe fn run_tiled(
+        &self,
+        tiled: &Tiled,
+        inputs: &AttentionInputs,
+        params: &Params,
+    ) -> Result<()> {
+        let (slots, lists) = (params.slots as usize, &params.lists);
+        let (chunks, group) = (slots * inputs.value_heads, params.heads_per_task as usize);
+        // SAFETY: validation proved the shapes and that nothing written overlaps, the kernels bound
+        // the offsets, and `new` reserved an entry of each array for every slot and head.
+        let queue_in = |cluster, step: Step, blocks| unsafe {
+            step.launch(&self.cuda, blocks, cluster, params)
         };
-        inputs.value_heads * inputs.value_dim.div_ceil(columns)
+        let queue = |step, blocks| queue_in(1, step, blocks);
+        queue(tiled.prepare(), 1 + tiled.prepare_blocks(inputs, slots))?;
+        if tiled.is_scaled() {
+            let sequences = if params.marks { 1 } else { inputs.sequences.count };
+            queue(tiled.bounds(), chunks)?;
+            queue(tiled.units(), 2 * sequences * inputs.value_heads)?;
+        }
+        queue(tiled.scan(), lists.scan_count as usize * tiled.blocks_per_scan(inputs))?;
+        if params.marks {
+            return Ok(());
+        }
+        if tiled.sweeps {
+            return queue_in(
+                group,
+                tiled.sweep(group),
+                lists.sweep_count as usize * inputs.value_heads,
+            );
+        }
+        let tasks = chunks / group * inputs.key_dim.div_ceil(SLICE_CHANNELS);
+        queue(tiled.gradients(), tasks.min(self.cuda.gpu.facts().sm_count as usize))?;
+        if tiled.refines { queue(tiled.refine(), chunks) } else { Ok(()) }
     }
 
-    fn scan_blocks(&self, inputs: &AttentionInputs) -> usize {
-        let directions = if self.method.tiled().is_some_and(|x| x.sweeps) { 1 } else { 2 };
-        directions * inputs.sequences.count * self.blocks_per_scan(inputs)
-    }
-
-    /// Queues everything up to the `PartialSums`s of a stretch, or only the scan that marks its end.
+    /// Queues everything up to the `PartialSums`s of a stretch, or only what marks its end.
     ///
     /// # Safety
     /// `params` are this pass's.
     unsafe fn differentiate(&self, inputs: &AttentionInputs, params: &Params) -> Result<()> {
-        let cuda = &self.cuda;
-        let (facts, slots) = (cuda.gpu.facts(), params.slots as usize);
-        let (chunks, heads) = (slots * inputs.value_heads, params.heads_per_task as usize);
-        // SAFETY: validation proved the shapes and that nothing written overlaps, the kernels bound
-        // the offsets, and `new` reserved an entry of each array for every slot and head.
-        let launch = |step: &Step, launch| unsafe { cuda.launch(&step.kernel, &launch, params) };
-        let queue = |step: Step, blocks: usize| launch(&step, step.on_blocks(blocks));
-        let scans =
-            if params.marks { self.blocks_per_scan(inputs) } else { self.scan_blocks(inputs) };
-        match &self.method {
-            Method::Tiled(tiled) => {
-                queue(tiled.prepare(), tiled.prepare_blocks(inputs, slots))?;
-                queue(tiled.scan(), scans)?;
-            }
-            Method::Tf32(variant) => queue(Step::tf32_scan(variant), scans)?,
-        }
-        match &self.method {
-            _ if params.marks => Ok(()),
-            Method::Tiled(tiled) if tiled.sweeps => {
-                let sweep = tiled.sweep(heads);
-                let blocks = sweep.on_blocks(inputs.sequences.count * inputs.value_heads);
-                launch(&sweep, Launch { cluster: heads as u32, ..blocks })
-            }
-            Method::Tiled(tiled) => {
-                let tasks = chunks / heads * inputs.key_dim.div_ceil(SLICE_CHANNELS);
-                queue(tiled.gradients(), tasks.min(facts.sm_count as usize))?;
-                if tiled.refines { queue(tiled.refine(), chunks) } else { Ok(()) }
-            }
-            Method::Tf32(variant) => {
-                let blocks = chunks * inputs.key_dim.div_ceil(TF32_CHANNELS);
-                queue(Step::tf32_gradients(variant, facts.arch), blocks)
-            }
-        }
+        let variant = match &self.method {
+            // SAFETY: the caller's contract.
+            Method::Tiled(tiled) => return unsafe { self.run_tiled(tiled, inputs, params) },
+            Method::Tf32(variant) => variant,
+        };
+        let (scans, slots) =
+            if params.marks { (1, 0) } else { (2 * inputs.sequences.count, params.slots as usize) };
+        // SAFETY: as in `run_tiled`.
+        let queue = |step: Step, count: usize| unsafe {
+            step.launch(&self.cuda, count * inputs.value_heads, 1, params)
+        };
+        queue(Step::tf32_scan(variant), scans * inputs.value_dim.div_ceil(variant.columns))?;
+        let gradients = Step::tf32_gradients(variant, self.cuda.gpu.facts().arch);
+        queue(gradients, slots * inputs.key_dim.div_ceil(TF32_CHANNELS))
     }
 
     /// Queues the kernels that finish a stretch's gradients, in the caller's tensors.
@@ -150,11 +163,13 @@ impl<'g> Pass<'g> {
                 has_whole_quads(results.into_iter().flatten().chain([&inputs.q, &inputs.k]));
             let share = Arrays::share_type(problem, self.method.tiled());
             let keys = Step::keys(padded_key_dim(inputs), share, aligned);
-            let params = KeysParams { backward, results: results.map(TensorParam::new) };
-            // SAFETY: the caller's contract.
-            unsafe {
-                cuda.launch(&keys.kernel, &keys.on_blocks(2 * slots * inputs.key_heads), &params)?
+            let params = KeysParams {
+                backward,
+                inputs: [&inputs.q, &inputs.k].map(TensorParam::new),
+                results: results.map(TensorParam::new),
             };
+            // SAFETY: the caller's contract.
+            unsafe { keys.launch(cuda, 2 * slots * inputs.key_heads, 1, &params)? };
         }
         let per_token = |tensor: Option<Strided>| match tensor.map(|x| x.shape().len()) {
             Some(4) => TensorParam::new(&tensor),
@@ -165,10 +180,9 @@ impl<'g> Pass<'g> {
         let params = FinishParams { backward, results: results.map(per_token), head_sums, is_last };
         // Offsets without a sequence have no slots, but still leave padding to be zeroed.
         let chunks = if slots > 0 { slots } else { inputs.sequences.tokens.div_ceil(CHUNK_LEN) };
-        let (finish, warps) =
-            (Step::finish(), (chunks * inputs.value_heads).div_ceil(FINISHED_CHUNKS));
+        let blocks = (chunks * inputs.value_heads).div_ceil(FINISHED_CHUNKS);
         // SAFETY: the caller's contract.
-        unsafe { cuda.launch(&finish.kernel, &finish.on_warps(warps), &params) }
+        unsafe { Step::finish().launch(cuda, blocks, 1, &params) }
     }
 }
 
@@ -197,6 +211,7 @@ impl Plan<AttentionBackwardProblem> for Pass<'_> {
         let params_of = |stretch: usize, marks: bool| -> Result<Params> {
             let (mut params, slots) = (Params { marks, ..common }, self.stretches.slots(stretch));
             (params.earlier_slots, params.slots) = (slots.start as u32, slots.len() as u32);
+            params.lists = self.lists.as_ref().map(|x| x.param(marks, scratch)).unwrap_or_default();
             params.bias_sums = totals.of_channels(scratch, slots.start);
             let before = self.stretches.states_before(stretch, scratch)?;
             let after = self.stretches.states_before(stretch + 1, scratch)?;

@@ -32,7 +32,7 @@ pub(super) struct Stretches {
     /// Of each stretch but the last.
     pub slots_each: usize,
     /// The forward scan's state at each cut, and then two for the reverse scan's, which take turns.
-    /// `None` where no sequence can cross a cut.
+    /// Each has two more rows, for `units.cu`. `None` where no sequence can cross a cut.
     states: Option<(TensorSpec, usize)>,
 }
 
@@ -52,7 +52,7 @@ impl Stretches {
         let rows = in_rows.then(|| stretch_rows(row * slot_bytes, inputs.value_heads, facts));
         let count = (slots / unit).div_ceil(rows.map_or(most, |rows| rows.min(most / row))).max(1);
         let states = (count > 1 && !in_rows).then(|| {
-            let shape = [count + 1, inputs.value_heads, inputs.key_dim, inputs.value_dim];
+            let shape = [count + 1, inputs.value_heads, inputs.key_dim + 2, inputs.value_dim];
             let spec = TensorSpec::contiguous(&shape, DType::F32, inputs.v.device());
             let offset = scratch.reserve(spec.bytes());
             (spec, offset)
@@ -74,7 +74,7 @@ impl Stretches {
     }
 
     /// The state of the forward scan and that of the reverse one at the start of a stretch, as
-    /// `[1, HV, K, V]`, if a sequence may cross there.
+    /// `[1, HV, K + 2, V]`, if a sequence may cross there.
     pub fn states_before(&self, stretch: usize, scratch: *mut u8) -> Result<[Option<Strided>; 2]> {
         let states = self.states.as_ref().filter(|_| (1..self.count()).contains(&stretch));
         let Some((spec, offset)) = states else { return Ok([None; 2]) };

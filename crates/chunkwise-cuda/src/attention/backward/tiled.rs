@@ -5,7 +5,7 @@ use chunkwise_core::{DType, Strided};
 
 use super::kernels::Step;
 use super::params::{Params, RECORD_BYTES, TILE_BYTES, TILE_COLUMNS};
-use crate::heuristics::backward::{sweep_pays, widest_scan};
+use crate::heuristics::backward::widest_scan;
 use crate::{Arch, Facts, Kernel};
 
 pub(super) const GRADIENTS_NAME: &str = "attention_backward";
@@ -29,7 +29,10 @@ pub(super) fn is_unfit(tensor: Option<Strided>, dtype: DType) -> bool {
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Tiled {
+    input: DType,
     per_channel: bool,
+    /// Whether q and k are f32, and `prepare.cu` rounds them.
+    pub rounds_keys: bool,
     /// Whether `refine.cu` runs, for the gradient of a fixed decay.
     pub refines: bool,
     /// Whether `keys.cu` finishes dq and dk, since no block sees all of a key head or can write them.
@@ -49,8 +52,8 @@ struct ScanShape {
     /// The consumer warpgroups, each of which has one tile of value columns.
     warpgroups: usize,
     stages: usize,
-    /// Whether an extra producer warpgroup does the copies.
-    has_producer: bool,
+    /// Whether the warps of an extra warpgroup do the copies.
+    has_producers: bool,
 }
 
 /// The fields of each [`ScanShape`], the best first.
@@ -65,72 +68,97 @@ const SCAN_SHAPES: [(usize, usize, bool); 8] = [
     (1, 1, false),
 ];
 
-impl ScanShape {
-    fn shared_bytes(self, per_channel: bool, key_tiles: usize, wgmma: bool) -> usize {
-        let stage = (2 + usize::from(per_channel)) * key_tiles + self.warpgroups + 3;
-        let store_buffers = usize::from(wgmma) + usize::from(self.has_producer);
-        let store_tiles = store_buffers * (4 / key_tiles) * self.warpgroups;
-        (self.stages * stage + store_tiles) * TILE_BYTES + (3 << 10)
-    }
-}
-
 impl Tiled {
     /// `None` where these kernels are too coarse, or do not fit the GPU.
     pub fn choose(problem: &AttentionBackwardProblem, facts: Facts) -> Option<Self> {
         let (inputs, gradients) = (&problem.inputs.forward, &problem.gradients);
-        let refines = gradients.log_decay.is_some_and(|x| x.shape().len() == 1);
-        if inputs.v.dtype() != DType::BF16 {
+        let (input, keys) = (inputs.v.dtype(), [&inputs.q, &inputs.k]);
+        let per_channel = inputs.decay.is_some_and(|decay| decay.per_channel);
+        // A decay per channel needs the range of bf16 in its operands, and bf16 keys may have it.
+        let needs_range = per_channel || keys.iter().any(|x| x.dtype() == DType::BF16);
+        if input == DType::F32 || (input == DType::F16 && needs_range) {
             return None;
         }
-        let per_channel = inputs.decay.is_some_and(|decay| decay.per_channel);
-        let key_tiles = inputs.key_dim.next_multiple_of(SLICE_CHANNELS) / TILE_COLUMNS;
-        let widest = widest_scan(inputs, inputs.value_dim.div_ceil(TILE_COLUMNS), facts);
-        let tiled = Self::fitting(per_channel, refines, key_tiles, widest, facts)?;
-        let splits_keys = inputs.key_dim > SLICE_CHANNELS
-            || (per_channel && inputs.value_heads > inputs.key_heads)
-            || [gradients.q, gradients.k].iter().any(|&x| is_unfit(x, inputs.v.dtype()));
-        let sweeps = !splits_keys && !refines && tiled.prefers_sweep(inputs, facts);
-        Some(Self { splits_keys, sweeps, ..tiled })
+        let rounds_keys =
+            keys.iter().all(|x| is_readable(x, DType::F32)) && inputs.key_dim % 8 == 0;
+        let is_writable =
+            |x: Option<Strided>| !is_unfit(x, input) || (rounds_keys && !is_unfit(x, DType::F32));
+        let tiled = Self {
+            input,
+            rounds_keys,
+            refines: gradients.log_decay.is_some_and(|x| x.shape().len() == 1),
+            splits_keys: inputs.key_dim > SLICE_CHANNELS
+                || (per_channel && inputs.value_heads > inputs.key_heads)
+                || !is_writable(gradients.q)
+                || !is_writable(gradients.k),
+            key_tiles: inputs.key_dim.next_multiple_of(SLICE_CHANNELS) / TILE_COLUMNS,
+            ..Self::usual(per_channel, facts)
+        };
+        let value_tiles = inputs.value_dim.div_ceil(TILE_COLUMNS);
+        let sweeps = tiled.wgmma
+            && !(per_channel || tiled.splits_keys || tiled.refines)
+            && inputs.key_dim > TILE_COLUMNS
+            && value_tiles == 2
+            && inputs.value_heads <= SWEEP_HEADS.min(facts.largest_cluster()) * inputs.key_heads;
+        Self { sweeps, ..tiled }.with_scans(widest_scan(inputs, value_tiles, facts))
+    }
+
+    /// For bf16 and K up to 128, with the smallest scans.
+    fn usual(per_channel: bool, facts: Facts) -> Self {
+        Self {
+            input: DType::BF16,
+            per_channel,
+            rounds_keys: false,
+            refines: false,
+            splits_keys: false,
+            sweeps: false,
+            wgmma: facts.uses_wgmma(),
+            room: facts.shared_bytes as usize,
+            key_tiles: 2,
+            scan: ScanShape { warpgroups: 1, stages: 1, has_producers: false },
+        }
     }
 
     /// With the best scans that fit, of up to `widest` warpgroups.
-    fn fitting(
-        per_channel: bool,
-        refines: bool,
-        key_tiles: usize,
-        widest: usize,
-        facts: Facts,
-    ) -> Option<Self> {
-        let (wgmma, room) = (facts.uses_wgmma(), facts.shared_bytes as usize);
-        // Only these variants leave registers for a third warpgroup, and time for the producer's
-        // stores.
-        let is_light = wgmma && key_tiles == 2 && !refines;
-        let scan = SCAN_SHAPES
-            .into_iter()
-            .map(|(warpgroups, stages, has_producer)| ScanShape {
+    fn with_scans(self, widest: usize) -> Option<Self> {
+        let allows = |shape: &ScanShape| match shape {
+            ScanShape { has_producers: true, warpgroups, .. } => {
+                self.wgmma && !self.refines && self.key_tiles * warpgroups <= 4
+            }
+            // Only this variant leaves registers for a third warpgroup.
+            ScanShape { warpgroups: 3, .. } => self.wgmma && self.key_tiles == 2 && !self.refines,
+            _ => true,
+        };
+        (SCAN_SHAPES.into_iter())
+            .map(|(warpgroups, stages, has_producers)| ScanShape {
                 warpgroups,
                 stages,
-                has_producer,
+                has_producers,
             })
-            .filter(|shape| shape.warpgroups <= widest)
-            .filter(|shape| is_light || (shape.warpgroups < 3 && !shape.has_producer))
-            .find(|shape| shape.shared_bytes(per_channel, key_tiles, wgmma) <= room)?;
-        Some(Self {
-            per_channel,
-            refines,
-            splits_keys: false,
-            sweeps: false,
-            wgmma,
-            room,
-            key_tiles,
-            scan,
-        })
+            .filter(|shape| shape.warpgroups <= widest && allows(shape))
+            .map(|scan| Self { scan, ..self })
+            .find(|tiled| tiled.scan_bytes() <= self.room)
     }
 
-    fn step(&self, kernel: Kernel, warpgroups: usize, shared_bytes: usize) -> Step {
-        let kernel = kernel.flag("kPerChannel", self.per_channel).flag("kWgmma", self.wgmma);
-        let kernel = kernel.int("kRecordBytes", RECORD_BYTES).int("kSharedBytes", shared_bytes);
-        Step::new(kernel, warpgroups * WARPGROUP, shared_bytes)
+    /// The size of the scans' `Shared`.
+    fn scan_bytes(&self) -> usize {
+        let ScanShape { warpgroups, stages, .. } = self.scan;
+        let stage = (2 + usize::from(self.per_channel)) * self.key_tiles + warpgroups + 3;
+        let store_tiles = usize::from(self.wgmma) * (4 / self.key_tiles) * warpgroups;
+        let factors = 1152 + if self.per_channel { 256 * self.key_tiles } else { 0 };
+        (stages * stage + store_tiles) * TILE_BYTES
+            + (stages * factors + 256).next_multiple_of(1024)
+    }
+
+    /// Whether operands are kept in units, which `bounds.cu` and `units.cu` choose.
+    pub fn is_scaled(&self) -> bool {
+        self.input == DType::F16
+    }
+
+    fn step(&self, kernel: Kernel, threads: usize, shared_bytes: usize) -> Step {
+        let kernel = kernel.alias("Input", self.input).flag("kPerChannel", self.per_channel);
+        let kernel = kernel.flag("kWgmma", self.wgmma).int("kRecordBytes", RECORD_BYTES);
+        Step::new(kernel.int("kSharedBytes", shared_bytes), threads, shared_bytes)
     }
 
     /// The most value heads that share a block of `prepare.cu`, and its products of q and k.
@@ -139,12 +167,14 @@ impl Tiled {
     }
 
     pub fn prepare(&self) -> Step {
-        let (tiles, resident) = if self.per_channel { (6, 3) } else { (4, 4) };
+        let tiles = if self.per_channel { 6 } else { 4 };
+        let resident = if self.per_channel || self.rounds_keys { 3 } else { 4 };
         let name = "attention_backward_prepare";
         let kernel = Kernel::new::<Params>(name, "attention/backward/prepare/prepare.cu")
+            .flag("kRoundsKeys", self.rounds_keys)
             .int("kHeads", self.prepared_heads())
             .int("kResidentBlocks", resident);
-        self.step(kernel, 1, tiles * TILE_BYTES + (15 << 10))
+        self.step(kernel, WARPGROUP, tiles * TILE_BYTES + (15 << 10))
     }
 
     pub fn prepare_blocks(&self, inputs: &AttentionInputs, slots: usize) -> usize {
@@ -152,24 +182,41 @@ impl Tiled {
         slots * inputs.key_heads * group.div_ceil(self.prepared_heads())
     }
 
+    pub fn bounds(&self) -> Step {
+        let name = "attention_backward_bounds";
+        self.step(
+            Kernel::new::<Params>(name, "attention/backward/units/bounds.cu"),
+            2 * WARPGROUP,
+            32,
+        )
+    }
+
+    pub fn units(&self) -> Step {
+        let name = "attention_backward_units";
+        self.step(
+            Kernel::new::<Params>(name, "attention/backward/units/units.cu"),
+            2 * WARPGROUP,
+            32,
+        )
+    }
+
     pub fn scan(&self) -> Step {
-        let ScanShape { warpgroups, stages, has_producer } = self.scan;
+        let ScanShape { warpgroups, stages, has_producers } = self.scan;
         let kernel =
             Kernel::new::<Params>("attention_backward_scan", "attention/backward/scan/scan.cu")
                 .int("kKeyTiles", self.key_tiles)
                 .int("kGroups", warpgroups)
                 .int("kStages", stages)
-                .flag("kHasProducer", has_producer)
+                .flag("kHasProducers", has_producers)
                 .flag("kKeepsLowParts", self.refines);
-        let shared_bytes = self.scan.shared_bytes(self.per_channel, self.key_tiles, self.wgmma);
-        let copying = if has_producer { 1 } else { warpgroups.min(2) };
-        let step = self.step(kernel, copying, shared_bytes);
-        Step { threads: (warpgroups + usize::from(has_producer)) * WARPGROUP, ..step }
+        let copying = if has_producers { 32 } else { warpgroups.min(2) * WARPGROUP };
+        let step = self.step(kernel, copying, self.scan_bytes());
+        Step { threads: (warpgroups + usize::from(has_producers)) * WARPGROUP, ..step }
     }
 
-    /// The value columns of one block of the scans.
-    pub fn scan_columns(&self) -> usize {
-        self.scan.warpgroups * TILE_COLUMNS
+    /// The blocks of one scan of one sequence.
+    pub fn blocks_per_scan(&self, inputs: &AttentionInputs) -> usize {
+        inputs.value_heads * inputs.value_dim.div_ceil(self.scan.warpgroups * TILE_COLUMNS)
     }
 
     pub fn gradients(&self) -> Step {
@@ -182,56 +229,42 @@ impl Tiled {
         let kernel =
             Kernel::new::<Params>(GRADIENTS_NAME, "attention/backward/gradients/gradients.cu")
                 .int("kStages", stages);
-        self.step(kernel, 2, shared_bytes)
+        self.step(kernel, 2 * WARPGROUP, shared_bytes)
     }
 
     pub fn refine(&self) -> Step {
         let name = "attention_backward_refine";
-        self.step(Kernel::new::<Params>(name, "attention/backward/gradients/refine.cu"), 1, 16)
+        self.step(
+            Kernel::new::<Params>(name, "attention/backward/gradients/refine.cu"),
+            WARPGROUP,
+            16,
+        )
     }
 
     pub fn uses_tma(&self) -> bool {
         self.wgmma
     }
 
-    /// Whether `sweep.cu` can stand in for the forward scan and `gradients.cu`, and is the faster.
-    fn prefers_sweep(&self, inputs: &AttentionInputs, facts: Facts) -> bool {
-        let has_two_tiles = |columns: usize| columns.div_ceil(TILE_COLUMNS) == 2;
-        self.wgmma
-            && !self.per_channel
-            && has_two_tiles(inputs.key_dim)
-            && has_two_tiles(inputs.value_dim)
-            && inputs.value_heads <= SWEEP_HEADS.min(facts.largest_cluster()) * inputs.key_heads
-            && sweep_pays(inputs, facts)
-    }
-
     pub fn sweep(&self, heads: usize) -> Step {
         let kernel = Kernel::new::<Params>(SWEEP_NAME, "attention/backward/sweep/sweep.cu")
             .int("kKeyTiles", self.key_tiles)
             .int("kHeads", heads);
-        self.step(kernel, 2, self.room)
+        self.step(kernel, 2 * WARPGROUP, self.room)
     }
 }
 
 pub(super) fn samples(arch: Arch) -> Vec<Step> {
-    let mut steps = Vec::new();
-    let facts = Facts::typical(arch);
-    for per_channel in [false, true] {
-        let fitting =
-            |refines, tiles, widest| Tiled::fitting(per_channel, refines, tiles, widest, facts);
-        let [narrow, wide] = [2, 4].map(|tiles| fitting(false, tiles, 2));
-        steps.extend(narrow.iter().flat_map(|tuned| [tuned.prepare(), tuned.gradients()]));
-        steps.extend(narrow.iter().chain(&wide).map(Tiled::scan));
-        if let Some(tuned) = narrow.filter(|tuned| tuned.wgmma) {
-            steps.extend(fitting(false, 2, 1).iter().map(Tiled::scan));
-            if !per_channel {
-                steps.extend(fitting(false, 2, 3).iter().map(Tiled::scan));
-                steps.extend((1..=SWEEP_HEADS).map(|heads| tuned.sweep(heads)));
-            }
-        }
-        if let Some(tuned) = fitting(true, 2, 2).filter(|_| !per_channel) {
-            steps.extend([tuned.scan(), tuned.refine()]);
-        }
+    let [heads, channels] = [false, true].map(|x| Tiled::usual(x, Facts::typical(arch)));
+    let f16 = Tiled { input: DType::F16, rounds_keys: true, ..heads };
+    let mut steps = vec![f16.bounds(), f16.units(), heads.refine()];
+    steps.extend([heads, channels, f16].iter().flat_map(|x| [x.prepare(), x.gradients()]));
+    let mut scans =
+        vec![(heads, 2), (channels, 2), (f16, 2), (Tiled { refines: true, ..heads }, 2)];
+    scans.extend([heads, channels].map(|x| (Tiled { key_tiles: 4, ..x }, 2)));
+    if heads.wgmma {
+        scans.extend([(heads, 1), (channels, 1), (heads, 3)]);
+        steps.extend((1..=SWEEP_HEADS).map(|group| heads.sweep(group)).chain([f16.sweep(2)]));
     }
+    steps.extend(scans.into_iter().filter_map(|(x, widest)| Some(x.with_scans(widest)?.scan())));
     steps
 }

@@ -3,7 +3,7 @@
 mod variant;
 
 use chunkwise_core::attention::{AttentionInputs, AttentionProblem};
-use chunkwise_core::{Result, Strided};
+use chunkwise_core::{DType, Result, Strided};
 
 use self::variant::{NAME, Params, Slice, Variant};
 use super::chunked::{ChunkKernel, Pass};
@@ -18,7 +18,10 @@ pub(super) fn catalogue(arch: Arch) -> impl Iterator<Item = Kernel> {
 /// Whether the kernel has the options of a problem that chunked kernels take.
 pub(super) fn takes(inputs: &AttentionInputs) -> bool {
     let per_head = inputs.decay.is_none_or(|decay| !decay.per_channel);
-    if inputs.has_mamba_options() {
+    if !per_head && inputs.v.dtype() == DType::F16 {
+        // A decay per channel needs the range of bf16 in its operands.
+        false
+    } else if inputs.has_mamba_options() {
         per_head && !inputs.rule.is_delta()
     } else {
         // No copy is made of a tensor with an axis of updates.
@@ -36,6 +39,7 @@ impl General {
         let for_states = |states| {
             Self(Variant {
                 input: inputs.v.dtype(),
+                keys: inputs.k.dtype(),
                 channel_decay,
                 delta_rule: inputs.rule.is_delta(),
                 mamba: inputs.has_mamba_options(),

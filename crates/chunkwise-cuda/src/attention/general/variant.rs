@@ -51,6 +51,8 @@ impl Slice {
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Variant {
     pub input: DType,
+    /// The type of q and k, which is that or f32.
+    pub keys: DType,
     /// The type of the decay, if that is per channel.
     pub channel_decay: Option<DType>,
     pub delta_rule: bool,
@@ -69,7 +71,7 @@ impl Variant {
         let Slice { key_dim, columns } = self.slice;
         let channels = self.channel_decay.map_or(0, |dtype| tile(key_dim, dtype) + 4 * key_dim);
         let (matrices, factors) = (2 * 4 * CHUNK_LEN * CHUNK_LEN, 256);
-        2 * tile(key_dim, self.input) + tile(columns, self.input) + channels + matrices + factors
+        2 * tile(key_dim, self.keys) + tile(columns, self.input) + channels + matrices + factors
     }
 
     /// The shared memory of one prepare warp: its stages and its `WarpMeta`.
@@ -111,6 +113,7 @@ impl Variant {
     pub fn kernel(&self) -> Kernel {
         Kernel::new::<Params>(NAME, "attention/sm80/forward.cu")
             .alias("Input", self.input)
+            .alias("Key", self.keys)
             .flag("kWgmma", false)
             .flag("kDeltaRule", self.delta_rule)
             .flag("kMamba", self.mamba)
@@ -130,13 +133,15 @@ impl Variant {
     pub fn samples(room: usize) -> impl Iterator<Item = Self> {
         use DType::{BF16, F16, F32};
         let plain = [
-            (F16, Some(F32), false, SIZES[0]),
-            (BF16, None, true, SIZES[1]),
-            (BF16, Some(BF16), true, SIZES[2]),
-            (F16, Some(F16), true, SIZES[3]),
+            ([BF16, F32], Some(F32), false, SIZES[0]),
+            ([BF16; 2], None, true, SIZES[1]),
+            ([BF16; 2], Some(BF16), true, SIZES[2]),
+            ([BF16; 2], Some(F16), true, SIZES[3]),
+            ([F16, F32], None, true, SIZES[2]),
         ]
-        .map(|(input, channel_decay, delta_rule, (key_dim, columns))| Self {
+        .map(|([input, keys], channel_decay, delta_rule, (key_dim, columns))| Self {
             input,
+            keys,
             channel_decay,
             delta_rule,
             mamba: false,

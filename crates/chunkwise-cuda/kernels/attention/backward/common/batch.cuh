@@ -4,7 +4,7 @@
 // memory is. `cp.async` does the rest: every copy on other GPUs, and on Hopper the triangles and whatever must be
 // filled with zeros.
 #pragma once
-#include "attention/backward/common/tile.cuh"
+#include "attention/backward/common/record.cuh"
 
 // The mbarrier on which the bulk copies of successive batches complete.
 struct LoadBarrier {
@@ -46,7 +46,7 @@ public:
 
     // `count` tiles of one head, from tile `first` on.
     __device__ void add(Tile* tiles, int count, Source source, int head, int first, int element_bytes = 2) {
-        const Chunk chunk = source == Source::kWritten && params_.delta_rule() ? chunk_.in_scratch() : chunk_;
+        const Chunk chunk = params_.within(source, chunk_);
         if (mapped_) {
             return in_bulk(count * sizeof(Tile), [&] {
 #pragma unroll
@@ -83,18 +83,18 @@ public:
         }
     }
 
-    // `bytes` is a multiple of 16, and at most 16 times kThreads.
+    // `bytes` is a multiple of 16, and without kWgmma at most 16 times kThreads.
     __device__ void add_bytes(void* target, const void* source, u32 bytes) {
         if constexpr (kWgmma) {
             in_bulk(bytes, [&] { ptx::bulk_load(target, source, bytes, barrier_); });
-        } else if (const u32 own = thread_index(); own < bytes / sizeof(Vec128)) {
+        } else if (const u32 own = copier_index(); own < bytes / sizeof(Vec128)) {
             ptx::cp_async(static_cast<Vec128*>(target) + own, static_cast<const Vec128*>(source) + own);
         }
     }
 
     template <class T>
     __device__ void add_struct(T& target, const T& source) {
-        static_assert(sizeof(T) % sizeof(Vec128) == 0 && sizeof(T) <= kThreads * sizeof(Vec128));
+        static_assert(sizeof(T) % sizeof(Vec128) == 0 && (kWgmma || sizeof(T) <= kThreads * sizeof(Vec128)));
         add_bytes(&target, &source, sizeof(T));
     }
 
@@ -105,10 +105,11 @@ public:
     __device__ void prefetch(int count, Source source, int head, int first) {
         if (!mapped_) return;
         in_bulk(0, [&] {
+            const Chunk chunk = params_.within(source, chunk_);
             const int width = source == Source::kGate && GateTile::is_wide(params_) ? kTileColumns / 2 : kTileColumns;
 #pragma unroll 1
             for (int column = kTileColumns * first; column < kTileColumns * (first + count); column += width) {
-                ptx::tma_prefetch(params_.maps[int(source)], {column, chunk_.token, head, chunk_.row});
+                ptx::tma_prefetch(params_.maps[int(source)], {column, chunk.token, head, chunk.row});
             }
         });
     }
@@ -128,7 +129,7 @@ private:
     // Calls `issue()` in one elected lane, if this warp is next in the round-robin.
     template <class Issue>
     __device__ void in_bulk(u32 bytes, Issue issue) {
-        if (turns_++ % kWarps != warp_) return;
+        if (kWarps > 1 && turns_++ % kWarps != warp_) return;
         bytes_ += bytes;
         if (ptx::elect_one()) issue();
     }

@@ -1,5 +1,7 @@
-// Tiles of 64 x 64 bf16 values, the unit that the tuned kernels load and multiply, and the data that those kernels keep
-// in scratch memory. The first kThreads threads of a block all take part in a copy.
+// Tiles of 64 x 64 16-bit values, which most kernels of the backward pass load and multiply, and their copies. The
+// first kThreads threads of a block all take part in a copy, or any one warp if kThreads is 32.
+//
+// Options: Input, which is bf16 or f16; kWgmma; kThreads.
 #pragma once
 #include "attention/backward/problem.cuh"
 #include "ptx/barrier.cuh"
@@ -12,13 +14,15 @@ constexpr int kTileColumns = kSubtileColumns;
 static_assert(sizeof(Params) == kParamBytes && kChunkLen == kTileColumns);
 constexpr int kTileBlocks = kTileColumns / kBlock;
 constexpr int kWarps = kThreads / kWarpSize;
-constexpr int kMaxKeyDim = 256;
 
-using Tile = SwizzledTile<bf16, kChunkLen, kTileColumns>;
-using TileOperand = RowOperand<kTileBlocks>;
+using Tile = SwizzledTile<Input, kChunkLen, kTileColumns>;
+using TileOperand = RowOperand<kTileBlocks, Input>;
 using TileSums = RowSums<kTileBlocks>;
 using TokenFactors = ColumnFactors<kChunkLen>;
 using Vec128 = Vector<u32, 4>;
+
+// This thread's index among those that take part in a copy.
+__device__ inline u32 copier_index() { return kThreads == kWarpSize ? lane_index() : thread_index(); }
 
 __device__ inline int tiles_of(int columns) { return ceil_div<u32>(columns, kTileColumns); }
 
@@ -50,10 +54,11 @@ struct GlobalTile {
     }
 
     __device__ void request(Tile& tile, bool exists) const {
-        const u32 row = thread_index() / kWarpgroupSize, column = thread_index() / kWarpSize % kTileBlocks;
-#pragma unroll
-        for (int down = 0; down < kTileBlocks; down += kWarps / kTileBlocks) {
-            blocks[row + down][column].request(tile, row + down, column, exists);
+#pragma unroll(kWarps == 1 ? 1 : kTileBlocks * kTileBlocks / kWarps)
+        for (u32 first = 0; first < kTileBlocks * kTileBlocks; first += kWarps) {
+            const u32 index = first + copier_index() / kWarpSize, row = index / kTileBlocks,
+                      column = index % kTileBlocks;
+            blocks[row][column].request(tile, row, column, exists);
         }
     }
 };
@@ -66,7 +71,7 @@ struct Triangle {
     __device__ PackedBlock& at(int row, int column) { return blocks[row * (row + 1) / 2 + column]; }
 
     // Callers with registers to spare pass `threadIdx.x`, which lets the compiler work out the offsets once.
-    __device__ void request(Tile& tile, u32 thread = thread_index()) const {
+    __device__ void request(Tile& tile, u32 thread = copier_index()) const {
         // The row and the column of each block of the triangle, in two bits each.
         constexpr u32 kRows = 0b11'11'11'11'10'10'10'01'01'00, kColumns = 0b11'10'01'00'10'01'00'01'00'00;
 #pragma unroll
@@ -82,59 +87,10 @@ struct Triangle {
     }
 };
 
-// The products use q and k as loaded, and these factors are applied to the results. A "norm" is the factor that
-// normalises a raw q or k, or 0 past the chunk's end. They include a decay per head, but not one per channel.
-struct alignas(16) ScanFactors {
-    TokenFactors q_read;  // the scale, times q's norm, times the decay from the chunk's start
-    TokenFactors k_read;  // minus k's norm times the same decay; 0 without the delta rule
-    TokenFactors carry;   // beta, times k's norm, times the decay to the chunk's end
-    float decay;          // of the whole chunk
-    bool beta_above_one;  // some beta is above 1, so T has its low part
-};
-
-struct TokenMeta {
-    TokenFactors log2_decay;  // from the chunk's start through each token
-    TokenFactors q_norm, k_norm;
-    TokenFactors write;  // k's norm times beta, or times kMinBeta if that is more
-    TokenFactors own;    // q.k
-};
-
-// What `prepare.cu` finds for one chunk of one head.
-struct alignas(128) Record {
-    Triangle a, t, t_low;  // T is without its diagonal of ones
-    ColumnFactors<kMaxKeyDim> channel_decay;
-    TokenMeta meta;
-    ScanFactors factors;
-};
-static_assert(sizeof(Record) == kRecordBytes);
-
-// With a decay per channel, the scans read these in place of q and k.
-enum Decayed {
-    kReadQueries,  // q times the decay from the chunk's start
-    kReadKeys,     // k times the same
-    kCarriedKeys,  // k times the decay to the chunk's end
-    kDecayedKinds
-};
-
-__device__ inline GlobalTile* decayed_tiles(const Params& params, u32 place, Decayed kind) {
-    return params.decayed + (place * kDecayedKinds + kind) * tiles_of(params.problem.key_dim);
-}
-
-enum Part { kHigh, kLow };
-
-// The stored tiles, along K, for one tile of a state's value columns.
-__device__ inline GlobalTile* state_tiles(const Params& params, Direction direction, u32 place, int value_tile,
-                                          Part part = kHigh) {
-    const Scan& scan = params.scans[direction];
-    const u32 before = place * tiles_of(params.problem.value_dim) + value_tile;
-    return static_cast<GlobalTile*>(part == kHigh ? scan.states : scan.low_parts) +
-           before * tiles_of(params.problem.key_dim);
-}
-
-// Zeroes a tile. Loads of a `Triangle` need this once, since they never write above the diagonal.
+// The whole block zeroes a tile. Loads of a `Triangle` need this once, since they never write above the diagonal.
 __device__ inline void clear(Tile& tile) {
 #pragma unroll 1
-    for (u32 i = threadIdx.x; i < sizeof(Tile) / sizeof(Vec128); i += kThreads)
+    for (u32 i = threadIdx.x; i < sizeof(Tile) / sizeof(Vec128); i += blockDim.x)
         reinterpret_cast<Vec128*>(&tile)[i] = {};
 }
 
@@ -151,7 +107,7 @@ public:
     // What lies past the chunk's tokens or the head's columns becomes 0, and is not read.
     __device__ void request(Tile& tile, int index) const {
         const int bytes = clamped(bytes_ - kRowBytes * index, 0, 16);
-#pragma unroll
+#pragma unroll(kThreads == kWarpSize ? 2 : kChunkLen / kDown)
         for (int pass = 0; pass < kChunkLen / kDown; ++pass) {
             ptx::cp_async(own(tile, pass), first_ + kRowBytes * index + pass * step_, kDown * pass < rows_ ? bytes : 0);
         }
@@ -167,9 +123,15 @@ public:
 
     // Stores a tile. It writes whole 16-byte vectors, even at the end of a row.
     __device__ void store(Tile& tile, int index) const {
-#pragma unroll
+        store(tile, index, [](Vec128 vec, int) { return vec; });
+    }
+
+    // The same with `change(vector, token)` in the place of each vector.
+    template <class Change>
+    __device__ void store(Tile& tile, int index, Change change) const {
+#pragma unroll(kThreads == kWarpSize ? 2 : kChunkLen / kDown)
         for (int pass = 0; pass < kChunkLen / kDown; ++pass) {
-            const Vec128 vec = *own(tile, pass);
+            const Vec128 vec = change(*own(tile, pass), top() + kDown * pass);
             ptx::store_global(first_ + kRowBytes * index + pass * step_, vec.at,
                               kDown * pass < rows_ && kRowBytes * index < bytes_);
         }
@@ -178,11 +140,12 @@ public:
 private:
     static constexpr int kRowBytes = 128, kAcross = kRowBytes / 16, kDown = kThreads / kAcross;
 
-    __device__ static int top() { return thread_index() / kAcross; }
-    __device__ static int left() { return thread_index() % kAcross * 16; }
+    __device__ static int top() { return copier_index() / kAcross; }
+    __device__ static int left() { return copier_index() % kAcross * 16; }
 
     __device__ static Vec128* own(Tile& tile, int pass) {
-        return reinterpret_cast<Vec128*>(tile.at(top(), left() / 2) + kDown * pass * kTileColumns);
+        const int within = kDown * pass % 8, below = kDown * pass - within;
+        return reinterpret_cast<Vec128*>(tile.at(top() + within, left() / 2) + below * kTileColumns);
     }
 
     u8* first_;

@@ -4,6 +4,7 @@
 // Grid: any. Four lanes take one chunk of one value head. A warp so covers eight neighbouring heads, whose values for a
 // token lie in one 32-byte sector.
 #include "attention/backward/problem.cuh"
+#include "common/launch.cuh"
 #include "common/packed.cuh"
 #include "tile/block.cuh"
 
@@ -176,6 +177,7 @@ __device__ inline void zero_padding(const FinishParams& params) {
 
 extern "C" __global__ void __launch_bounds__(kThreads, 4)
     attention_backward_finish(const __grid_constant__ FinishParams params) {
+    follow_earlier_kernels();
     if (params.is_last) params.backward.problem.check.run_in_blocks(gridDim.x);
     constexpr u32 kRuns = kWarpSize / kLanes;
     const u32 places = params.backward.slots * params.backward.problem.value_heads;

@@ -5,10 +5,12 @@
 //
 // Options: kKeyDim, to which K is padded; Share, the type of the value heads' shares; kAligned, as for `Quad`.
 #include "attention/backward/problem.cuh"
+#include "common/launch.cuh"
 #include "common/quad.cuh"
 
 struct KeysParams {
     Params backward;
+    Tensor<4> inputs[2];   // q and k, as the caller gave them
     Tensor<4> results[2];  // dq and dk; either may be absent
 };
 static_assert(sizeof(KeysParams) == kParamBytes);
@@ -17,10 +19,10 @@ constexpr int kQuads = kKeyDim / 64;
 
 extern "C" __global__ void __launch_bounds__(kThreads)
     attention_backward_keys(const __grid_constant__ KeysParams params) {
+    follow_earlier_kernels();
     const Problem& problem = params.backward.problem;
     const u32 key_heads = problem.value_heads / problem.group, is_k = blockIdx.x % 2, head = blockIdx.x / 2 % key_heads;
-    const Tensor<4>&input = is_k ? problem.k : problem.q, &shares = params.backward.d_keys[is_k],
-          &result = params.results[is_k];
+    const Tensor<4>&input = params.inputs[is_k], &shares = params.backward.d_keys[is_k], &result = params.results[is_k];
     const Chunk chunk = params.backward.chunk_in(blockIdx.x / 2 / key_heads);
     if (chunk.inputs == 0 || !result.present()) return;
     const auto column = [](int quad) { return int(64 * quad + threadIdx.x % 16 * 4); };

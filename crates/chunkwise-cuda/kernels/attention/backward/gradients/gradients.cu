@@ -9,7 +9,7 @@
 // Options: kPerChannel, kStages, kWgmma.
 #include "attention/backward/gradients/channels.cuh"
 #include "attention/backward/gradients/heads.cuh"
-#include "common/packed.cuh"
+#include "common/launch.cuh"
 
 // Walks over the block's stages in order, and starts loading each.
 class Loader {
@@ -69,7 +69,7 @@ __device__ inline void request_keys(const Params& params, Shared& shared, AnyTil
 // Adds one head's gradients under a decay per head. The gradients of Q K^T and K K^T have been written to shared
 // memory, but no barrier has followed yet.
 __device__ inline void add_head(const Params& params, Shared& shared, const Task& task, int index, int group,
-                                KeySums& sums, TileSums& d_q, TileSums& d_k) {
+                                float unit, KeySums& sums, TileSums& d_q, TileSums& d_k) {
     KeyTiles& tiles = shared.keys;
     const Head head = {params,
                        shared.meta,
@@ -78,14 +78,15 @@ __device__ inline void add_head(const Params& params, Shared& shared, const Task
                        tiles.k[group],
                        params.place_of(task.chunk.slot, index),
                        task.first_tile + group,
-                       task.chunk.inputs};
+                       task.chunk.inputs,
+                       unit};
     head.weigh(sums);
     const auto q = TileOperand::load<Major::kInner>(head.q), k = TileOperand::load<Major::kInner>(head.k);
     publish_tiles();
     head.start_pairs(sums, tiles.scores, tiles.kkt);
     head.finish_pairs(sums, q, k, [](int, float, float) {});
-    d_q.for_each([&](float& total, int block, int i) { total += sums.queries(block, i); });
-    d_k.for_each([&](float& total, int block, int i) { total += sums.reads(block, i); });
+    d_q.for_each([&](float& total, int block, int i) { total += head.unscaled(sums.queries(block, i)); });
+    d_k.for_each([&](float& total, int block, int i) { total += head.unscaled(sums.reads(block, i)); });
 }
 
 // The epilogue. It adds each token's pair with itself, takes the gradients through the norms, and stores them. 16 lanes
@@ -93,7 +94,7 @@ __device__ inline void add_head(const Params& params, Shared& shared, const Task
 template <class AnyTiles>
 __device__ inline void store_gradients(const Params& params, Shared& shared, AnyTiles& tiles, const Task& task,
                                        const KeyGradients& gradients) {
-    using Eight = Packed<bf16, 8>;
+    using Eight = Packed<Input, 8>;
     constexpr int kAcross = kKeyTiles * kTileColumns / 8, kDown = kThreads / kAcross, kPasses = kChunkLen / kDown;
     const int top = thread_index() / kAcross, left = thread_index() % kAcross * 8;
     const auto read = [&](Tile* source, int pass) {
@@ -126,7 +127,7 @@ __device__ inline void store_gradients(const Params& params, Shared& shared, Any
         const Tensor<4>& tensor = params.d_keys[is_k];
         Tile* own_tiles = is_k ? tiles.k : tiles.q;
         TokenFactors& norms = is_k ? shared.meta.k_norm : shared.meta.q_norm;
-        bf16* first = tensor.at<bf16>(tensor.offset(chunk.row, chunk.token + top, head) + column);
+        const i64 first = tensor.offset(chunk.row, chunk.token + top, head) + column;
 #pragma unroll
         for (int pass = 0; pass < kPasses; ++pass) {
             const int token = top + kDown * pass;
@@ -141,9 +142,8 @@ __device__ inline void store_gradients(const Params& params, Shared& shared, Any
             along = sum_lanes<1, kAcross>(along * norm) * norm;
 #pragma unroll
             for (int i = 0; i < 8; ++i) gradient[i] = fmaf(-along, own[pass][i], gradient[i]);
-            Eight::rounded(gradient).store(
-                first + kDown * pass * tensor.stride[1],
-                tensor.present() && token < task.chunk.inputs && column < params.problem.key_dim);
+            store_keys(tensor, first + kDown * pass * tensor.stride[1], Eight::rounded(gradient),
+                       token < task.chunk.inputs && column < params.problem.key_dim);
             const Eight done = own[pass];
             own[pass] = other[pass];
             other[pass] = done;
@@ -173,14 +173,14 @@ public:
             PairSums pairs(warp_, TileSums());
             sum_columns(number, head, sums, pairs);
             pairs.read_meta(params_, shared_.meta);
-            pairs.store(group() == 0 ? tiles.scores : tiles.kkt, shared_.own, i == 0);
+            const float unit = pairs.store(group() == 0 ? tiles.scores : tiles.kkt, shared_.own, i == 0);
             if constexpr (kPerChannel) {
                 Channels(params_, shared_, task, tiles.gate[group()], gradients).run(sums);
             } else {
-                add_head(params_, shared_, task, head, group(), sums, d_q, d_k);
+                add_head(params_, shared_, task, head, group(), unit, sums, d_q, d_k);
             }
         }
-        if constexpr (!kPerChannel) gradients = {d_q.rounded(), d_k.rounded()};
+        if constexpr (!kPerChannel) gradients = {d_q.rounded<Input>(), d_k.rounded<Input>()};
         store_gradients(params_, shared_, tiles, task, gradients);
     }
 
@@ -227,6 +227,11 @@ private:
             } else {
                 ptx::cp_async_commit();
             }
+            if (const Task& task = shared_.task(number); kScaled && task.first_tile == 0) {
+                Record& record = params_.records[params_.place_of(task.chunk.slot, head)];
+                store_d_values(params_, stage.d_v, task.chunk, head, tile, record.factors.beta,
+                               record.meta.units[kReverse].solved);
+            }
             finish_products(sums, pairs);
             if constexpr (kStages > 1) {
                 if (tile_count == 1) ptx::cp_async_wait<0>();
@@ -253,6 +258,7 @@ private:
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1) attention_backward(const __grid_constant__ Params params) {
     Shared& shared = ptx::shared_memory<Shared>();
+    follow_earlier_kernels();
     if (threadIdx.x == 0) {
 #pragma unroll 1
         for (u32 number = 0; number < Shared::kTasksAhead; ++number) shared.plan(params, number);

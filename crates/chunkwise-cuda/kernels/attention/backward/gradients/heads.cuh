@@ -9,7 +9,7 @@
 __device__ inline Vector<float, 2> row_dots(TileSums& sums, const TileOperand& tile) {
     Vector<float, 2> dots = {};
     sums.for_each([&](float sum, int block, int i) {
-        dots.at[i / 2 % 2] = fmaf(sum, tile.blocks[block].at(i), dots.at[i / 2 % 2]);
+        dots.at[i / 2 % 2] = fmaf(sum, tile.blocks[block].at<Input>(i), dots.at[i / 2 % 2]);
     });
     return dots;
 }
@@ -23,6 +23,9 @@ struct Head {
     u32 place;
     int tile;
     int inputs;
+    float unit;  // with f16 inputs: of the pairs' gradients, and so of the `KeySums` after `weigh`
+
+    __device__ float unscaled(float x) const { return kScaled ? x * unit : x; }
 
     // A lane's two tokens.
     __device__ static int token(int half) { return kBlock * warp_in_group() + row_in_block(0) + 8 * half; }
@@ -37,6 +40,13 @@ struct Head {
             q_read[half] = params.problem.scale * meta.q_norm[token(half)] * decay;
             k_read[half] = read_factor(params, meta.k_norm[token(half)]) * decay;
             carry[half] = meta.write[token(half)] * ptx::exp2(last - through);
+            if constexpr (kScaled) {
+                const KeptUnits forward = meta.units[kForward], reverse = meta.units[kReverse];
+                const float state = forward.state * inverse_of(unit);
+                q_read[half] *= state;
+                k_read[half] = read_factor(params, meta.write[token(half)]) * decay * reverse.solved * state;
+                carry[half] *= forward.solved * (reverse.state * inverse_of(unit));
+            }
         }
         sums.queries.for_each([&](float& sum, int, int i) { sum *= q_read[i / 2 % 2]; });
         sums.reads.for_each([&](float& sum, int, int i) { sum *= k_read[i / 2 % 2]; });
@@ -44,10 +54,11 @@ struct Head {
 
         // The last token's decay scales the state, and what each earlier token carries into it.
         const Vector<float, 2> carried = row_dots(sums.writes, TileOperand::load<Major::kInner>(k));
-        const float states = diagonal_of(sums.states, 0) + diagonal_of(sums.states, 1);
+        float states = diagonal_of(sums.states, 0) + diagonal_of(sums.states, 1);
+        if constexpr (kScaled) states *= meta.units[kForward].state * meta.units[kReverse].state;
         float whole = on_diagonal() ? ptx::exp2(last) * states : 0.0f;
 #pragma unroll
-        for (int half = 0; half < 2; ++half) whole += token(half) < inputs - 1 ? carried.at[half] : 0.0f;
+        for (int half = 0; half < 2; ++half) whole += token(half) < inputs - 1 ? unscaled(carried.at[half]) : 0.0f;
         whole = sum_lanes(whole);
         if (lane_index() == 0) partial().whole[warp_in_group()] = whole;
     }
@@ -83,7 +94,7 @@ struct Head {
         const bool is_odd = thread_index() % 2;
         const auto gathered = [&](const Vector<float, 2>& dots) {
             const float other = __shfl_xor_sync(kFullWarp, chosen(is_odd, dots.at[0], dots.at[1]), 1);
-            return sum_lanes<2, 4>(chosen(is_odd, dots.at[1], dots.at[0]) + other);
+            return unscaled(sum_lanes<2, 4>(chosen(is_odd, dots.at[1], dots.at[0]) + other));
         };
         const float as_query = gathered(queried), as_reader = gathered(read), as_column = gathered(written);
         if (thread_index() % 4 >= 2) return;

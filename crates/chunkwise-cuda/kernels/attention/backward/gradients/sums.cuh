@@ -1,12 +1,15 @@
 // A chunk's sums over the value columns, from which dq, dk and the `PartialSums`s are made. Each of two warpgroups has
 // one tile of channels.
 #pragma once
-#include "attention/backward/common/tile.cuh"
+#include "attention/backward/common/record.cuh"
+#include "common/packed.cuh"
 
 // The pairs of each token with itself.
 struct OwnPairs {
-    TokenFactors sum;   // the gradient of its q.k, summed over the heads so far
-    TokenFactors term;  // this head's, times that q.k
+    TokenFactors sum;                // the gradient of its q.k, summed over the heads so far
+    TokenFactors term;               // this head's, times that q.k
+    TokenFactors d_beta;             // dv.W / beta
+    float largest[2 * kTileBlocks];  // with f16 inputs: each warp's largest gradient of a pair
 };
 
 // A warpgroup's products with the state and its gradient. They later become dq, dp and beta dw, all with respect to q
@@ -31,8 +34,8 @@ struct KeySums {
     __device__ void add_states(Tile& state, Tile& d_state) {
 #pragma unroll
         for (int block = 0; block < kTileBlocks; ++block) {
-            states.add(TileOperand::load_block<Major::kOuter>(state, block),
-                       RightOperand::of(TileOperand::load_block<Major::kOuter>(d_state, block)));
+            states.add<Input>(TileOperand::load_block<Major::kOuter>(state, block),
+                              RightOperand::of(TileOperand::load_block<Major::kOuter>(d_state, block)));
         }
     }
 
@@ -68,11 +71,36 @@ __device__ inline float diagonal_of(const BlockSum& sum, int half) {
     return thread_index() / 4 % 2 ? right : left;
 }
 
-// The partial sum of dbeta over some channels, given their sum of k beta dw. The first partial sum also includes the
-// token's pair with itself.
+// The partial sum of dbeta over some channels, given their sum of k beta dw. Between correlated keys the terms of that
+// sum cancel, and their roundings do not. So wherever dv has kept its bits, the first partial sum is dv.W / beta
+// instead, and the others are 0.
 __device__ inline float beta_partial(TokenMeta& meta, OwnPairs& own, int token, float sum, bool is_first) {
-    const float all = is_first ? sum + own.term[token] : sum;
-    return all * meta.k_norm[token] * ptx::reciprocal(meta.write[token]);
+    const float k_norm = meta.k_norm[token], write = meta.write[token];
+    if (kScaled || fabsf(write) > kMinBeta * k_norm) return is_first ? own.d_beta[token] : 0.0f;
+    return (is_first ? sum + own.term[token] : sum) * k_norm * ptx::reciprocal(write);
+}
+
+// With f16 inputs: stores a tile of dv, given the reverse scan's scaled one.
+__device__ inline void store_d_values(const Params& params, Tile& scaled, const Chunk& chunk, int head, int tile,
+                                      TokenFactors& beta, float unit) {
+    if (!params.d_values.present()) return;
+    Rows(params.d_values, chunk, head, params.problem.value_dim).store(scaled, tile, [&](Vec128 vec, int token) {
+        const float factor = beta[token] * unit;
+#pragma unroll
+        for (u32& pair : vec.at)
+            pair = ptx::pack<f16>(ptx::first_of<f16>(pair) * factor, ptx::second_of<f16>(pair) * factor);
+        return vec;
+    });
+}
+
+// Stores eight channels of dq or dk, whose type is Input or f32.
+__device__ inline void store_keys(const Tensor<4>& tensor, i64 offset, const Packed<Input, 8>& eight, bool wanted) {
+    if (tensor.dtype != DType::kF32) return eight.store(tensor.at<Input>(offset), wanted && tensor.present());
+#pragma unroll
+    for (int first = 0; first < 8; first += 4) {
+        const float four[] = {eight[first], eight[first + 1], eight[first + 2], eight[first + 3]};
+        Packed<f32, 4>::rounded(four).store(tensor.at<f32>(offset) + first, wanted);
+    }
 }
 
 // The sums do.W in warpgroup 0, and dv.W in warpgroup 1, for each pair of tokens.
@@ -91,12 +119,19 @@ public:
 
     // Takes what `store` needs into registers.
     __device__ void read_meta(const Params& params, TokenMeta& meta) {
+        const float w_unit = kScaled ? meta.units[kForward].solved : 1.0f;
+        const float both_units = kScaled ? w_unit * meta.units[kReverse].solved : 1.0f;
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
-            const float raw = (has_scores_ ? meta.q_norm : meta.k_norm)[token(half)];
-            norm_[half] = has_scores_ ? params.problem.scale * raw : read_factor(params, raw);
+            const float k_norm = meta.k_norm[token(half)], write = meta.write[token(half)];
+            if (has_scores_) {
+                norm_[half] = params.problem.scale * meta.q_norm[token(half)] * w_unit;
+                own_factor_[half] = meta.own[token(half)];
+            } else {
+                norm_[half] = read_factor(params, kScaled ? write : k_norm) * both_units;
+                own_factor_[half] = kScaled ? both_units : k_norm * ptx::reciprocal(write);
+            }
             to_[half] = meta.log2_decay[token(half)];
-            own_dot_[half] = meta.own[token(half)];
         }
 #pragma unroll
         for (int block = 0; block < kTileBlocks; ++block) {
@@ -105,43 +140,65 @@ public:
         }
     }
 
-    // Applies the norms, beta and the decay, which gives the gradients of the raw q.k or k.k, and stores those.
-    __device__ void store(Tile& target, OwnPairs& own_pairs, bool is_first_head) {
+    // Applies the norms, beta and the decay, which gives the gradients of the raw q.k or k.k, and stores those. Returns
+    // their unit. With f16 inputs that takes a barrier of the block.
+    __device__ float store(Tile& target, OwnPairs& own_pairs, bool is_first_head) {
         const int ahead = row_in_block(0) - column_in_block(0);
-        float own[2] = {};
+        float own[2] = {}, largest = 0.0f;
+        const auto keep = [&](int block, auto value) {
+            if constexpr (kScaled) {
+#pragma unroll
+                for (int i = 0; i < 8; ++i) largest = fmaxf(largest, fabsf(sums_(block, i) = value(i)));
+            } else {
+                Operand::of(value).store(target, kBlock * row_, kBlock * block);
+            }
+        };
 #pragma unroll
         for (int block = 0; block < kTileBlocks; ++block) {
             const auto value = [&](int i) { return sums_(block, i) * norm_[i / 2 % 2] * write_[block](i); };
             const auto decayed = [&](int i) {
                 return kPerChannel ? value(i) : value(i) * ptx::exp2(to_[i / 2 % 2] - from_[block](i));
             };
-            Operand pairs = {};
             if (block < row_) {
-                pairs = Operand::of(decayed);
+                keep(block, decayed);
             } else if (block == row_) {
-                pairs =
-                    Operand::of([&](int i) { return i / 2 == 1 || (i / 2 != 2 && i % 2 < ahead) ? decayed(i) : 0.0f; });
 #pragma unroll
-                for (int half = 0; half < 2; ++half)
-                    own[half] = chosen(ahead == 0, value(6 * half), value(6 * half + 1));
+                for (int half = 0; half < 2; ++half) {
+                    const auto diagonal = [&](int i) { return has_scores_ ? value(i) : sums_(block, i); };
+                    own[half] = chosen(ahead == 0, diagonal(6 * half), diagonal(6 * half + 1));
+                }
+                keep(block, [&](int i) { return i / 2 == 1 || (i / 2 != 2 && i % 2 < ahead) ? decayed(i) : 0.0f; });
+            } else {
+                keep(block, [](int) { return 0.0f; });
             }
-            pairs.store(target, kBlock * row_, kBlock * block);
         }
-        if (!has_scores_ || !on_diagonal()) return;
-#pragma unroll
-        for (int half = 0; half < 2; ++half) {
-            float& sum = own_pairs.sum[token(half)];
-            sum = is_first_head ? own[half] : sum + own[half];
-            own_pairs.term[token(half)] = own[half] * own_dot_[half];
-        }
+        if (on_diagonal()) store_own(own, own_pairs, is_first_head);
+        if constexpr (!kScaled) return 1.0f;
+        largest = largest_of_lanes(largest);
+        if (lane_index() == 0) own_pairs.largest[thread_index() / kWarpSize] = largest;
+        __syncthreads();
+        const float unit = unit_for(largest_of_lanes(own_pairs.largest[lane_index() % (2 * kTileBlocks)]));
+        TileOperand::of([&](int block, int i) {
+            return sums_(block, i) * inverse_of(unit);
+        }).store<Major::kInner>(target);
+        return unit;
     }
 
 private:
     __device__ int token(int half) const { return kBlock * row_ + row_in_block(2 * half); }
 
+    __device__ void store_own(const float (&own)[2], OwnPairs& own_pairs, bool is_first_head) const {
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+            (has_scores_ ? own_pairs.term : own_pairs.d_beta)[token(half)] = own[half] * own_factor_[half];
+            float& sum = own_pairs.sum[token(half)];
+            if (has_scores_) sum = is_first_head ? own[half] : sum + own[half];
+        }
+    }
+
     TileSums sums_;
     bool has_scores_;
     int row_;
-    float norm_[2], to_[2], own_dot_[2];
+    float norm_[2], to_[2], own_factor_[2];
     TokenFactors::OfBlock write_[kTileBlocks], from_[kTileBlocks];
 };

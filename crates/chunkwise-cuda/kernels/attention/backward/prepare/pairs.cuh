@@ -1,8 +1,11 @@
 // Q K^T and K K^T of a chunk, with a decay per channel if there is one. Each of four warps computes one row of blocks,
 // up to the diagonal.
 #pragma once
-#include "attention/backward/common/tile.cuh"
+#include "attention/backward/common/record.cuh"
 #include "attention/common/levels.cuh"
+#include "common/packed.cuh"
+
+static_assert(!(kPerChannel && kScaled), "a decay per channel needs the range of bf16");
 
 constexpr int kTilesAtOnce = kPerChannel ? 1 : 2;
 
@@ -12,6 +15,7 @@ struct ChannelTiles {
     Tile carried;                                     // k times the decay to the end of its block of tokens
     ColumnFactors<kTileColumns> totals[kTileBlocks];  // the decay of each block of tokens
     ColumnFactors<kTileColumns> bias;
+    float rate;
     // Between tiles, the blocks of K K^T below the diagonal are spilled here. That frees enough registers for a third
     // thread block on the SM.
     Vector<float, 4> spilled[kTileBlocks * (kTileBlocks - 1) / 2][2][kWarpSize];
@@ -28,7 +32,7 @@ struct PairTiles : ChannelTiles<kPerChannel> {
 struct PairedRows {
     Tile& tile;
 
-    __device__ bf16* at(int row, int column) const {
+    __device__ Input* at(int row, int column) const {
         return tile.at(row / kBlock * kBlock + token_at(row % kBlock), column);
     }
 };
@@ -48,22 +52,29 @@ public:
         const Problem& problem = params_.problem;
         const int key_head = u32(head_) / u32(problem.group);
         const Rows q(problem.q, chunk_, key_head, problem.key_dim), k(problem.k, chunk_, key_head, problem.key_dim);
-#pragma unroll
+#pragma unroll(kRoundsKeys ? 1 : kTilesAtOnce)
         for (int tile = 0; tile < kTilesAtOnce; ++tile) {
-            q.request(tiles.q[tile], first + tile);
-            k.request(tiles.k[tile], first + tile);
+            if constexpr (kRoundsKeys) {
+                round_keys(0, tiles.q[tile], first + tile);
+                round_keys(1, tiles.k[tile], first + tile);
+            } else {
+                q.request(tiles.q[tile], first + tile);
+                k.request(tiles.k[tile], first + tile);
+            }
         }
         if constexpr (kPerChannel) {
             tiles.gate.request(params_, chunk_, head_, first);
 #pragma unroll 1
             for (int later = 1; first == 0 && later < tiles_of(problem.key_dim); ++later) {
-                q.prefetch(later);
-                k.prefetch(later);
+                if constexpr (!kRoundsKeys) q.prefetch(later), k.prefetch(later);
                 tiles.gate.prefetch(params_, chunk_, head_, later);
             }
             const int channel = smaller<int>(kTileColumns * first + thread_index(), problem.key_dim - 1);
-            if (thread_index() < kTileColumns)
-                tiles.bias[thread_index()] = problem.gates.constants(head_, channel).bias;
+            if (thread_index() < kTileColumns) {
+                const GateConstants constants = problem.gates.constants(head_, channel);
+                tiles.bias[thread_index()] = constants.bias;
+                if (thread_index() == 0) tiles.rate = constants.rate;
+            }
         }
         ptx::cp_async_commit();
     }
@@ -72,7 +83,6 @@ public:
     template <class Tiles>
     __device__ void find(Tiles& tiles, float* spare) {
         Levels<true> levels;
-        const float rate = kPerChannel ? params_.problem.gates.constants(head_, 0).rate : 0.0f;
 #pragma unroll 1
         for (int first = 0; first < tiles_of(params_.problem.key_dim); first += kTilesAtOnce) {
             if (first > 0) {
@@ -83,7 +93,7 @@ public:
             ptx::cp_async_wait<0>();
             __syncthreads();
             if constexpr (kPerChannel) {
-                decay_within_block(tiles, levels, rate);
+                decay_within_block(tiles, levels);
                 __syncthreads();
                 reload_kkt(tiles, first > 0);
                 add_decayed(tiles, first);
@@ -99,6 +109,33 @@ public:
     }
 
 private:
+    // Rounds a tile of q or k from f32. The block of a key head's first value head also stores it for the later
+    // kernels. K is a multiple of 4.
+    __device__ void round_keys(int is_k, Tile& tile, int index) const {
+        constexpr int kAcross = kTileColumns / 4, kDown = kThreads / kAcross, kPasses = kChunkLen / kDown;
+        const Problem& problem = params_.problem;
+        const Tensor<4>&wide = params_.wide_keys[is_k], &narrow = is_k ? problem.k : problem.q;
+        const int key_head = u32(head_) / u32(problem.group), top = thread_index() / kAcross;
+        const int left = thread_index() % kAcross * 4, column = kTileColumns * index + left;
+        const float* source = wide.at<f32>(wide.offset(chunk_.row, chunk_.token + top, key_head) + column);
+        Input* target = narrow.at<Input>(narrow.offset(chunk_.slot, top, key_head) + column);
+        const int rows = column < problem.key_dim ? chunk_.inputs - top : 0;
+        Packed<f32, 4> loaded[kPasses] = {};
+#pragma unroll
+        for (int pass = 0; pass < kPasses; ++pass) {
+            if (kDown * pass < rows) loaded[pass] = Packed<f32, 4>::load(source + kDown * pass * wide.stride[1]);
+        }
+#pragma unroll
+        for (int pass = 0; pass < kPasses; ++pass) {
+            float values[4];
+            loaded[pass].widen(values);
+            const auto rounded = Packed<Input, 4>::rounded(values);
+            *reinterpret_cast<Packed<Input, 4>*>(tile.at(top + kDown * pass, left)) = rounded;
+            rounded.store(target + kDown * pass * narrow.stride[1],
+                          kDown * pass < rows && key_head * problem.group == head_);
+        }
+    }
+
     template <class Tiles>
     __device__ auto& spilled(Tiles& tiles, int block, int half) const {
         return tiles.spilled[warp_ * (warp_ - 1) / 2 + block][half][lane_index()];
@@ -131,20 +168,20 @@ private:
             for (int column = 0; column < kTileColumns; column += kBlock) {
                 const Operand q = Operand::load(tiles.q[tile], kBlock * warp_, column);
                 const Operand k = Operand::load(tiles.k[tile], kBlock * warp_, column);
-                own.add(q, k);
+                own.add<Input>(q, k);
 #pragma unroll
                 for (int block = 0; block < kTileBlocks - 1; ++block) {
                     if (block >= warp_) break;
                     const RightOperand earlier = RightOperand::of(Operand::load(tiles.k[tile], kBlock * block, column));
-                    scores[block].add(q, earlier);
-                    kkt[block].add(k, earlier);
+                    scores[block].add<Input>(q, earlier);
+                    kkt[block].add<Input>(k, earlier);
                 }
             }
         }
     }
 
     template <class Tiles>
-    __device__ void read_decays(Tiles& tiles, int block, float rate, float (&decays)[8]) const {
+    __device__ void read_decays(Tiles& tiles, int block, float (&decays)[8]) const {
         if (GateTile::is_wide(params_)) {
 #pragma unroll
             for (int i = 0; i < 8; ++i) {
@@ -158,6 +195,7 @@ private:
             for (int i = 0; i < 8; ++i) decays[i] = raw.at(i);
         }
         const auto bias = tiles.bias.of_block(block);
+        const float rate = tiles.rate;
         with_gating(params_.problem.gates, [&](auto gating) {
             // Tokens past the chunk's end have the raw value 0, and do not decay.
             float weights[2];
@@ -173,13 +211,13 @@ private:
     }
 
     template <class Tiles>
-    __device__ void decay_within_block(Tiles& tiles, Levels<true>& levels, float rate) const {
+    __device__ void decay_within_block(Tiles& tiles, Levels<true>& levels) const {
         PairedRows q = {tiles.q[0]}, k = {tiles.k[0]}, carried = {tiles.carried};
 #pragma unroll 1
         for (int block = 0; block < kTileBlocks; ++block) {
             const int row = kBlock * warp_, column = kBlock * block;
             float decays[8];
-            read_decays(tiles, block, rate, decays);
+            read_decays(tiles, block, decays);
             const DecayedBlock decayed =
                 levels.add<bf16>(Operand::load(q, row, column), Operand::load(k, row, column), decays);
             decayed.q.store(q, row, column);

@@ -2,12 +2,14 @@
 // mathematics.
 //
 // Grid: one block of four warps per (slot, key head, up to kHeads of its value heads), which share the products of q
-// and k. Each warp has one row of blocks of A and T.
+// and k. Each warp has one row of blocks of A and T. One more block comes first, and runs `schedule.cuh`.
 //
-// Options: kPerChannel, kWgmma.
+// Options: kPerChannel; kRoundsKeys, for q and k in f32.
 #include "attention/backward/prepare/pairs.cuh"
+#include "attention/backward/prepare/schedule.cuh"
 #include "attention/common/decay.cuh"
 #include "attention/common/solve.cuh"
+#include "common/launch.cuh"
 
 static_assert(kWarps == kTileBlocks && kHeads <= kWarps);
 
@@ -22,9 +24,10 @@ struct Shared {
     InverseScratch::Below below;
     HeadGates gates[kHeads];
     TokenFactors q_norm, k_norm, own;
-    u32 first_place, heads;  // kept here to spare registers
+    TokenFactors q_length, k_length;  // with f16 inputs: after the norms and the scale
+    u32 first_place, heads;           // kept here to spare registers
 };
-static_assert(sizeof(Shared) <= kSharedBytes);
+static_assert(sizeof(Shared) <= kSharedBytes && sizeof(Scheduling) <= kSharedBytes);
 
 // By one warp, with two tokens a lane.
 __device__ inline void read_gates(const Params& params, const Chunk& chunk, int head, HeadGates& target) {
@@ -37,7 +40,7 @@ __device__ inline void read_gates(const Params& params, const Chunk& chunk, int 
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
         target.log2_decay[decay.token(i)] = through.at[i];
-        target.beta[beta.token(i)] = betas.at[i];
+        target.beta[beta.token(i)] = kScaled && fabsf(betas.at[i]) < kMinBeta ? kMinBeta : betas.at[i];
     }
     const bool beta_above_one = __any_sync(kFullWarp, betas.at[0] > 1.0f || betas.at[1] > 1.0f);
     if (lane_index() == 0) target.beta_above_one = beta_above_one;
@@ -57,14 +60,39 @@ __device__ inline void find_norms(const Params& params, const Chunk& chunk, cons
         shared.q_norm[token] = token < chunk.inputs ? params.problem.norm_factor(diagonal(own.queries)) : 0.0f;
         shared.k_norm[token] = token < chunk.inputs ? params.problem.norm_factor(diagonal(own.kkt)) : 0.0f;
         shared.own[token] = diagonal(own.scores);
+        if constexpr (kScaled) {
+            const auto length = [&](float squares) {
+                return squares > 0.0f ? squares * ptx::reciprocal_sqrt(squares) : 0.0f;
+            };
+            shared.q_length[token] = length(diagonal(own.queries)) * shared.q_norm[token] * fabsf(params.problem.scale);
+            shared.k_length[token] = length(diagonal(own.kkt)) * shared.k_norm[token];
+        }
     }
+}
+
+// The largest of a number for each token, none of which is negative. The whole warp calls this.
+__device__ inline float largest_of(TokenFactors& numbers) {
+    return largest_of_lanes(fmaxf(numbers[lane_index()], numbers[kWarpSize + lane_index()]));
+}
+
+// No element of A, without beta, is above the product of the longest q and k.
+__device__ inline float unit_of_a(Shared& shared) {
+    return unit_for(largest_of(shared.q_length) * largest_of(shared.k_length));
 }
 
 __device__ inline void store_factors(const Params& params, Shared& shared, HeadGates& gates, int token,
                                      Record& record) {
     const float q_norm = shared.q_norm[token], k_norm = shared.k_norm[token], beta = gates.beta[token];
     const float through = gates.log2_decay[token], last = gates.log2_decay[kChunkLen - 1];
-    const auto factors = DecayFactors::of(params.problem.scale * q_norm, k_norm, beta, through, last);
+    auto factors = DecayFactors::of(params.problem.scale * q_norm, k_norm, kScaled ? 1.0f : beta, through, last);
+    if constexpr (kScaled) {
+        // The norm of a vector of zeros is large and multiplies nothing, so it must not decide a unit.
+        if (shared.q_length[token] == 0.0f) factors.q_read = 0.0f;
+        if (shared.k_length[token] == 0.0f) factors.k_read = factors.carry = 0.0f;
+        record.factors.beta[token] = beta;
+        const float longest[] = {largest_of(shared.q_length), largest_of(shared.k_length), unit_of_a(shared)};
+        if (token == 0) record.bounds.q = longest[0], record.bounds.k = longest[1], record.bounds.a_unit = longest[2];
+    }
     record.factors.q_read[token] = factors.q_read;
     record.factors.k_read[token] = params.delta_rule() ? factors.k_read : 0.0f;
     record.factors.carry[token] = factors.carry;
@@ -80,17 +108,18 @@ __device__ inline void store_factors(const Params& params, Shared& shared, HeadG
 }
 
 __device__ inline bool inverts_quickly(const Params& params, const HeadGates& gates) {
-    return params.problem.normalize && !gates.beta_above_one;
+    return !kScaled && params.problem.normalize && !gates.beta_above_one;
 }
 
 // Stores this warp's row of A, and leaves that of N in shared memory.
 __device__ inline void weigh(const Params& params, Shared& shared, HeadGates& gates, const Pairs& pairs, int warp,
                              Record& record) {
     float q_norm[2], k_norm[2], to[2];
+    const float scale = kScaled ? params.problem.scale * inverse_of(unit_of_a(shared)) : params.problem.scale;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
         const int token = kBlock * warp + row_in_block(2 * half);
-        q_norm[half] = params.problem.scale * shared.q_norm[token];
+        q_norm[half] = scale * shared.q_norm[token];
         k_norm[half] = -shared.k_norm[token];
         to[half] = gates.log2_decay[token];
     }
@@ -100,18 +129,23 @@ __device__ inline void weigh(const Params& params, Shared& shared, HeadGates& ga
         BlockSum weights;
 #pragma unroll
         for (int i = 0; i < 8; ++i) {
-            weights.values[i] = beta(i) * norm(i) * (kPerChannel ? 1.0f : ptx::exp2(to[i / 2 % 2] - from(i)));
+            weights.values[i] =
+                (kScaled ? norm(i) : beta(i) * norm(i)) * (kPerChannel ? 1.0f : ptx::exp2(to[i / 2 % 2] - from(i)));
         }
         return weights;
     };
+    // With f16 inputs, only N has beta.
+    const auto with_beta = [&](float x, int block, int i) { return kScaled ? x * gates.beta.of_block(block)(i) : x; };
 #pragma unroll
     for (int block = 0; block < kTileBlocks - 1; ++block) {
         if (block >= warp) break;
         const BlockSum weights = weights_of(block);
-        record.a.at(warp, block).store(Operand::of([&](int i) {
+        record.a.at(warp, block).store(Operand::of<Input>([&](int i) {
             return pairs.scores[block](i) * weights(i) * q_norm[i / 2 % 2];
         }));
-        const auto kkt = [&](int i) { return pairs.kkt[block](i) * weights(i) * k_norm[i / 2 % 2]; };
+        const auto kkt = [&](int i) {
+            return with_beta(pairs.kkt[block](i) * weights(i) * k_norm[i / 2 % 2], block, i);
+        };
         if (inverts_quickly(params, gates)) {
             shared.below.at(warp, block).store(SplitOperand::of(kkt, true), true);
         } else {
@@ -119,10 +153,11 @@ __device__ inline void weigh(const Params& params, Shared& shared, HeadGates& ga
         }
     }
     const BlockSum weights = weights_of(warp);
-    record.a.at(warp, warp).store(Operand::of([&](int i) {
+    record.a.at(warp, warp).store(Operand::of<Input>([&](int i) {
         return column_in_block(i) <= row_in_block(i) ? pairs.own.scores(i) * weights(i) * q_norm[i / 2 % 2] : 0.0f;
     }));
-    shared.diagonal[warp].set([&](int i) { return pairs.own.kkt(i) * weights(i) * k_norm[i / 2 % 2]; });
+    shared.diagonal[warp].set(
+        [&](int i) { return with_beta(pairs.own.kkt(i) * weights(i) * k_norm[i / 2 % 2], warp, i); });
 }
 
 // Stores this warp's row of T.
@@ -133,17 +168,27 @@ __device__ inline void invert(const Params& params, Shared& shared, HeadGates& g
     const auto store_high = [&](int column, const SplitOperand& block) { record.t.at(warp, column).store(block.high); };
     if (quick) return invert_row<true>(warp, shared.diagonal, shared.below, store_high);
     invert_row(warp, shared.diagonal, shared.below, [&](int column, const SplitOperand& block) {
-        store_high(column, block);
-        if (gates.beta_above_one) record.t_low.at(warp, column).store(block.low);
+        SplitOperand parts = block;
+        if constexpr (kScaled) {
+            const auto beta = gates.beta.of_block(column);
+            const auto value = [&](int i) { return (block.high.at(i) + block.low.at(i)) * ptx::reciprocal(beta(i)); };
+            parts.high = Operand::of<f16>(value);
+            parts.low = Operand::of<f16>([&](int i) { return value(i) - parts.high.at<f16>(i); });
+        }
+        store_high(column, parts);
+        if (gates.beta_above_one) record.t_low.at(warp, column).store(parts.low);
     });
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     attention_backward_prepare(const __grid_constant__ Params params) {
+    follow_earlier_kernels();
+    if (blockIdx.x == 0) return ptx::shared_memory<Scheduling>().run(params);
     Shared& shared = ptx::shared_memory<Shared>();
     const u32 group = params.problem.group, per_group = ceil_div<u32>(group, kHeads);
     const u32 per_slot = params.problem.value_heads / group * per_group;
-    const u32 slot = blockIdx.x / per_slot, task = blockIdx.x % per_slot, within = task % per_group * kHeads;
+    const u32 slot = (blockIdx.x - 1) / per_slot, task = (blockIdx.x - 1) % per_slot,
+              within = task % per_group * kHeads;
     const int first_head = task / per_group * group + within, heads = smaller<u32>(group - within, kHeads);
     const Chunk chunk = params.chunk_in(slot);
     if (chunk.inputs == 0) return;

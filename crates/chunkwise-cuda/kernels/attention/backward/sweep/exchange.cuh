@@ -4,12 +4,11 @@
 // each block owns a run of them. The thread sends each vector to the same thread of the owning block. That block adds
 // them up one chunk later, in the order of the heads, so blocks hardly wait for each other.
 #pragma once
-#include "attention/backward/common/tile.cuh"
-#include "common/packed.cuh"
+#include "attention/backward/gradients/sums.cuh"
 #include "ptx/cluster.cuh"
 
 class Exchange {
-    using Eight = Packed<bf16, 8>;
+    using Eight = Packed<Input, 8>;
 
     // A warp takes four rows of a tile at a time.
     static constexpr u32 kPasses = kBlock / 4, kUnits = 2 * kPasses, kOwned = (kUnits + kHeads - 1) / kHeads;
@@ -72,9 +71,9 @@ public:
         const int top = first_token(), column = kTileColumns * group_index() + channel();
         for_each_unit(rank(), [&](int i, u32 unit) {
             const Tensor<4>& tensor = params.d_keys[unit / kPasses];
-            bf16* first = tensor.at<bf16>(tensor.offset(chunk.row, u32(chunk.token + top), key_head) + column);
+            const i64 first = tensor.offset(chunk.row, u32(chunk.token + top), key_head) + column;
             const bool exists = top + tokens_down(unit) < chunk.inputs && column < params.problem.key_dim;
-            part.sums[i].store(first + tokens_down(unit) * tensor.stride[1], tensor.present() && exists);
+            store_keys(tensor, first + tokens_down(unit) * tensor.stride[1], part.sums[i], exists);
         });
     }
 
@@ -100,15 +99,15 @@ private:
 
     __device__ Eight sum_of(int index) {
         const auto part = [&](int head) {
-            return Eight::load(reinterpret_cast<bf16*>(&receive_buffer_[head][index][thread_index()]));
+            return Eight::load(reinterpret_cast<Input*>(&receive_buffer_[head][index][thread_index()]));
         };
         Eight first = part(0);
         if constexpr (kHeads == 2) {
             const Eight second = part(1);
-            const u32 ones = ptx::pack<bf16>(1.0f, 1.0f);
+            const u32 ones = ptx::pack<Input>(1.0f, 1.0f);
 #pragma unroll
             for (int i = 0; i < Eight::kWords; ++i)
-                first.words[i] = ptx::fma_pairs<bf16>(first.words[i], ones, second.words[i]);
+                first.words[i] = ptx::fma_pairs<Input>(first.words[i], ones, second.words[i]);
         }
         if constexpr (kHeads <= 2) return first;
         float sums[8];

@@ -1,16 +1,18 @@
 // The forward scan and the gradients in one kernel, for a decay per head on Hopper. Neither W nor the states of the
 // forward scan reach global memory, which takes about half off the bytes that the two would move.
 //
-// Grid: one block per (sequence, value head), in one cluster for each key head. K and V are two tiles each. A warpgroup
-// first advances its tile of value columns through a chunk, as in `scan.cu`. It then computes the gradients of its tile
-// of channels, as in `gradients.cu`. Each tile is reloaded as soon as a barrier has freed it. A `wgmma` with both
-// operands in shared memory starves the warps' own shared-memory loads, so those loads are issued before it.
+// Grid: one block per (entry of the list of sweeps, value head), in one cluster for each key head. K and V are two
+// tiles each. A warpgroup first advances its tile of value columns through a chunk, as in `scan.cu`. It then computes
+// the gradients of its tile of channels, as in `gradients.cu`. Each tile is reloaded as soon as a barrier has freed it.
+// A `wgmma` with both operands in shared memory starves the warps' own shared-memory loads, so those loads are issued
+// before it.
 //
 // Options: kHeads, the value heads of a key head.
 #include "attention/backward/common/batch.cuh"
+#include "attention/backward/common/state.cuh"
 #include "attention/backward/gradients/heads.cuh"
-#include "attention/backward/scan/state.cuh"
 #include "attention/backward/sweep/exchange.cuh"
+#include "common/launch.cuh"
 
 constexpr int kGroups = kThreads / kWarpgroupSize;
 static_assert(kGroups == 2 && kKeyTiles == 2 && kWgmma && !kPerChannel);
@@ -38,13 +40,20 @@ public:
     __device__ Sweep(const Params& params, Shared& shared, const Piece& piece, int head)
         : params_(params), shared_(shared), chunks_(piece), head_(head), warp_(warp_index()) {}
 
-    __device__ void run(State& state) const {
-        if (!has(0)) return;
+    __device__ void run(int checkpoint) const {
         request_keys(0);
         request_values(0);
         request_queries(0);
+        State state;
+        if (checkpoint >= 0) {
+            state.load_checkpoint(params_, checkpoint, head_, group());
+        } else {
+            const float unit = kScaled ? scales_of(params_, kForward, chunks_.first_slot, head_).entering : 1.0f;
+            state.load(params_.problem, params_.first_state(kForward, chunks_), chunks_.sequence, head_, group(), unit);
+        }
         ptx::cp_async_wait<0>();
         publish_tiles();
+        Exchange::join();
         int index = 0;
 #pragma unroll 1
         for (; has(index); ++index) {
@@ -95,11 +104,11 @@ private:
 
     // Leaves the state and W in shared memory, and takes the state through the chunk.
     __device__ void advance(State& state, PairSums& pairs, int index) const {
-        const ScanFactors& factors = shared_.factors[index % 2];
+        const StepFactors<kForward> factors = {shared_.factors[index % 2]};
         Tile *keys = shared_.k[index % 2], &values = shared_.values[group()];
-        const TileOperand rounded[] = {state.tiles[0].rounded(), state.tiles[1].rounded()};
+        const TileOperand rounded[] = {state.tiles[0].rounded<Input>(), state.tiles[1].rounded<Input>()};
         shared_.keys_loaded.wait(index);
-        if (factors.beta_above_one) {
+        if (shared_.factors[index % 2].beta_above_one) {
             params_.records[place(index)].t_low.request(shared_.pairs[0]);
             ptx::cp_async_commit();
             ptx::cp_async_wait<0>();
@@ -113,15 +122,16 @@ private:
 #pragma unroll
         for (int i = 0; i < kKeyTiles; ++i) rounded[i].store<Major::kInner>(shared_.state[group()][i]);
         finish_products(sums);
-        state.decay([decay = factors.decay](int, int) { return decay; });
+        state.decay([decay = factors.decay()](int, int) { return decay; });
         shared_.values_loaded.wait(index);
-        add_values(sums, TileOperand::load<Major::kOuter>(values), factors);
-        if (params_.delta_rule()) solve<Major::kInner>(sums, shared_.t, shared_.pairs[0], factors.beta_above_one);
-        const TileOperand written = weighted(sums, factors.carry);
+        const TileOperand v = TileOperand::load<Major::kOuter>(values);
+        factors.add_values(sums, [&](int block, int i) { return v.blocks[block].at<Input>(i); });
+        if (params_.delta_rule()) factors.solve(sums, shared_.t, shared_.pairs[0]);
+        const TileOperand written = factors.written(sums);
         begin_products(state);
         state.add(written, keys);
         commit_products();
-        sums.rounded().store<Major::kOuter>(values);
+        sums.rounded<Input>().store<Major::kOuter>(values);
         pairs.read_meta(params_, shared_.meta[index % 2]);
         ptx::cp_async_wait<0>();
         shared_.gradients_loaded.wait(index);
@@ -129,7 +139,8 @@ private:
         finish_products(state);
     }
 
-    __device__ void sum_columns(KeySums& sums, PairSums& pairs, int index) const {
+    // Returns the unit of the pairs' gradients.
+    __device__ float sum_columns(KeySums& sums, PairSums& pairs, int index) const {
         const int own = group();
         begin_products(pairs, sums.queries, sums.reads);
 #pragma unroll
@@ -140,7 +151,7 @@ private:
             sums.add_reads(shared_.d_out[i], shared_.d_v[i], shared_.state[i][own], i > 0);
         commit_products();
         finish_products<1>(pairs);
-        pairs.store(shared_.pairs[own], shared_.own, true);
+        const float unit = pairs.store(shared_.pairs[own], shared_.own, true);
         const Exchange::Part part = index > 0 ? shared_.exchange.collect(index - 1) : Exchange::Part{};
         begin_products(sums.writes);
 #pragma unroll
@@ -151,18 +162,24 @@ private:
             shared_.exchange.release();
         }
         request_keys(index + 1);
+#pragma unroll
+        for (int i = 0; kScaled && i < kGroups; ++i) {
+            store_d_values(params_, shared_.d_v[i], chunks_[index], head_, i, shared_.factors[index % 2].beta,
+                           shared_.meta[index % 2].units[kReverse].solved);
+        }
         finish_products(sums);
 #pragma unroll
         for (int i = 0; i < kGroups; ++i) sums.add_states(shared_.state[i][own], shared_.d_state[i][own]);
+        return unit;
     }
 
     __device__ void differentiate(PairSums& pairs, int index) const {
         const int own = group();
         KeySums sums{Unset()};
-        sum_columns(sums, pairs, index);
+        const float unit = sum_columns(sums, pairs, index);
         const Head head = {
             params_, shared_.meta[index % 2], shared_.own, shared_.q[own], shared_.k[index % 2][own], place(index),
-            own,     chunks_[index].inputs};
+            own,     chunks_[index].inputs,   unit};
         head.weigh(sums);
         shared_.queries_loaded.wait(index);
         auto q = TileOperand::load<Major::kInner>(head.q), k = TileOperand::load<Major::kInner>(head.k);
@@ -181,15 +198,15 @@ private:
         // The warp's index is recomputed. Otherwise the compiler keeps the addresses of the state's stores in registers
         // until here.
         Tile* staged = shared_.state[u32(warp_index()) / kTileBlocks];
-        finished(sums.queries, q, k, head.meta.q_norm, shared_.along[0]).store<Major::kInner>(staged[0]);
-        finished(sums.reads, k, q, head.meta.k_norm, shared_.along[1]).store<Major::kInner>(staged[1]);
+        finished(head, sums.queries, q, k, head.meta.q_norm, shared_.along[0]).store<Major::kInner>(staged[0]);
+        finished(head, sums.reads, k, q, head.meta.k_norm, shared_.along[1]).store<Major::kInner>(staged[1]);
         __syncwarp();
         shared_.exchange.send(index, staged);
     }
 
     // Adds each token's own pair to the gradient of `vectors`, and takes it through the norm.
-    __device__ TileOperand finished(TileSums& gradient, const TileOperand& vectors, const TileOperand& others,
-                                    TokenFactors& norms, TokenFactors* along) const {
+    __device__ TileOperand finished(const Head& head, TileSums& gradient, const TileOperand& vectors,
+                                    const TileOperand& others, TokenFactors& norms, TokenFactors* along) const {
         float pair[2], radial[2];
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
@@ -200,8 +217,9 @@ private:
                 params_.projects ? (along[0][token] + along[1][token] + shared_.own.term[token]) * norm * norm : 0.0f;
         }
         return TileOperand::of([&](int block, int i) {
-            const float raw = fmaf(pair[i / 2 % 2], others.blocks[block].at(i), gradient(block, i));
-            return fmaf(-radial[i / 2 % 2], vectors.blocks[block].at(i), raw);
+            const float raw =
+                fmaf(pair[i / 2 % 2], others.blocks[block].at<Input>(i), head.unscaled(gradient(block, i)));
+            return fmaf(-radial[i / 2 % 2], vectors.blocks[block].at<Input>(i), raw);
         });
     }
 
@@ -214,10 +232,7 @@ private:
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     attention_backward_sweep(const __grid_constant__ Params params) {
     Shared& shared = ptx::shared_memory<Shared>();
-    const Problem& problem = params.problem;
-    const u32 sequence = blockIdx.x / u32(problem.value_heads), head = blockIdx.x % u32(problem.value_heads);
-    const Piece piece = params.piece_of(sequence);
-    if (piece.tokens == 0) return;
+    const u32 heads = params.problem.value_heads;
     clear(shared.t);
     clear(shared.pairs[0]);
     if (threadIdx.x == 0) {
@@ -227,9 +242,10 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
         shared.queries_loaded.init();
         shared.exchange.init();
     }
-    __syncthreads();
-    Exchange::join();
-    State state;
-    state.load(problem, params.first_state(kForward, piece), sequence, head, group_index());
-    Sweep(params, shared, piece, head).run(state);
+    follow_earlier_kernels();
+    const Work work = params.lists.sweeps[blockIdx.x / heads];
+    if (work.sequence == Work::kNone) return;
+    const Piece piece = params.piece_of(work.sequence).part(work.begin, work.end);
+    publish_tiles();
+    Sweep(params, shared, piece, blockIdx.x % heads).run(work.tag);
 }

@@ -1,0 +1,166 @@
+// Lists the work of the scans and of the sweep, from the lengths on the device. One block of `prepare.cu` does this.
+// The next kernels have a block for each entry and head, and the GPU starts those in order as SMs become free.
+//
+// Long sequences come first, so that short work fills the end. A sequence that would still end late is cut for the
+// sweep, into pieces that shrink as in guided self-scheduling. A forward scan then stores a checkpoint for each piece
+// to start from, which changes no bit.
+//
+// Where a few scans would leave most SMs idle, they are split too. Such a part starts from zeros, far enough back for
+// its head's decay to forget the difference, or else at the sequence's end. `scan/layout.cuh` finds that place.
+#pragma once
+#include "attention/backward/problem.cuh"
+
+// The fewest chunks of a piece of the sweep and of a part of a scan. A block's start takes about one chunk's time.
+constexpr int kMinSweepPiece = 4, kMinScanPart = 16;
+// Up to this many chunks for each SM, equal pieces that all run at once save more starts than shrinking ones save
+// waiting.
+constexpr int kMaxSingleWave = 40;
+
+class Scheduling {
+public:
+    // The whole block calls this, on an object in shared memory.
+    __device__ void run(const Params& params) {
+        const Lists& lists = params.lists;
+        if (threadIdx.x == 0) total_ = long_count_ = scans_ = sweeps_ = 0;
+        for (u32 i = threadIdx.x; i < lists.scan_count; i += kThreads) lists.scans[i] = {Work::kNone};
+        for (u32 i = threadIdx.x; i < lists.sweep_count; i += kThreads) lists.sweeps[i] = {Work::kNone};
+        for (u32 i = threadIdx.x; lists.sweep_count > 0 && i < params.slots; i += kThreads)
+            lists.checkpoint_after[i] = -1;
+        __syncthreads();
+        if (params.marks) {
+            const Piece piece = params.piece_of(params.sequence_in(params.slots));
+            if (threadIdx.x == 0 && piece.exists) lists.scans[0] = {piece.sequence, 0, piece.count(), kForward};
+            return;
+        }
+        for_each_sequence(params, [&](Entry entry) { atomicAdd(&total_, entry.count); });
+        for_each_sequence(params, [&](Entry entry) {
+            // Only offsets that overlap, and so overflow the total, can give more.
+            if (is_long(entry)) found_[smaller<u32>(atomicAdd(&long_count_, 1), kThreads - 1)] = entry;
+        });
+        sort();
+        if (threadIdx.x == 0) list_long_sequences(params);
+        __syncthreads();
+        for_each_sequence(params, [&](Entry entry) {
+            if (is_long(entry)) return;
+            add_scan(params, entry.sequence, entry.count, 1, kReverse);
+            if (lists.sweep_count == 0) add_scan(params, entry.sequence, entry.count, 1, kForward);
+            if (lists.sweep_count > 0 && entry.count > 0) add_sweep(params, {entry.sequence, 0, entry.count, -1});
+        });
+    }
+
+private:
+    struct Entry {
+        u32 sequence;
+        int count;  // of its chunks in this stretch
+    };
+
+    // So there are fewer long sequences than threads.
+    __device__ bool is_long(Entry entry) const { return u64(entry.count) * kThreads > total_; }
+
+    __device__ int long_count() const { return smaller<u32>(long_count_, kThreads); }
+
+    // Calls `use` for each sequence in the stretch, and ends with a barrier.
+    template <class Use>
+    __device__ static void for_each_sequence(const Params& params, Use use) {
+#pragma unroll 1
+        for (u32 sequence = threadIdx.x; sequence < params.problem.sequences.count; sequence += kThreads) {
+            const Piece piece = params.piece_of(sequence);
+            if (piece.exists) use(Entry{sequence, piece.count()});
+        }
+        __syncthreads();
+    }
+
+    __device__ void sort() {
+        if (threadIdx.x < long_count()) {
+            const Entry own = found_[threadIdx.x];
+            int rank = 0;
+#pragma unroll 1
+            for (int i = 0; i < long_count(); ++i) {
+                const Entry other = found_[i];
+                rank += other.count > own.count || (other.count == own.count && other.sequence < own.sequence);
+            }
+            sorted_[rank] = own;
+        }
+        __syncthreads();
+    }
+
+    // Offsets that overlap can give more entries than the lists have room for. Those are dropped.
+    __device__ void add_scan(const Params& params, u32 sequence, int count, int parts, Direction direction) {
+        const int each = ceil_div<u32>(count, parts);
+#pragma unroll 1
+        for (int begin = 0; begin == 0 || begin < count; begin += larger(each, 1)) {
+            const u32 index = atomicAdd(&scans_, 1);
+            if (index < params.lists.scan_count)
+                params.lists.scans[index] = {sequence, begin, smaller(begin + each, count), direction};
+        }
+    }
+
+    __device__ void add_sweep(const Params& params, Work work) {
+        const u32 index = atomicAdd(&sweeps_, 1);
+        if (index < params.lists.sweep_count) params.lists.sweeps[index] = work;
+    }
+
+    // Lists the long sequences that the sweep takes whole, and sets `found_[i].count` to the chunks of the others.
+    // Returns the chunks that are not listed yet.
+    __device__ float list_whole_sweeps(const Params& params) {
+        const float at_once = params.lists.sequences_at_once, limit = 1.1f * total_ / at_once;
+        float listed = 0.0f;
+        u32 whole = 0, cut = 0;
+#pragma unroll 1
+        for (int i = 0; i < long_count(); ++i) {
+            const Entry entry = sorted_[i];
+            // Each earlier wave of blocks is taken to last as long as the mean of the earlier sequences.
+            const int earlier_waves = int((whole + 0.99f) / at_once);
+            const bool ends_late = earlier_waves * (whole > 0 ? listed / whole : entry.count) + entry.count > limit;
+            const bool cuts = ends_late && entry.count >= 2 * kMinSweepPiece && cut < params.lists.max_cut_sequences;
+            found_[i].count = cuts ? entry.count : 0;
+            cut += cuts;
+            if (cuts) continue;
+            add_sweep(params, {entry.sequence, 0, entry.count, -1});
+            listed += entry.count, ++whole;
+        }
+        return total_ - listed;
+    }
+
+    // Lists the pieces of the sequences that are cut. It leaves in `found_[i].count` how far a forward scan has to go.
+    __device__ void list_pieces(const Params& params, float remaining) {
+        const Lists& lists = params.lists;
+        const float share = 1.0f / (lists.sequences_at_once + 0.5f);
+        const float wave = total_ / floorf(fmaxf(lists.sequences_at_once, 1.0f));
+        const bool in_one_wave = remaining == total_ && wave <= kMaxSingleWave;
+        u32 checkpoints = 0;
+#pragma unroll 1
+        for (int i = 0; i < long_count(); ++i) {
+            const int count = found_[i].count;
+            const u32 sequence = sorted_[i].sequence, first_slot = count > 0 ? params.piece_of(sequence).first_slot : 0;
+#pragma unroll 1
+            for (int begin = 0, end; begin < count; begin = end) {
+                const int checkpoint = begin > 0 ? int(checkpoints++) : -1;
+                const int equal = ceil_div<u32>(count, larger(int(count / wave + 0.25f), 1));
+                end = begin + larger(in_one_wave ? equal : int(remaining * share), kMinSweepPiece);
+                if (end + kMinSweepPiece / 2 > count || checkpoints == lists.max_checkpoints) end = count;
+                if (begin > 0) lists.checkpoint_after[first_slot + begin - 1] = checkpoint;
+                add_sweep(params, {sequence, begin, end, checkpoint});
+                remaining -= end - begin;
+                found_[i].count = begin;
+            }
+        }
+    }
+
+    __device__ void list_long_sequences(const Params& params) {
+        const Lists& lists = params.lists;
+        if (lists.sweep_count > 0) list_pieces(params, list_whole_sweeps(params));
+        const float per_chunk = fminf(lists.scans_at_once / total_, 1.0f / kMinScanPart);
+#pragma unroll 1
+        for (int i = 0; i < long_count(); ++i) {
+            const Entry entry = sorted_[i];
+            const int parts = larger(int(entry.count * per_chunk), 1);
+            const int forward = lists.sweep_count > 0 ? found_[i].count : entry.count;
+            add_scan(params, entry.sequence, entry.count, parts, kReverse);
+            if (forward > 0) add_scan(params, entry.sequence, forward, parts, kForward);
+        }
+    }
+
+    Entry found_[kThreads], sorted_[kThreads];
+    u32 total_, long_count_, scans_, sweeps_;
+};

@@ -1,0 +1,93 @@
+// A scan's copies between global memory and its stages.
+#pragma once
+#include "attention/backward/scan/layout.cuh"
+
+template <Direction kDirection>
+struct StageCopies {
+    static constexpr bool kReversed = kDirection == kReverse;
+    const Params& params;
+    Shared& shared;
+
+    __device__ const Record& record_at(int step) const {
+        return params.records[params.place_of(shared.task.chunk_at(step).slot, shared.task.head)];
+    }
+
+    __device__ bool beta_above_one(int step) const {
+        return record_at(smaller(step, shared.task.steps - 1)).factors.beta_above_one;
+    }
+
+    // Starts loading a step's stage. It calls `before_values()` before it overwrites the tiles of the values.
+    template <class BeforeValues>
+    __device__ void request(int step, bool beta_above_one, BeforeValues before_values) const {
+        const Task& task = shared.task;
+        Stage& stage = shared.stages[step % kStages];
+        StageFactors& factors = shared.factors[step % kStages];
+        const Chunk chunk = task.chunk_at(step);
+        const u32 place = params.place_of(chunk.slot, task.head);
+        const Record& record = params.records[place];
+        Batch::request(params, shared.loaded[step % kStages], chunk, warp_index(), [&](Batch& batch) {
+            if constexpr (kPerChannel) {
+                const int tile_count = tiles_of(params.problem.key_dim);
+                const auto add = [&](Tile* keys, Decayed kind) {
+                    batch.add(keys, kKeyTiles, decayed_tiles(params, place, kind), tile_count);
+                };
+                add(stage.read_keys(), kReadKeys);
+                add(stage.carried_keys(), kCarriedKeys);
+                if constexpr (kReversed) add(stage.q, kReadQueries);
+                batch.add_bytes(&factors.channels, &record.channel_decay, tile_count * kTileColumns * sizeof(float));
+            } else {
+                batch.add(stage.read_keys(), kKeyTiles, Source::kK, task.key_head, 0);
+                if constexpr (kReversed) batch.add(stage.q, kKeyTiles, Source::kQ, task.key_head, 0);
+            }
+            batch.add_struct(factors.tokens, record.factors);
+            if constexpr (kReversed) record.a.request(stage.a);
+            if (params.delta_rule()) record.t.request(stage.t);
+            if (beta_above_one) record.t_low.request(stage.t_low);
+            before_values();
+            batch.add(stage.values, kGroups, kReversed ? Source::kDOut : Source::kV, task.head, task.first_tile);
+        });
+    }
+
+    // Stores a step's W or dv. A producer does that by TMA where it can, which needs a `finish_stores`.
+    __device__ void store_results(int step) const {
+        constexpr Source kResults = kReversed ? Source::kDv : Source::kWritten;
+        const Task& task = shared.task;
+        if (!task.keeps_step(step) || (!kReversed && !params.delta_rule())) return;
+        const Chunk chunk = params.within(kResults, task.chunk_at(step));
+        Tile* tiles = shared.stages[step % kStages].values;
+        if (kHasProducers && params.mapped && chunk.inputs == kChunkLen) {
+            if constexpr (kHasProducers) {
+                if (!ptx::elect_one()) return;
+#pragma unroll
+                for (int group = 0; group < kGroups; ++group) {
+                    const int column = kTileColumns * (task.first_tile + group);
+                    store_tile(tiles[group], params.maps[int(kResults)], {column, chunk.token, task.head, chunk.row});
+                }
+            }
+            return;
+        }
+        const Rows rows(params.scans[kDirection].results, chunk, task.head, params.problem.value_dim);
+#pragma unroll
+        for (int group = 0; group < kGroups; ++group) rows.store(tiles[group], task.first_tile + group);
+    }
+
+    // A producer warp's loop. It has one stage to itself, so it can wait for all of that stage's copies.
+    __device__ void produce(int stage) const {
+        const int steps = shared.task.steps;
+#pragma unroll 1
+        for (int step = stage; step < steps + kStages; step += kStages) {
+            const bool needs_low_part = beta_above_one(step);
+            if (step >= kStages) {
+                ptx::mbarrier_wait(shared.released[stage], (step / kStages - 1) % 2);
+                store_results(step - kStages);
+                __syncwarp();
+            }
+            if (step >= steps) break;
+            request(step, needs_low_part, [] { finish_stores(); });
+            ptx::cp_async_wait<0>();
+            ptx::async_proxy_fence();
+            ptx::mbarrier_arrive(shared.copied[stage]);
+        }
+        finish_stores();
+    }
+};

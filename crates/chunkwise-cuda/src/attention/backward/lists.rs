@@ -1,0 +1,86 @@
+//! The room for the lists of work that `kernels/attention/backward/prepare/schedule.cuh` makes.
+
+use chunkwise_core::ScratchLayout;
+use chunkwise_core::attention::AttentionInputs;
+
+use super::params::{ListsParam, TILE_BYTES};
+use super::tiled::Tiled;
+use crate::Facts;
+use crate::heuristics::backward::sweep_cuts;
+
+/// The size of a `Work`.
+const WORK_BYTES: usize = 16;
+
+pub(super) struct Lists {
+    scan_count: usize,
+    sweep_count: usize,
+    max_cut_sequences: usize,
+    max_checkpoints: usize,
+    sequences_at_once: f32,
+    scans_at_once: f32,
+    /// In the order of [`ListsParam`].
+    offsets: [usize; 4],
+}
+
+impl Lists {
+    /// For stretches of up to that many `slots`.
+    pub fn new(
+        inputs: &AttentionInputs,
+        tiled: &Tiled,
+        slots: usize,
+        facts: Facts,
+        scratch: &mut ScratchLayout,
+    ) -> Self {
+        // Each sequence of a stretch has a slot in it, unless no sequence has any.
+        let sequences = inputs.sequences.count.min(if slots == 0 { usize::MAX } else { slots });
+        let at_once = |blocks: usize| facts.sm_count as f32 / blocks as f32;
+        let sequences_at_once = at_once(inputs.value_heads);
+        // A part of a scan may start from zeros only where no update grows the state. That changes bits.
+        let splits = inputs.decay.is_some_and(|decay| !decay.per_channel)
+            && (inputs.norm_eps.is_some() || !inputs.rule.is_delta())
+            && !inputs.batch_invariant;
+        let scans_at_once = if splits { at_once(2 * tiled.blocks_per_scan(inputs)) } else { 0.0 };
+        let (cut, max_checkpoints) =
+            if tiled.sweeps { sweep_cuts(slots, sequences_at_once) } else { (0, 0) };
+        let max_cut_sequences = cut.min(sequences);
+        let forward_scans = if tiled.sweeps { max_cut_sequences } else { sequences };
+        let further_parts = (scans_at_once.ceil() as usize).saturating_sub(1).min(slots);
+        let scan_count = sequences + forward_scans + 2 * further_parts;
+        let sweep_count = if tiled.sweeps { sequences + max_checkpoints } else { 0 };
+        // A checkpoint has four tiles of f32.
+        let checkpoints = max_checkpoints * inputs.value_heads * 8 * TILE_BYTES;
+        let bytes = [
+            scan_count * WORK_BYTES,
+            sweep_count * WORK_BYTES,
+            slots * size_of::<i32>(),
+            checkpoints,
+        ];
+        Self {
+            scan_count,
+            sweep_count,
+            max_cut_sequences,
+            max_checkpoints,
+            sequences_at_once,
+            scans_at_once,
+            offsets: bytes.map(|bytes| scratch.reserve(bytes)),
+        }
+    }
+
+    /// A scan that only `marks` the end of a stretch is a list of one.
+    pub fn param(&self, marks: bool, scratch: *mut u8) -> ListsParam {
+        let [scans, sweeps, checkpoint_after, checkpoints] =
+            self.offsets.map(|x| scratch.wrapping_add(x));
+        ListsParam {
+            scans,
+            sweeps,
+            checkpoint_after,
+            checkpoints,
+            scan_count: if marks { 1 } else { self.scan_count as u32 },
+            sweep_count: self.sweep_count as u32,
+            max_cut_sequences: self.max_cut_sequences as u32,
+            max_checkpoints: self.max_checkpoints as u32,
+            sequences_at_once: self.sequences_at_once,
+            scans_at_once: self.scans_at_once,
+        }
+    }
+}
