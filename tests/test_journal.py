@@ -169,3 +169,10 @@ def test_a_decay_per_channel_needs_such_a_journal():
     journal = new_journal(per_channel=True)
     want, _ = reference.attention(**arguments, state=journal.states[:1])
     assert_near(torch.cat([attend(journal, part(arguments, t, t + 1)) for t in (0, 1)], 1), want)
+
+
+def test_a_journal_beyond_shared_memory_is_refused(gpu):
+    journal = Journal(torch.zeros(1, 1, 256, 1024), 1, torch.float32, per_channel=True, length=32)
+    q, v = torch.ones(1, 1, 1, 256), torch.ones(1, 1, 1, 1024)
+    with pytest.raises(ValueError, match="`journal` must be short enough"):
+        attend(journal, dict(q=q, k=q, v=v, log_decay=-q), read=torch.tensor([0]))

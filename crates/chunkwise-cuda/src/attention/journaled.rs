@@ -26,6 +26,12 @@ pub(super) fn plan<'g>(
                         together, for a journal on a GPU";
         return Err(Error::shape("v", expected, inputs.v.shape()));
     };
+    let room = cuda.gpu.facts().shared_bytes;
+    if short.shared_bytes() > room {
+        let expected = format!("short enough for a head to fit {room} bytes of shared memory");
+        let actual = format!("one that takes {}", short.shared_bytes());
+        return Err(Error::value("journal", expected, actual));
+    }
     if lengths == Lengths::All {
         return Ok(Box::new(short));
     }

@@ -63,6 +63,11 @@ impl<'g> DecodeMma<'g> {
         Some(Self { cuda, kernel: kernel(variant, lengths), launch, variant, lengths })
     }
 
+    /// That of a block. Only a journal of wide heads can make it too much for a GPU.
+    pub fn shared_bytes(&self) -> u32 {
+        self.launch.shared_bytes
+    }
+
     /// Runs, and writes the slot that each long sequence starts from to `long_starts`.
     ///
     /// # Safety
