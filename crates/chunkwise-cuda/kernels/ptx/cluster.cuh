@@ -48,6 +48,22 @@ __device__ inline void cluster_mbarrier_arrive(Mbarrier& barrier, u32 rank) {
     asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(cluster_address(&barrier, rank)) : "memory");
 }
 
+// The same, and makes that phase wait for `bytes` more.
+__device__ inline void cluster_mbarrier_arrive_expecting(Mbarrier& barrier, u32 bytes, u32 rank) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cluster.b64 _, [%0], %1;" ::"r"(cluster_address(&barrier, rank)),
+                 "r"(bytes)
+                 : "memory");
+}
+
+// Copies a run of this block's shared memory to block `rank`, and counts its bytes on that block's `barrier`. Both
+// addresses and the length are multiples of 16. The source must stay unchanged until that phase has ended.
+__device__ inline void cluster_copy(void* target, const void* source, u32 bytes, Mbarrier& barrier, u32 rank) {
+    asm volatile("cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+                     cluster_address(target, rank)),
+                 "r"(shared_address(source)), "r"(bytes), "r"(cluster_address(&barrier, rank))
+                 : "memory");
+}
+
 // `tma_load` into each block whose bit is set in `ranks`, counted on each one's own `barrier`.
 __device__ inline void tma_multicast(void* target, const TensorMap& map, const int (&at)[3], Mbarrier& barrier,
                                      u16 ranks) {

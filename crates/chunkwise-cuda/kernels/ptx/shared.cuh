@@ -14,4 +14,10 @@ __device__ inline Layout& shared_memory() {
 // The 32-bit address by which instructions name a place in shared memory.
 __device__ inline u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
+// The reverse.
+template <class T>
+__device__ inline T& at_shared_address(u32 address) {
+    return *static_cast<T*>(__cvta_shared_to_generic(address));
+}
+
 }  // namespace ptx

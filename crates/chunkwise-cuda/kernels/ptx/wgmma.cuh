@@ -35,7 +35,8 @@ __device__ inline void pin(u32 (&registers)[N]) {
     for (int i = 0; i < N; ++i) asm volatile("" : "+r"(registers[i])::"memory");
 }
 
-#define CW_LIST16 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
+#define CW_LIST8 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define CW_LIST16 CW_LIST8 ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define CW_LIST32 \
     CW_LIST16     \
     ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
@@ -61,11 +62,14 @@ __device__ inline void pin(u32 (&registers)[N]) {
 #define CW_EACH_TYPE(FORM, N, COUNT, ...)                                                 \
     if constexpr (kCount == COUNT && kSame<T, bf16>) FORM("bf16", N, COUNT, __VA_ARGS__); \
     if constexpr (kCount == COUNT && kSame<T, f16>) FORM("f16", N, COUNT, __VA_ARGS__)
-#define CW_EACH_SHAPE(FORM)                                                                           \
-    static_assert(sizeof(T) == 2 && (kCount == 32 || kCount == 64 || kCount == 80 || kCount == 128)); \
-    CW_EACH_TYPE(FORM, 64, 32, 32, 33, 34, 35, 36, 37, 38);                                           \
-    CW_EACH_TYPE(FORM, 128, 64, 64, 65, 66, 67, 68, 69, 70);                                          \
-    CW_EACH_TYPE(FORM, 160, 80, 80, 81, 82, 83, 84, 85, 86);                                          \
+#define CW_EACH_SHAPE(FORM)                                                                                        \
+    static_assert(sizeof(T) == 2 &&                                                                                \
+                  (kCount == 8 || kCount == 16 || kCount == 32 || kCount == 64 || kCount == 80 || kCount == 128)); \
+    CW_EACH_TYPE(FORM, 16, 8, 8, 9, 10, 11, 12, 13, 14);                                                           \
+    CW_EACH_TYPE(FORM, 32, 16, 16, 17, 18, 19, 20, 21, 22);                                                        \
+    CW_EACH_TYPE(FORM, 64, 32, 32, 33, 34, 35, 36, 37, 38);                                                        \
+    CW_EACH_TYPE(FORM, 128, 64, 64, 65, 66, 67, 68, 69, 70);                                                       \
+    CW_EACH_TYPE(FORM, 160, 80, 80, 81, 82, 83, 84, 85, 86);                                                       \
     CW_EACH_TYPE(FORM, 256, 128, 128, 129, 130, 131, 132, 133, 134)
 
 // Both operands in shared memory, named by descriptors. N is 2 kCount.

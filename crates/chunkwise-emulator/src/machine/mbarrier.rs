@@ -54,9 +54,14 @@ impl Cluster {
         self.arrive_at(index, expected_bytes)
     }
 
-    pub fn cluster_mbarrier_arrive(&mut self, barrier: usize, rank: u32) -> Outcome {
+    pub fn cluster_mbarrier_arrive(
+        &mut self,
+        barrier: usize,
+        expected_bytes: u32,
+        rank: u32,
+    ) -> Outcome {
         let index = self.find_mbarrier(barrier, rank as usize)?;
-        self.arrive_at(index, 0)
+        self.arrive_at(index, expected_bytes)
     }
 
     fn arrive_at(&mut self, index: usize, expected_bytes: u32) -> Outcome {
@@ -127,6 +132,28 @@ impl Cluster {
         let barrier = self.find_mbarrier(barrier, target.rank)?;
         self.publish(barrier);
         self.start_transfer(target, value.into(), barrier, Kind::Send)
+    }
+
+    pub fn cluster_copy(
+        &mut self,
+        target: usize,
+        source: usize,
+        bytes: u32,
+        barrier: usize,
+        rank: u32,
+    ) -> Outcome {
+        ensure!(self.blocks.len() > 1, "cluster_copy is an illegal instruction without a cluster");
+        ensure!(bytes.is_multiple_of(16), "a bulk copy cannot have {bytes} bytes");
+        let bytes = bytes as usize;
+        let source = self.check_shared(source, bytes, 16)?;
+        let target = self.in_block(self.check_shared(target, bytes, 16)?, rank as usize)?;
+        let barrier = self.find_mbarrier(barrier, target.rank)?;
+        // The source is being read until the barrier's phase ends.
+        let mut read = self.stamp(Kind::TmaRead);
+        (read.agent, read.time) = (Agent::mbarrier(barrier), self.mbarriers[barrier].phase + 1);
+        self.touch(source, bytes, read)?;
+        let data = self.shared(source, bytes).to_vec();
+        self.start_transfer(target, data, barrier, Kind::Send)
     }
 
     pub fn start_transfer(

@@ -35,9 +35,11 @@ pub fn cp_async_copies_and_fills_with_zeros(rig: &Rig) {
 
 pub fn runs_of_bytes_are_loaded_sent_and_stored(rig: &Rig) {
     let (input, out) = (rig.buffer(&Vec::from_iter(0..256u32)), rig.output::<u32>(256));
-    let launch = Launch { cluster: 2, ..Launch::new(2, 32, 1040) };
+    let launch = Launch { cluster: 2, ..Launch::new(2, 32, 1568) };
     rig.launch(&kernel!("copies", "relay"), launch, Params::new(&[input.data, out.data], &[]));
-    let expected: Vec<u32> = (0..256).map(|i| (63 - i / 4) * 4 + i % 4).collect();
+    // The second half of each block's words has come back from the other block.
+    let vector = |i: u32| (63 - i / 4) ^ (i / 64 % 2 * 32);
+    let expected: Vec<u32> = (0..256).map(|i| vector(i) * 4 + i % 4).collect();
     assert_same("words", &out.read(), &expected);
 }
 

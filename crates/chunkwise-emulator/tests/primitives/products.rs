@@ -81,7 +81,7 @@ pub fn wgmma_multiplies_swizzled_tiles_in_every_form(rig: &Rig) {
         assert_same(&kernel.to_string(), &out.read(), &expected);
     };
     // Every form at a width of two subtiles, and every other width with each home of the left operand.
-    let widths = [64, 160, 256].into_iter().flat_map(|n| [n, n]);
+    let widths = [64, 160, 256, 16, 32].into_iter().flat_map(|n| [n, n]);
     let others = widths.zip(FORMS[..4].iter().cycle().skip(2));
     let variants = FORMS.iter().map(|form| (128, form)).chain(others);
     std::thread::scope(|scope| {

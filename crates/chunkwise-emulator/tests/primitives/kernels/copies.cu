@@ -71,10 +71,10 @@ extern "C" __global__ void box_store(const __grid_constant__ Params params) {
 }
 
 // In a cluster of two. Each block loads 32 vectors of buffer 0, and sends them to the other in reverse order, which
-// stores them in buffer 1.
+// copies them back. Then each stores half of what it was sent, and half of what came back, in buffer 1.
 struct Relay {
-    Vector<u32, 4> own[32], other[32];
-    ptx::Mbarrier loaded, received;
+    Vector<u32, 4> own[32], other[32], returned[32];
+    ptx::Mbarrier loaded, received, back;
 };
 
 extern "C" __global__ void relay(const __grid_constant__ Params params) {
@@ -83,6 +83,7 @@ extern "C" __global__ void relay(const __grid_constant__ Params params) {
     if (lane == 0) {
         ptx::mbarrier_init(shared.loaded, 1);
         ptx::mbarrier_init(shared.received, 1);
+        ptx::mbarrier_init(shared.back, 1);
         ptx::mbarrier_init_fence();
         ptx::bulk_load(shared.own, params.buffer<u8>(0) + rank * bytes, bytes, shared.loaded);
         ptx::mbarrier_arrive_expecting(shared.loaded, bytes);
@@ -94,9 +95,18 @@ extern "C" __global__ void relay(const __grid_constant__ Params params) {
     ptx::mbarrier_wait(shared.loaded, 0);
     ptx::cluster_send(shared.other[31 - lane], shared.own[lane], shared.received, rank ^ 1);
     ptx::mbarrier_wait(shared.received, 0);
-    if (lane > 0) return;
-    ptx::async_proxy_fence();
-    ptx::bulk_store(params.buffer<u8>(1) + rank * bytes, shared.other, bytes);
-    ptx::tma_store_commit();
-    ptx::tma_store_wait<0>();
+    if (lane == 0) {
+        ptx::async_proxy_fence();
+        ptx::cluster_mbarrier_arrive_expecting(shared.back, bytes, rank ^ 1);
+        ptx::cluster_copy(shared.returned, shared.other, bytes, shared.back, rank ^ 1);
+        ptx::mbarrier_wait(shared.back, 0);
+        const u8& second_half = ptx::at_shared_address<u8>(ptx::shared_address(shared.returned) + bytes / 2);
+        ptx::bulk_store(params.buffer<u8>(1) + rank * bytes, shared.other, bytes / 2);
+        ptx::bulk_store(params.buffer<u8>(1) + rank * bytes + bytes / 2, &second_half, bytes / 2);
+        ptx::tma_store_commit();
+        ptx::tma_store_wait<0>();
+    }
+    __syncwarp();
+    ptx::cluster_arrive();
+    ptx::cluster_wait();
 }
