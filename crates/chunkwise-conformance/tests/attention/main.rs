@@ -2,6 +2,7 @@
 
 mod backward;
 mod case;
+mod channels;
 mod decode;
 mod family;
 mod gradients;
@@ -17,6 +18,7 @@ mod recipe;
 mod schedule;
 mod training;
 
+use channels::*;
 use decode::*;
 use family::*;
 use indices::*;
@@ -42,6 +44,12 @@ chunkwise_conformance::on_every_target!(
     rows_among_spare_ones_all_run,
     fused_norm_gate_and_sigmoid,
     every_member_of_the_family,
+    channel_decay_with_each_gate,
+    channel_decay_on_padded_heads_and_odd_outputs,
+    one_channel_forgets_at_each_place_in_a_chunk,
+    a_pair_of_blocks_has_the_bits_of_a_lone_one,
+    channel_decay_is_split_over_time,
+    channel_decay_in_a_pool,
     any_head_size,
     wide_values,
     decode_steps,

@@ -7,6 +7,7 @@ pub(crate) mod decode_mma;
 mod gates;
 mod general;
 mod hopper;
+mod hopper_channels;
 mod journaled;
 pub(crate) mod lengths;
 mod padding;
@@ -81,6 +82,7 @@ pub(crate) fn catalogue(arch: Arch) -> Vec<Kernel> {
     if arch == Arch::HOPPER {
         kernels.extend(ssd::catalogue());
         kernels.extend(hopper::catalogue());
+        kernels.extend(hopper_channels::catalogue());
     }
     kernels
 }

@@ -6,6 +6,7 @@ use chunkwise_core::attention::{AttentionForm, AttentionProblem};
 use super::chunked::{self, Chunked};
 use super::general::{self, General};
 use super::hopper::{self, Hopper};
+use super::hopper_channels::HopperChannels;
 use super::lengths::Lengths;
 use super::recurrent::Recurrent;
 use super::tf32::Tf32;
@@ -38,6 +39,8 @@ pub(super) fn prefill<'g>(
         Box::new(Chunked::new(cuda, General::new(inputs, facts), problem, lengths))
     } else if hopper::takes(inputs, facts) {
         Box::new(Chunked::new(cuda, Hopper, problem, lengths))
+    } else if let Some(kernel) = HopperChannels::new(inputs, facts) {
+        Box::new(Chunked::new(cuda, kernel, problem, lengths))
     } else {
         Box::new(Chunked::new(cuda, General::new(inputs, facts), problem, lengths))
     }

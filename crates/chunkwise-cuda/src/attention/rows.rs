@@ -17,6 +17,11 @@ pub(super) fn is_mappable(tensor: &Strided) -> bool {
 
 /// Its coordinates are the column, the token, the head and the batch row.
 pub(super) fn map_chunks(cuda: &Cuda<'_>, tensor: &Strided) -> Result<TensorMap> {
+    map_rows(cuda, tensor, CHUNK_LEN)
+}
+
+/// The same for chunks of that many tokens.
+pub(super) fn map_rows(cuda: &Cuda<'_>, tensor: &Strided, tokens: usize) -> Result<TensorMap> {
     let bytes = tensor.dtype().size();
     let axis = |axis: usize, box_size| TensorMapAxis {
         size: tensor.shape()[axis],
@@ -27,7 +32,7 @@ pub(super) fn map_chunks(cuda: &Cuda<'_>, tensor: &Strided) -> Result<TensorMap>
     cuda.gpu.tensor_map(&TensorMapSpec {
         data: tensor.data(),
         dtype: tensor.dtype(),
-        axes: &[axis(3, ROW_BYTES / bytes), axis(1, CHUNK_LEN), axis(2, 1), axis(0, 1)],
+        axes: &[axis(3, ROW_BYTES / bytes), axis(1, tokens), axis(2, 1), axis(0, 1)],
         swizzle: Swizzle::Bytes128,
     })
 }

@@ -1,5 +1,7 @@
 //! When the chunked kernels split a sequence over time, or cut a task in two.
 
+use chunkwise_core::attention::AttentionInputs;
+
 use crate::Facts;
 
 /// Times as multiples of that of one step, 64 tokens of one stream, and lengths in steps. The device
@@ -24,6 +26,14 @@ pub(crate) struct Costs {
 /// On an H100, with 32 heads of 128 x 128.
 const LINK_MICROSECONDS: f32 = 1.0;
 const SPLIT_MICROSECONDS: f32 = 20.0;
+
+/// A step of the Hopper kernel for a decay per channel: of a lone block with outputs and without, and
+/// of a pair of blocks. On an H200, with KDA's gate and heads of 128 x 128.
+const CHANNELS_MICROSECONDS: f32 = 3.9;
+const CHANNELS_SUMMARY_MICROSECONDS: f32 = 3.0;
+const CHANNELS_PAIR_MICROSECONDS: f32 = 2.0;
+/// What a split call of that kernel takes beyond its steps, likewise.
+const CHANNELS_SPLIT_MICROSECONDS: f32 = 40.0;
 
 impl Costs {
     /// For a kernel whose step takes that long with outputs, and without.
@@ -54,10 +64,34 @@ impl Costs {
         Self { half: 0.72, ..Self::new(2.6, 1.7, facts) }
     }
 
-    /// Of the general kernel, likewise.
+    /// Of the Hopper kernel for a decay per channel.
+    pub fn hopper_channels(facts: Facts) -> Self {
+        Self::new(CHANNELS_MICROSECONDS, CHANNELS_SUMMARY_MICROSECONDS, facts)
+    }
+
+    /// The same costs, for a call whose sequences must not be split.
+    pub fn without_splits(self) -> Self {
+        Self { overhead: f32::INFINITY, ..self }
+    }
+
+    /// Of the general kernel, on an H100 with heads of 128 x 128.
     pub fn general(facts: Facts) -> Self {
         Self::new(5.0, 5.0, facts)
     }
+}
+
+/// Whether the Hopper kernel for a decay per channel should give each of a head's `slices` a pair of
+/// blocks. The pairs must all run at once, and finish sooner than a call that is split over time.
+pub(crate) fn pairs_pay(inputs: &AttentionInputs, slices: usize, facts: Facts) -> bool {
+    let (sequences, streams) = (&inputs.sequences, inputs.value_heads * slices);
+    let fits = sequences.count.saturating_mul(2 * streams) <= facts.sm_count as usize;
+    let steps = sequences.tokens.div_ceil(64) as f32;
+    let share = steps * sequences.batch as f32 * streams as f32 / facts.sm_count as f32;
+    // With the delta rule a summary has M too, which is as wide as one slice.
+    let summaries = 1.0 + if inputs.rule.is_delta() { 1.0 / slices as f32 } else { 0.0 };
+    let split = share * (CHANNELS_MICROSECONDS + summaries * CHANNELS_SUMMARY_MICROSECONDS);
+    let is_sooner = steps * CHANNELS_PAIR_MICROSECONDS <= split + CHANNELS_SPLIT_MICROSECONDS;
+    fits && facts.largest_cluster() >= 2 && (is_sooner || inputs.batch_invariant)
 }
 
 /// The slots for the summaries of a split call with that many streams: two waves of pieces.

@@ -12,6 +12,9 @@
 // so their differences still resolve the small decays that follow a huge one.
 constexpr float kMinLog2Decay = -150.0f;
 
+// The bias of the channels that pad a head. It closes the gate, so that they do not decay.
+constexpr float kClosedGate = -1e4f;
+
 struct GateConstants {
     float rate;  // exp(a_log)
     float bias;

@@ -36,7 +36,9 @@ struct Chunk : Progress {
 static_assert(sizeof(Chunk) == 64);
 
 // It lives in shared memory. kProducers warps take the block's chunks from it round-robin.
-template <int kProducers>
+// Where kBlocks neighbouring blocks share a ticket, each walks through it itself, and there must be no
+// `Schedule::list`.
+template <int kProducers, int kBlocks = 1>
 class Scheduler {
 public:
     // One thread calls this, before a barrier of the block.
@@ -136,7 +138,7 @@ private:
 
     __device__ Drawn draw_once(const Problem& problem, const Schedule& schedule) {
         const u32 heads = schedule.value_heads.value;
-        u32 ticket = blockIdx.x, tasks = u32(problem.sequences.count), slice;
+        u32 ticket = blockIdx.x / kBlocks, tasks = u32(problem.sequences.count), slice;
         bool is_drawn = false, halves = schedule.halves;
         if (schedule.list) {
             // The draw does not wait to learn whether it is needed.

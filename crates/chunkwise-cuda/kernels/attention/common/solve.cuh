@@ -44,17 +44,22 @@ struct InverseScratch {
             }
         }
 
-        // Each half of the warp finds all 16 rows, one per lane, and stores half of each.
-        __device__ void invert(bool quick = false) {
+        // Each half of the warp finds all 16 rows of the inverse, one per lane and times that lane's `factor`. The
+        // first half returns their left eight values, and the second their right ones. N may then be overwritten.
+        __device__ SplitOperand inverse_row(float factor, bool quick = false) const {
             const int row = lane_index() % kBlock;
             float x[kBlock];
 #pragma unroll
-            for (int j = 0; j < kBlock; ++j) x[j] = j == row ? 1.0f : 0.0f;
+            for (int j = 0; j < kBlock; ++j) x[j] = j == row ? factor : 0.0f;
             __syncwarp();
             substitute(x);
             __syncwarp();
             const bool is_left = lane_index() < kBlock;
-            const auto [high, low] = SplitOperand::of([&](int i) { return chosen(is_left, x[i], x[8 + i]); }, quick);
+            return SplitOperand::of([&](int i) { return chosen(is_left, x[i], x[8 + i]); }, quick);
+        }
+
+        __device__ void invert(bool quick = false) {
+            const auto [high, low] = inverse_row(1.0f, quick);
             inverse.high[lane_index()] = {{high.pairs[0], high.pairs[1], high.pairs[2], high.pairs[3]}};
             inverse.low[lane_index()] = {{low.pairs[0], low.pairs[1], low.pairs[2], low.pairs[3]}};
             __syncwarp();

@@ -171,6 +171,17 @@ private:
     }
 };
 
+// Stores a warp's transposed outputs of a chunk element by element, for any type and strides.
+template <int kBlocks>
+__device__ inline void store_outputs(const Problem& problem, const Chunk& chunk, int part, RowSums<kBlocks>& out) {
+    if (chunk.extent.outputs == 0) return;
+    const Tensor<4>& tensor = problem.out;
+    const int column = chunk.column + kBlock * part;
+    const Window window = {tensor.offset(chunk.row, chunk.token, chunk.head, column), tensor.stride[3],
+                           tensor.stride[1], problem.value_dim - column, chunk.extent.outputs};
+    window.for_each(tensor, out.values, [](float value, auto* element) { store_rounded(element, value); });
+}
+
 // Without the delta rule, a summary's M is diagonal: the product of its chunks' decays. The block's first kThreads
 // threads each keep that of their own channels.
 template <int kKeyDim, int kThreads>

@@ -62,7 +62,6 @@ private:
     }
 
     __device__ void read_bias(int head) {
-        constexpr float kClosedGate = -1e4f;  // so that padding does not decay
         if (head == bias_head_) return;
         bias_head_ = head;
         const Tensor<2>& bias = params_.problem.gates.dt_bias;
