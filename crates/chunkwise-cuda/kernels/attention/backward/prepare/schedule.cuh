@@ -126,7 +126,7 @@ private:
     __device__ void list_pieces(const Params& params, float remaining) {
         const Lists& lists = params.lists;
         const float share = 1.0f / (lists.sequences_at_once + 0.5f);
-        const float wave = total_ / floorf(fmaxf(lists.sequences_at_once, 1.0f));
+        const float wave = total_ / float(u32(fmaxf(lists.sequences_at_once, 1.0f)));
         const bool in_one_wave = remaining == total_ && wave <= kMaxSingleWave;
         u32 checkpoints = 0;
 #pragma unroll 1
