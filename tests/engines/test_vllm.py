@@ -109,7 +109,8 @@ def log():
     [
         ("qwen3.5", dict(dtype=torch.float32), "torch.float32"),
         ("qwen3.5", dict(drafts=8), "more than 7 draft tokens"),
-        ("qwen3.5", dict(replay=True, states="bfloat16"), "a journal needs"),
+        ("qwen3.5", dict(replay=True, drafts=3, states="bfloat16"), "a journal needs"),
+        ("qwen3.5", dict(replay=True), "no drafts"),
         ("qwen3.5", dict(dim=512), "key_dim"),
         ("mamba2", dict(replay=True), "--use-replayssm"),
         ("mamba2", dict(states="int8", dim=128), "8-bit"),
@@ -165,20 +166,6 @@ def test_vllm_finds_the_entry_point_which_does_nothing_unless_switched_on(tmp_pa
     subprocess.run([sys.executable, "-c", program], env=environment, check=True)
 
 
-def test_a_journal_for_decoding():
-    def steps(server):
-        a, b = Request(), Request()
-        server.step(Row(a, 61, prompt=True), Row(b, 5, prompt=True))
-        for _ in range(5):
-            server.step(Row(a, 1), Row(b, 1), padding=1)
-        fork = server.fork(a, 64)
-        server.step(Row(b, 1), Row(fork, 1, prompt=True), Row(Request(), 70, True, saves=64))
-        for _ in range(12):
-            server.step(Row(b, 1))
-
-    served("qwen3.5", steps, replay=True)
-
-
 @pytest.mark.parametrize("prefix_caching", [pytest.param(True, marks=pytest.mark.quick), False])
 def test_a_journal_for_drafts(prefix_caching):
     def steps(server):
@@ -195,7 +182,7 @@ def test_a_journal_for_drafts(prefix_caching):
 
 
 @pytest.mark.skipif(DEVICE != "cuda", reason="no CUDA device")
-@pytest.mark.parametrize(("drafts", "replay"), [(0, False), (3, False), (0, True), (3, True)])
+@pytest.mark.parametrize(("drafts", "replay"), [(0, False), (3, False), (3, True)])
 def test_a_graph_replays_with_other_rows(drafts, replay):
     server = Server("qwen3.5", engine_config(block=64, drafts=drafts, replay=replay), **SIZES)
     graph, captured = torch.cuda.CUDAGraph(), []

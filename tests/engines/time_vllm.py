@@ -2,10 +2,12 @@
 
     scripts/test-engines time [PREFIX]...
 
-The core is the convolution and the recurrence, with vLLM's default of prefix caching. Each figure
-is the time of a CUDA graph of twelve layers, which is one cache group, divided by twelve. It
-includes the tables that the plugin makes once for a group, and with drafts in a journal also the
-runner's work after sampling.
+The core is what the plugin replaces: the convolution, the recurrence and the gated norm, with
+vLLM's default of prefix caching. In the cases named `no_norm` the norm stays outside it.
+
+Each figure is the time of a CUDA graph of twelve layers, which is one cache group, divided by
+twelve. It includes the tables that the plugin makes once for a group, and with drafts in a journal
+also the runner's work after sampling.
 """
 
 import statistics
@@ -19,14 +21,16 @@ from vllm_server import Request, Row, Server
 from vllm.forward_context import set_forward_context
 
 LAYERS, HEADS, DIM = 12, 32, 128
-# The requests, the tokens of each, and whether `--use-replayssm` is on.
-CASES = {"prompt.1x2048": (1, 2048, False)}
-for suffix, replay in ("", False), (".replayssm", True):
-    CASES |= {f"decode{suffix}.{n}": (n, 1, replay) for n in (1, 64, 256)}
-    CASES |= {f"drafts{suffix}.{n}x4": (n, 4, replay) for n in (1, 16, 64)}
+# The requests, the tokens of each, whether `--use-replayssm` is on, and whether the norm counts.
+CASES = {}
+for suffix, norm in ("", True), (".no_norm", False):
+    CASES |= {f"prompt{suffix}.1x2048": (1, 2048, False, norm)}
+    CASES |= {f"decode{suffix}.{n}": (n, 1, False, norm) for n in (1, 64, 256)}
+    CASES |= {f"drafts{suffix}.{n}x4": (n, 4, False, norm) for n in (1, 16, 64)}
+CASES |= {f"drafts.replayssm.no_norm.{n}x4": (n, 4, True, False) for n in (1, 16, 64)}
 
 
-def graphs_of(requests, tokens, replay):
+def graphs_of(requests, tokens, replay, norm):
     """The graph of each side, and the relative difference of their outputs."""
     drafts = tokens - 1 if 1 < tokens <= 8 else 0
     engine = engine_config(drafts=drafts, replay=replay, block=4096, max_requests=requests)
@@ -56,7 +60,10 @@ def graphs_of(requests, tokens, replay):
         def run(side=side, own=own, out=out):
             with set_forward_context({x.prefix: metadata for x in side.layers}, engine):
                 for layer, x, ba, y in zip(side.layers, own, gates, out, strict=True):
-                    layer._forward_core(x.split(sizes, 1)[0], *ba.chunk(2, 1), y)
+                    if norm:
+                        layer._forward_core_fused_norm_packed(x, ba, y)
+                    else:
+                        layer._forward_core(x.split(sizes, 1)[0], *ba.chunk(2, 1), y)
             if side.runner:
                 side.runner.postprocess(**outcome)
 

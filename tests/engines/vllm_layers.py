@@ -170,7 +170,7 @@ def arguments_of(kind, engine, heads, dim):
             return path, dict(caches, **options, dim=HIDDEN)
         case "mamba2":
             sizes = dict(hidden_size=HIDDEN, ssm_state_size=dim, conv_kernel_size=4, n_groups=2)
-            sizes |= dict(intermediate_size=heads * dim // 2, num_heads=heads, head_dim=dim // 2)
+            sizes |= dict(intermediate_size=heads * dim, num_heads=2 * heads, head_dim=dim // 2)
             path = "model_executor.layers.mamba.mamba_mixer2.MambaMixer2"
             return path, dict(caches, **sizes, use_conv_bias=True, use_bias=False)
     return path, dict(options, vllm_config=engine)
@@ -198,6 +198,9 @@ def build(kind, engine, number, *, stock, heads, dim):
             layer.__init__(**arguments)
         else:
             layer = layer_class(**arguments)
+    if kind == "qwen3.5" and engine.speculative_config and not engine.cache_config.use_replayssm:
+        # vLLM does this where its compiled library is loaded. Without that, it takes Triton's path.
+        layer.enable_fused_gdn_spec_decode = True
     random = torch.Generator().manual_seed(1)
     for name, parameter in layer.named_parameters():
         values = torch.randn(parameter.shape, generator=random)

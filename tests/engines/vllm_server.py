@@ -118,7 +118,7 @@ class Server:
         for layer in self.layers() if request.computed else []:
             conv, *others = layer.kv_cache
             conv[target, : conv.shape[1] - skipped] = conv[source, skipped:].clone()
-            for state in others if layer.use_replayssm_trackers else others[:1]:
+            for state in others:
                 state[target] = state[
                     self.slot(request, request.column + skipped * (not self.replay))
                 ]

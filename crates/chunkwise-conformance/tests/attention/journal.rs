@@ -125,7 +125,7 @@ impl<'t> Server<'t> {
     }
 
     /// Flushes, and requires that the states alone are then the reference's.
-    fn flush(&mut self, slots: Option<&[i64]>) {
+    fn flush(&mut self, slots: Option<&[i64]>) -> Report {
         let table = slots.map(|slots| self.target.indices(slots, &[slots.len()], I32));
         let journal = Journal::new(self.entries.each_mut().map(Tensor::view_mut));
         let problem = AttentionProblem::flush(
@@ -134,7 +134,7 @@ impl<'t> Server<'t> {
             table.as_ref().map(Tensor::view),
         );
         // SAFETY: it was just validated, from tensors of this target that outlive the call.
-        unsafe { self.target.run(problem.unwrap()) };
+        let report = unsafe { self.target.run(problem.unwrap()) };
         let (states, tolerance) = (self.states.read(), self.tolerance());
         for slot in (0..SLOTS).filter(|&slot| slots.is_none_or(|x| x.contains(&(slot as i64)))) {
             let history = &mut self.histories[slot];
@@ -146,6 +146,7 @@ impl<'t> Server<'t> {
                 tolerance,
             );
         }
+        report
     }
 
     /// Three requests verify drafts of any length, and keep any number of them.
@@ -204,7 +205,7 @@ pub fn states_are_written_only_when_a_journal_has_no_room(target: &Target) {
     server.step(&[in_place(3, 1, 0)]);
     let after = server.states.read();
     assert!((0..SLOTS).all(|slot| (after.at(&[slot]) != before.at(&[slot])) == (slot == 3)));
-    server.flush(Some(&[-1, 1]));
+    assert!(server.flush(Some(&[-1, 1])).tuned);
     assert_eq!(server.states.read().at(&[3]), after.at(&[3]));
 }
 

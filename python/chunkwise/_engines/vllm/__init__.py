@@ -1,7 +1,7 @@
 """vLLM's recurrent layers on chunkwise.
 
 Each layer's class gets a subclass that overrides only the method between its projections. vLLM
-keeps that method out of `torch.compile`, so compiled graphs are the same with and without it.
+keeps that method out of `torch.compile`, so a compiled graph is valid with and without the plugin.
 
     layer     what all subclasses share: the settings that they refuse, the log and the warm-up
     rows      from a step's metadata to the tables of a `Pool`

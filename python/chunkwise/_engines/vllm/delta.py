@@ -66,8 +66,6 @@ class Delta(Layer):
                     **attention,
                 )
             rows.put(out, y)
-            if journal is not None and rows.flushed is not None:
-                journal.flush(rows.flushed)
 
 
 def split_heads(mixed: Tensor, states: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -86,6 +84,9 @@ class GatedDeltaNet(Delta):
             return f"its convolution has the activation {self.activation}"
         if not self.use_replayssm:
             return None
+        if not self.use_replayssm_trackers:
+            # vLLM then copies states without their rings, so every step would need a flush.
+            return "with --use-replayssm and no drafts, vLLM's kernels decode faster"
         if not 8 <= self.replayssm_buffer_len <= 32:
             return "--replayssm-buffer-len must be from 8 to 32"
         parts = zip(self.get_state_shape(), self.get_state_dtype(), strict=True)
@@ -103,9 +104,15 @@ class GatedDeltaNet(Delta):
             conv_width=self.conv_kernel_size,
             state_dtype=self.get_state_dtype()[1],
             journal_length=self.replayssm_buffer_len,
-            operations=("causal_conv", "linear_attention")
-            + (("decode_step",) if self.enable_fused_gdn_spec_decode else ()),
+            operations=("causal_conv", "linear_attention", "gated_rms_norm", "decode_step"),
         )
+
+    def configure(self, config: Any) -> None:
+        # This flag makes vLLM call `_forward_core_fused_norm`, whose step is one launch here. With
+        # drafts it also makes vLLM warm up a kernel of its own, so there vLLM decides. A quantised
+        # model has a norm that quantises too.
+        if not (self.gqa_interleaved_layout or config.speculative_config or config.quant_config):
+            self.enable_fused_gdn_spec_decode = True
 
     def journal(self) -> Journal | None:
         if not self.use_replayssm:
@@ -115,8 +122,7 @@ class GatedDeltaNet(Delta):
     def split(self, metadata: Any) -> list[Rows]:
         if (journal := self.journal()) is None:
             return delta_rows(metadata)
-        committed = self._replayssm_prev_num_accepted if self.use_replayssm_trackers else None
-        return journal_rows(metadata, journal, committed)
+        return journal_rows(metadata, journal, self._replayssm_prev_num_accepted)
 
     def make_replayssm_materializer(
         self, layers: Sequence[Any], plan: Any

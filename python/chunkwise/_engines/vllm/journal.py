@@ -2,15 +2,12 @@
 
 A page has two rings, for updates and for keys, in the state's type. The journal takes their bytes
 in its own format. It has vLLM's length and folds its entries when vLLM's kernels would, so vLLM's
-count of a slot's committed entries holds for it too.
-
-With drafts, vLLM's runner keeps that count, and copies whole pages. Without them, it copies the
-states alone, and only at the end of a block of the prefix cache.
+count of a slot's committed entries holds for it too. With drafts, vLLM's runner keeps that count,
+and copies whole pages.
 """
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -18,7 +15,13 @@ from torch import Tensor
 
 from chunkwise._arguments import Pool
 from chunkwise._attention import linear_attention
-from chunkwise._engines.vllm.rows import NULL_SLOT, Rows, decodes, delta_tokens, undrafted_rows
+from chunkwise._engines.vllm.rows import (
+    NULL_SLOT,
+    Rows,
+    delta_tokens,
+    drafted_rows,
+    undrafted_rows,
+)
 from chunkwise._journal import Journal
 
 # The column of a cursor that counts entries.
@@ -40,57 +43,21 @@ def journal_in(cache: Sequence[Tensor], dtype: torch.dtype, length: int) -> Jour
     return Journal.from_tensors(states, tensors)
 
 
-def journal_rows(metadata: Any, journal: Journal, committed: Tensor | None) -> list[Rows]:
-    """The calls for a `GDNAttentionMetadata`. `committed` is the runner's count, if it keeps one.
+def journal_rows(metadata: Any, journal: Journal, committed: Tensor) -> list[Rows]:
+    """The calls for a `GDNAttentionMetadata`. `committed` is the runner's count of entries.
 
-    Prompts work on the states alone, and leave empty journals.
+    Rows without drafts work on the states alone, and leave empty journals.
     """
     calls, (with_drafts, others) = [], delta_tokens(metadata)
     if metadata.num_spec_decodes:
-        assert committed is not None
-        slots = metadata.spec_state_indices_tensor[:, 0]
-        rows = Rows(with_drafts, metadata.spec_query_start_loc, slots, slots, journaled=True)
-        rows.accepted = metadata.num_accepted_tokens.clamp(min=1)
-        rows.rewind = journal.tensors[3][slots, 0, _COUNT] - committed[slots]
+        rows = drafted_rows(metadata, with_drafts)
+        rows.journaled = True
+        rows.rewind = journal.tensors[3][rows.slots, 0, _COUNT] - committed[rows.slots]
         calls.append(rows)
-    elif metadata.num_decodes and committed is None:
-        calls.append(_decodes(metadata))
-        if not metadata.num_prefills:
-            return calls
-        metadata, others = _without_decodes(metadata), slice(metadata.num_decode_tokens, None)
     for rows in undrafted_rows(metadata, others):
         rows.cleared = (rows.slots if rows.write is None else rows.write).flatten().long()
         calls.append(rows)
     return calls
-
-
-def _decodes(metadata: Any) -> Rows:
-    rows = decodes(slice(0, metadata.num_decode_tokens), metadata.non_spec_state_indices_tensor)
-    rows.journaled = True
-    if block := metadata.replayssm_align_block_size:
-        # The token after the end of a block finds a copy of the state, beside any bytes.
-        position = metadata.replayssm_seq_lens_d[: len(rows.slots)] % block
-        rows.cleared = (rows.slots * (position == 1 % block)).long()
-        rows.flushed = rows.slots.where((position == 0) & (rows.slots != NULL_SLOT), -1)
-    return rows
-
-
-def _without_decodes(metadata: Any) -> Any:
-    count, checkpoint = metadata.num_decodes, metadata.checkpoint
-    if checkpoint is not None:
-        checkpoint = replace(
-            checkpoint,
-            checkpoint_offsets=checkpoint.checkpoint_offsets[count:],
-            state_indices=checkpoint.state_indices[count:],
-        )
-    return replace(
-        metadata,
-        num_decodes=0,
-        non_spec_query_start_loc=metadata.prefill_query_start_loc,
-        non_spec_state_indices_tensor=metadata.prefill_state_indices,
-        has_initial_state=metadata.prefill_has_initial_state,
-        checkpoint=checkpoint,
-    )
 
 
 class Publisher:

@@ -49,6 +49,7 @@ class Layer:
             except ValueError as error:
                 reason = str(error)
         if reason is None:
+            self.configure(config)
             _log.info_once("chunkwise runs the layers of class %s", name, scope="process")
         else:
             message = "%s keeps vLLM's kernels, not chunkwise's: %s"
@@ -58,6 +59,9 @@ class Layer:
     def unsupported(self, config: Any) -> str | None:
         """Why this layer cannot run here, beyond the reasons that hold for all, or `None`."""
         return "it has no journal for --use-replayssm" if self.use_replayssm else None
+
+    def configure(self, config: Any) -> None:
+        """Changes the settings of a layer that runs here."""
 
     def sizes(self) -> dict[str, Any]:
         """The arguments of `warmup` that describe this rank's shard of the layer."""

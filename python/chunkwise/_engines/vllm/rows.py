@@ -23,13 +23,12 @@ class Rows:
 
     Attributes:
         tokens: Which of the step's tokens they have.
-        offsets: `cu_seqlens`, or `None` if each has one token.
+        offsets: `cu_seqlens`, or `None` if each has `length` tokens.
         slots: `[N]`, each one's own slot.
         read, write, after, rewind: The tables of the attention's `Pool`.
         accepted: For drafts, the tokens of each row's last step that stay.
         journaled: Whether the attention goes through the layer's journal.
         cleared: The slots whose journals are emptied before the call.
-        flushed: The slots whose journals are folded into their states after it.
     """
 
     tokens: slice | Tensor
@@ -42,11 +41,12 @@ class Rows:
     accepted: Tensor | None = None
     journaled: bool = False
     cleared: Tensor | None = None
-    flushed: Tensor | None = None
+    length: int = 1
 
     def take(self, x: Tensor) -> Tensor:
         """Their tokens of the step's `[tokens, ...]`, as `[B, T, ...]`."""
-        return x[self.tokens].unsqueeze(1 if self.offsets is None else 0)
+        own = x[self.tokens]
+        return own.unflatten(0, (-1, self.length)) if self.offsets is None else own[None]
 
     def target(self, out: Tensor) -> Tensor | None:
         """Their part of the step's output, if a call can write it in place."""
@@ -79,15 +79,15 @@ class Rows:
         return Pool(states, self.read, self.write, self.after, NULL_SLOT, journal, self.rewind)
 
 
-def decodes(tokens: slice | Tensor, slots: Tensor) -> Rows:
-    """Rows that continue from their slots with one token."""
+def decodes(tokens: slice | Tensor, slots: Tensor, length: int = 1) -> Rows:
+    """Rows that continue from their slots, each with that many tokens."""
     if isinstance(tokens, slice):
-        # A graph may have more rows than tokens, or fewer.
-        slots = slots[: tokens.stop - tokens.start]
-        tokens = slice(tokens.start, tokens.start + len(slots))
+        # A graph may have more rows than its tokens fill, or fewer.
+        slots = slots[: (tokens.stop - tokens.start) // length]
+        tokens = slice(tokens.start, tokens.start + len(slots) * length)
     else:
-        slots = slots[: len(tokens)]
-    return Rows(tokens, None, slots, slots)
+        slots = slots[: len(tokens) // length]
+    return Rows(tokens, None, slots, slots, length=length)
 
 
 def prompts(
@@ -107,14 +107,41 @@ def prompts(
     return rows
 
 
-def drafts(tokens: slice | Tensor, offsets: Tensor, table: Tensor, accepted: Tensor) -> Rows:
-    """Rows that verify drafts. They keep the state after their token t in slot `table[:, t]`."""
-    count, width = table.shape
-    offsets, accepted = offsets[: count + 1], accepted[:count].clamp(min=1)
-    after = torch.arange(1, width + 1, dtype=table.dtype, device=table.device).expand(count, -1)
-    read = table.gather(1, accepted[:, None] - 1).squeeze(1)
-    write = table * (after <= offsets.diff()[:, None])
-    return Rows(tokens, offsets, table[:, 0], read, write, after, accepted=accepted)
+def drafts(
+    tokens: slice | Tensor, offsets: Tensor, table: Tensor, accepted: Tensor, length: int | None
+) -> Rows:
+    """Rows that verify drafts, on their own slots. `length` is that of each, if all have the same.
+
+    A call without offsets spares the launches that a packed one makes for possible prompts.
+    """
+    slots = table[:, 0]
+    if length is None:
+        rows = Rows(tokens, offsets[: len(slots) + 1], slots, slots)
+    else:
+        rows = decodes(tokens, slots, length)
+    rows.accepted = accepted[: len(rows.slots)].clamp(min=1)
+    return rows
+
+
+def with_a_slot_per_token(rows: Rows, table: Tensor) -> Rows:
+    """Makes rows with drafts keep the state after their token t in slot `table[:, t]`."""
+    assert rows.accepted is not None
+    table = table[: len(rows.slots)]
+    rows.read = table.gather(1, rows.accepted[:, None] - 1).squeeze(1)
+    after = torch.arange(1, table.shape[1] + 1, dtype=table.dtype, device=table.device)
+    if rows.offsets is None:
+        rows.write, after = table[:, : rows.length], after[: rows.length]
+    else:
+        rows.write = table * (after <= rows.offsets.diff()[:, None])
+    rows.after = after.expand_as(rows.write)
+    return rows
+
+
+def drafted_rows(metadata: Any, tokens: slice | Tensor) -> Rows:
+    """The rows of a `GDNAttentionMetadata` that have drafts."""
+    offsets, table = metadata.spec_query_start_loc, metadata.spec_state_indices_tensor
+    length = metadata.uniform_spec_sequence_length
+    return drafts(tokens, offsets, table, metadata.num_accepted_tokens, length)
 
 
 def delta_tokens(metadata: Any) -> tuple[slice | Tensor, slice | Tensor]:
@@ -134,8 +161,8 @@ def delta_rows(metadata: Any) -> list[Rows]:
     """The calls for a `GDNAttentionMetadata`. Decoding rows go with any prompts."""
     calls, (with_drafts, others) = [], delta_tokens(metadata)
     if metadata.num_spec_decodes:
-        offsets, table = metadata.spec_query_start_loc, metadata.spec_state_indices_tensor
-        calls.append(drafts(with_drafts, offsets, table, metadata.num_accepted_tokens))
+        rows = drafted_rows(metadata, with_drafts)
+        calls.append(with_a_slot_per_token(rows, metadata.spec_state_indices_tensor))
     return calls + undrafted_rows(metadata, others)
 
 
@@ -153,7 +180,8 @@ def mamba_rows(metadata: Any, checkpoint: Any) -> list[Rows]:
     calls, first = [], metadata.num_decode_tokens
     table, accepted = metadata.state_indices_tensor_d, metadata.num_accepted_tokens
     if metadata.num_decodes and accepted is not None:
-        calls.append(drafts(slice(0, first), metadata.query_start_loc_d, table, accepted))
+        rows = drafts(slice(0, first), metadata.query_start_loc_d, table, accepted, None)
+        calls.append(with_a_slot_per_token(rows, table))
     elif metadata.num_decodes:
         calls.append(decodes(slice(0, first), table[:, 0]))
     if metadata.num_prefills:

@@ -18,9 +18,10 @@ pub(crate) fn has_short_strides<'t>(
     tensors.into_iter().flatten().flat_map(Strided::strides).all(|&stride| stride < 1 << 30)
 }
 
-/// Whether the tensor is made of aligned runs of that many bytes along `axis`.
+/// Whether the tensor is made of aligned runs of that many bytes along `axis`. The strides of an
+/// empty one, such as the tokens of a flush, do not matter.
 pub(crate) fn has_whole_runs(tensor: &Strided, axis: usize, bytes: usize) -> bool {
-    tensor.has_aligned_runs(axis, bytes)
+    (tensor.is_empty() || tensor.has_aligned_runs(axis, bytes))
         && (tensor.shape()[axis] * tensor.dtype().size()).is_multiple_of(bytes)
 }
 
