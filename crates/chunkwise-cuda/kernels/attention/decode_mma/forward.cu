@@ -27,17 +27,27 @@ struct Attention {
     }
 };
 
+// The same parameters, with those that the option kOneToken fixes as constants. The compiler then drops the code for
+// drafts, packing and further stores. The copy itself is never made.
+__device__ inline Decoding with_one_token(Decoding p) {
+    p.problem.sequences.offsets.data = nullptr, p.problem.sequences.tokens = 1;
+    p.problem.states.stores = 1, p.problem.states.after.data = nullptr;
+    p.longest = ~0u, p.long_starts = nullptr, p.journal.flushes = false;
+    return p;
+}
+
 // On sm_120, a fourth block leaves too few registers for a 16-bit state, as it does anywhere for a loop over rows with
 // a journal.
 constexpr int kResidentBlocks =
     (kArch >= 120 && sizeof(State) == 2 || kSharesCall && kJournal) && kBlocksPerSm > 3 ? 3 : kBlocksPerSm;
 
 extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
-    attention_decode_mma(const __grid_constant__ Decoding p) {
-    if (blockIdx.x < p.check_blocks) {
+    attention_decode_mma(const __grid_constant__ Decoding given) {
+    if (blockIdx.x < given.check_blocks) {
         follow_earlier_kernels();
-        return p.problem.check.run_in_blocks(p.check_blocks);
+        return given.problem.check.run_in_blocks(given.check_blocks);
     }
+    const Decoding& p = kOneToken ? with_one_token(given) : given;
     Shared& shared = ptx::shared_memory<Shared>();
     const auto run = [&](Head& head) {
         head.find_task();

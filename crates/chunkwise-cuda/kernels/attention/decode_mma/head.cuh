@@ -99,6 +99,8 @@ public:
             KeyReader keys(p, task);
             keys.request();
             request_updates(p, task, shared.entries);
+            // A head of one pass has too few bytes to delay the journal's.
+            if (kValueDim == kPassColumns) prefetch_pass(p.problem, task.pool.start, task.head, 0);
             gates.stage(p.problem.gates, len, shared.chunk);
             fusion.stage(task, 0, len, true);
             keys.stage(shared.entries);
@@ -125,12 +127,13 @@ private:
 
     template <class Use>
     __device__ void for_each_store(const Task& task, Use use) const {
-        task.pool.for_each_store(p.problem.states, shared.stores, use);
+        task.pool.for_each_store(p.problem.states, shared.stores,
+                                 [&](Store store) { use(Store{store.slot, kOneToken ? 1 : store.after}); });
     }
 
     // Whether a task has neither tokens nor entries to fold, so that no state is stored.
     __device__ bool only_moves_cursors(const Task& task) const {
-        return kJournal && task.entries == 0 && (task.work == Work::kFold || p.journal.flushes);
+        return kJournal && task.entries == 0 && (task.only_folds() || p.journal.flushes);
     }
 
     // Zeroes this head's output for the tokens of a pool's padding row, and for its share of the tokens that are before
@@ -191,9 +194,9 @@ private:
                 prefetch_pass(p.problem, task.pool.start, task.head, next_pass);
             if constexpr (kJournal) fold_entries(tile, shared.entries, task.entries, column);
 #pragma unroll 1
-            for (u32 first = 0; first == 0 || first < task.len; first += kChunkLen) {
-                const u32 len = smaller(task.len - first, u32(kChunkLen));
-                if (__builtin_expect(task.len > kChunkLen && (first > 0 || column >= kPassColumns), false))
+            for (u32 first = 0; first == 0 || first < task.tokens(); first += kChunkLen) {
+                const u32 len = smaller(task.tokens() - first, u32(kChunkLen));
+                if (__builtin_expect(task.tokens() > kChunkLen && (first > 0 || column >= kPassColumns), false))
                     restage(fusion, task, first, len);
                 run_chunk(fusion, task, tile, column, first, len);
             }
@@ -212,7 +215,7 @@ private:
             if (t < len) fusion.emit(task, first + t, column, solved.outputs[half]);
         }
         // The state is updated token by token, up to the last one that a store or the next chunk needs.
-        u32 needed = first + len < task.len ? len : 0;
+        u32 needed = first + len < task.tokens() ? len : 0;
         for_each_store(task, [&](Store store) {
             if (!task.appends()) {
                 needed = larger(needed, clamped(store.after, first, first + len) - first);

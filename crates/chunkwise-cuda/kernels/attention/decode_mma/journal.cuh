@@ -149,7 +149,7 @@ __device__ inline void fold_entries(StateTile& tile, const Entries& entries, u32
 
 // For a task that appends: whether a store writes the folded state, which leaves only the new entries in its journal.
 __device__ inline bool stores_folded_state(const Journal& journal, const Task& task, Store store) {
-    if (task.work == Work::kFold) return store.slot == task.fold_target;
+    if (task.only_folds()) return store.slot == task.fold_target;
     return store.slot != task.pool.start || task.entries + store.after > journal.length || journal.flushes;
 }
 
@@ -159,7 +159,7 @@ __device__ inline void append_updates(const Decoding& p, const Task& task, Store
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
         const u32 t = Solved::token(half);
-        if (t >= smaller(store.after, task.len)) break;
+        if (t >= smaller(store.after, task.tokens())) break;
         const u32 row = p.journal.row(task.first_entry, task.entries + t);
         Update* target = element_of<Update>(updates, store.slot, task.head, row);
         store_pair(target, updates.stride[3], column, value_dim_of(p.problem), solved.updates[half].at);
@@ -169,7 +169,7 @@ __device__ inline void append_updates(const Decoding& p, const Task& task, Store
 // Writes the keys and decays of a store's new entries, and its cursor. A longer sequence leaves an empty journal.
 __device__ inline void finish_store(const Decoding& p, const Task& task, Store store, const Chunk& chunk) {
     const Journal& journal = p.journal;
-    const bool appends = task.appends() && task.work == Work::kTokens;
+    const bool appends = task.appends() && !task.only_folds();
     const bool writes_keys = task.head == task.key_head * p.group.value;
     const u32 added = appends ? store.after : 0;
     const auto row = [&](u32 t) { return journal.row(task.first_entry, task.entries + t); };
@@ -187,5 +187,5 @@ __device__ inline void finish_store(const Decoding& p, const Task& task, Store s
     u32* fields = element_of<u32>(journal.cursors, store.slot, task.head);
     fields[0] = appends ? journal.row(task.first_entry, task.entries - old_entries) : 0;
     fields[journal.cursors.stride[2]] = old_entries + added;
-    fields[2 * journal.cursors.stride[2]] = added == task.len ? added : 0;
+    fields[2 * journal.cursors.stride[2]] = added == task.tokens() ? added : 0;
 }

@@ -12,7 +12,8 @@
 // Options: kKeyDim and kValueDim, which K and V are padded to, and kPadded, if either is smaller; the types Query, Key,
 // Value, Out and State; kAccess; kPerChannel; kEntries, the journal's length rounded up to 8, or 0 without one, and the
 // type Update of its updates; kSplit, which takes each operand of a product in two TF32 parts; kMamba, for a call with
-// Mamba-2's options, which scale v in u and add a skip to o.
+// Mamba-2's options, which scale v in u and add a skip to o; kOneToken, for a call of one unpacked token and one store
+// a sequence.
 #pragma once
 #include "attention/common/problem.cuh"
 #include "attention/decode_mma/tables.cuh"
@@ -91,7 +92,11 @@ struct Task {
     u32 fold_target;
 
     // Whether the tokens are appended to the journal. A store then writes the state from before them, or no state.
-    __device__ bool appends() const { return kJournal && len <= kChunkLen; }
+    __device__ bool appends() const { return kJournal && tokens() <= kChunkLen; }
+
+    // For a task that runs.
+    __device__ u32 tokens() const { return kOneToken ? 1 : len; }
+    __device__ bool only_folds() const { return !kOneToken && work == Work::kFold; }
 };
 
 // The rows are padded against bank conflicts.

@@ -3,7 +3,7 @@
 mod params;
 pub(crate) mod variant;
 
-use chunkwise_core::attention::AttentionProblem;
+use chunkwise_core::attention::{AttentionInputs, AttentionProblem};
 use chunkwise_core::{DType, Plan, Report, Result};
 pub(crate) use params::Decoding;
 pub(crate) use variant::{Access, THREADS, Variant};
@@ -34,12 +34,23 @@ pub(super) fn catalogue() -> impl Iterator<Item = Kernel> {
         ..usual
     };
     let others = Variant { access: Access::AlongValues, per_channel: true, ..journaled };
-    let mamba = Variant { value_dim: 64, mamba: true, ..journaled };
+    let mamba = Variant { value_dim: 64, mamba: true, one_token: true, ..journaled };
     let f16 = Variant { dtypes: [DType::F16; 4], journal: Some((16, DType::F32)), ..usual };
     [usual, Variant { state: DType::BF16, ..usual }, journaled, others, f16, extreme, mamba]
         .into_iter()
         .map(|variant| kernel(variant, Lengths::All))
         .chain([usual, journaled].map(|variant| kernel(variant, Lengths::Short)))
+}
+
+/// Whether a call is plain decoding with a journal, for which the kernel has a shorter form.
+fn has_one_token(inputs: &AttentionInputs) -> bool {
+    let stores_once = inputs.states.slots.is_some_and(|x| x.stores == 1 && x.after.is_none());
+    let is_unpacked = inputs.sequences.offsets.is_none() && inputs.sequences.tokens == 1;
+    inputs.journal.is_some()
+        && !inputs.flushes
+        && !inputs.batch_invariant
+        && stores_once
+        && is_unpacked
 }
 
 pub(super) struct DecodeMma<'g> {
@@ -54,6 +65,10 @@ impl<'g> DecodeMma<'g> {
     /// `None` unless this kernel can solve the problem.
     pub fn new(cuda: Cuda<'g>, problem: &AttentionProblem, lengths: Lengths) -> Option<Self> {
         let variant = Variant::of(&problem.inputs, &problem.out)?;
+        let variant = Variant {
+            one_token: lengths == Lengths::All && has_one_token(&problem.inputs),
+            ..variant
+        };
         let (params, blocks) =
             Decoding::new(&cuda, &problem.inputs, &problem.out, variant, lengths)?;
         let shared_bytes = (variant.shared_bytes() + ROW_WALK_BYTES) as u32;

@@ -99,6 +99,8 @@ pub(crate) struct Variant {
     pub per_channel: bool,
     /// Whether the call has Mamba-2's options.
     pub mamba: bool,
+    /// Whether it relies on each sequence having one unpacked token and one store.
+    pub one_token: bool,
     /// The journal's length, rounded up to 8, and the type of its updates.
     pub journal: Option<(usize, DType)>,
 }
@@ -115,6 +117,7 @@ impl Variant {
         access: Access::AlongKeys,
         per_channel: false,
         mamba: false,
+        one_token: false,
         journal: None,
     };
 
@@ -142,6 +145,7 @@ impl Variant {
             per_channel: journal
                 .map_or(inputs.decay.is_some_and(|x| x.per_channel), |x| x.per_channel),
             mamba: inputs.has_mamba_options(),
+            one_token: false,
             journal: journal.map(|x| (x.length.next_multiple_of(8), x.updates.dtype())),
         })
     }
@@ -152,12 +156,15 @@ impl Variant {
 
     /// A thread's fragment of the state takes K / 2 registers. Split operands, bounds, and a journal
     /// beside rows that are dense along V, each need more registers than four blocks an SM allow.
+    /// One token in one pass leaves room for five.
     pub fn blocks_per_sm(self) -> usize {
         let is_lean = !self.splits()
             && !self.padded
             && (self.access == Access::AlongKeys || self.journal.is_none());
+        let is_short = self.one_token && self.value_dim == PASS_COLUMNS && !self.per_channel;
         match self.key_dim {
             ..=64 => 4,
+            65..=128 if is_lean && is_short && self.is_tuned() && self.state == DType::F32 => 5,
             65..=128 => 3 + usize::from(is_lean),
             _ => 2,
         }
@@ -203,6 +210,7 @@ impl Variant {
             .alias("State", self.state)
             .int("kAccess", self.access as usize)
             .flag("kPerChannel", self.per_channel)
+            .flag("kOneToken", self.one_token)
             .flag("kMamba", self.mamba)
             .int("kEntries", entries)
             .alias("Update", update)
