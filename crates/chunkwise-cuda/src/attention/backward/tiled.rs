@@ -44,6 +44,7 @@ pub(super) struct Tiled {
     room: usize,
     /// What the scans pad K to, in tiles.
     key_tiles: usize,
+    value_tiles: usize,
     scan: ScanShape,
 }
 
@@ -98,9 +99,9 @@ impl Tiled {
         let sweeps = tiled.wgmma
             && !(per_channel || tiled.splits_keys || tiled.refines)
             && inputs.key_dim > TILE_COLUMNS
-            && value_tiles == 2
+            && value_tiles <= 2
             && inputs.value_heads <= SWEEP_HEADS.min(facts.largest_cluster()) * inputs.key_heads;
-        Self { sweeps, ..tiled }.with_scans(widest_scan(inputs, value_tiles, facts))
+        Self { sweeps, value_tiles, ..tiled }.with_scans(widest_scan(inputs, value_tiles, facts))
     }
 
     /// For bf16 and K up to 128, with the smallest scans.
@@ -115,6 +116,7 @@ impl Tiled {
             wgmma: facts.uses_wgmma(),
             room: facts.shared_bytes as usize,
             key_tiles: 2,
+            value_tiles: 2,
             scan: ScanShape { warpgroups: 1, stages: 1, has_producers: false },
         }
     }
@@ -248,6 +250,7 @@ impl Tiled {
     pub fn sweep(&self, heads: usize) -> Step {
         let kernel = Kernel::new::<Params>(SWEEP_NAME, "attention/backward/sweep/sweep.cu")
             .int("kKeyTiles", self.key_tiles)
+            .int("kValueTiles", self.value_tiles)
             .int("kHeads", heads);
         self.step(kernel, 2 * WARPGROUP, self.room)
     }
@@ -264,6 +267,7 @@ pub(super) fn samples(arch: Arch) -> Vec<Step> {
     if heads.wgmma {
         scans.extend([(heads, 1), (channels, 1), (heads, 3)]);
         steps.extend((1..=SWEEP_HEADS).map(|group| heads.sweep(group)).chain([f16.sweep(2)]));
+        steps.push(Tiled { value_tiles: 1, ..heads }.sweep(1));
     }
     steps.extend(scans.into_iter().filter_map(|(x, widest)| Some(x.with_scans(widest)?.scan())));
     steps

@@ -1,13 +1,13 @@
 // The forward scan and the gradients in one kernel, for a decay per head on Hopper. Neither W nor the states of the
 // forward scan reach global memory, which takes about half off the bytes that the two would move.
 //
-// Grid: one block per (entry of the list of sweeps, value head), in one cluster for each key head. K and V are two
-// tiles each. A warpgroup first advances its tile of value columns through a chunk, as in `scan.cu`. It then computes
-// the gradients of its tile of channels, as in `gradients.cu`. Each tile is reloaded as soon as a barrier has freed it.
-// A `wgmma` with both operands in shared memory starves the warps' own shared-memory loads, so those loads are issued
-// before it.
+// Grid: one block per (entry of the list of sweeps, value head), in one cluster for each key head. K is two tiles,
+// and V one or two. A warpgroup first advances its tile of value columns through a chunk, as in `scan.cu`. It then
+// computes the gradients of its tile of channels, as in `gradients.cu`. Each tile is reloaded as soon as a barrier has
+// freed it. A `wgmma` with both operands in shared memory starves the warps' own shared-memory loads, so those loads
+// are issued before it.
 //
-// Options: kHeads, the value heads of a key head.
+// Options: kHeads, the value heads of a key head; kValueTiles.
 #include "attention/backward/common/batch.cuh"
 #include "attention/backward/common/state.cuh"
 #include "attention/backward/gradients/heads.cuh"
@@ -20,10 +20,10 @@ static_assert(kGroups == 2 && kKeyTiles == 2 && kWgmma && !kPerChannel);
 struct Shared {
     Tile k[2][kKeyTiles];  // for even and odd chunks, as are `factors` and `meta`
     Tile q[kKeyTiles];
-    Tile values[kGroups];  // and then W in their place
-    Tile d_out[kGroups], d_v[kGroups];
+    Tile values[kValueTiles];  // and then W in their place
+    Tile d_out[kValueTiles], d_v[kValueTiles];
     Tile state[kGroups][kKeyTiles];  // and then dq and dk on their way out
-    Tile d_state[kGroups][kKeyTiles];
+    Tile d_state[kValueTiles][kKeyTiles];
     Tile t;
     Tile pairs[kGroups];  // the gradients of Q K^T and K K^T; before those, T's low part
     Exchange exchange;
@@ -45,7 +45,9 @@ public:
         request_values(0);
         request_queries(0);
         State state;
-        if (checkpoint >= 0) {
+        if (!has_values()) {
+            state = {};
+        } else if (checkpoint >= 0) {
             state.load_checkpoint(params_, checkpoint, head_, group());
         } else {
             const float unit = kScaled ? scales_of(params_, kForward, chunks_.first_slot, head_).entering : 1.0f;
@@ -70,6 +72,8 @@ private:
     __device__ int key_head() const { return u32(head_) / kHeads; }
     __device__ int group() const { return u32(warp_) / kTileBlocks; }
 
+    __device__ bool has_values() const { return kValueTiles == kGroups || group() < kValueTiles; }
+
     template <class List>
     __device__ void request(LoadBarrier& load_barrier, int index, List list) const {
         if (has(index)) Batch::request(params_, load_barrier, chunks_[index], warp_, list);
@@ -87,12 +91,12 @@ private:
 
     __device__ void request_values(int index) const {
         request(shared_.values_loaded, index,
-                [&](Batch& batch) { batch.add(shared_.values, kGroups, Source::kV, head_, 0); });
+                [&](Batch& batch) { batch.add(shared_.values, kValueTiles, Source::kV, head_, 0); });
         request(shared_.gradients_loaded, index, [&](Batch& batch) {
-            constexpr int kStateTiles = kGroups * kKeyTiles;
+            constexpr int kStateTiles = kValueTiles * kKeyTiles;
             batch.pass();
-            batch.add(shared_.d_out, kGroups, Source::kDOut, head_, 0);
-            batch.add(shared_.d_v, kGroups, Source::kDv, head_, 0);
+            batch.add(shared_.d_out, kValueTiles, Source::kDOut, head_, 0);
+            batch.add(shared_.d_v, kValueTiles, Source::kDv, head_, 0);
             batch.add(shared_.d_state[0], kStateTiles, state_tiles(params_, kReverse, place(index), 0), kStateTiles);
         });
     }
@@ -102,10 +106,17 @@ private:
                 [&](Batch& batch) { batch.add(shared_.q, kKeyTiles, Source::kQ, key_head(), 0); });
     }
 
+    // `publish_tiles`, for a barrier that the warpgroups may reach in different code.
+    __device__ static void publish_all() {
+        if constexpr (kValueTiles == kGroups) return publish_tiles();
+        ptx::async_proxy_fence();
+        ptx::named_barrier_sync(1, kThreads);
+    }
+
     // Leaves the state and W in shared memory, and takes the state through the chunk.
     __device__ void advance(State& state, PairSums& pairs, int index) const {
         const StepFactors<kForward> factors = {shared_.factors[index % 2]};
-        Tile *keys = shared_.k[index % 2], &values = shared_.values[group()];
+        Tile *keys = shared_.k[index % 2], &values = shared_.values[group() % kValueTiles];
         const TileOperand rounded[] = {state.tiles[0].rounded<Input>(), state.tiles[1].rounded<Input>()};
         shared_.keys_loaded.wait(index);
         if (shared_.factors[index % 2].beta_above_one) {
@@ -113,6 +124,13 @@ private:
             ptx::cp_async_commit();
             ptx::cp_async_wait<0>();
             publish_tiles();
+        }
+        if (!has_values()) {
+            pairs.read_meta(params_, shared_.meta[index % 2]);
+            ptx::cp_async_wait<0>();
+            shared_.values_loaded.wait(index);
+            shared_.gradients_loaded.wait(index);
+            return publish_all();
         }
         TileSums sums{Unset()};
         begin_products(sums);
@@ -135,7 +153,7 @@ private:
         pairs.read_meta(params_, shared_.meta[index % 2]);
         ptx::cp_async_wait<0>();
         shared_.gradients_loaded.wait(index);
-        publish_tiles();
+        publish_all();
         finish_products(state);
     }
 
@@ -144,10 +162,10 @@ private:
         const int own = group();
         begin_products(pairs, sums.queries, sums.reads);
 #pragma unroll
-        for (int i = 0; i < kGroups; ++i) pairs.add(shared_.d_out[i], shared_.d_v[i], shared_.values[i], i > 0);
+        for (int i = 0; i < kValueTiles; ++i) pairs.add(shared_.d_out[i], shared_.d_v[i], shared_.values[i], i > 0);
         commit_products();
 #pragma unroll
-        for (int i = 0; i < kGroups; ++i)
+        for (int i = 0; i < kValueTiles; ++i)
             sums.add_reads(shared_.d_out[i], shared_.d_v[i], shared_.state[i][own], i > 0);
         commit_products();
         finish_products<1>(pairs);
@@ -155,7 +173,7 @@ private:
         const Exchange::Part part = index > 0 ? shared_.exchange.collect(index - 1) : Exchange::Part{};
         begin_products(sums.writes);
 #pragma unroll
-        for (int i = 0; i < kGroups; ++i) sums.add_writes(shared_.values[i], shared_.d_state[i][own], i > 0);
+        for (int i = 0; i < kValueTiles; ++i) sums.add_writes(shared_.values[i], shared_.d_state[i][own], i > 0);
         commit_products();
         if (index > 0) {
             Exchange::store(params_, part, chunks_[index - 1], key_head());
@@ -163,13 +181,13 @@ private:
         }
         request_keys(index + 1);
 #pragma unroll
-        for (int i = 0; kScaled && i < kGroups; ++i) {
+        for (int i = 0; kScaled && i < kValueTiles; ++i) {
             store_d_values(params_, shared_.d_v[i], chunks_[index], head_, i, shared_.factors[index % 2].beta,
                            shared_.meta[index % 2].units[kReverse].solved);
         }
         finish_products(sums);
 #pragma unroll
-        for (int i = 0; i < kGroups; ++i) sums.add_states(shared_.state[i][own], shared_.d_state[i][own]);
+        for (int i = 0; i < kValueTiles; ++i) sums.add_states(shared_.state[i][own], shared_.d_state[i][own]);
         return unit;
     }
 
