@@ -1,5 +1,5 @@
-// The warps that fill the pipeline stages: one for q and k, one for the values and outputs, and one for the gates of
-// each slice. Each has one short job, since a warp that runs alone takes several cycles for an instruction.
+// The warps that fill the pipeline stages: one for q and k, one for the values and outputs, and two for the gates.
+// Each has one short job, since a warp that runs alone takes several cycles for an instruction.
 #pragma once
 #include "attention/ssd/scan/layout.cuh"
 
@@ -100,11 +100,15 @@ private:
     }
 };
 
-__device__ inline void run_gate_warp(const Params& p, Shared& shared, int s) {
+// One of two warps. With one slice they take its chunks in turn, since a chunk may take less time than a load.
+__device__ inline void run_gate_warp(const Params& p, Shared& shared, int warp) {
+    constexpr int kTurns = 2 / kSlices;
     const Problem& problem = p.problem;
-    const int head = p.slices.head(Unit(p).first_slice + s);
+    const int s = warp % kSlices, head = p.slices.head(Unit(p).first_slice + s);
     const GateConstants constants = problem.gates.constants(head, 0);
     StagePosition position;
+    int step = warp / kSlices;
+    if (step > 0) position.advance();
     for_each_sequence(p, false, [&](const Sequence& sequence) {
         GateReader<kChunkLen> next;
         const auto fetch = [&](int step) {
@@ -112,15 +116,18 @@ __device__ inline void run_gate_warp(const Params& p, Shared& shared, int s) {
             const Chunk chunk = sequence.chunk(step);
             next.fetch(problem.gates.log_decay, sequence.row, chunk.first, head, chunk.len);
         };
-        fetch(0);
+        fetch(step);
 #pragma unroll 1
-        for (int step = 0; step < sequence.chunks(); ++step, position.advance()) {
+        for (; step < sequence.chunks(); step += kTurns) {
             const GateReader<kChunkLen> reader = next;
-            fetch(step + 1);
+            fetch(step + kTurns);
             ptx::mbarrier_wait(shared.consumed[position.stage], position.parity ^ 1);
             shared.factors[position.stage][s].fill<kReverse>(problem, reader, constants, sequence.chunk(step).len);
             arrive(shared.keys_loaded[position.stage]);
+#pragma unroll
+            for (int turn = 0; turn < kTurns; ++turn) position.advance();
         }
+        step -= sequence.chunks();
     });
 }
 

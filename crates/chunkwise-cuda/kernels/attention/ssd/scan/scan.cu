@@ -42,7 +42,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) attention_ssd(const __
         const int role = warp % kWarpgroupWarps;
         if (role == 0) {
             ValueWarp(p, shared).run();
-        } else if (role <= slices) {
+        } else if (role <= (kSlices == 1 ? 2 : slices)) {
             run_gate_warp(p, shared, role - 1);
         } else if (role == kWarpgroupWarps - 1) {
             run_key_warp(p, shared);
