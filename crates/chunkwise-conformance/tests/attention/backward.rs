@@ -110,6 +110,7 @@ fn enough_sequences_to_fill_a_gpu(target: &Target) {
     for (recipe, max_beta) in [
         (model.clone(), 2.0),
         (Recipe { heads: [2, 2], dims: [72, 100], ..model.clone() }, 1.0),
+        (Recipe { heads: [1, 2], dims: [128, 40], ..model.clone() }, 2.0),
         (Recipe { heads: [1, 3], fused: false, decay: Decay::None, ..model.clone() }, 1.0),
         (Recipe { heads: [2, 4], delta: false, ..model }, 1.0),
     ] {

@@ -194,6 +194,22 @@ pub fn a_journal_of_wide_values(target: &Target) {
     server.flush(None);
 }
 
+pub fn mamba_2_decodes_one_token_at_a_time(target: &Target) {
+    let form = Form { dtype: F32, layout: Layout::dense().transposed(2, 3) };
+    let recipe = Recipe { heads: [1, 2], ..Recipe::mamba() };
+    let mut server = Server::new(target, recipe, form, 16, Layout::dense());
+    for step in 0..19 {
+        let read = if step == 0 { -1 } else { 3 };
+        let rewind = usize::from(step % 3 == 2);
+        let fresh = Row { read, ..in_place(3, 1, rewind) };
+        assert!(server.step(&[in_place(0, 1, 0), fresh]).tuned);
+    }
+    let padding = Row { read: -1, stores: vec![], len: 1, rewind: 0 };
+    server.step(&[Row { read: 0, ..in_place(5, 1, 1) }, padding]);
+    server.speculate(2);
+    server.flush(None);
+}
+
 pub fn states_are_written_only_when_a_journal_has_no_room(target: &Target) {
     let mut server = Server::usual(target);
     let before = server.states.read();

@@ -80,6 +80,7 @@ chunkwise_conformance::on_every_target!(
     offsets_out_of_range_are_clamped,
     drafts_are_verified_and_rewound,
     a_journal_of_wide_values,
+    mamba_2_decodes_one_token_at_a_time,
     states_are_written_only_when_a_journal_has_no_room,
     every_kind_of_row_sees_its_slot_s_entries,
     a_row_may_have_more_stores_than_a_warp_has_lanes,
