@@ -18,7 +18,8 @@ const MAX_BLOCKS: usize = 1 << 30;
 
 /// `kAligned` of `kernels/common/quad.cuh`, for `[B, T, heads, columns]` tensors.
 pub(super) fn has_whole_quads<'t>(tensors: impl IntoIterator<Item = &'t Strided>) -> bool {
-    let fits = |x: &Strided| x.has_aligned_runs(3, 4 * x.dtype().size()) && x.shape()[3] % 4 == 0;
+    let fits =
+        |x: &Strided| x.has_aligned_runs(3, 4 * x.dtype().size()) && x.shape()[3].is_multiple_of(4);
     tensors.into_iter().all(fits)
 }
 
