@@ -29,6 +29,12 @@ pub(crate) fn widest_scan(inputs: &AttentionInputs, value_tiles: usize, facts: F
     }
 }
 
+/// The share of the SMs that clusters of that many `blocks` fill. A cluster lies within one GPC, and
+/// those have 16 or 18 SMs.
+pub(crate) fn cluster_occupancy(blocks: usize) -> f32 {
+    if blocks > 2 { 0.9 } else { 1.0 }
+}
+
 /// The most sequences that are cut for the sweep, and the most cuts, where `at_once` sequences fill the
 /// GPU. A piece takes at least that share of the remaining `slots`, and four. Room that stays unused
 /// costs blocks that start and end at once.

@@ -6,7 +6,7 @@ use chunkwise_core::attention::AttentionInputs;
 use super::params::{ListsParam, TILE_BYTES};
 use super::tiled::Tiled;
 use crate::Facts;
-use crate::heuristics::backward::sweep_cuts;
+use crate::heuristics::backward::{cluster_occupancy, sweep_cuts};
 
 /// The size of a `Work`.
 const WORK_BYTES: usize = 16;
@@ -34,7 +34,8 @@ impl Lists {
         // Each sequence of a stretch has a slot in it, unless no sequence has any.
         let sequences = inputs.sequences.count.min(if slots == 0 { usize::MAX } else { slots });
         let at_once = |blocks: usize| facts.sm_count as f32 / blocks as f32;
-        let sequences_at_once = at_once(inputs.value_heads);
+        let group = inputs.value_heads / inputs.key_heads;
+        let sequences_at_once = at_once(inputs.value_heads) * cluster_occupancy(group);
         // A part of a scan may start from zeros only where no update grows the state. That changes bits.
         let splits = inputs.decay.is_some_and(|decay| !decay.per_channel)
             && (inputs.norm_eps.is_some() || !inputs.rule.is_delta())

@@ -169,14 +169,14 @@ impl Tiled {
     }
 
     pub fn prepare(&self) -> Step {
-        let tiles = if self.per_channel { 6 } else { 4 };
+        let bytes = if self.per_channel { 6 } else { 4 } * TILE_BYTES + (15 << 10);
         let resident = if self.per_channel || self.rounds_keys { 3 } else { 4 };
         let name = "attention_backward_prepare";
         let kernel = Kernel::new::<Params>(name, "attention/backward/prepare/prepare.cu")
             .flag("kRoundsKeys", self.rounds_keys)
             .int("kHeads", self.prepared_heads())
-            .int("kResidentBlocks", resident);
-        self.step(kernel, WARPGROUP, tiles * TILE_BYTES + (15 << 10))
+            .int("kResidentBlocks", (self.room / bytes).min(resident));
+        self.step(kernel, WARPGROUP, bytes)
     }
 
     pub fn prepare_blocks(&self, inputs: &AttentionInputs, slots: usize) -> usize {
@@ -230,6 +230,7 @@ impl Tiled {
         };
         let kernel =
             Kernel::new::<Params>(GRADIENTS_NAME, "attention/backward/gradients/gradients.cu")
+                .flag("kRoundsKeys", self.rounds_keys)
                 .int("kStages", stages);
         self.step(kernel, 2 * WARPGROUP, shared_bytes)
     }
@@ -251,6 +252,7 @@ impl Tiled {
         let kernel = Kernel::new::<Params>(SWEEP_NAME, "attention/backward/sweep/sweep.cu")
             .int("kKeyTiles", self.key_tiles)
             .int("kValueTiles", self.value_tiles)
+            .flag("kRoundsKeys", self.rounds_keys)
             .int("kHeads", heads);
         self.step(kernel, 2 * WARPGROUP, self.room)
     }

@@ -6,7 +6,7 @@
 // `heads.cuh` or `channels.cuh` adds the terms of the pairs of tokens. With two stages, the loads run two stages ahead
 // of the products, also across the end of a head or a task.
 //
-// Options: kPerChannel, kStages, kWgmma.
+// Options: kPerChannel, kRoundsKeys, kStages, kWgmma.
 #include "attention/backward/gradients/channels.cuh"
 #include "attention/backward/gradients/heads.cuh"
 #include "common/launch.cuh"

@@ -7,7 +7,7 @@
 // freed it. A `wgmma` with both operands in shared memory starves the warps' own shared-memory loads, so those loads
 // are issued before it.
 //
-// Options: kHeads, the value heads of a key head; kValueTiles.
+// Options: kHeads, the value heads of a key head; kValueTiles; kRoundsKeys.
 #include "attention/backward/common/batch.cuh"
 #include "attention/backward/common/state.cuh"
 #include "attention/backward/gradients/heads.cuh"
