@@ -2,9 +2,9 @@
 
     python scripts/record_activations.py MODEL_FOLDER FILE
 
-The conformance suite reads `FILE` as `tests/attention/trained.bin`. It has the head with the slowest
-decay, as little-endian bf16: q, k, v and the output's gradient, each `[TOKENS, 128]`; the decay and
-beta before their gates, each `[TOKENS]`; then `a_log` and `dt_bias`.
+The conformance suite reads `FILE` as `tests/attention/trained.bin`. It has the head with the
+slowest decay, as little-endian bf16: q, k, v and the output's gradient, each `[TOKENS, 128]`; the
+decay and beta before their gates, each `[TOKENS]`; then `a_log` and `dt_bias`.
 """
 
 import sys

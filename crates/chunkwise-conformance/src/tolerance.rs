@@ -39,10 +39,10 @@ impl Tolerance {
         Self(forward.0 * if summed { 6.0 } else { 2.0 })
     }
 
-    /// Of the gradients of k and v over runs of nearly equal tokens. Each is then the difference of two
-    /// sums over the rest of the run, which tensor cores take rounded.
-    pub fn over_runs(self) -> Self {
-        Self(2.0 * self.0)
+    /// Of the gradients of k, v and beta over runs of nearly equal tokens, or of the `decay`'s. Each is
+    /// then a difference of sums over the rest of the run, which tensor cores take rounded.
+    pub fn over_runs(self, decay: bool) -> Self {
+        Self(self.0 * if decay { 5.0 } else { 2.0 })
     }
 
     fn by_type(dtype: DType, [single, half, brain]: [f64; 3]) -> Self {

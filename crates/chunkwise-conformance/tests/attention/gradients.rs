@@ -19,7 +19,7 @@ pub struct Backward {
     pub d_final_state: Array,
     /// How each of the [`GRADIENTS`] is held.
     pub forms: [Form; 9],
-    /// Whether there are runs of nearly equal tokens, over which the gradients of k, v and beta cancel.
+    /// Whether there are runs of nearly equal tokens, over which most gradients cancel.
     pub has_runs: bool,
 }
 
@@ -100,8 +100,8 @@ impl Backward {
             let (Some(actual), Some(expected)) = (&actual[i], &expected[i]) else { continue };
             let (forward, summed) = (case.tolerance(&self.forms[i]), expected.shape().len() < 3);
             let mut tolerance = Tolerance::attention_gradient(forward, summed);
-            if self.has_runs && ["d_k", "d_v"].contains(&name) {
-                tolerance = tolerance.over_runs();
+            if self.has_runs && ["d_k", "d_v", "d_beta", "d_log_decay"].contains(&name) {
+                tolerance = tolerance.over_runs(name == "d_log_decay");
             }
             let terms = match name {
                 "d_log_decay" if summed => &d.terms.log_decay,
@@ -110,6 +110,8 @@ impl Backward {
                 "d_dt_bias" => &d.terms.dt_bias,
                 _ => &None,
             };
+            // The tokens of a chunk share some roundings, so their errors add up faster than by chance.
+            let terms = terms.as_ref().map(|x| x.map(|x| if summed { 3.0 * x } else { x }));
             let name = format!("{name} of {}", report.kernel);
             assert_sums_close(&name, actual, expected, terms.as_ref(), tolerance);
         }

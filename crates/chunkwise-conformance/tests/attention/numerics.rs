@@ -51,9 +51,9 @@ pub fn very_slow_decay_in_f32(target: &Target) {
     case.call.log_decay = Some(Array::new(&[rates.len()], rates.to_vec()));
     case.call.state = case.call.state.map(|state| state.map(|x| x * 1e3));
     let (actual, (_, expected)) = (case.check(target).state.unwrap(), case.reference().forward());
-    for head in 0..rates.len() {
+    for (head, rate) in rates.iter().enumerate() {
         let error = Deviation::between(actual.at(&[0, head]), expected.at(&[0, head])).relative;
-        assert!(error < bound, "{error:.1e} at a log-decay of {}", rates[head]);
+        assert!(error < bound, "{error:.1e} at a log-decay of {rate}");
     }
 }
 
