@@ -9,6 +9,9 @@ use super::{AttentionInputs, AttentionOptions};
 use crate::layout::tensors;
 use crate::{Error, Result, State, Strided, TensorSpec, View, ViewMut, check};
 
+/// An input, and its shape as it was given.
+type Shaped<'a> = (&'a Strided, Cow<'a, [usize]>);
+
 /// The name and the axes of each gradient, in the order of [`AttentionGradients::into_array`].
 const GRADIENTS: [(&str, &str); 9] = [
     ("d_q", "[B, T, H, K]"),
@@ -121,8 +124,8 @@ impl AttentionBackwardInputs {
     }
 
     /// Each given input, and its shape as it was given.
-    fn differentiated(&self) -> [Option<(&Strided, Cow<'_, [usize]>)>; 9] {
-        fn leading(tensor: &Strided, axes: usize) -> (&Strided, Cow<'_, [usize]>) {
+    fn differentiated(&self) -> [Option<Shaped<'_>>; 9] {
+        fn leading(tensor: &Strided, axes: usize) -> Shaped<'_> {
             (tensor, tensor.shape()[..axes].into())
         }
         let (forward, gate) = (&self.forward, self.forward.gate());
