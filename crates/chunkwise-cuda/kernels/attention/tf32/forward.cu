@@ -41,7 +41,7 @@ __device__ inline void run_state_warp(const Problem& problem, Shared& shared) {
     warp.load(states.source, states.start_slot(sequence, len()));
     warp.for_each_step([&](Stage& stage) {
         const Step& step = stage.step;
-        warp.solve<Mode::kOutputs>(stage, [](int, int, const Quad&) {});
+        warp.solve<Mode::kOutputs>(stage, [](int, const float*) {});
         if (kCheckpoints && step.target != kNoSlot) return warp.store_advanced(stage, states.target, step.target);
         warp.store_output(stage);
         warp.advance<Mode::kOutputs>(stage);

@@ -11,7 +11,7 @@
 //               dS = D dS' + (D(start, .) q)^T do - (D(start, .) k)^T dv
 //
 // With a decay per channel, A and N are made in f32 from running products of each channel's decay, which serves every
-// strength of decay. Otherwise they come from tensor cores. (I - N)^-1 is found and applied in f32. The products
+// strength of decay. Otherwise they come from tensor cores. W and dv are solved by substitution in f32. The products
 // with the state run on tensor cores in TF32, with kSplit in two parts.
 //
 // A block has kColumns value columns of one head. Eight prepare warps fill a `Stage`, while eight state warps consume
@@ -64,8 +64,7 @@ struct alignas(16) Stage {
     KeyRows carried;  // each token's decay, and then k times beta and the decay to the end
     ValueRows values;
     float scores[kStepLen][kScoreStride];  // A, with the summed axis down the rows
-    InverseScratch::Diagonal
-        kkt;  // N in the reverse scan, and else its transpose with the tokens reversed; then (I - that)^-1
+    InverseScratch::Diagonal kkt;          // N in the reverse scan, and else its transpose with the tokens reversed
     ExactDecay decay[kKeyDim];
     Step step;
 };

@@ -31,7 +31,6 @@ public:
             if constexpr (kKeyQuads < 4) fetch(step);
             Barriers::prepare_warps();
             weigh(stage, shared_.exchange, beta);
-            if (problem_.gates.beta.present()) invert(stage.kkt);
             if constexpr (kKeyQuads == 4) fetch(step);
             Barriers::all();
             if constexpr (kStages == 1) Barriers::all();
@@ -266,22 +265,6 @@ private:
             if constexpr (kReadsQueries) (Quad::load(own(stage.q, n)) * from_start[n]).store(own(stage.q, n));
             (Quad::load(own(stage.k, n)) * from_start[n] * -1.0f).store(own(stage.k, n));
             carried[n].store(own(stage.carried, n));
-        }
-    }
-
-    // The first warp finds the inverse, a row a lane, and leaves it in N's place.
-    __device__ static void invert(InverseScratch::Diagonal& kkt) {
-        if constexpr (!kPerChannel) Barriers::prepare_warps();
-        if (thread() >= kWarpSize) return;
-        const int row = thread() % kStepLen;
-        float x[kStepLen];
-#pragma unroll
-        for (int j = 0; j < kStepLen; ++j) x[j] = j == row ? 1.0f : 0.0f;
-        kkt.substitute(x);
-        __syncwarp();
-#pragma unroll
-        for (int j = 0; j < kStepLen; j += 4) {
-            if (thread() < kStepLen) kkt.rows[row][j / 4] = {{x[j], x[j + 1], x[j + 2], x[j + 3]}};
         }
     }
 

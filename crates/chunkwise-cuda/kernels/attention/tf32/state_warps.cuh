@@ -38,16 +38,7 @@ public:
         move(tensor, slot, [](float value, auto* element) { store_rounded(element, value); });
     }
 
-    // Calls `use(token, column)` for this thread's runs of four columns.
-    template <class Use>
-    __device__ static void for_each_quad(Use use) {
-        constexpr int kAcross = kColumns / 4;
-#pragma unroll 1
-        for (int token = threadIdx.x / kAcross; token < kStepLen; token += kRoleThreads / kAcross)
-            use(token, threadIdx.x % kAcross * 4);
-    }
-
-    // Leaves W or dv in shared memory. `emit(token, column, quad)` also gets each part of it.
+    // Leaves W or dv in shared memory. One thread for each column then calls `emit(column, values)`.
     template <Mode kMode, class Emit>
     __device__ void solve(Stage& stage, Emit emit) {
         constexpr bool kReversed = kMode == Mode::kReverse;
@@ -72,30 +63,24 @@ public:
             if constexpr (kMode == Mode::kOutputs) shared_.partials[1][part()][token][column] = out[half][i];
         });
         Barriers::state_warps();
-        const auto finish = [&](int token, int column, const Quad& solved) {
-            solved.store(&shared_.solved[token][column]);
-            emit(token, column, solved);
-        };
-        auto& residual = shared_.partials[0][0];
-        for_each_quad([&](int token, int column) {
-            Quad sum = kReversed ? Quad{} : Quad::load(&stage.values[token][column]);
+        // The last warps solve, since the first ones have the pairs to add.
+        if (threadIdx.x >= kRoleThreads - kColumns) {
+            const int column = threadIdx.x % kColumns;
+            const auto token = [](int n) { return kReversed ? n : kStepLen - 1 - n; };
+            float x[kStepLen], solved[kStepLen];
 #pragma unroll
-            for (int other = 0; other < kParts; ++other) {
-                if (reads) sum = sum + Quad::load(&shared_.partials[0][other][token][column]);
+            for (int n = 0; n < kStepLen; ++n) {
+                x[n] = kReversed ? 0.0f : stage.values[token(n)][column];
+#pragma unroll
+                for (int other = 0; other < kParts; ++other) {
+                    if (reads) x[n] += shared_.partials[0][other][token(n)][column];
+                }
             }
-            delta_rule ? sum.store(&residual[token][column]) : finish(token, column, sum);
-        });
-        Barriers::state_warps();
-        if (!delta_rule) return;
-        for_each_quad([&](int token, int column) {
-            const auto place = [](int n) { return kReversed ? n : kStepLen - 1 - n; };
-            const u32 own = place(token);
-            Quad sum = {};
-#pragma unroll 8
-            for (int n = 0; n < kStepLen; ++n)
-                sum.add(Quad::load(&residual[place(n)][column]), stage.kkt.rows[n][own / 4].at[own % 4]);
-            finish(token, column, sum);
-        });
+            if (delta_rule) stage.kkt.substitute(x);
+#pragma unroll
+            for (int n = 0; n < kStepLen; ++n) shared_.solved[token(n)][column] = solved[token(n)] = x[n];
+            emit(column, solved);
+        }
         Barriers::state_warps();
     }
 
@@ -109,11 +94,15 @@ public:
         }
     }
 
+    // Stores the output, four columns of a token a thread.
     __device__ void store_output(Stage& stage) const {
+        constexpr int kAcross = kColumns / 4;
         const HeadSlice& slice = shared_.slice;
-        for_each_quad([&](int token, int column) {
+        const int column = threadIdx.x % kAcross * 4;
+#pragma unroll 1
+        for (int token = threadIdx.x / kAcross; token < stage.step.inputs; token += kRoleThreads / kAcross) {
             const auto update = stage.step.update(token);
-            if (token >= stage.step.inputs || !update.is_last()) return;
+            if (!update.is_last()) continue;
             Quad out = {};
             if constexpr (kMamba) out = skipped(update.token(), slice.first_column + column);
 #pragma unroll
@@ -123,7 +112,7 @@ public:
             for (int j = 0; j < kStepLen; ++j) out.add(Quad::load(&shared_.solved[j][column]), stage.scores[j][token]);
             const i64 row = problem_.out.offset(slice.row, update.token(), slice.head);
             out.store(problem_.out, row, slice.first_column + column, problem_.value_dim);
-        });
+        }
     }
 
     // Takes the state through the step.

@@ -60,8 +60,7 @@ impl<'g> Pass<'g> {
         }
         let method = Tiled::choose(problem, facts).map(Method::Tiled).unwrap_or_else(|| {
             let mut variant = tf32::Variant::new(inputs, 2, facts);
-            variant.aligned &=
-                has_whole_quads([&problem.inputs.d_out].into_iter().chain(&problem.gradients.v));
+            variant.aligned &= has_whole_quads([&problem.inputs.d_out]);
             Method::Tf32(variant)
         });
         let [mut one_slot, mut scratch] = [ScratchLayout::default(); 2];

@@ -47,20 +47,27 @@ __device__ inline void keep_state(const Params& params, const StateWarp& warp, H
     }
 }
 
-// Stores four columns of a token's W, or of its dv and do.
+// Stores one column of a step's W, or of its dv and do.
 template <Direction kDirection>
-__device__ inline void keep_quad(const Params& params, Stage& stage, HeadSlice slice, int token, int column,
-                                 const Quad& solved) {
+__device__ inline void keep_column(const Params& params, Stage& stage, HeadSlice slice, int column,
+                                   const float (&solved)[kStepLen]) {
     const KeptLayout kept(params.problem);
-    const Step& step = stage.step;
-    const int in_head = slice.first_column + column, at = (step.row + token) * kept.columns + in_head;
+    const Step step = stage.step;
+    const int in_head = slice.first_column + column, first = step.row * kept.columns + in_head;
     if (in_head >= kept.columns) return;
-    solved.store(kept.solved(params, kDirection, step.target) + at);
-    if constexpr (kDirection == kForward) return;
-    Quad::load(&stage.values[token][column]).store(kept.d_out(params, step.target) + at);
+#pragma unroll
+    for (int t = 0; t < kStepLen; ++t) {
+        kept.solved(params, kDirection, step.target)[first + t * kept.columns] = solved[t];
+        if (kDirection == kReverse) kept.d_out(params, step.target)[first + t * kept.columns] = stage.values[t][column];
+    }
     const Tensor<4>& d_v = params.scans[kReverse].results;
-    if (d_v.present() && token < step.inputs)
-        solved.store(d_v, d_v.offset(slice.row, step.token + token, slice.head), in_head, params.problem.value_dim);
+    if (kDirection == kForward || !d_v.present() || in_head >= params.problem.value_dim) return;
+    d_v.visit(d_v.offset(slice.row, step.token, slice.head, in_head), [&](auto* element) {
+#pragma unroll
+        for (int t = 0; t < kStepLen; ++t, element += d_v.stride[1]) {
+            if (t < step.inputs) store_rounded(element, solved[t]);
+        }
+    });
 }
 
 template <Direction kDirection>
@@ -79,8 +86,8 @@ __device__ inline void scan(const Params& params, const Piece& piece, Shared& sh
         const bool opens_chunk =
             kDirection == kForward ? step.row == 0 : step.row + kStepLen == kChunkLen || step.is_first;
         if (opens_chunk && !params.marks) keep_state<kDirection>(params, warp, slice, step.target);
-        warp.solve<kMode>(stage, [&](int token, int column, const Quad& solved) {
-            if (!params.marks) keep_quad<kDirection>(params, stage, slice, token, column, solved);
+        warp.solve<kMode>(stage, [&](int column, const float (&solved)[kStepLen]) {
+            if (!params.marks) keep_column<kDirection>(params, stage, slice, column, solved);
         });
         warp.advance<kMode>(stage);
     });
