@@ -95,12 +95,14 @@ __device__ inline void store_d_values(const Params& params, Tile& scaled, const 
 
 // Stores eight channels of dq or dk, whose type is Input, or with the option kRoundsKeys may be f32.
 __device__ inline void store_keys(const Tensor<4>& tensor, i64 offset, const Packed<Input, 8>& eight, bool wanted) {
-    if (!kRoundsKeys || tensor.dtype != DType::kF32)
-        return eight.store(tensor.at<Input>(offset), wanted && tensor.present());
+    if (kRoundsKeys && tensor.dtype == DType::kF32) {
 #pragma unroll
-    for (int first = 0; first < 8; first += 4) {
-        const float four[] = {eight[first], eight[first + 1], eight[first + 2], eight[first + 3]};
-        Packed<f32, 4>::rounded(four).store(tensor.at<f32>(offset) + first, wanted);
+        for (int first = 0; first < 8; first += 4) {
+            const float four[] = {eight[first], eight[first + 1], eight[first + 2], eight[first + 3]};
+            Packed<f32, 4>::rounded(four).store(tensor.at<f32>(offset) + first, wanted);
+        }
+    } else {
+        eight.store(tensor.at<Input>(offset), wanted && tensor.present());
     }
 }
 
