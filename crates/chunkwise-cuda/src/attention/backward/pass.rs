@@ -15,8 +15,9 @@ use crate::attention::padding::padded_key_dim;
 use crate::attention::tf32::{self, has_whole_quads};
 use crate::params::TensorParam;
 
-/// Kernels number their blocks in 30 bits. A head has up to 64 for each chunk or sequence.
-const MAX_CHUNKS: usize = 1 << 24;
+/// Kernels number their blocks in 30 bits. A head has up to 4 for each chunk and 64 for each sequence.
+const MAX_CHUNKS: usize = 1 << 28;
+const MAX_SCANS: usize = 1 << 24;
 const MAX_TOKENS: usize = i32::MAX as usize - 2 * CHUNK_LEN;
 
 /// The kernels that find everything up to the `PartialSums`s.
@@ -50,11 +51,12 @@ impl<'g> Pass<'g> {
     pub fn new(cuda: Cuda<'g>, problem: &AttentionBackwardProblem) -> Result<Self> {
         let (inputs, facts) = (&problem.inputs.forward, cuda.gpu.facts());
         let (sequences, slots) = (&inputs.sequences, slots_of(inputs));
-        let chunks = slots.max(sequences.count).saturating_mul(inputs.value_heads);
-        if chunks > MAX_CHUNKS || sequences.tokens > MAX_TOKENS {
+        let [chunks, scans] =
+            [slots, sequences.count].map(|x| x.saturating_mul(inputs.value_heads));
+        if chunks > MAX_CHUNKS || scans > MAX_SCANS || sequences.tokens > MAX_TOKENS {
             let expected = format!(
-                "[B, T, HV, V] with T up to {MAX_TOKENS}, and with up to {MAX_CHUNKS} chunks of \
-                 {CHUNK_LEN} tokens in all heads, for a backward pass on a GPU"
+                "[B, T, HV, V] with T up to {MAX_TOKENS}, and with up to {MAX_SCANS} sequences and \
+                 {MAX_CHUNKS} chunks of {CHUNK_LEN} tokens in all heads, for a backward pass on a GPU"
             );
             return Err(Error::shape("v", expected, inputs.v.shape()));
         }
