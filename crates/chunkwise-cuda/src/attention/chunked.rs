@@ -40,11 +40,6 @@ pub(super) trait ChunkKernel: Send {
 
     fn block(&self, facts: Facts) -> Block;
 
-    /// The schedule counts each SM that many times.
-    fn blocks_per_sm(&self) -> u32 {
-        1
-    }
-
     /// Whether it can move the rows of a `[B, T, heads, dim]` tensor as they lie.
     fn addresses(tensor: &Strided) -> bool;
 
@@ -69,7 +64,6 @@ impl<'g, K: ChunkKernel> Chunked<'g, K> {
     pub fn new(cuda: Cuda<'g>, kernel: K, problem: &AttentionProblem, lengths: Lengths) -> Self {
         let (inputs, facts) = (&problem.inputs, cuda.gpu.facts());
         let mut scratch = ScratchLayout::default();
-        let facts = Facts { sm_count: facts.sm_count * kernel.blocks_per_sm(), ..facts };
         let schedule = Schedule::new(inputs, kernel.block(facts), facts, &mut scratch);
         let mut source = |tensor| Source::new(tensor, K::addresses(&tensor), &mut scratch);
         let sources = [inputs.q, inputs.k, inputs.v].map(&mut source);

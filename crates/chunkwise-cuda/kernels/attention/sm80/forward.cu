@@ -13,7 +13,7 @@
 // prepare it alone, with T in f32. A T and beta T go to the tensor cores as a high and a low bf16 part each. A repeated
 // key with beta near 2 needs that precision.
 //
-// Grid: persistent, at most kBlocksPerSm blocks per SM. `attention/common/schedule.cuh` assigns the chunks to blocks.
+// Grid: persistent, at most one block per SM. `attention/common/schedule.cuh` assigns the chunks to blocks.
 //
 // The kernel is warp-specialised. The first kStateWarps warps are the consumers (`state_warps.cuh`): they keep
 // kSliceColumns value columns of the state in registers. The other kPrepareWarps are the producers
@@ -28,8 +28,7 @@
 
 constexpr int kThreads = (kStateWarps + kPrepareWarps) * kWarpSize;
 
-extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
-    attention_general(const __grid_constant__ Params params) {
+extern "C" __global__ void __launch_bounds__(kThreads, 1) attention_general(const __grid_constant__ Params params) {
     Shared& shared = ptx::shared_memory<Shared>();
     if (threadIdx.x < kPrepareWarps) ptx::mbarrier_init(shared.meta[threadIdx.x].released, kStateWarps * kWarpSize);
     if (threadIdx.x == kWarpSize) shared.scheduler.init();

@@ -8,7 +8,6 @@ use chunkwise_core::{DType, Result, Strided};
 use self::variant::{NAME, Params, Slice, Variant};
 use super::chunked::{ChunkKernel, Pass};
 use super::schedule::{self, Block};
-use crate::heuristics::general::pairs_blocks;
 use crate::heuristics::prefill::Costs;
 use crate::{Arch, Cuda, Facts, Kernel, Launch};
 
@@ -46,21 +45,15 @@ impl General {
                 mamba: inputs.has_mamba_options(),
                 updates: inputs.updates,
                 slice: Slice::new(inputs.key_dim, inputs.value_dim, states, sm_count),
-                blocks_per_sm: 1,
                 room: facts.shared_bytes as usize,
             })
         };
-        let states = inputs.sequences.count.saturating_mul(inputs.value_heads);
-        if let Some(paired) = for_states(states).0.paired().filter(|_| pairs_blocks(states, facts))
-        {
-            return Self(paired);
-        }
         // A split call has enough segments to fill the GPU, so it takes the widest slices.
         let widest = for_states(usize::MAX);
         if schedule::may_split(inputs, widest.block(facts), facts) {
             return widest;
         }
-        for_states(states)
+        for_states(inputs.sequences.count.saturating_mul(inputs.value_heads))
     }
 }
 
@@ -70,10 +63,6 @@ impl ChunkKernel for General {
     fn block(&self, facts: Facts) -> Block {
         let Slice { key_dim, columns } = self.0.slice;
         Block { key_dim, columns, costs: Costs::general(facts) }
-    }
-
-    fn blocks_per_sm(&self) -> u32 {
-        self.0.blocks_per_sm as u32
     }
 
     fn addresses(tensor: &Strided) -> bool {

@@ -12,8 +12,6 @@ pub(super) const CHUNK_LEN: usize = 16;
 const STATE_WARPS: usize = 4;
 /// The most that `Scheduler` takes.
 const SCHEDULER_BYTES: usize = 192;
-/// The shared memory that CUDA takes for each block.
-const RESERVED_BYTES: usize = 1024;
 
 /// What K is padded to, and the widest slice of the state that then fits the state warps'
 /// registers.
@@ -62,7 +60,6 @@ pub(super) struct Variant {
     pub mamba: bool,
     pub updates: usize,
     pub slice: Slice,
-    pub blocks_per_sm: usize,
     /// The most shared memory that it may use.
     pub room: usize,
 }
@@ -82,22 +79,15 @@ impl Variant {
         depth * self.stage_bytes() + 4 * (4 * CHUNK_LEN + self.slice.key_dim) + 16
     }
 
-    /// Whether it has the delta rule on so small a state that twice the warps fit the registers.
-    fn is_narrow(&self) -> bool {
-        let is_small = self.slice.columns == NARROWEST_SLICE && self.slice.key_dim <= 128;
-        is_small && self.delta_rule && self.channel_decay.is_none() && self.keys == DType::BF16
-    }
-
-    /// The same with two blocks on each SM, if they fit.
-    pub fn paired(self) -> Option<Self> {
-        let room = (self.room - RESERVED_BYTES) / 2;
-        let fits = PREPARE_WARPS * self.prepare_warp_bytes(2) + SCHEDULER_BYTES <= room;
-        (self.is_narrow() && fits).then_some(Self { blocks_per_sm: 2, room, ..self })
-    }
-
     fn prepare_warps(&self) -> usize {
         let fitting = |depth| (self.room - SCHEDULER_BYTES) / self.prepare_warp_bytes(depth);
-        if self.is_narrow() && self.blocks_per_sm == 1 && fitting(2) >= MANY_PREPARE_WARPS {
+        // Only this small a state leaves registers for more warps.
+        let is_narrow = self.slice.columns == NARROWEST_SLICE && self.slice.key_dim <= 128;
+        if is_narrow
+            && self.delta_rule
+            && self.channel_decay.is_none()
+            && fitting(2) >= MANY_PREPARE_WARPS
+        {
             return MANY_PREPARE_WARPS;
         }
         fitting(1).clamp(1, PREPARE_WARPS)
@@ -135,7 +125,6 @@ impl Variant {
             .int("kChunkLen", CHUNK_LEN)
             .int("kStateWarps", STATE_WARPS)
             .int("kPrepareWarps", self.prepare_warps())
-            .int("kBlocksPerSm", self.blocks_per_sm)
             .int("kDepth", self.depth())
             .int("kSharedBytes", self.shared_bytes())
     }
@@ -158,12 +147,10 @@ impl Variant {
             mamba: false,
             updates: 1,
             slice: Slice { key_dim, columns },
-            blocks_per_sm: 1,
             room,
         });
         let narrow = Self { slice: Slice { key_dim: 128, columns: NARROWEST_SLICE }, ..plain[1] };
         let mamba = Self { delta_rule: false, mamba: true, ..narrow };
-        let product = Self { updates: 3, ..narrow };
-        plain.into_iter().chain([mamba, product]).chain(product.paired())
+        plain.into_iter().chain([mamba, Self { updates: 3, ..narrow }])
     }
 }
