@@ -8,7 +8,7 @@
 // products stay in bf16, which needs no unit, and take the residual in two parts.
 #pragma once
 #include "attention/common/unit.cuh"
-#include "attention/sm80/layout.cuh"
+#include "attention/sm80/outputs.cuh"
 #include "ptx/global.cuh"
 
 class StateWarp {
@@ -49,6 +49,8 @@ public:
     }
 
 private:
+    static constexpr bool kGathers = kUpdates > 1 && !kScaled;
+
     __device__ int first_part() const { return warp_ * kParts; }
     __device__ int column_of(int part) const { return kBlock * (first_part() + part); }
 
@@ -73,13 +75,15 @@ private:
 
     // Computes `held` = k S and `out` = q S, and then applies the chunk's decay to S.
     template <class AnyStage>
-    __device__ void read_state(AnyStage& stage, BlockSum (&held)[kParts], BlockSum (&out)[kParts]) {
+    __device__ void read_state(AnyStage& stage, BlockSum (&held)[kParts], BlockSum (&out)[kParts],
+                               GatheredOutputs& gathered) {
         const float head_decay = stage.decay;
 #pragma unroll
         for (int block = 0; block < kKeyBlocks; ++block) {
             RightOperand k;
             if constexpr (kDeltaRule) k = key_block(stage.k, block).load_right();
-            const RightOperand q = key_block(stage.q, block).load_right();
+            RightOperand q;
+            if constexpr (!kGathers) q = key_block(stage.q, block).load_right();
             ColumnFactors<kKeyDim>::OfBlock decay = {{{head_decay, head_decay, head_decay, head_decay}}};
             if constexpr (kPerChannel) decay = stage.total.of_block(block);
 #pragma unroll
@@ -87,7 +91,11 @@ private:
                 float* values = state_[part].values + 8 * block;
                 const Operand start = Operand::of<Input>([&](int i) { return values[i]; });
                 if constexpr (kDeltaRule) held[part].add<Input>(start, k);
-                out[part].add<Input>(start, q);
+                if constexpr (kGathers) {
+                    gathered.read(part, block, start);
+                } else {
+                    out[part].add<Input>(start, q);
+                }
 #pragma unroll
                 for (int i = 0; i < 8; ++i) values[i] *= decay(i);
             }
@@ -114,10 +122,12 @@ private:
         BlockSum held[kParts], out[kParts];
 #pragma unroll
         for (int part = 0; kScaled && part < kParts; ++part) units_[part].fit_state(state_[part].values);
-        read_state(stage, held, out);
+        GatheredOutputs gathered(stage);
+        read_state(stage, held, out, gathered);
         const auto k_read = stage.k_read.of_block(0), q_read = stage.q_read.of_block(0);
         const SplitOperand writes = stage.writes.inverse.load<ptx::Orientation::kAsStored>();
-        const SplitOperand scores = stage.scores.inverse.load<ptx::Orientation::kAsStored>();
+        const SplitOperand scores =
+            kGathers ? SplitOperand{} : stage.scores.inverse.load<ptx::Orientation::kAsStored>();
         Operand written[kParts];
 #pragma unroll
         for (int part = 0; part < kParts; ++part) {
@@ -137,16 +147,26 @@ private:
             const float scale =
                 kScaled ? units_[part].fit_writes(state_[part].values, largest_in_warp(sum.values), stage.decay) : 1.0f;
             written[part] = Operand::of<Input>([&](int i) { return sum(i) * scale; });
+            if constexpr (kGathers) {
+                gathered.add(part, residual.high);
+            } else {
 #pragma unroll
-            for (int i = 0; i < 8; ++i) out[part].values[i] *= q_read(i) * unit;
+                for (int i = 0; i < 8; ++i) out[part].values[i] *= q_read(i) * unit;
 #pragma unroll
-            for (int i = 0; kMamba && i < 8; ++i) out[part].values[i] += skips_[part][i / 2 % 2] * v.at<Input>(i);
-            add(out[part], scores);
+                for (int i = 0; kMamba && i < 8; ++i) out[part].values[i] += skips_[part][i / 2 % 2] * v.at<Input>(i);
+                add(out[part], scores);
+            }
         }
-        // The vectorised store is predicated instead of behind a branch, so that it overlaps the products that follow.
-        store_vecs(stage, out, params_.out_is_vectorized ? outputs : 0);
-        write_state(stage, written);
-        if (!params_.out_is_vectorized) store_elements(stage.chunk, out, outputs);
+        if constexpr (kGathers) {
+            write_state(stage, written);
+            gathered.store(params_.problem, column_of(0), outputs);
+        } else {
+            // The vectorised store is predicated instead of behind a branch, so that it overlaps the products that
+            // follow.
+            store_vecs(stage, out, params_.out_is_vectorized ? outputs : 0);
+            write_state(stage, written);
+            if (!params_.out_is_vectorized) store_elements(stage.chunk, out, outputs);
+        }
     }
 
     // The vectorised epilogue. It transposes the output through the stage's v tile, so that each lane stores 16 bytes
