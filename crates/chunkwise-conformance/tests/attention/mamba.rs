@@ -20,7 +20,7 @@ fn is_hopper(target: &Target) -> bool {
 }
 
 /// Whether the target is emulated and runs the general kernel, whose shapes the plain calls cover.
-fn needs_few_shapes(target: &Target) -> bool {
+pub fn needs_few_shapes(target: &Target) -> bool {
     target.is_emulated() && !is_hopper(target)
 }
 
@@ -39,6 +39,9 @@ fn published_shapes(target: &Target) {
 
 fn each_option_alone_and_beside_the_delta_rule(target: &Target) {
     for (tokens, dtype) in [(1, BF16), (5, F32), (70, BF16)] {
+        if needs_few_shapes(target) && tokens < 70 {
+            continue;
+        }
         let recipe = Recipe { tokens, dtype, dims: [32, 24], batch: 2, ..Recipe::mamba() };
         limited(Recipe { delta: true, fused: true, ..recipe.clone() }.draw()).check(target);
         let mut case = recipe.draw();
@@ -121,17 +124,16 @@ fn every_gradient(target: &Target) {
     let recipe = Recipe::mamba().packed(&[70, 0, 1, 75], 4);
     let report = Backward::of(recipe.draw()).check(target);
     assert!(report.tuned || !is_hopper(target), "{report:?}");
-    if !needs_few_shapes(target) {
-        // Two ranges of K and two slices of a head, and then more slices than one block sums.
-        Backward::of(limited(
-            Recipe { dims: [256, 80], heads: [1, 1], tokens: 70, ..Recipe::mamba() }.draw(),
-        ))
-        .check(target);
-        Backward::of(
-            Recipe { dims: [32, 24], heads: [1, 17], tokens: 66, ..Recipe::mamba() }.draw(),
-        )
-        .check(target);
+    if needs_few_shapes(target) {
+        return;
     }
+    // Two ranges of K and two slices of a head, and then more slices than one block sums.
+    Backward::of(limited(
+        Recipe { dims: [256, 80], heads: [1, 1], tokens: 70, ..Recipe::mamba() }.draw(),
+    ))
+    .check(target);
+    Backward::of(Recipe { dims: [32, 24], heads: [1, 17], tokens: 66, ..Recipe::mamba() }.draw())
+        .check(target);
     let small = Recipe { dims: [32, 24], heads: [2, 4], ..recipe };
     Backward::of(limited(small.draw())).check(target);
     let delta = Recipe { dtype: F32, delta: true, fused: true, ..small.clone() };

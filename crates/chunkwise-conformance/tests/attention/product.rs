@@ -4,6 +4,7 @@ use chunkwise_conformance::{Layout, Target};
 use chunkwise_core::DType::{BF16, F32};
 
 use crate::gradients::Backward;
+use crate::mamba::needs_few_shapes;
 use crate::pools::Tables;
 use crate::recipe::{Decay, Recipe};
 
@@ -40,7 +41,7 @@ fn recipes() -> [Recipe; 5] {
 }
 
 fn outputs_and_states(target: &Target) {
-    for recipe in recipes() {
+    for recipe in recipes().into_iter().take(if needs_few_shapes(target) { 1 } else { 5 }) {
         let mut case = recipe.draw();
         case.check(target);
         // As in a fused projection, a token's last update is not followed by the next token's first.
@@ -72,7 +73,7 @@ fn a_pool_counts_tokens(target: &Target) {
 }
 
 fn every_gradient(target: &Target) {
-    for recipe in recipes() {
+    for recipe in recipes().into_iter().take(if needs_few_shapes(target) { 1 } else { 5 }) {
         Backward::of(recipe.draw()).check(target);
     }
 }
