@@ -6,6 +6,7 @@ transformers keeps the state as `[B, heads, V, K]`, so the kernels get its trans
 
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -62,7 +63,7 @@ def _mix(layer: Any, projected: Tensor, mask: Tensor | None, call: LayerCall, no
         return decode_step(
             xbc,
             weight,
-            z.unflatten(2, groups),
+            torch.unflatten(z, 2, groups),
             conv_state=Pool(conv_state),
             state=Pool(state),
             conv_bias=conv.bias,
@@ -80,7 +81,7 @@ def _mix(layer: Any, projected: Tensor, mask: Tensor | None, call: LayerCall, no
     xbc = call.convolve(xbc, weight, conv.bias, conv_state, activation=activation)
     y = _scan(layer, masked(xbc, mask), dt, gate, state, call)
     if groups:
-        y, z = y.unflatten(2, groups), z.unflatten(2, groups)
+        y, z = torch.unflatten(y, 2, groups), torch.unflatten(z, 2, groups)
         weight, eps = norm.weight.view(groups), norm.variance_epsilon
         return gated_rms_norm(y, z, weight, eps=eps, gate_first=gate_first).flatten(2)
     if norm is None:
@@ -106,8 +107,8 @@ def _scan(
     """The scan's output, `[B, T, heads * V]`."""
     keys = layer.n_groups * layer.ssm_state_size
     x, b, c = xbc.split_with_sizes([layer.intermediate_size, keys, keys], 2)
-    x = x.unflatten(2, (layer.num_heads, layer.head_dim))
-    b, c = (part.unflatten(2, (layer.n_groups, layer.ssm_state_size)) for part in (b, c))
+    x = torch.unflatten(x, 2, (layer.num_heads, layer.head_dim))
+    b, c = (torch.unflatten(part, 2, (layer.n_groups, layer.ssm_state_size)) for part in (b, c))
     if call.documents.ids is None:
         return call.recur(c, b, x, dt, gate, state, scale=1.0, skip=layer.D).flatten(2)
     # Ids separate documents by an infinite decay, which the gate would also give to dt.

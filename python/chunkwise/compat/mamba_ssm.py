@@ -121,7 +121,7 @@ def mamba_split_conv1d_scan_combined(
         PADDING_IDS, xbc, conv1d_weight, conv1d_bias, activation=activation, seq_idx=seq_idx
     )
     x, b, c = (
-        part.unflatten(2, (count, -1))
+        torch.unflatten(part, 2, (count, -1))
         for part, count in zip(
             xbc.split([inner, keys, keys], 2), (heads, ngroups, ngroups), strict=True
         )
@@ -208,13 +208,13 @@ def rmsnorm_fn(
     if group_size is not None and (group_size <= 0 or channels % group_size):
         raise ValueError(f"`group_size` must be a divisor of {channels}, got {group_size}")
     sizes = (1, channels) if group_size is None else (channels // group_size, group_size)
-    groups, weights = x.unflatten(-1, sizes), weight.unflatten(-1, sizes)
+    groups, weights = torch.unflatten(x, -1, sizes), torch.unflatten(weight, -1, sizes)
     if z is None:
         y = F.rms_norm(groups.float(), sizes[1:], eps=eps) * weights
     else:
         _require_shape("z", z, "of `x`", x.shape)
         y = gated_rms_norm(
-            groups, z.unflatten(-1, sizes), weights, eps=eps, gate_first=not norm_before_gate
+            groups, torch.unflatten(z, -1, sizes), weights, eps=eps, gate_first=not norm_before_gate
         )
     out: Tensor = y.flatten(-2)
     if bias is not None:

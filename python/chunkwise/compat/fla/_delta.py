@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -250,7 +251,9 @@ def chunk_gated_delta_product(
         if shape(name, rows)[1:2] != (q.shape[1] * num_householder,):
             raise wrong_shape(name, f"[B, {q.shape[1]} x {num_householder}, ...]", rows)
     if num_householder <= MAX_UPDATES:
-        k, v, beta = (rows.unflatten(1, (q.shape[1], num_householder)) for rows in (k, v, beta))
+        k, v, beta = (
+            torch.unflatten(rows, 1, (q.shape[1], num_householder)) for rows in (k, v, beta)
+        )
         arguments = q, k, v, g, scale, initial_state, output_final_state, cu_seqlens
         return attend("chunked", *arguments, beta=beta, normalize_qk=use_qk_l2norm_in_kernel)
     if g is not None:
