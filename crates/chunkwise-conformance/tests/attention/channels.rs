@@ -86,7 +86,7 @@ pub fn channel_decay_is_split_over_time(target: &Target) {
     let target = &target.with_sm_count(12);
     for delta in [true, false] {
         let (mut case, random) =
-            (Recipe { tokens: 3000, delta, ..kda() }.draw(), &mut Random::new(5));
+            (Recipe { tokens: 4200, delta, ..kda() }.draw(), &mut Random::new(5));
         // The state must outlive several segments. A few chunks have a steep channel.
         let steep = |x: f64| if random.below(20_000) == 0 { -100.0 } else { x / 8.0 };
         case.call.log_decay = case.call.log_decay.map(|x| x.map(steep));
@@ -94,7 +94,7 @@ pub fn channel_decay_is_split_over_time(target: &Target) {
         let split = check(&case, target).out;
         if !target.is_cpu() {
             case.batch_invariant = true;
-            assert_ne!(case.run(target).out.values(), split.values(), "the call was not split");
+            assert!(case.run(target).out.values() != split.values(), "the call was not split");
         }
     }
 }

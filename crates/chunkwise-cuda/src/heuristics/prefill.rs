@@ -28,12 +28,15 @@ const LINK_MICROSECONDS: f32 = 1.0;
 const SPLIT_MICROSECONDS: f32 = 20.0;
 
 /// A step of the Hopper kernel for a decay per channel: of a lone block with outputs and without, and
-/// of a pair of blocks. On an H200, with KDA's gate and heads of 128 x 128.
+/// of a pair of blocks. On an H200, with KDA's gate and heads of 128 x 128. The second is estimated
+/// from whole calls.
 const CHANNELS_MICROSECONDS: f32 = 3.9;
 const CHANNELS_SUMMARY_MICROSECONDS: f32 = 3.0;
-const CHANNELS_PAIR_MICROSECONDS: f32 = 2.0;
-/// What a split call of that kernel takes beyond its steps, likewise.
-const CHANNELS_SPLIT_MICROSECONDS: f32 = 40.0;
+const CHANNELS_PAIR_MICROSECONDS: f32 = 2.2;
+/// What the further launches of a split call take with that kernel, and what such a call takes in all
+/// beyond an even share of its steps. Likewise, from 12 to 31 heads and 2048 to 8192 tokens.
+const CHANNELS_LAUNCHES_MICROSECONDS: f32 = 45.0;
+const CHANNELS_SPLIT_MICROSECONDS: f32 = 75.0;
 
 impl Costs {
     /// For a kernel whose step takes that long with outputs, and without.
@@ -66,7 +69,8 @@ impl Costs {
 
     /// Of the Hopper kernel for a decay per channel.
     pub fn hopper_channels(facts: Facts) -> Self {
-        Self::new(CHANNELS_MICROSECONDS, CHANNELS_SUMMARY_MICROSECONDS, facts)
+        let costs = Self::new(CHANNELS_MICROSECONDS, CHANNELS_SUMMARY_MICROSECONDS, facts);
+        Self { overhead: CHANNELS_LAUNCHES_MICROSECONDS / CHANNELS_MICROSECONDS, ..costs }
     }
 
     /// The same costs, for a call whose sequences must not be split.

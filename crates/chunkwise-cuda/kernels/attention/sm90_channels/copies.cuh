@@ -29,7 +29,7 @@ __device__ inline void load_tiles(const Params& params, Stage stage) {
 
 // Copies a chunk that this block has prepared to the other block of the cluster, once that has a free stage.
 __device__ inline void send_chunk(Shared& shared, u32 number) {
-    constexpr u32 kTileBytes = sizeof(KeyTile) + sizeof(StageTiles::made), kValueBytes = ValueTile::kSubtileBytes;
+    constexpr u32 kTileBytes = sizeof(KeyTile) + sizeof(MadeTiles), kValueBytes = ValueTile::kSubtileBytes;
     constexpr u32 kDistance = kClusterBlocks * larger(kReceivingStages, 1);
     if (number >= kDistance) {
         const Stage previous = shared.origin_of(number - kDistance);

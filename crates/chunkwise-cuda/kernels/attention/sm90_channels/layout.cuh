@@ -38,20 +38,23 @@ using GateTile = SwizzledTile<bf16, kChunkLen, kKeyDim * sizeof(Decay) / 2>;
 enum PairBlock { kWritesHigh, kWritesLow, kScores };
 using PairTile = SwizzledTile<bf16, kChunkLen, kSubtileColumns>;
 
+// What a prepare warp makes in the place of the gate.
+struct MadeTiles {
+    CarriedTile carried;  // the log-decays, and then k times the decay to the chunk's end
+    union {
+        Vector<float, 4> exact[4][kWarpSize];  // each lane's sums from `steep.cuh`
+        InverseScratch::Diagonal kkt;          // N
+        PairTile pairs;
+    };
+};
+
 // The tiles of one pipeline stage.
 struct StageTiles {
     ValueTile values;  // v, and then the output
     KeyTile keys;      // as loaded, and then times the lifted decay from the chunk's start
     union {
         GateTile gate;
-        struct {
-            CarriedTile carried;  // k times the decay to the chunk's end
-            union {
-                Vector<float, 4> exact[4][kWarpSize];  // each lane's sums from `steep.cuh`
-                InverseScratch::Diagonal kkt;          // N
-                PairTile pairs;
-            };
-        } made;
+        MadeTiles made;
     };
 };
 
@@ -78,7 +81,8 @@ using ChunkScheduler = Scheduler<kClusterBlocks * kPrepareWarps, kClusterBlocks>
 // In a lone block the stages form one ring, and those beyond one for each prepare warp are being loaded or are with the
 // state warps. In a pair each prepare warp has one stage, and the others form a ring that receives the other block's
 // chunks.
-constexpr int kStages = (kSharedBytes - sizeof(ChunkScheduler)) / (sizeof(StageTiles) + sizeof(StageMeta));
+constexpr int kStages =
+    (kSharedBytes - sizeof(ChunkScheduler) - 2 * sizeof(Chunk)) / (sizeof(StageTiles) + sizeof(StageMeta));
 constexpr int kReceivingStages = kPaired ? kStages - kPrepareWarps : 0;
 static_assert(kStages >= kPrepareWarps + 2 && kReceivingStages < kPrepareWarps && kStages <= kWarpSize);
 
@@ -98,6 +102,8 @@ struct Shared {
     StageTiles tiles[kStages];
     StageMeta meta[kStages];
     ChunkScheduler scheduler;
+    Chunk first;                // a copy of chunk 0
+    ptx::Mbarrier first_found;  // the first prepare warp -> state warps
 
     // Every thread of a block's own warps arrives itself, because compute-sanitizer cannot follow one that arrives for
     // its warp.
@@ -105,6 +111,7 @@ struct Shared {
         ptx::mbarrier_init(meta[stage].loaded, 1);
         ptx::mbarrier_init(meta[stage].prepared, stage < kStages - kReceivingStages ? kWarpSize : 1);
         ptx::mbarrier_init(meta[stage].released, kStateWarps * (kWarpSize + kPaired));
+        if (stage == 0) ptx::mbarrier_init(first_found, 1);
         ptx::mbarrier_init_fence();
     }
 

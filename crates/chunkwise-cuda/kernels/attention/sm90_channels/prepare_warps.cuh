@@ -52,6 +52,10 @@ private:
 #pragma unroll 1
         for (u32 next = kPaired && number > 0 ? number - 1 : number; next <= number; ++next) {
             shared_.scheduler.next(problem, params_.schedule, next % kTurn, next / kTurn, chunk);
+            if (next == 0 && lane_index() == 0) {
+                shared_.first = chunk;
+                ptx::mbarrier_arrive(shared_.first_found);
+            }
             if (next < number) follows_a_chunk_ = chunk.extent.exists;
             if (!kPaired) break;
         }

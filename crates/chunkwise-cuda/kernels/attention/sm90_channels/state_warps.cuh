@@ -17,26 +17,36 @@ public:
         values_ = ptx::opaque(
             offset_in(shared_.tiles[0], Operand::transposed_address(shared_.tiles[0].values, 0, kBlock * part())));
         group_ = ptx::opaque(lane_index() % 4);
+        lane_ = __shfl_sync(kFullWarp, lane_index(), lane_index());
         u32 number = 0;
-        Fields fields = wait_for(0);
-        for (; shared_.stage_of(number).meta.chunk.extent.exists; ++number) {
-            enter(shared_.stage_of(number));
+        Place now = place_of(0);
+        // The first state is loaded while the first chunk is being prepared.
+        ptx::mbarrier_wait(shared_.first_found, 0);
+        for (const Chunk* chunk = &shared_.first;; ++number, chunk = &now.meta().chunk) {
+            const bool exists = chunk->extent.exists;
+            if (exists) enter(*chunk);
+            Fields fields = wait_for(now);
+            if (!exists) return;
             ChunkSums out(Unset{});
+            Place next;
             for (const bool goes_on = is_plain(fields);; ++number) {
-                fields = step(number, fields, out);
+                next = place_of(number + 1);
+                fields = step(now, next, fields, out);
                 if (!goes_on || fields != kPlain) break;
+                release(now);
+                now = next;
             }
-            leave(shared_.stage_of(number).meta.chunk, out);
+            leave(now.meta().chunk, out);
+            release(now);
+            now = next;
         }
-        release_previous(number);
     }
 
 private:
     using ChunkSums = RowSums<1>;
     // k S with the delta rule, and then q S with outputs.
     static constexpr int kReads = kDeltaRule + kOutputs;
-    // The blocks of the state whose decays are loaded a step ahead: as many as the registers hold.
-    static constexpr int kEarlyBlocks = kPaired ? kKeyBlocks : kKeyBlocks / 2;
+    static constexpr int kBlocksAtOnce = 4;
     using ReadSums = RowSums<kReads == 2 ? 2 : 1>;
 
     // The `inputs`, `outputs`, `from` and `to` of an `Extent`, as one word.
@@ -46,21 +56,35 @@ private:
     // Which 16 columns of a chunk's slice this warp holds. Recomputing it frees registers.
     __device__ static int part() { return (kPaired ? kStateWarps * ptx::cluster_rank() : 0) + warp_index(); }
 
-    __device__ Fields wait_for(u32 number) const {
+    // The shared-memory addresses that belong to a chunk. They are computed a step ahead, where other work hides the
+    // latency of that arithmetic.
+    struct Place {
+        u32 tiles_at, meta_at, parity;
+        u32 released_at;  // in the block that prepared the chunk
+        u32 preparer;     // that block's rank
+
+        __device__ StageTiles& tiles() const { return ptx::at_shared_address<StageTiles>(tiles_at); }
+        __device__ StageMeta& meta() const { return ptx::at_shared_address<StageMeta>(meta_at); }
+    };
+
+    __device__ Place place_of(u32 number) const {
+        const auto address = [](const auto& place) { return ptx::opaque(ptx::shared_address(&place)); };
         const Stage stage = shared_.stage_of(number);
-        stage.wait(stage.meta.prepared);
-        return *reinterpret_cast<const Fields*>(&stage.meta.chunk.extent);
+        return {address(stage.tiles), address(stage.meta), ptx::opaque(stage.lap % 2),
+                address(shared_.origin_of(number).meta.released), number % kClusterBlocks};
     }
 
-    // Releases the stage of the chunk before that one.
-    __device__ void release_previous(u32 number) const {
-        const u32 previous = number - 1;
-        ptx::Mbarrier& released = shared_.origin_of(previous).meta.released;
-        if (number > 0 && is_own(previous)) ptx::mbarrier_arrive(released);
+    __device__ static Fields wait_for(const Place& place) {
+        ptx::mbarrier_wait(place.meta().prepared, place.parity);
+        return *reinterpret_cast<const Fields*>(&place.meta().chunk.extent);
+    }
+
+    __device__ void release(const Place& place) const {
+        auto& released = ptx::at_shared_address<ptx::Mbarrier>(place.released_at);
+        if (is_own(place.preparer)) ptx::mbarrier_arrive(released);
         if constexpr (kPaired) {
             __syncwarp();
-            if (ptx::elect_one() && number > 0 && !is_own(previous))
-                ptx::cluster_mbarrier_arrive(released, previous % 2);
+            if (!is_own(place.preparer) && lane_ == 0) ptx::cluster_mbarrier_arrive(released, place.preparer);
             __syncwarp();
         }
     }
@@ -70,11 +94,9 @@ private:
         return fields == kPlain && (!kOutputs || params_.out_is_vectorized);
     }
 
-    __device__ void enter(Stage stage) {
-        const Chunk& chunk = stage.meta.chunk;
+    __device__ void enter(const Chunk& chunk) {
         const Problem& problem = params_.problem;
         if (chunk.extent.from != Link::kRegisters) state_.take(problem, params_.schedule, chunk, part());
-        load_decays(stage);
         if constexpr (kOutputs) {
             // A lane stores the 16 bytes of the value tile that it addresses.
             const int token = lane_index() % 8 + lane_index() / 16 * 8;
@@ -97,17 +119,24 @@ private:
         return factors.groups[block][group_];
     }
 
-    __device__ void load_decays(Stage stage) {
+    // Starts the products with the state, and applies the chunk's decay to it while they are in flight.
+    __device__ void start_reading(const Place& now, ReadSums& read) {
+        // Nothing is in flight here. But without this wait, ptxas puts one between the products and the decay.
+        finish_products(state_);
 #pragma unroll
-        for (int block = 0; block < kEarlyBlocks; ++block) decays_[block] = own(stage.meta.total, block);
-    }
-
-    __device__ void decay_state(Stage stage) {
+        for (int first = 0; first < kKeyBlocks; first += kBlocksAtOnce) {
+            ColumnFactors<kKeyDim>::OfBlock decays[kBlocksAtOnce];
 #pragma unroll
-        for (int block = 0; block < kKeyBlocks; ++block) {
-            const auto decay = block < kEarlyBlocks ? decays_[block] : own(stage.meta.total, block);
+            for (int n = 0; n < kBlocksAtOnce; ++n) decays[n] = own(now.meta().total, first + n);
+            if constexpr (kReads > 0) {
+                const auto start = RowOperand<kBlocksAtOnce>::of([&](int n, int i) { return state_(first + n, i); });
+                const auto keys = along<Major::kInner>(now.tiles().keys, kBlock * first, kDeltaRule ? 0 : kQueryRow);
+                begin_products();
+                read.add(start, keys, first > 0);
+                if (first + kBlocksAtOnce == kKeyBlocks) commit_products();
+            }
 #pragma unroll
-            for (int i = 0; i < 8; ++i) state_(block, i) *= decay(i);
+            for (int i = 0; i < 8 * kBlocksAtOnce; ++i) state_.values[8 * first + i] *= decays[i / 8](i % 8);
         }
     }
 
@@ -116,34 +145,23 @@ private:
         if constexpr (kOutputs) ptx::store_global(out_, row_.at, has_row_);
     }
 
-    // Runs one chunk, and returns the next one's fields. The three groups of products depend on each other. All other
-    // work is placed where one is in flight, some of it in the step before or after its own.
-    __device__ Fields step(u32 number, Fields fields, ChunkSums& out) {
-        const Stage stage = shared_.stage_of(number);
-        auto& made = stage.tiles.made;
+    // Runs one chunk, and returns the next one's fields. The three groups of products depend on each other. Other work
+    // runs while one is in flight, including the store of the previous output and the wait for the next chunk.
+    __device__ Fields step(const Place& now, const Place& next, Fields fields, ChunkSums& out) {
+        StageMeta& meta = now.meta();
+        auto& made = now.tiles().made;
         const auto pair_block = [&](PairBlock block) { return along<Major::kInner>(made.pairs, kBlock * block); };
-        auto& values = ptx::at_shared_address<Vector<u32, 4>>(ptx::shared_address(&stage.tiles) + values_);
+        auto& values = ptx::at_shared_address<Vector<u32, 4>>(now.tiles_at + values_);
         if constexpr (!kOutputs && !kDeltaRule) {
-            product_.multiply(params_.problem, params_.schedule, stage.meta.chunk,
-                              [&](int channel) { return stage.meta.total[channel]; });
+            product_.multiply(params_.problem, params_.schedule, meta.chunk,
+                              [&](int channel) { return meta.total[channel]; });
         }
         ReadSums read(Unset{});
         ChunkSums updates(Unset{});
-        if constexpr (kReads > 0) {
-            // Nothing is in flight here. But without this wait, ptxas puts one between the products and the decay.
-            finish_products(state_);
-            const auto start = state_.rounded();
-            begin_products();
-            read.add(start, along<Major::kInner>(stage.tiles.keys, 0, kDeltaRule ? 0 : kQueryRow), false);
-            commit_products();
-        }
-        // The branch also keeps ptxas from moving these multiplications between the products.
-        if (fields & 0xff) decay_state(stage);
+        start_reading(now, read);
         Operand v;
         ptx::load_matrices<ptx::Orientation::kTransposed>(v.pairs, &values);
-        const auto k_read = own(stage.meta.k_read), q_read = kOutputs ? own(stage.meta.q_read) : k_read;
-        release_previous(number);
-        const Fields next = wait_for(number + 1);
+        const auto k_read = own(meta.k_read), q_read = kOutputs ? own(meta.q_read) : k_read;
         store_row();
         if constexpr (kReads > 0) finish_products(read);
         if constexpr (kDeltaRule) {
@@ -167,7 +185,7 @@ private:
         }
         state_.add(written, along<Major::kOuter>(made.carried));
         commit_products();
-        load_decays(shared_.stage_of(number + 1));
+        const Fields next_fields = wait_for(next);
         if constexpr (kOutputs) {
             // The output is transposed through the place of v.
             finish_products<1>(out);
@@ -178,19 +196,19 @@ private:
             out_ += kChunkLen * params_.problem.out.stride[1];
         }
         finish_products(state_);
-        return next;
+        return next_fields;
     }
 
     const Params& params_;
     Shared& shared_;
     u32 values_;  // the bytes from a stage's start to what this lane addresses of v
+    u32 lane_;    // hidden from ptxas, which would read the special register again in each step
     u32 group_;   // this lane's, in a block of `ColumnFactors`
     u32 token_;   // whose output this lane stores, or kChunkLen for none
     // This lane's part of the latest output, with its address.
     Vector<u32, 4> row_ = {};
     bool has_row_;
     bf16* out_;
-    ColumnFactors<kKeyDim>::OfBlock decays_[kEarlyBlocks];
     StatePart<kKeyBlocks, !kOutputs> state_ = {};
     DecayProduct<kKeyDim, kStateWarps * kWarpSize> product_;
 };
