@@ -20,8 +20,8 @@ from chunkwise._engines.vllm.layer import Layer
 KINDS = ["qwen3.5", "qwen3-next", "olmo", "kimi", "kimi-k3", "glm", "ling", "mamba2", "lfm"]
 QUICK = ["qwen3.5", "mamba2"]
 EACH_KIND = [pytest.param(x, marks=[pytest.mark.quick] * (x in QUICK)) for x in KINDS]
-# The interpreter is slow.
-SIZES = dict(heads=2, dim=32) if DEVICE == "cpu" else dict(heads=4, dim=128)
+# The interpreter is slow. A GPU's tuned convolution needs projections with rows of whole vectors.
+SIZES = dict(heads=2, dim=32) if DEVICE == "cpu" else dict(heads=8, dim=128)
 
 
 @pytest.fixture(scope="module", autouse=True)

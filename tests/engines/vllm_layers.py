@@ -170,7 +170,7 @@ def arguments_of(kind, engine, heads, dim):
             return path, dict(caches, **options, dim=HIDDEN)
         case "mamba2":
             sizes = dict(hidden_size=HIDDEN, ssm_state_size=dim, conv_kernel_size=4, n_groups=2)
-            sizes |= dict(intermediate_size=heads * dim, num_heads=2 * heads, head_dim=dim // 2)
+            sizes |= dict(intermediate_size=heads * dim // 2, num_heads=heads, head_dim=dim // 2)
             path = "model_executor.layers.mamba.mamba_mixer2.MambaMixer2"
             return path, dict(caches, **sizes, use_conv_bias=True, use_bias=False)
     return path, dict(options, vllm_config=engine)
