@@ -17,7 +17,7 @@ struct Params {
 };
 static_assert(sizeof(Params) == kParamBytes);
 
-extern "C" __global__ void __launch_bounds__(kThreads) attention_gate_gradients(const __grid_constant__ Params p) {
+extern "C" __global__ void __launch_bounds__(kThreads, 8) attention_gate_gradients(const __grid_constant__ Params p) {
     const Problem& problem = p.problem;
     const Gates& gates = problem.gates;
     const i64 task = (i64(blockIdx.x) * kThreads + threadIdx.x) / kWarpSize, range = task / problem.value_heads;

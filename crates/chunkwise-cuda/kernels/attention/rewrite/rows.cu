@@ -93,7 +93,7 @@ __device__ inline void copy_token(const Params& p, const Token& token, bool is_p
     }
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads) attention_rewrite_rows(const __grid_constant__ Params p) {
+extern "C" __global__ void __launch_bounds__(kThreads, 4) attention_rewrite_rows(const __grid_constant__ Params p) {
     const Gates& gates = p.problem.gates;
     const u32 runs = ceil_div(p.columns, kRun);
     for (i64 position = blockIdx.x; position < p.positions; position += gridDim.x) {
