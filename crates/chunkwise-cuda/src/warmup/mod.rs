@@ -14,7 +14,7 @@ use self::rehearsal::Rehearsal;
 use crate::{Facts, Kernel, projection, sampling};
 
 /// Sizes on either side of each choice that a plan makes. A test tries others between them.
-const SEQUENCES: [usize; 5] = [0, 1, 3, 40, 4096];
+const SEQUENCES: [usize; 6] = [0, 1, 3, 40, 300, 4096];
 const TOKENS: [usize; 7] = [1, 4, 9, 64, 1001, 4096, 1 << 18];
 /// It keeps the largest model's calls within every plan's limits.
 const MAX_TOKENS: usize = 1 << 22;
