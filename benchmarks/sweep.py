@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass
 from functools import partial
 from itertools import product
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -56,7 +57,7 @@ def measure(
     most = max(count * length for count, length in batches)
     inputs = Attention("gdn", 1, most, *heads, decay_factor=DECAYS[decay]).draw()
     for count, length in batches:
-        arguments = {
+        arguments: dict[str, Any] = {
             name: value[:, : count * length] if torch.is_tensor(value) else value
             for name, value in inputs.items()
         }

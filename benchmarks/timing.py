@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from benchmarks.workload import Call, normal
+from benchmarks.workload import normal
 
 ROUNDS = 7
 # On a GPU, calls shorter than this are replayed from a graph, where a launch costs the least.
@@ -47,7 +47,7 @@ def find_limits() -> Limits:
     return Limits(2e6 * source.nbytes / copying, 2e6 * side**3 / multiplying)
 
 
-def time_calls(calls: Sequence[Call]) -> Timing:
+def time_calls(calls: Sequence[Callable[[], object]]) -> Timing:
     """Times calls that do the same work on different inputs, which keeps caches cold."""
 
     def run_all() -> None:
