@@ -144,10 +144,13 @@ impl Load {
     fn slots(&self) -> usize {
         let share = self.steps as f32 * (self.rows * self.streams) as f32 / self.sm_count() as f32;
         let shortest = self.costs.min_segment;
-        let halves = self.rows == self.sequences
-            && self.costs.halves(self.rows * self.streams, self.steps, self.facts);
+        let halves =
+            self.rows == self.sequences && self.costs.halves(self.rows * self.streams, self.facts);
         let unsplit = self.steps as f32 * if halves { self.costs.half } else { 1.0 };
-        if unsplit <= share.max(shortest as f32) + self.costs.overhead {
+        // A split summarises at least half of a sequence, and the device's estimate counts at least two
+        // thirds of that work.
+        let summaries = share * self.costs.summary / 3.0;
+        if unsplit <= share.max(shortest as f32) + summaries + self.costs.overhead {
             return 0;
         }
         let most = self.rows * self.steps / shortest as usize + 1;
@@ -252,8 +255,8 @@ impl Schedule {
             ready,
         };
         if !self.is_planned {
-            let Load { sequences, streams, steps, costs, facts, .. } = self.load;
-            outputs.halves = costs.halves(sequences * streams, steps, facts);
+            let Load { sequences, streams, costs, facts, .. } = self.load;
+            outputs.halves = costs.halves(sequences * streams, facts);
             let blocks = (sequences * streams) << u32::from(outputs.halves);
             return run(Purpose::Outputs, problem, outputs, blocks);
         }

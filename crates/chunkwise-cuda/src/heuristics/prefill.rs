@@ -24,8 +24,8 @@ pub(crate) struct Costs {
 }
 
 /// On an H100, with 32 heads of 128 x 128.
-const LINK_MICROSECONDS: f32 = 1.0;
-const SPLIT_MICROSECONDS: f32 = 20.0;
+const LINK_MICROSECONDS: f32 = 1.6;
+const SPLIT_MICROSECONDS: f32 = 30.0;
 
 /// A step of the Hopper kernel for a decay per channel: of a lone block with outputs and without, and
 /// of a pair of blocks. On an H200, with KDA's gate and heads of 128 x 128. The second is estimated
@@ -55,16 +55,14 @@ impl Costs {
         }
     }
 
-    /// Whether that many tickets of up to `steps` steps are each shared by two blocks, as on the device.
-    pub fn halves(&self, tickets: usize, steps: usize, facts: Facts) -> bool {
-        let is_short = steps < self.min_spare_cut as usize;
-        let room = if is_short { facts.sm_count } else { self.spare_tickets - 1 };
-        self.half < 1.0 && 2 * tickets <= room as usize
+    /// Whether that many tickets are each shared by two blocks, as on the device.
+    pub fn halves(&self, tickets: usize, facts: Facts) -> bool {
+        self.half < 1.0 && 2 * tickets <= facts.sm_count as usize
     }
 
     /// Of the Hopper kernel, on an H100 with heads of 128 x 128.
     pub fn hopper(facts: Facts) -> Self {
-        Self { half: 0.72, ..Self::new(2.6, 1.7, facts) }
+        Self { half: 0.62, ..Self::new(2.8, 1.6, facts) }
     }
 
     /// Of the Hopper kernel for a decay per channel.

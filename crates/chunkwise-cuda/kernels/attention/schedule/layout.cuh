@@ -41,10 +41,8 @@ struct Costs {
     u32 min_spare_cut;  // the same where all tickets fit the GPU, and the cut serves only if some SMs are taken
     u32 spare_tickets;  // the fewest tickets that are worth that
 
-    // Whether that many tickets of up to `steps` steps are each shared by two blocks.
-    __device__ bool halves(u64 tickets, u32 steps, u32 sm_count) const {
-        return half < 1.0f && 2 * tickets <= (steps < min_spare_cut ? sm_count : spare_tickets - 1);
-    }
+    // Whether that many tickets are each shared by two blocks.
+    __device__ bool halves(u64 tickets, u32 sm_count) const { return half < 1.0f && 2 * tickets <= sm_count; }
 };
 
 // Its host mirror is in `src/attention/schedule.rs`.

@@ -97,8 +97,7 @@ private:
         accumulate(tails_);
         if (lane > 0) return;
         cuts_ = cuts;
-        params.lists->outputs = {count + cuts, cuts > 0 || !all_fit,
-                                 costs.halves(tickets, ramp.height, params.sm_count), ramp, 0};
+        params.lists->outputs = {count + cuts, cuts > 0 || !all_fit, costs.halves(tickets, params.sm_count), ramp, 0};
     }
 
     u32 tasks_[kBuckets + 1];  // counts, and then the next rank in each bucket

@@ -161,8 +161,7 @@ private:
             pieces += own, sequences += own > 0, chain = larger(chain, own);
         }
         const Costs& costs = params.costs;
-        const bool halves =
-            costs.halves(u64(all + pieces / pieces_per_segment) * params.streams, segment, params.sm_count);
+        const bool halves = costs.halves(u64(all + pieces / pieces_per_segment) * params.streams, params.sm_count);
         const float outputs = halves ? segment * costs.half : share > segment ? share + 1 : segment;
         if (pieces == 0) return outputs;
         if (pieces + sequences > params.slots) return __uint_as_float(0x7f000000);

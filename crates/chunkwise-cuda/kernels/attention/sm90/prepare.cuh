@@ -1,12 +1,12 @@
-// What the key and the query warpgroup share. They do all of a chunk's work that does not depend on the state.
+// What the key, query and support warpgroups share. They do all of a chunk's work that does not depend on the state.
 //
 // The products use q and k as loaded. Their norms, beta and the decay are applied afterwards, as factors on the rows
 // and columns of the 64 x 64 results. Warp w holds the w-th row of 16 x 16 blocks of a result.
 #pragma once
 #include "attention/sm90/copies.cuh"
 
-// Without A to compute, the query warpgroup has the time to invert N's diagonal blocks.
-constexpr bool kQueryWarpsInvert = !kOutputs;
+// Where there is a support warpgroup, it inverts N's diagonal blocks from this one on. Their key warps finish last.
+constexpr int kFirstLateBlock = 2;
 
 struct PrepareWarpgroup {
     const Params& params;
@@ -39,7 +39,7 @@ struct PrepareWarpgroup {
     }
 
     __device__ bool inverts_quickly() const {
-        return !kScaled & params.problem.normalize & !stage.keys().beta_above_one;
+        return !kScaled & params.problem.normalize & !stage.scalars().beta_above_one;
     }
 
     // The sums of squares of this lane's two rows.
@@ -90,12 +90,12 @@ struct PrepareWarpgroup {
     template <class Use>
     __device__ BlockSum weigh(const ChunkSums& sums, const float (&row_factors)[2], Use use) const {
         BlockSum values;
-        KeyResults& keys = stage.keys();
-        const float to[] = {keys.log2_decay.of_row(warp, 0), keys.log2_decay.of_row(warp, 1)};
+        TokenScalars& scalars = stage.scalars();
+        const float to[] = {scalars.log2_decay.of_row(warp, 0), scalars.log2_decay.of_row(warp, 1)};
 #pragma unroll
         for (int block = 0; block < kChunkBlocks; ++block) {
-            const auto from = keys.log2_decay.of_block(block), beta = keys.beta.of_block(block);
-            const auto norm = keys.k_norm.of_block(block);
+            const auto from = scalars.log2_decay.of_block(block), beta = scalars.beta.of_block(block);
+            const auto norm = scalars.k_norm.of_block(block);
 #pragma unroll
             for (int i = 0; i < 8; ++i) {
                 const float factored = sums(block, i) * row_factors[i / 2 % 2] * (beta(i) * norm(i));
@@ -105,5 +105,80 @@ struct PrepareWarpgroup {
             use(block, values);
         }
         return values;
+    }
+
+    using Reader = GateReader<kChunkLen>;
+
+    __device__ static Reader fetch_gate(const Tensor<4>& gate, Stage of) {
+        const Chunk& chunk = of.chunk();
+        Reader reader;
+        reader.fetch(gate, chunk.row, chunk.token, chunk.head, chunk.extent.inputs);
+        return reader;
+    }
+
+    __device__ void store_decays(const Reader& reader) const {
+        const Chunk& chunk = stage.chunk();
+        store_pair(stage.scalars().log2_decay,
+                   reader.log2_decays(params.problem.gates, chunk.gate, chunk.extent.inputs));
+    }
+
+    __device__ void store_betas(const Reader& reader) const {
+        const auto betas = reader.betas(params.problem.gates, stage.chunk().extent.inputs, kDeltaRule);
+        store_pair(stage.scalars().beta, betas);
+        const bool above_one = __any_sync(kFullWarp, betas.at[0] > 1.0f || betas.at[1] > 1.0f);
+        if (lane_index() == 0) stage.scalars().beta_above_one = above_one;
+    }
+
+    __device__ static void store_pair(TokenFactors& target, Reader::Values values) {
+        const u32 lane = lane_index();
+        reinterpret_cast<Reader::Values*>(&target)[lane & 24 | lane % 4 * 2 | lane / 4 % 2] = values;
+    }
+
+    // Zeroes a row of blocks right of the diagonal, in each stage of a ring. Nothing writes there later.
+    __device__ static void clear_above_diagonal(PairTile (&ring)[2], int row) {
+#pragma unroll 1
+        for (int i = 2 * (row + 1); i < 2 * kChunkBlocks; ++i) RowOfBlocks(ring[i % 2], row).store(i / 2, {});
+    }
+
+    __device__ void clear_row_of_t(int row) const {
+        clear_above_diagonal(stage.shared.t_high, row), clear_above_diagonal(stage.shared.t_low, row);
+    }
+
+    __device__ void store_row_of_t(int row) const {
+        KeyResults& keys = stage.keys();
+        const RowOfBlocks high(stage.t_high(), row);
+        const auto store_high = [&](int column, const SplitOperand& block) { high.store(column, block.high); };
+        if (__builtin_expect(inverts_quickly(), true))
+            return invert_row<true>(row, keys.diagonal, keys.below, store_high);
+        const bool beta_above_one = stage.scalars().beta_above_one;
+        invert_row(row, keys.diagonal, keys.below, [&](int column, SplitOperand block) {
+            if constexpr (kScaled) {
+                const auto value = [parts = block](int i) { return parts.high.at(i) + parts.low.at(i); };
+                block.high = Operand::of<f16>(value);
+                block.low = Operand::of<f16>([&](int i) { return value(i) - block.high.at<f16>(i); });
+            }
+            store_high(column, block);
+            if (beta_above_one) block.low.store(stage.t_low(), kBlock * row, kBlock * column);
+        });
+    }
+
+    // Waits until the state warps release the chunk before the last, whose stages this chunk and later ones take.
+    __device__ void wait_for_stages() const {
+        if (stage.number >= 2) stage.shifted(-2).wait(stage.shared.released);
+    }
+
+    __device__ void publish() const {
+        ptx::async_proxy_fence();
+        ptx::mbarrier_arrive(stage.in(stage.shared.prepared));
+    }
+
+    // The warp that stores the outputs calls this after the block's last chunk.
+    __device__ void store_last_outputs() const {
+#pragma unroll 1
+        for (u32 number = larger(stage.number, 2u) - 2; number < stage.number; ++number) {
+            Stage::of(number).wait(stage.shared.released);
+            run_elected(warp, [&](Copies copies) { copies.store_output(Stage::of(number)); });
+        }
+        finish_stores();
     }
 };
