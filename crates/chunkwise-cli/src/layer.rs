@@ -32,7 +32,7 @@ impl Sizes {
     }
 }
 
-/// The tensors that `docs/cli.md` describes, with shapes that fit each other.
+/// The tensors that `docs/reference/cli.md` describes, with shapes that fit each other.
 pub struct Layer {
     pub sizes: Sizes,
     pub qkv: HostTensor,

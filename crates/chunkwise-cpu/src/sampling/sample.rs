@@ -1,8 +1,8 @@
 //! Sampling by the inverse of the cumulative distribution.
 //!
 //! A token's weight is an integer, made by IEEE operations alone, which `kernels/sampling/weigher.cuh`
-//! repeats one for one. So every device draws the same token. `docs/sampling.md` has the definition,
-//! which must never change.
+//! repeats one for one. So every device draws the same token. `docs/reference/sampling.md` has the
+//! definition, which must never change.
 
 use chunkwise_core::sampling::{SampleInputs, SampleProblem, fraction_bits};
 use chunkwise_core::{Backend, DType, Plan, Report, Result};

@@ -1,5 +1,5 @@
 // A token's weight is an integer, made by IEEE operations alone, which the CPU's kernel repeats one
-// for one. `docs/sampling.md` has the definition, which must never change.
+// for one. `docs/reference/sampling.md` has the definition, which must never change.
 #pragma once
 #include "sampling/rows.cuh"
 
