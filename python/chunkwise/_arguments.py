@@ -11,16 +11,17 @@ from chunkwise._journal import Journal
 
 @dataclass(slots=True, eq=False)
 class Gate:
-    """Turns the raw values x in `log_decay` into the decay, inside the kernel.
+    """Turns the raw values x in `log_decay` into the log-decay, inside the kernel.
 
-    The decay is `-exp(a_log) * dt` with `dt = softplus(x + dt_bias)`, or with a bound
-    `lower_bound * sigmoid(exp(a_log) * (x + dt_bias))`.
+    The log-decay is `-exp(a_log) * dt`, where `dt = softplus(x + dt_bias)`. With `lower_bound` it
+    is `lower_bound * sigmoid(exp(a_log) * (x + dt_bias))`.
 
     Attributes:
         a_log: `[HV]`.
         dt_bias: `[HV]`, or `[HV, K]` for per-channel decay.
-        lower_bound: The least log-decay, 0 or below. It excludes the next two.
-        dt_limit: The least and the greatest `dt`, which is clamped to them.
+        lower_bound: The lowest log-decay, 0 or below. It is refused together with `dt_limit` or
+            `scales_values`.
+        dt_limit: The range `(low, high)` to which `dt` is clamped.
         scales_values: Whether `dt * v` takes the place of v in the update, as in Mamba-2. It needs
             a decay per head.
     """
@@ -41,17 +42,19 @@ class Pool:
     slot is written at most once in a call, and not read by another sequence in it.
 
     Attributes:
-        states: The states.
-        read: `[N]`, the slot that each sequence starts from, by default its own number. Null
-            starts from zeros.
+        states: `[slots, HV, K, V]` for attention, and `[slots, D, L]` for the convolution.
+        read: `[N]`, the slot that each sequence starts from. By default sequence n reads slot n.
+            With a null index it starts from zeros.
         write: `[N]` or `[N, C]`, the slots to store into, by default `read`. Null stores nothing.
-        after: Shaped like `write`: store the state as it is after that many tokens. By default,
-            and at most, all of them.
+        after: Shaped like `write`. Each store holds the state after that many of the sequence's
+            tokens. By default, and at most, that is all of them.
         null_slot: One more index that means null.
-        journal: For attention: each slot's latest updates, which spare most writes of `states`.
-        rewind: `[N]`: first forget that many of the tokens that the last call added to the slot
-            that is read. It lasts only where this call stores. Attention needs a `journal` for it,
-            and the convolution a state that much longer than its taps reach.
+        journal: For attention only. It records each slot's latest updates, and so avoids most
+            writes of `states`.
+        rewind: `[N]`. Each sequence first forgets that many of the tokens that the previous call
+            added to the slot that it reads. The effect lasts only in the slots that this call
+            stores into. Attention needs a `journal` for it, and the convolution needs that many
+            spare columns in its state.
     """
 
     states: Tensor

@@ -60,7 +60,9 @@ def linear_attention(
     group: "torch.distributed.ProcessGroup | None" = None,
     skip: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
-    """Runs linear attention of any kind, for prefill or decode. For each token::
+    """Runs linear attention of any kind, for prefill or decoding.
+
+    Each value head of each sequence has a state S of shape `[K, V]`. For each token:
 
         S <- diag(exp(log_decay)) S
         S <- S + k v^T                    without beta
@@ -79,27 +81,29 @@ def linear_attention(
             `h // (HV / H)`.
         log_decay: `[HV]`, `[B, T, HV]` or `[B, T, HV, K]`, from 0 down to `-inf`.
         beta: `[B, T, HV]`, or `[B, T, n, HV]`, from 0 to 2. Giving it turns the delta rule on.
-        scale: By default `K ** -0.5`.
+        scale: The factor on the output, by default `K ** -0.5`.
         normalize_qk: Whether q and k become `x / sqrt(sum(x ** 2) + qk_eps)` first.
-        qk_eps: See `normalize_qk`.
-        gate: Makes `log_decay` the raw input of this gate.
-        beta_sigmoid_scale: Makes `beta` logits: this number times their sigmoid is used.
+        qk_eps: The epsilon of `normalize_qk`, by default 1e-6.
+        gate: If given, `log_decay` holds this gate's raw inputs.
+        beta_sigmoid_scale: If given, `beta` holds logits, and the call uses this number times their
+            sigmoid.
         cu_seqlens: `[N + 1]` offsets of the sequences packed into one batch row. Tokens after the
             last offset are padding, and their output is 0.
         state: The starting state `[N, HV, K, V]`, or a `Pool` of them. By default zeros.
         return_state: Whether to return each sequence's final state.
-        out: Takes the output, in place of a new tensor of v's type.
+        out: A tensor to write the output into. By default the output is new, and has v's type.
         group: A process group over which time is split, in rank order. Each rank passes its own
             tokens and the global `cu_seqlens`, but no `state` or `return_state`.
-        skip: `[HV]` or `[HV, V]`. It is refused with an axis of updates.
+        skip: `[HV]` or `[HV, V]`, the factor with which v is added to the output. It is refused
+            with an axis of updates.
 
     Returns:
-        The output `[B, T, HV, V]`, and the final state or else `None`. That is float32, and a
-        transposed view if the given one is.
+        The output `[B, T, HV, V]`, and the final state, or `None` without `return_state`. The final
+        state is float32. It is a transposed view if `state` is one.
 
     Raises:
-        ValueError: A shape, a value or a device is wrong, or `out` or a `Pool` comes where a
-            gradient is needed. Nothing has been written.
+        ValueError: A shape, a value or a device is wrong, or the call needs a gradient and has
+            `out` or a `Pool`. Nothing has been written.
         TypeError: An argument has the wrong type.
         RuntimeError: The tensors are on a GPU, and the driver or NVRTC is missing.
     """
@@ -129,13 +133,17 @@ def output_shape(v: Tensor) -> tuple[int, ...]:
 
 
 def set_batch_invariant(enabled: bool) -> bool:
-    """Makes a sequence's bits independent of its neighbours and its offset, at a cost in speed.
+    """Makes a sequence's results independent of the rest of its batch, bit for bit.
 
-    It holds for every later `linear_attention` and `decode_step`, on any thread, compiled or not.
-    A CUDA graph keeps the setting that it was captured with.
+    That can cost speed on a GPU. The setting applies to every later `linear_attention` and
+    `decode_step`, on any thread, compiled or not. A CUDA graph keeps the setting that it was
+    captured with.
+
+    Args:
+        enabled: The new setting.
 
     Returns:
-        The setting before the call. It is off at first.
+        The previous setting. It is off by default.
     """
     if not isinstance(enabled, bool):
         raise TypeError(f"`enabled` must be a bool, got {type(enabled).__name__}")

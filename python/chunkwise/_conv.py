@@ -89,42 +89,45 @@ def causal_conv(
 ) -> tuple[Tensor, Tensor | None]:
     """Convolves each channel with its own taps.
 
-    `y = activation(taps + bias) * output_gate + residual`, with taps over `x * input_gate`.
-    Taps are summed in float32, oldest first, and the result is rounded once, so prefill and decode
-    agree to the bit. It is differentiable in every floating input.
+    `y = activation(conv(x * input_gate) + bias) * output_gate + residual`.
+
+    Taps are summed in float32, oldest first, and the result is rounded once. So prefill and
+    decoding agree bit for bit. It is differentiable in every floating input.
 
     Args:
         x: `[B, T, D]`. For channel-first input, pass a transposed view.
         weight: `[D, W]`, with W up to 16 and the last tap on the current token.
         bias: `[D]`.
         activation: `None` or `"silu"`.
-        residual: `[B, T, D]`.
+        residual: `[B, T, D]`, added last.
         dilation: The distance between taps, in tokens.
         cu_seqlens: `[N + 1]` offsets of the sequences packed into one batch row. Tokens after the
             last offset are padding, and their output is 0.
-        seq_idx: `[1 or B, T]`, the other way to pack: a tap counts only where its id equals the
-            current token's. A given state has the first token's id, and a stored one has zeros for
-            other ids than its last token's.
+        seq_idx: `[1 or B, T]` ids, which pack sequences in place of `cu_seqlens`. A tap counts only
+            if its token has the current token's id. A given state counts as having the first
+            token's id. A stored state has zeros where the id differs from the last token's.
         state: The last L inputs `[N, D, L]`, newest last, with `L >= (W - 1) * dilation`, or a
             `Pool` of them. By default zeros.
         return_state: Whether to return each sequence's last L inputs.
-        out: Takes y, in place of a new tensor of x's type and memory order.
+        out: A tensor to write y into. By default y is new, and has x's type and memory order.
         group: A process group over which time is split, in rank order. Each rank passes its own
             tokens and ids and the global `cu_seqlens`, but no `state` or `return_state`.
-        input_gate: `[B, T, D]`. Its product with x is rounded to x's type, and states hold that.
-        output_gate: `[B, T, D]`.
-        accepted: `[N]`. It makes a `Pool`'s slots fill from the left, as vLLM's do. With
-            `R = (W - 1) * dilation`, a sequence starts from the R columns from `accepted - 1` on,
-            and its tokens are drafts: it stores the R inputs up to its first token, and then its
-            other tokens. With 0 it is a prompt, which reads and stores the first R columns.
+        input_gate: `[B, T, D]`. Its product with x is rounded to x's type, and states hold that
+            product.
+        output_gate: `[B, T, D]`, multiplied in after the activation.
+        accepted: `[N]`, the number of tokens to keep from each slot's previous call. It makes a
+            `Pool`'s slots fill from the left, as vLLM's do. With `R = (W - 1) * dilation`, a
+            sequence reads the R columns from `accepted - 1` on. It stores the R inputs that end
+            with its first token, and then its other tokens, which are drafts. 0 marks a prompt,
+            which reads and stores the first R columns.
 
     Returns:
-        y `[B, T, D]`, and the final state or else `None`. That has the given state's L and type, or
-        else the least L and x's type.
+        y `[B, T, D]`, and the final state, or `None` without `return_state`. The final state has
+        the length and type of `state`. Without one it has the shortest length, and x's type.
 
     Raises:
-        ValueError: A shape, a value or a device is wrong, or `out` or a `Pool` comes where a
-            gradient is needed. Nothing has been written.
+        ValueError: A shape, a value or a device is wrong, or the call needs a gradient and has
+            `out` or a `Pool`. Nothing has been written.
         TypeError: An argument has the wrong type.
         RuntimeError: The tensors are on a GPU, and the driver or NVRTC is missing.
     """

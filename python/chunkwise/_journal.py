@@ -11,19 +11,19 @@ from chunkwise import _native
 class Journal:
     """The latest updates of each slot of a `Pool` of attention states.
 
-    A slot's state is its entry in `states` followed by its journal. A call of up to 8 tokens adds
-    them to the journal, and writes `states` only when that has no room. So decoding moves about
-    half the bytes, and `Pool.rewind` can drop rejected drafts.
+    A slot's true state is its entry in `states` with its journal's updates applied. A sequence of
+    up to 8 tokens appends its updates to the journal, and writes `states` only when the journal is
+    full. So decoding moves about half the bytes, and `Pool.rewind` can drop rejected drafts.
 
     Args:
         states: The pool's `[slots, HV, K, V]`.
-        key_heads: H.
+        key_heads: The number of key heads.
         dtype: The type of k.
         per_channel: Whether `log_decay` is `[B, T, HV, K]`.
-        length: The updates that a slot has room for, from 8 to 32.
+        length: The number of updates that a slot has room for, from 8 to 32.
 
     Attributes:
-        states: As given.
+        states: The pool's states, as they were passed.
         tensors: The keys, updates, log-decays and cursors. The first axis of each is the slot, so
             a slot is copied by copying that index of these four and of `states`.
     """
@@ -50,15 +50,15 @@ class Journal:
         per_channel: bool = False,
         length: int = 16,
     ) -> list[tuple[list[int], torch.dtype]]:
-        """The shape and type of each of such a journal's `tensors`. Nothing is allocated."""
+        """Returns the shape and type of each of the `tensors` of a journal with these arguments."""
         return _native.journal_layout(states, key_heads, dtype, bool(per_channel), length)
 
     @classmethod
     def from_tensors(cls, states: Tensor, tensors: Sequence[Tensor]) -> "Journal":
-        """A journal in the caller's memory, such as an engine's pages.
+        """Makes a journal in the caller's memory, such as an engine's pages.
 
-        The four tensors follow `layout`, with any strides. Zeros are an empty journal. The call
-        that is given the journal checks them.
+        The four tensors follow `layout`, with any strides. Zeros are an empty journal. They
+        are checked by each call that is given the journal, and not here.
         """
         if len(tensors) != 4:
             raise ValueError(
@@ -69,11 +69,11 @@ class Journal:
         return journal
 
     def flush(self, slots: Tensor | None = None) -> None:
-        """Folds the entries into `states`, which can then be copied or used without the journal.
+        """Applies the updates to `states`, which can then be copied or used without the journal.
 
         Args:
-            slots: `[N]`, by default all. Negative ones are skipped. They have nothing left to
-                rewind afterwards.
+            slots: `[N]`, by default all. Negative indices are skipped. A flushed slot has nothing
+                left to rewind.
         """
         torch.ops.chunkwise.flush_journal(self.states, *self.tensors, slots)
 

@@ -29,7 +29,9 @@ def gated_rms_norm(
     gate_first: bool = False,
     out: Tensor | None = None,
 ) -> Tensor:
-    """Over the last axis: `x / sqrt(mean(x ** 2) + eps) * weight * activation(gate)`.
+    """Normalises the last axis, and multiplies it by a gate.
+
+    `y = x / sqrt(mean(x ** 2) + eps) * weight * activation(gate)`.
 
     The arithmetic is float32, rounded once. It is differentiable in x, the gate and the weight.
 
@@ -41,11 +43,14 @@ def gated_rms_norm(
         activation: `"silu"` or `"sigmoid"`.
         eps: Added to the mean square.
         gate_first: Whether `x * activation(gate)` is normalised instead, as in Mamba-2.
-        out: Takes the result, in place of a new tensor of x's type.
+        out: A tensor to write y into. By default y is new, and has x's type.
+
+    Returns:
+        y `[..., D]`.
 
     Raises:
-        ValueError: A shape, a value or a device is wrong, or `out` comes where a gradient is
-            needed. Nothing has been written.
+        ValueError: A shape, a value or a device is wrong, or the call needs a gradient and has
+            `out`. Nothing has been written.
         TypeError: An argument has the wrong type.
         RuntimeError: The tensors are on a GPU, and the driver or NVRTC is missing.
     """

@@ -30,14 +30,14 @@ class Patch:
         self.replaced = swaps.hold(self, find)
 
     def undo(self) -> None:
-        """Puts the stock code back, once no other handle on that library is in force."""
+        """Restores the stock code, unless another patch of the same library is still in force."""
         self._swaps.release(self)
 
     def report(self, model: nn.Module) -> str:
-        """Says, for each kind of layer that mixes tokens, what runs on chunkwise and why not more.
+        """Describes which of a model's layers run on chunkwise, and why the others do not.
 
-        It runs nothing. For transformers it judges by the model's current type and device, and for
-        flash-linear-attention by the calls so far.
+        It does not run the model. For transformers it judges by the model's current type and
+        device, and for flash-linear-attention by the calls so far.
         """
         return self._describe(model, self._swaps.in_force)
 
@@ -51,8 +51,12 @@ class Patch:
 def patch_transformers() -> Patch:
     """Runs the recurrent and convolutional layers of transformers' models on chunkwise.
 
-    It applies to every installed model that has them, loaded already or not, on CPU and CUDA. What
-    no kernel takes runs the stock code. Packed documents stay apart, or the call is refused.
+    It applies to every installed model that has them, loaded already or not, on CPU and CUDA.
+    Whatever chunkwise does not support runs the stock code. Packed documents are kept apart, or
+    else the call is refused.
+
+    Returns:
+        A handle that undoes the patch. It is also a context manager.
 
     Raises:
         ImportError: transformers is missing, or older than 5.17.
@@ -67,8 +71,11 @@ def patch_transformers() -> Patch:
 def patch_fla() -> Patch:
     """Runs flash-linear-attention's functions on chunkwise, and with them its layers and models.
 
-    That includes the modules that have imported those functions already. A call that chunkwise
+    It also applies to modules that have already imported those functions. A call that chunkwise
     refuses runs fla's code.
+
+    Returns:
+        A handle that undoes the patch. It is also a context manager.
 
     Raises:
         ImportError: fla is missing, or older than 0.6.2.

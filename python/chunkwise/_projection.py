@@ -34,18 +34,21 @@ def interleaved_linear(
     """Computes one projection out of a weight that stores several, head by head.
 
     Output column `h * width + c` uses row `h * period + offset + c` of the weight and of the bias.
-    The weight is read where it is. It is for inference: it runs with gradients on, but asking for
-    one raises.
+    The weight is read in place. The call runs while gradients are enabled, but a backward pass
+    through it raises `NotImplementedError`.
 
     Args:
         x: `[..., in]`.
         weight: `[heads * period, in]`.
         bias: `[heads * period]`.
         offset: The projection's first row within a head.
-        width: Its rows in each head.
-        period: All rows of a head.
+        width: The number of the projection's rows in each head.
+        period: The number of the weight's rows for each head.
         heads: The heads to compute, with step 1. By default all.
-        out: Takes the result `[..., len(heads) * width]`, in place of a new tensor of x's type.
+        out: A tensor to write the result into. By default the result is new, and has x's type.
+
+    Returns:
+        The projection `[..., len(heads) * width]`.
 
     Raises:
         ValueError: A shape, a value or a device is wrong. Nothing has been written.

@@ -41,10 +41,11 @@ def min_p_renorm(
 ) -> Tensor:
     """Keeps each `p >= min_p * max(p)`, zeroes the rest, and divides by `max(kept sum, 1e-20)`.
 
-    Top-k and then top-p cut each row first, and keep the ties of their last value. Each parameter
-    is a number, or a tensor with one value per row or one for all.
+    Top-k and then top-p are applied first. Each also keeps the values that tie with the last one
+    it keeps. A parameter is a number, or a tensor with one value for each row or one for all.
 
-    It is for inference: it runs with gradients on, but asking for one raises.
+    The call runs while gradients are enabled, but a backward pass through it raises
+    `NotImplementedError`.
 
     Args:
         probs: `[rows, vocab]`.
@@ -52,7 +53,10 @@ def min_p_renorm(
         top_k: Keeps this many of the largest values. 0 keeps all.
         top_p: From 0 to 1. Keeps the fewest of those that hold this share of their sum.
         pdl: Asks for programmatic dependent launch, where the GPU has it.
-        out: Takes the result, in place of a new tensor of the type of `probs`.
+        out: A tensor to write the result into. By default it is new, and has the type of `probs`.
+
+    Returns:
+        The renormalised probabilities `[rows, vocab]`.
 
     Raises:
         ValueError: A shape, a value or a device is wrong. Nothing has been written.
@@ -79,8 +83,9 @@ def sample(
     """Applies temperature, softmax, top-k, top-p and min-p to each row, and draws one token.
 
     A draw depends only on its own row, seed and offset. Each parameter is a number, or a tensor
-    with one value per row or one for all. A CUDA graph freezes numbers, so with a `seed` pass
-    `offset` as a tensor there. Each cut keeps the ties of its last token.
+    with one value per row or one for all. Each cut also keeps the tokens that tie with the last
+    one it keeps. A CUDA graph freezes plain numbers, so if you capture a call with a `seed`, pass
+    `offset` as a tensor.
 
     Args:
         logits: `[rows, vocab]`.
@@ -88,12 +93,12 @@ def sample(
         top_k: Keeps this many of the likeliest tokens. 0 keeps all.
         top_p: From 0 to 1. Keeps the fewest of those that hold this share of their probability.
         min_p: From 0 to 1. Tokens less likely than this share of the likeliest are left out.
-        seed: Taken modulo 2 ** 64. With one seed for all rows, the row's index joins the counter,
-            and row 0 draws as it would with a seed of its own. By default each call takes one from
-            torch's generator for the device, in a graph's replays too.
+        seed: Taken modulo `2 ** 64`. With one seed for all rows, a draw also depends on its row's
+            index, and row 0 draws as it would with a seed of its own. By default each call, and
+            each replay of a graph, takes a new seed from torch's generator for the device.
         offset: The position in the seed's stream, such as the decoding step.
         pdl: Asks for programmatic dependent launch, where the GPU has it.
-        out: Takes the ids, in place of a new int64 tensor.
+        out: An int64 or int32 tensor to write the ids into. By default they are int64.
 
     Returns:
         `[rows]` ids. A row with a NaN or `+inf`, or with no finite logit, gives -1.

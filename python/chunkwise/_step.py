@@ -66,15 +66,15 @@ def decode_step(
     norm_gate_first: bool = False,
     out: Tensor | None = None,
 ) -> Tensor:
-    """Takes a layer from its packed projection to its gated output, and updates both its pools.
+    """Runs a layer's convolution, attention and gated norm, and updates both its pools.
 
-    It computes these three calls::
+    It computes these three calls:
 
         mixed, _ = causal_conv(x, conv_weight, conv_bias, state=conv_state, ...)
         o, _ = linear_attention(*split(mixed), state=state, ...)
         y = gated_rms_norm(o, output_gate, norm_weight, ...)
 
-    The arguments from `log_decay` to `cu_seqlens` are those of `linear_attention`. Inference only.
+    It has no gradients, so call it under `torch.no_grad()` if an input requires them.
 
     Args:
         x: `[B, T, D]`: the channels of q, k and v, so `D = 2 H K + HV V`. With a beta of
@@ -82,16 +82,28 @@ def decode_step(
         conv_weight: `[D, W]`.
         output_gate: `[B, T, HV, V]`, or `[B, T, G, HV V / G]` for a norm over G groups of heads.
         conv_state: A pool of `[slots, D, L]`.
-        state: A pool of `[slots, HV, K, V]`, whose shape tells how x is split.
+        state: A pool of `[slots, HV, K, V]`, whose shape determines how x is split.
         conv_bias: `[D]`.
         conv_activation: `"silu"` or `None`.
         conv_accepted: `[N]`: `causal_conv`'s `accepted`, for vLLM's layout of drafts.
         channel_order: The order of q, k and v in x. Mamba-2's x, B and C are `"vkq"`.
-        norm_weight: The last axis of `output_gate`, or its last two. By default ones.
+        log_decay: As for `linear_attention`.
+        beta: As for `linear_attention`.
+        scale: As for `linear_attention`.
+        normalize_qk: As for `linear_attention`.
+        qk_eps: As for `linear_attention`.
+        gate: As for `linear_attention`.
+        beta_sigmoid_scale: As for `linear_attention`.
+        skip: As for `linear_attention`.
+        cu_seqlens: As for `linear_attention`.
+        norm_weight: Shaped like the last axis of `output_gate`, or its last two. By default ones.
         norm_activation: `"silu"` or `"sigmoid"`.
         norm_eps: Added to the mean square of each head's or group's output.
         norm_gate_first: Whether the gated output is normalised, as in Mamba-2.
-        out: Takes the result, in place of a new tensor of x's type and `output_gate`'s shape.
+        out: A tensor to write y into. By default y is new, and has x's type.
+
+    Returns:
+        y, which has the shape of `output_gate`.
 
     Raises:
         ValueError: A shape, a value or a device is wrong, or an input needs a gradient. Nothing has

@@ -15,9 +15,9 @@ class Call:
     Attributes:
         op: The function's name, followed by `_backward` for its gradient.
         backend: `"cpu"` or `"cuda"`.
-        kernel: The main kernel's name. It is for people, and may change between releases.
+        kernel: The main kernel's name. It may change between releases.
         tuned: Whether that kernel is tuned for the case, or a simple one that is merely correct.
-        copied: The arguments that had to be copied.
+        copied: The arguments whose layout or type forced a copy.
     """
 
     op: str
@@ -36,6 +36,9 @@ def trace() -> Iterator[list[Call]]:
     """Collects a `Call` for each operation that runs inside the block.
 
     It sees every thread, because autograd runs a GPU's backward pass on a thread of its own.
+
+    Yields:
+        The list to which the calls are appended.
     """
     calls: list[Call] = []
     with _lock:

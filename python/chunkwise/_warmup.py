@@ -51,24 +51,24 @@ def warmup(
 ) -> int:
     """Compiles and loads every GPU kernel that a model's calls choose among, at any length.
 
-    It runs nothing and allocates no tensor. Kernels come from the cache on disk where they can, and
-    the rest are compiled in parallel. The defaults describe Qwen3.5.
+    It launches no kernel and allocates no tensor. Kernels that are not in the cache on disk are
+    compiled in parallel. The defaults describe Qwen3.5.
 
     Args:
         variant: `"linear_attn"`, `"delta_rule"`, `"simple_gla"`, `"gated_delta_rule"`, `"gla"`,
             `"kda"`, `"mamba2"` or `"gated_delta_product"`. Retention is `"simple_gla"`.
-        key_heads: H, on this device.
-        value_heads: HV, on this device.
-        key_dim: K.
-        value_dim: V.
-        updates: n, for `"gated_delta_product"`.
-        conv_width: W.
+        key_heads: The number of key heads on this device.
+        value_heads: The number of value heads on this device.
+        key_dim: The size of a key head.
+        value_dim: The size of a value head.
+        updates: The number of updates for each token, in `"gated_delta_product"`.
+        conv_width: The number of the convolution's taps.
         conv_activation: `"silu"` or `None`.
         conv_gated: Whether `causal_conv` gets `input_gate` and `output_gate`, as in LFM.
-        dtype: Of activations, weights and the convolution's states.
-        state_dtype: Of the attention's states.
+        dtype: The type of activations, weights and the convolution's states.
+        state_dtype: The type of the attention's states.
         journal_length: The `length` of the pools' journals, if they have any.
-        drafts: The drafts that a convolution's state has room to forget, from 0 to 7.
+        drafts: The number of spare columns for drafts in a convolution's state, from 0 to 7.
         operations: The names of the functions that the model calls. By default all but
             `"interleaved_linear"`.
         training: Whether to compile their backward passes too.
