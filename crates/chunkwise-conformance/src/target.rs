@@ -52,11 +52,18 @@ impl Target {
     }
 
     /// An emulated Hopper and an emulated Ampere, so small that little work must be divided.
+    /// `CHUNKWISE_EMULATOR_GPU` can name one of them.
     pub fn emulated() -> Vec<Self> {
         if !cfg!(target_os = "linux") {
             return skip("the emulator needs Linux");
         }
-        [Emulator::hopper(3), Emulator::ampere(2)].map(Self::emulating).into()
+        let [hopper, ampere] = [Emulator::hopper(3), Emulator::ampere(2)].map(Self::emulating);
+        match std::env::var("CHUNKWISE_EMULATOR_GPU").as_deref() {
+            Ok("hopper") => vec![hopper],
+            Ok("ampere") => vec![ampere],
+            Ok(other) => panic!("CHUNKWISE_EMULATOR_GPU must be hopper or ampere, got {other:?}"),
+            Err(_) => vec![hopper, ampere],
+        }
     }
 
     /// A target on `emulator`, whose every run takes the next seed. The first comes from the test's

@@ -168,6 +168,20 @@ impl Case {
         self.check_within(target, Tolerance::EXACT)
     }
 
+    /// As [`Case::check`], and requires a GPU to split the call over time, which changes some bits.
+    pub fn check_split(&mut self, target: &Target) -> Outcome {
+        let outcome = self.check(target);
+        if !target.is_cpu() {
+            self.batch_invariant = true;
+            assert!(
+                self.run(target).out.values() != outcome.out.values(),
+                "the call was not split"
+            );
+            self.batch_invariant = false;
+        }
+        outcome
+    }
+
     /// As [`Case::check`], allowing `wider` if that is more than usual.
     pub fn check_within(&self, target: &Target, wider: Tolerance) -> Outcome {
         let (outcome, (out, state)) = (self.run(target), self.reference().forward());

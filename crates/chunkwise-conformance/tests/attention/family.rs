@@ -63,11 +63,7 @@ pub fn long_sequences_with_few_heads(target: &Target) {
         let call = &mut case.call;
         call.log_decay = call.log_decay.as_ref().map(|x| x.map(|x| x / 8.0));
         call.beta = call.beta.as_ref().map(|x| x.map(|x| if x > 0.995 { 1.9 } else { x / 8.0 }));
-        let split = case.check(target).out;
-        if !target.is_cpu() {
-            case.batch_invariant = true;
-            assert_ne!(case.run(target).out.values(), split.values(), "the call was not split");
-        }
+        case.check_split(target);
     }
 }
 

@@ -41,6 +41,7 @@ chunkwise_conformance::on_every_target!(
     a_shortcut_depends_on_no_later_token,
     a_split_sequence_makes_its_checkpoints,
     a_hand_off_changes_no_bit,
+    half_a_slice_has_the_bits_of_a_whole_one,
     rows_among_spare_ones_all_run,
     fused_norm_gate_and_sigmoid,
     every_member_of_the_family,

@@ -53,11 +53,12 @@ fn outputs_and_states(target: &Target) {
 }
 
 fn a_long_sequence_is_split_within_a_token(target: &Target) {
+    let target = &target.with_sm_count(12);
     let mut case = recipes()[0].clone().packed(&[500], 0).draw();
-    case.check(target);
-    // So slow a decay leaves out none of the history.
+    case.check_split(target);
+    // The gate is then nearly closed, and so slow a decay leaves out none of the history.
     case.call.log_decay = case.call.log_decay.map(|x| x.map(|x| x - 8.0));
-    case.check(target);
+    case.check_split(target);
 }
 
 fn a_pool_counts_tokens(target: &Target) {

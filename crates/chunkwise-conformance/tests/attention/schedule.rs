@@ -1,6 +1,7 @@
 //! Calls that a GPU splits over time, or whose states it hands from block to block.
 
 use chunkwise_conformance::{Array, Target, assert_same_bits};
+use chunkwise_core::DType;
 
 use crate::case::Case;
 use crate::isolation::per_token;
@@ -12,7 +13,7 @@ const TOKENS: usize = 1800;
 /// A sequence whose second head forgets quickly, except in one stretch of its tokens. Its first head
 /// hardly forgets, so a split call has pieces with a shortcut and runs of pieces without one.
 fn fast_and_slow(recipe: Recipe) -> Case {
-    let mut case = Recipe { tokens: TOKENS, ..recipe }.draw();
+    let mut case = Recipe { tokens: recipe.tokens.max(TOKENS), ..recipe }.draw();
     let call = &mut case.call;
     let rate = |at: &[usize]| if at[2] == 0 || (500..1100).contains(&at[1]) { -1e-3 } else { -0.3 };
     call.log_decay = call.log_decay.as_ref().map(|x| Array::from_fn(x.shape(), rate));
@@ -25,13 +26,15 @@ pub fn shortcuts_keep_all_history_that_counts(target: &Target) {
     let target = &target.with_sm_count(16);
     let small = Recipe { dims: [40, 24], ..Recipe::default() };
     let per_channel = Recipe { decay: Decay::PerChannel, ..small.clone() };
-    for recipe in [Recipe::default(), per_channel, Recipe { delta: false, ..small }] {
+    // The kernel for full heads is faster, so only a longer sequence is worth a split.
+    let full = Recipe { tokens: 3300, ..Recipe::default() };
+    for recipe in [full, per_channel, Recipe { delta: false, ..small }] {
         let mut case = fast_and_slow(recipe);
         // One channel of the fast head is slow for a while too.
         if let Some(decay) = case.call.log_decay.as_mut().filter(|x| x.shape().len() == 4) {
             (1100..1500).for_each(|token| decay.at_mut(&[0, token, 1])[7] = -1e-3);
         }
-        case.check(target);
+        case.check_split(target);
     }
 }
 
@@ -74,6 +77,23 @@ pub fn a_hand_off_changes_no_bit(target: &Target) {
     case.call.state = case.call.state.map(|state| state.slice(0, 0..1));
     case.call.cu_seqlens = None;
     assert_same_bits("output", &case.run(target).out, &together.slice(1, 0..330));
+}
+
+/// With SMs to spare, two blocks share a head's columns, and their warps have other roles.
+pub fn half_a_slice_has_the_bits_of_a_whole_one(target: &Target) {
+    let [roomy, full] = [8, 3].map(|sm_count| target.with_sm_count(sm_count));
+    let fused = Recipe { fused: true, ..Recipe::default() };
+    let f16 = Recipe { dtype: DType::F16, ..fused.clone() };
+    for recipe in [fused, f16, Recipe::default(), Recipe { delta: false, ..Recipe::default() }] {
+        let mut case = recipe.packed(&[470, 70], 3).draw();
+        case.batch_invariant = true;
+        let [read, write, after] =
+            [&[0, 1][..], &[0, 2, 3, 1], &[470, 100, 64, 70]].map(|x| Some(x.to_vec()));
+        let halves = Tables { read, write, after, null_slot: None }.check(&case, &roomy);
+        let [read, write] = [&[0, 1], &[0, 1]].map(|x| Some(x.to_vec()));
+        let whole = Tables { read, write, ..Tables::default() }.check(&case, &full);
+        assert_same_bits("output", &halves, &whole);
+    }
 }
 
 /// A graph's tables, in which a prompt, a few decoding rows and a fork lie among many spare rows.

@@ -57,8 +57,8 @@ __device__ inline void run_rows(const Params<5>& params, u64 task, Columns& weig
     sum_over_team(sums, ptx::shared_memory<Shared>().sums);
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
-        // This form has no registers to keep the offsets in.
-        if constexpr (kGateFirst) params.locate(row_of(task + ptx::opaque(0u), r), offsets[r]);
+        // These forms have no registers to keep the offsets in.
+        if constexpr (kGateFirst || kArch >= 100) params.locate(row_of(task + ptx::opaque(0u), r), offsets[r]);
         const float scale = params.inverse_rms(sums[2 * r]), mean = sums[2 * r + 1] * scale * params.inverse_width;
 #pragma unroll
         for (int p = 0; p < kVecs; ++p) {

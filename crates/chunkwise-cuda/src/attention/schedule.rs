@@ -6,7 +6,7 @@ use chunkwise_core::{DType, Result, ScratchLayout, Strided};
 
 use super::padding::{PADDED_KEY_DIMS, padded_key_dim};
 use super::params::ProblemParam;
-use crate::heuristics::prefill::{Costs, summary_slots, too_wide_to_cut};
+use crate::heuristics::prefill::{Costs, Longest, summary_slots, too_wide_to_cut};
 use crate::params::TensorParam;
 use crate::tensor32::Divisor;
 use crate::{Cuda, Facts, Kernel, Launch};
@@ -140,21 +140,14 @@ impl Load {
         self.facts.sm_count as usize
     }
 
-    /// The slots for summaries, or 0 if no offsets would make the device split a sequence.
+    /// The slots for summaries, or 0 if no offsets would make a split pay for its launches.
     fn slots(&self) -> usize {
-        let share = self.steps as f32 * (self.rows * self.streams) as f32 / self.sm_count() as f32;
-        let shortest = self.costs.min_segment;
-        let halves =
-            self.rows == self.sequences && self.costs.halves(self.rows * self.streams, self.facts);
-        let unsplit = self.steps as f32 * if halves { self.costs.half } else { 1.0 };
-        // A split summarises at least half of a sequence, and the device's estimate counts at least two
-        // thirds of that work.
-        let summaries = share * self.costs.summary / 3.0;
-        if unsplit <= share.max(shortest as f32) + summaries + self.costs.overhead {
-            return 0;
-        }
-        let most = self.rows * self.steps / shortest as usize + 1;
-        summary_slots(self.streams, self.facts).min(most)
+        let most = self.rows * self.steps / self.costs.min_segment as usize + 1;
+        let slots = summary_slots(self.streams, self.facts).min(most);
+        let Self { rows, sequences, streams, steps, costs, facts } = *self;
+        let longest =
+            Longest { count: rows, others: sequences.saturating_sub(rows), streams, steps };
+        if costs.split_pays(longest, slots, facts) { slots } else { 0 }
     }
 
     /// Whether some offsets would make the device cut tasks, of which there are at most `tasks`.

@@ -13,7 +13,9 @@ pub(crate) struct Costs {
     pub summary: f32,
     /// Of linking one piece.
     pub link: f32,
-    /// Of the further launches of a split call.
+    /// Of the launches of a call that may be split, if the device does not split it.
+    pub launches: f32,
+    /// What those launches take more if it does, beyond their steps.
     pub overhead: f32,
     /// Of a step of half a stream, or 1 for a kernel that cannot halve them.
     pub half: f32,
@@ -23,9 +25,21 @@ pub(crate) struct Costs {
     pub spare_tickets: u32,
 }
 
+/// The sequences of a call, if its offsets made them as long as they can be.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Longest {
+    pub count: usize,
+    /// The further sequences, which are then empty.
+    pub others: usize,
+    /// Of a sequence.
+    pub streams: usize,
+    pub steps: usize,
+}
+
 /// On an H100, with 32 heads of 128 x 128.
 const LINK_MICROSECONDS: f32 = 1.6;
-const SPLIT_MICROSECONDS: f32 = 30.0;
+const LAUNCHES_MICROSECONDS: f32 = 13.0;
+const SPLIT_MICROSECONDS: f32 = 17.0;
 
 /// A step of the Hopper kernel for a decay per channel: of a lone block with outputs and without, and
 /// of a pair of blocks. On an H200, with KDA's gate and heads of 128 x 128. The second is estimated
@@ -44,6 +58,7 @@ impl Costs {
         Self {
             summary: summary_microseconds / step_microseconds,
             link: LINK_MICROSECONDS / step_microseconds,
+            launches: LAUNCHES_MICROSECONDS / step_microseconds,
             overhead: SPLIT_MICROSECONDS / step_microseconds,
             half: 1.0,
             min_segment: 2,
@@ -60,6 +75,25 @@ impl Costs {
         self.half < 1.0 && 2 * tickets <= facts.sm_count as usize
     }
 
+    /// Whether a split would gain more than its launches take. It follows `Split::estimate` in
+    /// `kernels/attention/schedule/split.cuh`, with one piece a segment and the most favourable decays.
+    pub fn split_pays(&self, longest: Longest, slots: usize, facts: Facts) -> bool {
+        let Longest { count, others, streams, steps } = longest;
+        let share_of = |tickets: usize| tickets as f32 / facts.sm_count as f32;
+        let outputs = |segments: usize| {
+            let (tickets, each) = (count * segments * streams, steps.div_ceil(segments) as f32);
+            let halves = self.halves(tickets + others * streams, facts);
+            each * if halves { self.half } else { share_of(tickets).max(1.0) }
+        };
+        let most = (steps / self.min_segment as usize).min(slots / count.max(1));
+        (2..=most).any(|segments| {
+            let waves = share_of(count * (segments - 1) * streams).max(1.0);
+            let summaries = waves * steps.div_ceil(segments) as f32 * self.summary;
+            let further = (segments - 2) as f32 * self.link + self.launches + self.overhead;
+            summaries + outputs(segments) + further < outputs(1)
+        })
+    }
+
     /// Of the Hopper kernel, on an H100 with heads of 128 x 128.
     pub fn hopper(facts: Facts) -> Self {
         Self { half: 0.62, ..Self::new(2.8, 1.6, facts) }
@@ -68,7 +102,8 @@ impl Costs {
     /// Of the Hopper kernel for a decay per channel.
     pub fn hopper_channels(facts: Facts) -> Self {
         let costs = Self::new(CHANNELS_MICROSECONDS, CHANNELS_SUMMARY_MICROSECONDS, facts);
-        Self { overhead: CHANNELS_LAUNCHES_MICROSECONDS / CHANNELS_MICROSECONDS, ..costs }
+        let overhead = CHANNELS_LAUNCHES_MICROSECONDS / CHANNELS_MICROSECONDS - costs.launches;
+        Self { overhead, ..costs }
     }
 
     /// The same costs, for a call whose sequences must not be split.

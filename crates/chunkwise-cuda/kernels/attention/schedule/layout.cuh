@@ -34,7 +34,8 @@ struct Lists {
 struct Costs {
     float summary;   // of a step of a summary
     float link;      // of linking one piece
-    float overhead;  // of the further launches of a split call
+    float launches;  // of the launches of a call that may be split, which by now are paid
+    float overhead;  // what they take more if it is split
     float half;      // of a step of half a stream, or 1 for a kernel that cannot halve them
     u32 min_segment;
     u32 min_cut;        // the shortest task that is cut, in steps

@@ -1,5 +1,5 @@
-// The key warpgroup: the norms of a chunk's keys, N, and the inverses of N's diagonal blocks. Without a support
-// warpgroup (kSupported) it also schedules the chunks and reads their gates.
+// The key warpgroup: a chunk's beta, the norms of its keys, N, and the inverses of N's diagonal blocks. Without a
+// support warpgroup (kSupported) it also schedules the chunks and reads their decays.
 #pragma once
 #include "attention/sm90/prepare.cuh"
 
@@ -9,8 +9,8 @@ public:
     using PrepareWarpgroup::PrepareWarpgroup;
 
     __device__ void run() {
-        Reader gate;
-        if constexpr (!kSupported) gate = start();
+        Reader gate = fetch_own_gate(stage);
+        if constexpr (!kSupported) start();
         for (; stage.chunk().extent.exists; ++stage.number) {
             prepare(gate);
             // That warp has no gate, and saying so frees its registers.
@@ -20,34 +20,38 @@ public:
     }
 
 private:
-    static constexpr int kBarrier = 1, kDecayWarp = 1, kBetaWarp = 2, kCopyingWarp = 3;
+    static constexpr int kBarrier = 1, kDecayWarp = 1, kBetaWarp = kSupported ? 0 : 2, kCopyingWarp = 3;
 
     __device__ static void sync() { ptx::named_barrier_sync(kBarrier, kWarpgroupSize); }
 
     // The first chunk has been scheduled. The query warpgroup issues all later loads.
-    __device__ Reader start() const {
-        const Reader gate = fetch_own_gate(stage);
+    __device__ void start() const {
         run_elected(kCopyingWarp, [&](Copies copies) { copies.load_keys(stage), copies.load_queries(stage); });
         if (warp == kSchedulingWarp) stage.shifted(1).schedule(params);
         sync();
         run_elected(kCopyingWarp, [&](Copies copies) { copies.load_keys(stage.shifted(1)); });
-        return gate;
     }
 
     __device__ Reader fetch_own_gate(Stage of) const {
         const Gates& gates = params.problem.gates;
-        if (kSupported || (warp != kDecayWarp && warp != kBetaWarp)) return {};
-        return fetch_gate(warp == kDecayWarp ? gates.log_decay : gates.beta, of);
+        if (warp != kBetaWarp && (kSupported || warp != kDecayWarp)) return {};
+        return fetch_gate(!kSupported && warp == kDecayWarp ? gates.log_decay : gates.beta, of);
+    }
+
+    __device__ void store_betas(const Reader& reader) const {
+        const auto betas = reader.betas(params.problem.gates, stage.chunk().extent.inputs, kDeltaRule);
+        store_pair(stage.scalars().beta, betas);
+        const bool above_one = __any_sync(kFullWarp, betas.at[0] > 1.0f || betas.at[1] > 1.0f);
+        if (lane_index() == 0) stage.scalars().beta_above_one = above_one;
     }
 
     __device__ void finish_gate(const Reader& reader) const {
-        if constexpr (kSupported) {
-            stage.wait(stage.shared.gated);
-        } else if (warp == kDecayWarp) {
+        if (!kSupported && warp == kDecayWarp) {
             store_decays(reader);
         } else if (warp == kBetaWarp) {
             store_betas(reader);
         }
+        if constexpr (kSupported) stage.wait(stage.shared.gated);
     }
 
     // Of each row's four lanes, the one that holds its diagonal element of K K^T stores the norm.

@@ -94,8 +94,8 @@ struct Shared {
     ptx::Mbarrier keys_loaded[kKeyStages];       // by TMA
     ptx::Mbarrier queries_loaded[kQueryStages];  // by TMA
     ptx::Mbarrier values_loaded[2];              // by TMA
-    ptx::Mbarrier gated[kKeyStages];     // by the control warp: the gates are written, and the next chunk is scheduled
-    ptx::Mbarrier keyed[2];              // by the key warps: the same, and the norms and `KeyResults` are written
+    ptx::Mbarrier gated[kKeyStages];     // by the control warp: the decays are written, and the next chunk is scheduled
+    ptx::Mbarrier keyed[2];              // by the key warps: the same for all `TokenScalars` and `KeyResults`
     ptx::Mbarrier prepared[2];           // by the warps that write T, A and the factors, once they have read those
     ptx::Mbarrier released[kKeyStages];  // by the state warps: the output is written, and the other stages are free
 

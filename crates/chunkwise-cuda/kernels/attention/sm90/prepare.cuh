@@ -122,13 +122,6 @@ struct PrepareWarpgroup {
                    reader.log2_decays(params.problem.gates, chunk.gate, chunk.extent.inputs));
     }
 
-    __device__ void store_betas(const Reader& reader) const {
-        const auto betas = reader.betas(params.problem.gates, stage.chunk().extent.inputs, kDeltaRule);
-        store_pair(stage.scalars().beta, betas);
-        const bool above_one = __any_sync(kFullWarp, betas.at[0] > 1.0f || betas.at[1] > 1.0f);
-        if (lane_index() == 0) stage.scalars().beta_above_one = above_one;
-    }
-
     __device__ static void store_pair(TokenFactors& target, Reader::Values values) {
         const u32 lane = lane_index();
         reinterpret_cast<Reader::Values*>(&target)[lane & 24 | lane % 4 * 2 | lane / 4 % 2] = values;

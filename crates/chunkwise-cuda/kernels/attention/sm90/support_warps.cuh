@@ -3,7 +3,7 @@
 //
 //   - The first two compute the long rows of T.
 //   - The third computes the short rows and the state warps' factors, loads v and stores the output.
-//   - The fourth, the control warp, schedules the chunks, reads their gates, and loads k and q.
+//   - The fourth, the control warp, schedules the chunks, reads their decays, and loads k and q.
 #pragma once
 #include "attention/sm90/prepare.cuh"
 
@@ -76,8 +76,8 @@ private:
     // The first chunk has been scheduled. This warp runs as far ahead as the stages of k allow.
     __device__ void control() {
         constexpr u32 kAhead = Shared::kKeyStages, kFirstQueries = Shared::kQueryStages;
-        const Gates& gates = params.problem.gates;
-        Reader decays = fetch_gate(gates.log_decay, stage), betas = fetch_gate(gates.beta, stage);
+        const Tensor<4>& log_decay = params.problem.gates.log_decay;
+        Reader decays = fetch_gate(log_decay, stage);
         for (;; ++stage.number) {
             if (stage.number >= kAhead) stage.shifted(-int(kAhead)).wait(stage.shared.released);
             run_elected(warp, [&](Copies copies) {
@@ -92,10 +92,10 @@ private:
             if (!stage.chunk().extent.exists) return;
             const Stage next = stage.shifted(1);
             next.schedule(params);
-            const Reader next_decays = fetch_gate(gates.log_decay, next), next_betas = fetch_gate(gates.beta, next);
-            store_decays(decays), store_betas(betas);
+            const Reader next_decays = fetch_gate(log_decay, next);
+            store_decays(decays);
             ptx::mbarrier_arrive(stage.in(stage.shared.gated));
-            decays = next_decays, betas = next_betas;
+            decays = next_decays;
         }
     }
 };
