@@ -124,6 +124,15 @@ def test_a_rewind_beyond_the_last_short_call_is_refused(before):
         chunkwise.check()
 
 
+def test_a_rewind_that_is_a_view_of_the_cursors_is_refused():
+    journal = new_journal()
+    attend(journal, draw(SLOTS, 3))
+    before = journal.tensors[3].clone()
+    with pytest.raises(ValueError, match=r"`journal\.cursors` .* must not overlap `rewind`"):
+        attend(journal, draw(SLOTS, 5), rewind=journal.tensors[3][:, 0, 2])
+    assert torch.equal(journal.tensors[3], before)
+
+
 def test_tensors_that_are_no_journal_are_refused():
     journal = new_journal()
     journal.tensors[3].fill_(99)

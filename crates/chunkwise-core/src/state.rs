@@ -168,13 +168,14 @@ impl States {
     }
 
     /// The tensors that are only read.
-    pub fn read(&self) -> [Named<'_>; 4] {
+    pub fn read(&self) -> [Named<'_>; 5] {
         let slots = self.slots.as_ref();
         [
             ("state", self.source.as_ref().filter(|_| slots.is_none())),
             ("read", slots.and_then(|slots| slots.read.as_ref())),
             ("write", slots.and_then(|slots| slots.write.as_ref())),
             ("after", slots.and_then(|slots| slots.after.as_ref())),
+            ("rewind", slots.and_then(|slots| slots.rewind.as_ref())),
         ]
     }
 

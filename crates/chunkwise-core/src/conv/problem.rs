@@ -170,11 +170,8 @@ impl ConvInputs {
 
     /// Every tensor that is only read.
     pub(crate) fn read(&self) -> [Named<'_>; 14] {
-        let ([x, weight, bias, residual, input_gate, output_gate], [state, read, write, after]) =
-            (self.floats(), self.states.read());
-        let offsets = ("cu_seqlens", self.sequences.offsets.as_ref());
-        let ids = ("seq_idx", self.ids.as_ref().map(|ids| &ids.values));
-        let (rewind, accepted) = (("rewind", self.rewind()), ("accepted", self.accepted.as_ref()));
+        let [x, weight, bias, residual, input_gate, output_gate] = self.floats();
+        let [state, read, write, after, rewind] = self.states.read();
         [
             x,
             weight,
@@ -187,9 +184,9 @@ impl ConvInputs {
             write,
             after,
             rewind,
-            accepted,
-            offsets,
-            ids,
+            ("accepted", self.accepted.as_ref()),
+            ("cu_seqlens", self.sequences.offsets.as_ref()),
+            ("seq_idx", self.ids.as_ref().map(|ids| &ids.values)),
         ]
     }
 
