@@ -6,9 +6,6 @@ use chunkwise::{FlushJournal, JournalOptions};
 use crate::arguments::Arguments;
 use crate::borrowed::Borrowed;
 
-const NAMES: [&str; 4] =
-    ["journal.keys", "journal.updates", "journal.log_decays", "journal.cursors"];
-
 /// The latest updates of each slot of a [`Pool`](crate::Pool): see [`chunkwise::Journal`].
 ///
 /// Calls change its tensors in place, so a clone is the same journal.
@@ -45,7 +42,7 @@ impl Journal {
     }
 
     pub(crate) fn list<'a>(&'a self, arguments: Arguments<'a>) -> Arguments<'a> {
-        (NAMES.into_iter().zip(&self.tensors))
+        (chunkwise::Journal::NAMES.into_iter().zip(&self.tensors))
             .fold(arguments, |arguments, (name, tensor)| arguments.written(name, tensor))
     }
 

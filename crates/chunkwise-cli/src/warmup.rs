@@ -28,19 +28,19 @@ pub struct Arguments {
     #[arg(long, default_value = "gated_delta_rule", value_parser = one_of(AttentionVariant::NAMED))]
     variant: AttentionVariant,
     /// Query and key heads on one GPU
-    #[arg(long, value_name = "H", default_value_t = 16)]
+    #[arg(long, value_name = "H", default_value_t = WarmupOptions::default().key_heads)]
     key_heads: usize,
     /// Value heads on one GPU
-    #[arg(long, value_name = "HV", default_value_t = 32)]
+    #[arg(long, value_name = "HV", default_value_t = WarmupOptions::default().value_heads)]
     value_heads: usize,
     /// The size of a query or key head
-    #[arg(long, value_name = "K", default_value_t = 128)]
+    #[arg(long, value_name = "K", default_value_t = WarmupOptions::default().key_dim)]
     key_dim: usize,
     /// The size of a value head
-    #[arg(long, value_name = "V", default_value_t = 128)]
+    #[arg(long, value_name = "V", default_value_t = WarmupOptions::default().value_dim)]
     value_dim: usize,
     /// The convolution's taps
-    #[arg(long, value_name = "W", default_value_t = 4)]
+    #[arg(long, value_name = "W", default_value_t = WarmupOptions::default().conv_width)]
     conv_width: usize,
     /// The length of the pools' journals, if they have any
     #[arg(long, value_name = "N")]
@@ -49,7 +49,7 @@ pub struct Arguments {
     #[arg(long, default_value_t = WarmupOptions::default().updates)]
     updates: usize,
     /// The drafts that a convolution's state has room to forget
-    #[arg(long, value_name = "N", default_value_t = 0)]
+    #[arg(long, value_name = "N", default_value_t = WarmupOptions::default().drafts)]
     drafts: usize,
     /// What follows the convolution
     #[arg(long, default_value = "silu", value_parser = one_of(ACTIVATIONS))]

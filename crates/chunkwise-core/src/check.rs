@@ -1,5 +1,7 @@
 //! The checks that every operation's validation is made of.
 
+use std::ops::RangeInclusive;
+
 use crate::overlap::{byte_range, intersect, overlap, overlaps_itself};
 use crate::{DType, Device, Error, Result, Strided};
 
@@ -25,16 +27,25 @@ pub fn shape(name: &'static str, tensor: &Strided, axes: &str, expected: &[usize
 
 /// Requires one of the `allowed` types.
 pub fn dtype(name: &'static str, tensor: &Strided, allowed: &[DType]) -> Result<()> {
-    if allowed.contains(&tensor.dtype()) {
+    one_of(name, tensor.dtype(), allowed)
+}
+
+fn one_of(name: &'static str, actual: DType, allowed: &[DType]) -> Result<()> {
+    if allowed.contains(&actual) {
         return Ok(());
     }
     let expected = allowed.iter().map(DType::to_string).collect::<Vec<_>>().join(" or ");
-    Err(Error::Type { name, expected, actual: tensor.dtype() })
+    Err(Error::Type { name, expected, actual })
 }
 
 /// Requires f32, bf16 or f16.
 pub(crate) fn float(name: &'static str, tensor: &Strided) -> Result<()> {
-    dtype(name, tensor, &[DType::F32, DType::BF16, DType::F16])
+    float_type(name, tensor.dtype())
+}
+
+/// As [`float`], for an argument that is a type.
+pub(crate) fn float_type(name: &'static str, dtype: DType) -> Result<()> {
+    one_of(name, dtype, &[DType::F32, DType::BF16, DType::F16])
 }
 
 /// Requires i32 or i64.
@@ -65,6 +76,14 @@ pub(crate) fn shaped_float(
 ) -> Result<()> {
     float(name, tensor)?;
     shape(name, tensor, axes, expected)
+}
+
+/// Requires a size in `range`.
+pub(crate) fn within(name: &'static str, size: usize, range: RangeInclusive<usize>) -> Result<()> {
+    if range.contains(&size) {
+        return Ok(());
+    }
+    Err(Error::value(name, format!("from {} to {}", range.start(), range.end()), size))
 }
 
 /// Requires a number that is neither infinite nor NaN.

@@ -2,7 +2,7 @@
 
 use crate::attention::{JOURNAL_LENGTHS, MAX_KEY_DIM, MAX_REWIND, MAX_UPDATES, MAX_VALUE_DIM};
 use crate::conv::{ConvActivation, MAX_WIDTH};
-use crate::{DType, Error, Result};
+use crate::{DType, Error, Result, check};
 
 /// More than any model has.
 const MAX_HEADS: usize = 1024;
@@ -147,30 +147,19 @@ pub fn validate(model: &WarmupOptions) -> Result<()> {
         ("updates", model.updates, MAX_UPDATES),
         ("conv_width", model.conv_width, MAX_WIDTH),
     ] {
-        if !(1..=most).contains(&size) {
-            return Err(Error::value(name, format!("from 1 to {most}"), size));
+        check::within(name, size, 1..=most)?;
+    }
+    if let Some(length) = model.journal_length {
+        check::within("journal_length", length, JOURNAL_LENGTHS)?;
+        if model.variant == AttentionVariant::GatedDeltaProduct {
+            return Err(Error::value("journal_length", "left out for Gated DeltaProduct", length));
         }
     }
-    if let Some(length) = model.journal_length.filter(|x| !JOURNAL_LENGTHS.contains(x)) {
-        let (least, most) = JOURNAL_LENGTHS.into_inner();
-        return Err(Error::value("journal_length", format!("from {least} to {most}"), length));
-    }
-    if let Some(length) = model.journal_length
-        && model.variant == AttentionVariant::GatedDeltaProduct
-    {
-        return Err(Error::value("journal_length", "left out for Gated DeltaProduct", length));
-    }
-    if model.drafts >= MAX_REWIND {
-        return Err(Error::value("drafts", format!("from 0 to {}", MAX_REWIND - 1), model.drafts));
-    }
+    check::within("drafts", model.drafts, 0..=MAX_REWIND - 1)?;
     if !model.value_heads.is_multiple_of(model.key_heads) {
         let expected = format!("a multiple of `key_heads`, which is {}", model.key_heads);
         return Err(Error::value("value_heads", expected, model.value_heads));
     }
-    for (name, actual) in [("dtype", model.dtype), ("state_dtype", model.state_dtype)] {
-        if ![DType::F32, DType::BF16, DType::F16].contains(&actual) {
-            return Err(Error::Type { name, expected: "f32, bf16 or f16".into(), actual });
-        }
-    }
-    Ok(())
+    check::float_type("dtype", model.dtype)?;
+    check::float_type("state_dtype", model.state_dtype)
 }

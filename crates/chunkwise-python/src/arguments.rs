@@ -1,6 +1,6 @@
 //! Arguments that are not tensors.
 
-use chunkwise::Error;
+use chunkwise::{DType, Error};
 use pyo3::exceptions::PyOverflowError;
 use pyo3::prelude::*;
 use pyo3::types::{PyFloat, PyInt, PyString};
@@ -68,7 +68,13 @@ pub fn wrapping_integer(name: &'static str, value: &Object<'_>) -> Result<u64> {
 /// An integer that is 0 or more.
 pub fn count(name: &'static str, value: &Object<'_>) -> Result<usize> {
     let count = integer(name, value)?;
-    Ok(usize::try_from(count).map_err(|_| Error::value(name, "not negative", count))?)
+    Ok(usize::try_from(count).map_err(|_| Error::value(name, "0 or more", count))?)
+}
+
+/// A `torch.dtype`.
+pub fn element_type(name: &'static str, value: &Object<'_>) -> Result<DType> {
+    let known = Torch::get(value.py())?.element_type(value);
+    known.ok_or_else(|| wrong_type(name, "torch.float32, torch.bfloat16 or torch.float16", value))
 }
 
 /// One of a few words.

@@ -10,7 +10,7 @@ use pyo3::types::PyBool;
 
 use crate::allocator::Allocator;
 use crate::arguments::optional;
-use crate::error::Result;
+use crate::error::{Result, wrong_class};
 use crate::tensor::Layout;
 use crate::threads::Threads;
 use crate::torch::{Object, Torch};
@@ -81,6 +81,11 @@ impl<'py> Call<'py> {
             self.written.borrow_mut().push((name, value.clone()));
             Ok(view)
         })
+    }
+
+    /// As [`Call::in_place`], for a tensor that must be given.
+    pub fn written<'a>(&self, name: &'static str, value: &'a Object<'py>) -> Result<ViewMut<'a>> {
+        self.in_place(name, value)?.ok_or_else(|| wrong_class(name, "a torch.Tensor", value))
     }
 
     fn note_derivatives(&self, name: &'static str, tensor: &Object<'py>) -> Result<()> {

@@ -1,17 +1,14 @@
 //! A pool's `Journal`.
 
-use chunkwise::{Error, FlushJournal, Journal, JournalOptions, ViewMut};
+use chunkwise::{Error, FlushJournal, Journal, JournalOptions};
 use pyo3::intern;
 use pyo3::prelude::*;
 
-use crate::arguments::count;
+use crate::arguments::{count, element_type};
 use crate::call::Call;
 use crate::error::{Result, wrong_class};
 use crate::tensor::Layout;
 use crate::torch::{Object, Torch};
-
-const NAMES: [&str; 4] =
-    ["journal.keys", "journal.updates", "journal.log_decays", "journal.cursors"];
 
 /// Keeps a journal's tensors alive during a call.
 pub struct JournalArgument<'py>([Object<'py>; 4]);
@@ -39,18 +36,9 @@ impl<'py> JournalArgument<'py> {
 
     pub fn borrow(&self, call: &Call<'py>) -> Result<Journal<'_>> {
         let [keys, updates, log_decays, cursors] =
-            std::array::from_fn(|i| written(call, NAMES[i], &self.0[i]));
+            std::array::from_fn(|i| call.written(Journal::NAMES[i], &self.0[i]));
         Ok(Journal::new([keys?, updates?, log_decays?, cursors?]))
     }
-}
-
-/// Borrows a tensor that must be given, and that the call writes.
-pub fn written<'a, 'py>(
-    call: &Call<'py>,
-    name: &'static str,
-    tensor: &'a Object<'py>,
-) -> Result<ViewMut<'a>> {
-    call.in_place(name, tensor)?.ok_or_else(|| wrong_class(name, "a torch.Tensor", tensor))
 }
 
 /// The shape and type of each tensor of a journal for `states`.
@@ -63,10 +51,7 @@ pub fn journal_layout<'py>(
     length: &Object<'py>,
 ) -> Result<Vec<(Vec<usize>, Py<PyAny>)>> {
     let (py, torch) = (states.py(), Torch::get(states.py())?);
-    let Some(element) = torch.element_type(dtype) else {
-        let expected = "torch.float32, torch.bfloat16 or torch.float16";
-        return Err(crate::error::wrong_type("dtype", expected, dtype));
-    };
+    let element = element_type("dtype", dtype)?;
     let mut options = JournalOptions::new(count("key_heads", key_heads)?, element);
     (options.per_channel, options.length) = (per_channel, count("length", length)?);
     let specs = options.specs(Layout::of_argument(torch, "states", states)?.view()?)?;
@@ -81,7 +66,7 @@ pub fn flush_journal<'py>(
     slots: &Object<'py>,
 ) -> Result<()> {
     let (call, journal) = (Call::new("flush", states)?, JournalArgument(tensors));
-    let (states, journal) = (written(&call, "states", states)?, journal.borrow(&call)?);
+    let (states, journal) = (call.written("states", states)?, journal.borrow(&call)?);
     let (device, slots) = (states.device(), call.optional("slots", slots)?);
     call.needs_autograd()?;
     call.run(FlushJournal::new(states, journal, slots)?.plan(&call.context(device)?)?)

@@ -5,8 +5,7 @@ use std::ops::Range;
 use chunkwise::{Error, InterleavedLinear, Interleaving, ProjectionOptions};
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::PyRange;
-use pyo3::types::PyTuple;
+use pyo3::types::{PyRange, PyTuple};
 
 use crate::arguments::{count, integer, optional};
 use crate::call::Call;

@@ -2,8 +2,7 @@
 
 use chunkwise::{MinPOptions, MinPRenorm, PerRow, Sample, SampleOptions};
 use pyo3::prelude::*;
-use pyo3::types::PyTuple;
-use pyo3::types::{PyFloat, PyInt};
+use pyo3::types::{PyFloat, PyInt, PyTuple};
 
 use crate::arguments::{count, number, wrapping_integer};
 use crate::call::Call;

@@ -7,7 +7,7 @@ use pyo3::prelude::*;
 use crate::arguments::integer;
 use crate::call::Call;
 use crate::error::{Result, wrong_class};
-use crate::journal::{JournalArgument, written};
+use crate::journal::JournalArgument;
 use crate::torch::Object;
 
 /// Keeps a pool's tensors alive, whatever another thread does to the pool during the call.
@@ -61,7 +61,7 @@ impl<'py> StateArgument<'py> {
         match self {
             Self::Start(other) => Err(wrong_class(name, "a chunkwise.Pool", other)),
             Self::Pool { states, tables: [read, write, after, rewind], null_slot, journal } => {
-                let mut pool = Pool::new(written(call, name, states)?);
+                let mut pool = Pool::new(call.written(name, states)?);
                 pool.read = call.optional("read", read)?;
                 pool.write = call.optional("write", write)?;
                 pool.after = call.optional("after", after)?;

@@ -1,19 +1,14 @@
 //! Compiling a model's kernels ahead.
 
-use chunkwise::{AttentionVariant, DType, Device, Operation, WarmupOptions};
+use chunkwise::{AttentionVariant, Device, Operation, WarmupOptions};
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
-use crate::arguments::{choice, count, optional};
+use crate::arguments::{choice, count, element_type, optional};
 use crate::conv::conv_activation;
-use crate::error::{Result, wrong_class, wrong_type};
+use crate::error::{Result, wrong_class};
 use crate::fields::{Fields, arguments};
-use crate::torch::{Object, Torch};
-
-fn element_type(name: &'static str, value: &Object<'_>) -> Result<DType> {
-    let known = Torch::get(value.py())?.element_type(value);
-    known.ok_or_else(|| wrong_type(name, "torch.float32, torch.bfloat16 or torch.float16", value))
-}
+use crate::torch::Object;
 
 fn operations(name: &'static str, value: &Object<'_>) -> Result<Vec<Operation>> {
     let words: Vec<Object<'_>> =

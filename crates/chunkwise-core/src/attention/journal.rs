@@ -22,8 +22,7 @@ pub const MAX_REWIND: usize = 8;
 /// The entries that a journal can have room for.
 pub const JOURNAL_LENGTHS: RangeInclusive<usize> = MAX_REWIND..=32;
 
-const NAMES: [&str; 4] =
-    ["journal.keys", "journal.updates", "journal.log_decays", "journal.cursors"];
+const NAMES: [&str; 4] = Journal::NAMES;
 
 /// The latest updates of each slot of a [`Pool`](crate::Pool), which spare most writes of its states.
 ///
@@ -72,14 +71,8 @@ impl JournalOptions {
             let expected = format!("a divisor of the pool's {heads} value heads");
             return Err(Error::value("key_heads", expected, key_heads));
         }
-        if !JOURNAL_LENGTHS.contains(&length) {
-            let (least, most) = JOURNAL_LENGTHS.into_inner();
-            return Err(Error::value("length", format!("from {least} to {most}"), length));
-        }
-        if !matches!(dtype, DType::F32 | DType::BF16 | DType::F16) {
-            let expected = "f32 or bf16 or f16".to_owned();
-            return Err(Error::Type { name: "dtype", expected, actual: dtype });
-        }
+        check::within("length", length, JOURNAL_LENGTHS)?;
+        check::float_type("dtype", dtype)?;
         let rows = length + MAX_REWIND;
         // An update is as large as the state, which may exceed the range of f16.
         let update_type = if dtype == DType::BF16 { dtype } else { DType::F32 };
@@ -94,6 +87,11 @@ impl JournalOptions {
 }
 
 impl<'a> Journal<'a> {
+    /// What errors call its tensors, in the order of [`Journal::new`].
+    #[doc(hidden)]
+    pub const NAMES: [&'static str; 4] =
+        ["journal.keys", "journal.updates", "journal.log_decays", "journal.cursors"];
+
     /// A journal in the caller's memory. The call that is given it checks that it fits the pool.
     pub fn new([keys, updates, log_decays, cursors]: [ViewMut<'a>; 4]) -> Self {
         Self { keys, updates, log_decays, cursors }

@@ -34,8 +34,8 @@ pub struct AttentionInputs {
     pub k: Strided,
     /// `[B, T, HV, V]`, or likewise `[B, T, HV, V, n]`.
     pub v: Strided,
-    /// n: the updates that a token makes, from 1 to [`MAX_UPDATES`](super::MAX_UPDATES). More than 1 come only with the
-    /// delta rule, and without `skip` or a journal.
+    /// n: the updates that a token makes, from 1 to [`MAX_UPDATES`](super::MAX_UPDATES). More
+    /// than 1 come only with the delta rule, and without `skip` or a journal.
     pub updates: usize,
     /// The decay, if any.
     pub decay: Option<Decay>,

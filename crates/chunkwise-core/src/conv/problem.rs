@@ -100,9 +100,7 @@ impl ConvInputs {
             tensor.iter().try_for_each(|tensor| check::shape(name, tensor, AXES, x.shape()))?;
         }
         let dilation = options.dilation;
-        if !(1..=i32::MAX as usize).contains(&dilation) {
-            return Err(Error::value("dilation", format!("from 1 to {}", i32::MAX), dilation));
-        }
+        check::within("dilation", dilation, 1..=i32::MAX as usize)?;
         let sequences = Sequences::new(batch, tokens, options.cu_seqlens, x.device())?;
         let ids = TokenIds::new(&options, &x)?;
         let states = States::new(options.state, options.return_state, &sequences, x.device())?;

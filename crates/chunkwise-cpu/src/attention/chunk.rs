@@ -16,8 +16,7 @@ use fearless_simd::prelude::*;
 
 use super::head::{DecayKind, Head, exponentiate};
 use super::product::{Line, ROW_BLOCK, add_multiple, load_line, store_line, width};
-use crate::transpose::MAX_LANES;
-use crate::transpose::transpose;
+use crate::transpose::{MAX_LANES, transpose};
 
 /// The work within a chunk grows with its length, and the share spent on loading and storing the
 /// state falls. At K = V = 128 the sum is least from 8 to 16, and 16 fills an AVX-512 vector.

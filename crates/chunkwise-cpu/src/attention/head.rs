@@ -374,7 +374,7 @@ impl<'p> Head<'p> {
     /// The gate, and its `exp(a_log)`.
     #[inline(always)]
     pub fn gate(&self) -> Option<(&'p DecayGate, f32)> {
-        Some((self.inputs.decay.as_ref()?.gate.as_ref()?, self.rate))
+        Some((self.inputs.gate()?, self.rate))
     }
 
     #[inline(always)]

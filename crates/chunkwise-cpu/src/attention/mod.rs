@@ -67,13 +67,13 @@ impl Backend<AttentionProblem> for Cpu<'_> {
         let (sequences, heads) = (&inputs.sequences, inputs.value_heads);
         let (tokens, threads) =
             (sequences.batch * sequences.tokens, self.executor.threads().max(1));
-        let pairs = sequences.count.saturating_mul(heads).max(1);
+        let states = sequences.count.saturating_mul(heads).max(1);
 
         // Neighbouring heads run faster together, as long as every thread stays busy to the end.
         let decoding = is_recurrent(inputs, tokens.div_ceil(sequences.count.max(1)));
         let max_heads = if decoding { heads } else { chunked::max_heads(inputs) };
         let balances_load = |&each: &usize| {
-            let tasks = pairs / each;
+            let tasks = states / each;
             let evenly = (decoding || sequences.count == 1 || sequences.offsets.is_none())
                 && tasks.is_multiple_of(threads);
             heads.is_multiple_of(each) && (evenly || tasks / 8 >= threads)
@@ -83,7 +83,7 @@ impl Backend<AttentionProblem> for Cpu<'_> {
         // Each slice of a head repeats its q and k work, so slices only serve idle threads.
         // A head's cursor in a journal belongs to one task.
         let slices =
-            if decoding || inputs.journal.is_some() { 1 } else { (threads / pairs).max(1) };
+            if decoding || inputs.journal.is_some() { 1 } else { (threads / states).max(1) };
         let columns_per_task =
             inputs.value_dim.div_ceil(slices).next_multiple_of(product::MAX_COLUMNS);
 

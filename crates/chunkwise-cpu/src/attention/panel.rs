@@ -8,8 +8,7 @@ use fearless_simd::prelude::*;
 
 use super::head::{KEY_AXIS, StoredState, VALUE_AXIS, fastest_axis};
 use super::product::{Line, MAX_COLUMNS, ROW_BLOCK, VECTORS, dot, load_line, store_line, width};
-use crate::transpose::MAX_LANES;
-use crate::transpose::transpose;
+use crate::transpose::{MAX_LANES, transpose};
 
 /// Room for the rows of a panel's transpose, or for one whole row along V.
 pub(super) type Staging = [[f32; MAX_KEY_DIM]; MAX_COLUMNS];

@@ -3,7 +3,7 @@
 
 use std::ops::Range;
 
-use chunkwise_core::conv::{ConvInputs, ConvProblem, MAX_WIDTH, is_time_fastest};
+use chunkwise_core::conv::{ConvProblem, MAX_WIDTH, is_time_fastest};
 use fearless_simd::prelude::*;
 
 use super::segment::Segment;
@@ -27,12 +27,8 @@ pub(super) fn takes(ConvProblem { inputs, out, .. }: &ConvProblem) -> bool {
     let mut tensors = inputs.per_token().chain([out]);
     inputs.ids.is_none()
         && !inputs.is_gated()
-        && reach(inputs) <= MAX_REACH
+        && inputs.reach() <= MAX_REACH
         && tensors.all(is_time_fastest)
-}
-
-fn reach(inputs: &ConvInputs) -> usize {
-    (inputs.width - 1).saturating_mul(inputs.dilation)
 }
 
 /// Writes the outputs of those `positions` whose taps are all tokens, and returns the others.
@@ -47,7 +43,7 @@ pub(super) unsafe fn write<S: Simd>(
     positions: Range<isize>,
     scratch: &mut [f32],
 ) -> Range<isize> {
-    let reach = reach(inputs);
+    let reach = inputs.reach();
     let first = positions.start.max(reach as isize);
     if positions.end - first < MIN_LEN || segment.mask(first) == 0 {
         return positions;

@@ -27,8 +27,7 @@ use crate::attention::product::{
     Line, MAX_COLUMNS, Product, ROW_BLOCK, Term, VECTORS, add_multiple, dot, load_line, multiply,
     scaled, store_line, width,
 };
-use crate::transpose::MAX_LANES;
-use crate::transpose::transpose;
+use crate::transpose::{MAX_LANES, transpose};
 
 /// How much of the recorded state is fetched at a time, ahead of its use.
 const FETCHED_BYTES: usize = 1024;
