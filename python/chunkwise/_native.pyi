@@ -7,6 +7,13 @@ import torch
 from torch import Tensor
 
 VERSION: str
+# The least and the greatest.
+JOURNAL_LENGTHS: tuple[int, int]
+MAX_KEY_DIM: int
+MAX_REWIND: int
+MAX_TAPS: int
+MAX_UPDATES: int
+MAX_VALUE_DIM: int
 
 def add_package_folders(folders: list[str]) -> None: ...
 def argument_names() -> dict[str, list[str]]: ...

@@ -29,6 +29,7 @@ mod native {
     use std::collections::HashMap;
     use std::path::PathBuf;
 
+    use chunkwise_core::{attention, conv};
     use chunkwise_cuda::runtime::DeviceHandle;
     use pyo3::prelude::*;
 
@@ -58,6 +59,21 @@ mod native {
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+    // The adapters need the limits to decide whether a layer can run here.
+    #[pymodule_export]
+    const JOURNAL_LENGTHS: (usize, usize) =
+        (*attention::JOURNAL_LENGTHS.start(), *attention::JOURNAL_LENGTHS.end());
+    #[pymodule_export]
+    const MAX_KEY_DIM: usize = attention::MAX_KEY_DIM;
+    #[pymodule_export]
+    const MAX_REWIND: usize = attention::MAX_REWIND;
+    #[pymodule_export]
+    const MAX_TAPS: usize = conv::MAX_WIDTH;
+    #[pymodule_export]
+    const MAX_UPDATES: usize = attention::MAX_UPDATES;
+    #[pymodule_export]
+    const MAX_VALUE_DIM: usize = attention::MAX_VALUE_DIM;
 
     /// The names of the items in each function's tuple of arguments.
     #[pyfunction]

@@ -10,7 +10,7 @@ import importlib
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from functools import cache, wraps
+from functools import wraps
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -18,7 +18,7 @@ import torch
 from fla.backends import BaseBackend, register
 from torch import Tensor, nn
 
-from chunkwise import _native
+from chunkwise._supported import UNUSABLE_GPU, is_usable_gpu
 from chunkwise._swaps import Swap, Swaps
 from chunkwise.compat import fla as drop_ins
 
@@ -78,13 +78,8 @@ class _Route:
 
 def _require_usable_gpu(*values: Any) -> None:
     x = next((x for x in values if isinstance(x, Tensor)), None)
-    if x is not None and x.is_cuda and not _is_usable(x.get_device()):
-        raise NotImplementedError("the kernels need NVRTC and an NVIDIA GPU from Ampere on")
-
-
-@cache
-def _is_usable(ordinal: int) -> bool:
-    return torch.version.hip is None and _native.can_use_gpu(ordinal)
+    if x is not None and x.is_cuda and not is_usable_gpu(x.get_device()):
+        raise NotImplementedError(UNUSABLE_GPU)
 
 
 _routes: dict[Function, _Route] = {}

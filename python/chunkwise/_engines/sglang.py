@@ -13,10 +13,10 @@ import torch
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 from torch import Tensor
 
-from chunkwise import _native
 from chunkwise._arguments import Gate, Pool
 from chunkwise._attention import linear_attention
 from chunkwise._engines import ALL_TOKENS
+from chunkwise._supported import UNUSABLE_GPU, is_usable_gpu
 from chunkwise._warmup import warmup
 
 # The hooked method and its metadata are private, and change from release to release.
@@ -56,8 +56,8 @@ def _unsupported(backend: Any) -> str | None:
 
     kind, pool, dtype = type(backend), backend.state_pool, backend._model_runner.dtype
     if is_cuda():
-        if not _native.can_use_gpu(torch.cuda.current_device()):
-            return "it needs NVRTC and a GPU from Ampere on, as `chunkwise doctor` explains"
+        if not is_usable_gpu(torch.cuda.current_device()):
+            return UNUSABLE_GPU
     elif is_cpu() or backend.device != "cpu":
         return "it does not support this platform"
     if f"{kind.__module__}.{kind.__name__}" != _BACKEND:

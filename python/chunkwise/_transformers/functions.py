@@ -17,6 +17,7 @@ from transformers.activations import ACT2FN
 
 from chunkwise._conv import ConvStyle, styled_conv
 from chunkwise._mamba import NO_LIMIT, add_skip, discretize
+from chunkwise._native import MAX_TAPS
 from chunkwise._transformers.call import LayerCall, can_update_in_place
 from chunkwise._transformers.documents import (
     UNPACKED,
@@ -28,7 +29,6 @@ from chunkwise._transformers.documents import (
 )
 from chunkwise._transformers.support import (
     CONV_ACTIVATIONS,
-    MAX_TAPS,
     Forward,
     Keywords,
     unsupported_heads,

@@ -7,7 +7,7 @@ from torch import nn
 
 from chunkwise._transformers.backbone import why_rows
 from chunkwise._transformers.layers import is_overridden, is_stock_class, kind_of
-from chunkwise._transformers.support import MAX_TAPS, unsupported_tensor
+from chunkwise._transformers.support import unsupported_conv, unsupported_tensor
 
 
 def describe(model: nn.Module, is_patched: bool) -> str:
@@ -64,10 +64,8 @@ def _conv_verdict(layer: Any, conv: nn.Conv1d) -> str:
         forward = forward.__wrapped__
     if not any(name.startswith("causal_conv1d") for name in forward.__code__.co_names):
         return "stock code, since it calls no function that chunkwise replaces"
-    if reason := _unsupported_parameters(conv):
+    if reason := _unsupported_parameters(conv) or unsupported_conv(conv.kernel_size[0], None):
         return f"stock code, since {reason}"
-    if conv.kernel_size[0] > MAX_TAPS:
-        return f"stock code, since {conv.kernel_size[0]} taps are past the limit of {MAX_TAPS}"
     if "mamba_selective_scan" in forward.__globals__:
         return "convolution on chunkwise; stock code for the Mamba-1 scan, which has no kernel"
     return "convolution on chunkwise; stock code around it, since the layer is not replaced whole"

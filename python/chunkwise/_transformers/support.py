@@ -10,30 +10,27 @@ from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.nn.modules import module as global_hooks
 
-from chunkwise import _native
+from chunkwise._native import MAX_KEY_DIM, MAX_TAPS, MAX_VALUE_DIM
+from chunkwise._supported import FLOATS, UNUSABLE_GPU, is_usable_gpu
 from chunkwise._tracers import has_transforms, is_traced
 
 Keywords = dict[str, Any]
 Forward = Callable[..., Any]
 
-MAX_KEY_DIM = 256
-MAX_VALUE_DIM = 1024
-MAX_TAPS = 16
 # transformers' names for activations, with ours.
 CONV_ACTIVATIONS = {None: None, "silu": "silu", "swish": "silu"}
 NORM_ACTIVATIONS = {"silu": "silu", "swish": "silu", "sigmoid": "sigmoid"}
 
-_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
-_usable_gpus: dict[int, bool] = {}
+_reported_gpus: set[int] = set()
 
 
 def unsupported_tensor(x: Tensor) -> str | None:
     """Why no kernel takes this tensor in the current mode, or `None` if the kernels do."""
-    if x.dtype not in _FLOATS:
+    if x.dtype not in FLOATS:
         return f"no kernel takes {x.dtype}"
     if x.is_cuda:
-        if not _is_usable_gpu(x.get_device()):
-            return "the kernels need NVRTC and an NVIDIA GPU from Ampere on"
+        if not _check_gpu(x.get_device()):
+            return UNUSABLE_GPU
     elif not x.is_cpu:
         return f"no kernel runs on the device {x.device.type}"
     if has_transforms() or forward_ad._current_level >= 0:
@@ -66,16 +63,15 @@ def unsupported_conv(taps: int, activation: str | None) -> str | None:
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _is_usable_gpu(ordinal: int) -> bool:
-    if ordinal not in _usable_gpus:
-        _usable_gpus[ordinal] = torch.version.hip is None and _native.can_use_gpu(ordinal)
-        if not _usable_gpus[ordinal]:
-            warnings.warn(
-                f"transformers' stock code runs on cuda:{ordinal}: chunkwise needs NVRTC and an "
-                "NVIDIA GPU from Ampere on. `chunkwise doctor` says what is missing.",
-                stacklevel=1,
-            )
-    return _usable_gpus[ordinal]
+def _check_gpu(ordinal: int) -> bool:
+    """Whether the kernels run on this GPU. It warns once if they do not."""
+    if is_usable_gpu(ordinal):
+        return True
+    if ordinal not in _reported_gpus:
+        _reported_gpus.add(ordinal)
+        message = f"transformers' stock code runs on cuda:{ordinal}: {UNUSABLE_GPU}"
+        warnings.warn(message, stacklevel=1)
+    return False
 
 
 def is_plain(module: nn.Module) -> bool:

@@ -6,9 +6,6 @@ from torch import Tensor
 from chunkwise._arguments import Gate
 from chunkwise._conv import ConvStyle, styled_conv
 
-FLOATS = (torch.float32, torch.bfloat16, torch.float16)
-# The most updates of a token that `linear_attention` takes.
-MAX_UPDATES = 4
 PADDING_IDS = ConvStyle(negative_ids_pad=True)
 
 

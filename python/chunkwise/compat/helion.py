@@ -11,7 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from chunkwise._attention import linear_attention
-from chunkwise.compat._shared import MAX_UPDATES, flat_gate, require_tensor, shape, wrong_shape
+from chunkwise._native import MAX_UPDATES
+from chunkwise.compat._shared import flat_gate, require_tensor, shape, wrong_shape
 
 __all__ = [
     "chunked_linear_attn_reference",

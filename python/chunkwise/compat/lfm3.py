@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from chunkwise._conv import ConvStyle, shift_conv, styled_conv
-from chunkwise.compat._shared import FLOATS, shape, wrong_shape
+from chunkwise._supported import FLOATS
+from chunkwise.compat._shared import shape, wrong_shape
 
 __all__ = ["can_use_lfm3_conv", "lfm3_causal_conv1d", "lfm3_causal_conv1d_update"]
 

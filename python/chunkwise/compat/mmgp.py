@@ -7,6 +7,7 @@ from torch import Tensor
 
 from chunkwise import _native
 from chunkwise._projection import interleaved_linear
+from chunkwise._supported import is_usable_gpu
 
 __all__ = ["available", "register", "rows"]
 
@@ -49,9 +50,8 @@ def available(dtype: torch.dtype, head_dim: int) -> bool:
     return (
         head_dim > 0
         and _native.projection_is_tuned(dtype, head_dim)
-        and torch.version.hip is None
         and torch.cuda.is_available()
-        and _native.can_use_gpu(torch.cuda.current_device())
+        and is_usable_gpu(torch.cuda.current_device())
     )
 
 

@@ -13,6 +13,7 @@ from chunkwise._engines.vllm.journal import Publisher, journal_in, journal_rows
 from chunkwise._engines.vllm.layer import SILU, Layer
 from chunkwise._engines.vllm.rows import Rows, delta_rows
 from chunkwise._journal import Journal
+from chunkwise._native import JOURNAL_LENGTHS
 from chunkwise._step import decode_step
 
 
@@ -87,8 +88,9 @@ class GatedDeltaNet(Delta):
         if not self.use_replayssm_trackers:
             # vLLM then copies states without their rings, so every step would need a flush.
             return "with --use-replayssm and no drafts, vLLM's kernels decode faster"
-        if not 8 <= self.replayssm_buffer_len <= 32:
-            return "--replayssm-buffer-len must be from 8 to 32"
+        least, most = JOURNAL_LENGTHS
+        if not least <= self.replayssm_buffer_len <= most:
+            return f"--replayssm-buffer-len must be from {least} to {most}"
         parts = zip(self.get_state_shape(), self.get_state_dtype(), strict=True)
         page = [torch.empty(1, *shape, dtype=dtype, device="cpu") for shape, dtype in parts]
         if journal_in(page, config.model_config.dtype, self.replayssm_buffer_len) is None:

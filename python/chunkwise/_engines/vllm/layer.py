@@ -12,12 +12,13 @@ from vllm.logger import init_logger
 from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 from vllm.platforms import current_platform
 
-from chunkwise import _native
 from chunkwise._engines.vllm.rows import Rows
+from chunkwise._native import MAX_REWIND
+from chunkwise._supported import UNUSABLE_GPU, is_usable_gpu
 from chunkwise._warmup import warmup
 
 # One more token than this leaves the decoding kernels.
-MAX_DRAFTS = 7
+MAX_DRAFTS = MAX_REWIND - 1
 SILU = ("silu", "swish")
 
 _log = init_logger("vllm.chunkwise")
@@ -102,8 +103,8 @@ class Layer:
 
 def _unsupported_setting(config: Any, state_dtypes: tuple[torch.dtype, ...]) -> str | None:
     if current_platform.is_cuda():
-        if not _native.can_use_gpu(torch.cuda.current_device()):
-            return "it needs NVRTC and a GPU from Ampere on, as `chunkwise doctor` explains"
+        if not is_usable_gpu(torch.cuda.current_device()):
+            return UNUSABLE_GPU
     elif not current_platform.is_unspecified():
         return f"it does not support the platform {current_platform.device_name}"
     if config.model_config.dtype not in (torch.bfloat16, torch.float16):

@@ -7,7 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from chunkwise._arguments import Gate
-from chunkwise.compat._shared import MAX_UPDATES, flat_gate, require_tensor, shape, wrong_shape
+from chunkwise._native import MAX_UPDATES
+from chunkwise.compat._shared import flat_gate, require_tensor, shape, wrong_shape
 from chunkwise.compat.fla._call import (
     Results,
     ResultsAndStates,
