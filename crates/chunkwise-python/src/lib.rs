@@ -27,6 +27,7 @@ mod warmup;
 #[pyo3::pymodule(name = "_native")]
 mod native {
     use std::collections::HashMap;
+    use std::ffi::OsString;
     use std::path::PathBuf;
 
     use chunkwise_core::{attention, conv};
@@ -105,6 +106,12 @@ mod native {
     #[pyfunction]
     fn check(py: Python<'_>) -> crate::error::Result<()> {
         Ok(py.detach(chunkwise::check)?)
+    }
+
+    /// Runs the `chunkwise` command with the arguments that follow its name, and returns its status.
+    #[pyfunction]
+    fn run_command(py: Python<'_>, arguments: Vec<OsString>) -> u8 {
+        py.detach(|| chunkwise_cli::run(arguments))
     }
 
     /// Names folders of Python packages in which to look for NVRTC.
