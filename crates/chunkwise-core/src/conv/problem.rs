@@ -100,9 +100,7 @@ impl ConvInputs {
             tensor.iter().try_for_each(|tensor| check::shape(name, tensor, AXES, x.shape()))?;
         }
         let dilation = options.dilation;
-        if !(1..=i32::MAX as usize).contains(&dilation) {
-            return Err(Error::value("dilation", format!("from 1 to {}", i32::MAX), dilation));
-        }
+        check::within("dilation", dilation, 1..=i32::MAX as usize)?;
         let sequences = Sequences::new(batch, tokens, options.cu_seqlens, x.device())?;
         let ids = TokenIds::new(&options, &x)?;
         let states = States::new(options.state, options.return_state, &sequences, x.device())?;
@@ -170,11 +168,8 @@ impl ConvInputs {
 
     /// Every tensor that is only read.
     pub(crate) fn read(&self) -> [Named<'_>; 14] {
-        let ([x, weight, bias, residual, input_gate, output_gate], [state, read, write, after]) =
-            (self.floats(), self.states.read());
-        let offsets = ("cu_seqlens", self.sequences.offsets.as_ref());
-        let ids = ("seq_idx", self.ids.as_ref().map(|ids| &ids.values));
-        let (rewind, accepted) = (("rewind", self.rewind()), ("accepted", self.accepted.as_ref()));
+        let [x, weight, bias, residual, input_gate, output_gate] = self.floats();
+        let [state, read, write, after, rewind] = self.states.read();
         [
             x,
             weight,
@@ -187,9 +182,9 @@ impl ConvInputs {
             write,
             after,
             rewind,
-            accepted,
-            offsets,
-            ids,
+            ("accepted", self.accepted.as_ref()),
+            ("cu_seqlens", self.sequences.offsets.as_ref()),
+            ("seq_idx", self.ids.as_ref().map(|ids| &ids.values)),
         ]
     }
 
