@@ -26,6 +26,8 @@ DECAYS = {"fast": 100.0, "slow": 1e-4}
 MAX_HEAD_TOKENS = 1 << 23
 # A call is a jump if it takes this many times as long as one with more of the same work.
 JUMP = 1.15
+# Fewer than a benchmark's, since there are hundreds of calls.
+ROUNDS = 3
 
 
 @dataclass(frozen=True)
@@ -65,7 +67,7 @@ def measure(
         call = partial(
             chunkwise.linear_attention, **arguments, cu_seqlens=offsets, return_state=True
         )
-        yield Point(*heads, decay, count, length, time_calls([call]).median)
+        yield Point(*heads, decay, count, length, time_calls([call], ROUNDS).median)
 
 
 def find_jumps(points: Sequence[Point]) -> list[tuple[Point, Point]]:

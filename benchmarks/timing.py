@@ -47,7 +47,7 @@ def find_limits() -> Limits:
     return Limits(2e6 * source.nbytes / copying, 2e6 * side**3 / multiplying)
 
 
-def time_calls(calls: Sequence[Callable[[], object]]) -> Timing:
+def time_calls(calls: Sequence[Callable[[], object]], rounds: int = ROUNDS) -> Timing:
     """Times calls that do the same work on different inputs, which keeps caches cold."""
 
     def run_all() -> None:
@@ -59,11 +59,11 @@ def time_calls(calls: Sequence[Callable[[], object]]) -> Timing:
     with torch._C.DisableTorchFunction():
         run_all()
         if on_gpu:
-            return time_on_gpu(run_all, len(calls))
-        return summary([1e6 * seconds_of(run_all) / len(calls) for _ in range(ROUNDS)])
+            return time_on_gpu(run_all, len(calls), rounds)
+        return summary([1e6 * seconds_of(run_all) / len(calls) for _ in range(rounds)])
 
 
-def time_on_gpu(run: Callable[[], None], calls: int) -> Timing:
+def time_on_gpu(run: Callable[[], None], calls: int, rounds: int) -> Timing:
     torch.cuda.synchronize()
     whole = seconds_of(run) + seconds_of(torch.cuda.synchronize)
     repeats = max(1, min(10, int(0.005 / whole)))
@@ -79,7 +79,7 @@ def time_on_gpu(run: Callable[[], None], calls: int) -> Timing:
             repeated()
         queued = graph.replay
     hosts, times = [], []
-    for _ in range(ROUNDS):
+    for _ in range(rounds):
         hosts.append(seconds_of(repeated))
         start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         # The GPU sleeps while the host queues, so that the host's time stays out of the figure.

@@ -170,7 +170,12 @@ impl Tiled {
 
     pub fn prepare(&self) -> Step {
         let bytes = if self.per_channel { 6 } else { 4 } * TILE_BYTES + (15 << 10);
-        let resident = if self.per_channel || self.rounds_keys { 3 } else { 4 };
+        // A decay per channel needs more registers, and still more for the operands of `mma.sync`.
+        let resident = match (self.per_channel, self.wgmma) {
+            (true, false) => 2,
+            (true, true) => 3,
+            (false, _) => 4 - usize::from(self.rounds_keys),
+        };
         let name = "attention_backward_prepare";
         let kernel = Kernel::new::<Params>(name, "attention/backward/prepare/prepare.cu")
             .flag("kRoundsKeys", self.rounds_keys)
