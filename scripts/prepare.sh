@@ -2,7 +2,8 @@
 
 step() {
   printf '\n== [%d:%02d] %s\n' $((SECONDS / 60)) $((SECONDS % 60)) "$*"
-  "$@"
+  local TIMEFORMAT="-- %0U s and %0S s of CPU time: ${*:1:4}"
+  time "$@"
 }
 
 set_up() {
