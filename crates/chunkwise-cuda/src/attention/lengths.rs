@@ -5,7 +5,7 @@ use chunkwise_core::{Plan, Report, Result};
 
 use crate::Facts;
 pub(crate) use crate::heuristics::decode::MAX_TOKENS;
-use crate::heuristics::decode::{FEW_TOKENS, grid_rows};
+use crate::heuristics::decode::{FEW_TOKENS, SPARE_TOKENS, grid_rows};
 
 /// What `RowWalk` adds to a decoding kernel's shared memory.
 pub(super) const ROW_WALK_BYTES: usize = 16;
@@ -61,6 +61,8 @@ pub(super) fn decoded_lengths(inputs: &AttentionInputs) -> Option<Lengths> {
         Some(Lengths::Short)
     } else if tokens <= count.max(FEW_TOKENS) {
         // Even if one sequence has them all, that is no slower than a token in each.
+        Some(Lengths::All)
+    } else if short_on_average && tokens <= count.saturating_add(SPARE_TOKENS) {
         Some(Lengths::All)
     } else {
         may_mix.then_some(Lengths::Short)

@@ -36,7 +36,7 @@ pub(crate) struct Longest {
     pub steps: usize,
 }
 
-/// On an H100, with 32 heads of 128 x 128.
+/// On an H200, with 32 heads of 128 x 128.
 const LINK_MICROSECONDS: f32 = 1.6;
 const LAUNCHES_MICROSECONDS: f32 = 13.0;
 const SPLIT_MICROSECONDS: f32 = 17.0;
@@ -76,7 +76,7 @@ impl Costs {
     }
 
     /// Whether a split would gain more than its launches take. It follows `Split::estimate` in
-    /// `kernels/attention/schedule/split.cuh`, with one piece a segment and the most favourable decays.
+    /// `kernels/attention/schedule/split.cuh`, with one piece a segment and no M.
     pub fn split_pays(&self, longest: Longest, slots: usize, facts: Facts) -> bool {
         let Longest { count, others, streams, steps } = longest;
         let share_of = |tickets: usize| tickets as f32 / facts.sm_count as f32;
@@ -94,9 +94,11 @@ impl Costs {
         })
     }
 
-    /// Of the Hopper kernel, on an H100 with heads of 128 x 128.
+    /// Of the Hopper kernel, on an H200 with heads of 128 x 128. The overhead is the one that gave the
+    /// least mean time, from 8 to 48 heads and 1024 to 32768 tokens.
     pub fn hopper(facts: Facts) -> Self {
-        Self { half: 0.62, ..Self::new(2.8, 1.6, facts) }
+        const STEP: f32 = 2.8;
+        Self { half: 0.8, overhead: 28.0 / STEP, ..Self::new(STEP, 1.9, facts) }
     }
 
     /// Of the Hopper kernel for a decay per channel.

@@ -27,7 +27,3 @@ pub(crate) fn blocks_per_sm(
     let rewrites = variant.journal.is_none() && variant.state == DType::F32;
     variant.blocks_per_sm().min(if is_large && rewrites && !has_drafts { 3 } else { 4 })
 }
-
-/// The most tokens beyond its drafts with which a packed step is still fused. Were they all in one
-/// sequence, the fused kernel would take about 90 µs on an H100.
-pub(crate) const SPARE_TOKENS: usize = 64;

@@ -8,7 +8,7 @@ use super::fused::ONE_LAUNCH;
 use crate::attention::decode_mma::variant::{has_short_strides, has_whole_runs, tensors_of};
 use crate::attention::decode_mma::{self, Decoding, THREADS};
 use crate::attention::lengths::{Lengths, MAX_TOKENS};
-use crate::heuristics::step::SPARE_TOKENS;
+use crate::heuristics::decode::SPARE_TOKENS;
 use crate::heuristics::step::blocks_per_sm;
 use crate::index_check::IndexCheck;
 use crate::params::{StatesParam, TensorParam};

@@ -36,10 +36,10 @@ __device__ inline Decoding with_one_token(Decoding p) {
     return p;
 }
 
-// On sm_120, a fourth block leaves too few registers for a 16-bit state, as it does anywhere for a loop over rows with
-// a journal.
-constexpr int kResidentBlocks =
-    (kArch >= 120 && sizeof(State) == 2 || kSharesCall && kJournal) && kBlocksPerSm > 3 ? 3 : kBlocksPerSm;
+// On sm_120, a fifth block leaves too few registers, and so does a fourth for a 16-bit state. A loop over rows with a
+// journal allows three on any architecture.
+constexpr int kMostBlocks = kArch >= 120 && sizeof(State) == 2 || kSharesCall && kJournal ? 3 : kArch >= 120 ? 4 : 5;
+constexpr int kResidentBlocks = kBlocksPerSm < kMostBlocks ? kBlocksPerSm : kMostBlocks;
 
 extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     attention_decode_mma(const __grid_constant__ Decoding given) {

@@ -13,7 +13,7 @@ struct Copies {
     __device__ void load_keys(Stage stage) const { load(stage, stage.k(), params.k_map, stage.shared.keys_loaded); }
 
     __device__ void load_queries(Stage stage) const {
-        if constexpr (kOutputs) load(stage, stage.q(), params.q_map, stage.shared.queries_loaded);
+        load(stage, stage.q(), params.q_map, stage.shared.queries_loaded);
     }
 
     // It waits until this thread's store has read the tile.
@@ -40,7 +40,7 @@ struct Copies {
     // Stores the chunk's output, if the state warps put that in shared memory.
     __device__ void store_output(Stage stage) const {
         const Chunk& chunk = stage.chunk();
-        if (kOutputs && params.stores_in_bulk(chunk.extent))
+        if (params.stores_in_bulk(chunk.extent))
             store_tile(stage.values(), params.out_map, {chunk.column, chunk.token, chunk.head, chunk.row},
                        chunk.extent.is_half ? 1 : 2);
     }

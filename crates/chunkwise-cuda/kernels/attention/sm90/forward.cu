@@ -20,10 +20,8 @@
 //   3. The two state warpgroups (`state_warps.cuh`) are the consumers. Each keeps 64 value columns of the state in
 //      registers.
 //
-// The first two are bound by latency, and they set the pace. Where a warpgroup is free, it takes over some of their
-// work
-// (`support_warps.cuh`). That is the query warpgroup in a summary, and the second state warpgroup where a block has
-// only half of a slice's columns. `layout.cuh` says who signals each barrier.
+// The first two are bound by latency, and they set the pace. A summary needs no A, so there the support warpgroup
+// (`support_warps.cuh`) takes the query warpgroup's place. `layout.cuh` says who signals each barrier.
 //
 // Options: Input (bf16 or f16), kDeltaRule, kOutputs (off for the summaries of a split call, which need no q).
 #include "attention/sm90/key_warps.cuh"
@@ -34,18 +32,7 @@
 
 constexpr int kStateRegisters = kOutputs ? 192 : 168;
 constexpr int kPrepareRegisters = 256 - kStateRegisters;
-constexpr int kSupportedRegisters = kOutputs ? 104 : kPrepareRegisters;
 static_assert(kThreads == kStateWarps * kWarpSize + 2 * kWarpgroupSize);
-
-// The state warps zero the padding and check the call's indices while the first chunk is prepared. The last blocks do
-// the check, since they are the likeliest to have no ticket. Every block does kStateWarps shares of both.
-__device__ inline void use_idle_time(const Problem& problem, int warp, int state_warps) {
-#pragma unroll 1
-    for (int share = warp; share < kStateWarps; share += state_warps) {
-        problem.zero_padding(blockIdx.x * kStateWarps + share, gridDim.x * kStateWarps);
-        problem.check.run((gridDim.x - 1 - blockIdx.x) * kStateWarps + share, gridDim.x * kStateWarps);
-    }
-}
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1) attention_hopper(const __grid_constant__ Params params) {
     Shared& shared = ptx::shared_memory<Shared>();
@@ -58,32 +45,24 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) attention_hopper(const
         __syncwarp();
     }
     follow_earlier_kernels();
-    const auto is_half = [] { return kOutputs && Stage::of(0).chunk().extent.is_half; };
-    if (warp == kFirstKeyWarp + kSchedulingWarp) {
-        Stage::of(0).schedule(params);
-        shared.init_barriers_of_roles(is_half());
-    }
+    if (warp == kFirstKeyWarp + kSchedulingWarp) Stage::of(0).schedule(params);
     __syncthreads();
-    const int state_warps = kStateWarps >> is_half(), own = warp % kWarpgroupWarps;
-    if (warp < state_warps) {
+    if (warp < kStateWarps) {
         ptx::grow_registers<kStateRegisters>();
-        if constexpr (kOutputs) use_idle_time(params.problem, warp, state_warps);
+        if constexpr (kOutputs) params.problem.zero_padding(blockIdx.x * kStateWarps + warp, gridDim.x * kStateWarps);
+        // The state warps check the call's indices here, since they are idle until the first chunk is prepared. The
+        // last blocks do it, which are the likeliest to have no ticket.
+        if constexpr (kOutputs)
+            params.problem.check.run((gridDim.x - 1 - blockIdx.x) * kStateWarps + warp, gridDim.x * kStateWarps);
         StateWarpgroup{params, warp_index(), {}}.run();
-    } else if (!kOutputs || is_half()) {
-        ptx::shrink_registers<kSupportedRegisters>();
-        if (warp - own == kFirstKeyWarp) {
-            KeyWarpgroup<true>(params, own).run();
-        } else if (kOutputs && warp >= kFirstQueryWarp) {
-            QueryWarpgroup<true>(params, own).run();
-        } else {
-            SupportWarpgroup(params, own).run();
-        }
     } else {
         ptx::shrink_registers<kPrepareRegisters>();
         if (warp < kFirstQueryWarp) {
-            KeyWarpgroup<false>(params, own).run();
+            KeyWarpgroup(params, warp - kFirstKeyWarp).run();
+        } else if constexpr (kOutputs) {
+            QueryWarpgroup(params, warp - kFirstQueryWarp).run();
         } else {
-            QueryWarpgroup<false>(params, own).run();
+            SupportWarpgroup(params, warp - kFirstQueryWarp).run();
         }
     }
 }

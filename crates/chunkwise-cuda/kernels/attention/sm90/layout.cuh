@@ -39,18 +39,14 @@ using PairTile = SwizzledTile<Input, kChunkLen, kChunkLen>;
 using ChunkSums = RowSums<kChunkBlocks>;
 using TokenFactors = ColumnFactors<kChunkLen>;
 
-// A chunk's gates, and the norms of its keys. A "norm" is the factor that normalises a raw q or k.
-struct TokenScalars {
+// A chunk's gates, and what the key warpgroup finds. A "norm" is the factor that normalises a raw q or k.
+struct KeyResults {
+    InverseScratch::Diagonal diagonal[kChunkBlocks];
+    InverseScratch::Below below;
     TokenFactors log2_decay;  // from the chunk's start through each token
     TokenFactors beta;        // 0 past the chunk's end
     TokenFactors k_norm;
     bool beta_above_one;  // some beta is above 1, so T needs its low part
-};
-
-// The blocks of N, from which the rows of T are computed.
-struct KeyResults {
-    InverseScratch::Diagonal diagonal[kChunkBlocks];
-    InverseScratch::Below below;
 };
 
 // The per-token factors that the state warpgroups apply.
@@ -80,12 +76,13 @@ private:
 // Each array is a ring of pipeline stages, with as many as its contents' life takes.
 struct Shared {
     static constexpr int kKeyStages = 4, kQueryStages = kOutputs ? 3 : 1, kChunks = 8;
+    // A summary's control warp writes gates as far ahead as it loads keys.
+    static constexpr int kGateStages = kOutputs ? 2 : kKeyStages;
 
     KeyTile k[kKeyStages], q[kQueryStages];
     ValueTile values[2];  // v, and then the output in its place
     PairTile t_high[2], t_low[2], a[2];
-    KeyResults keys[2];
-    TokenScalars scalars[kKeyStages];
+    KeyResults keys[kGateStages];
     Factors factors[2];
     Chunk chunks[kChunks];
     Scheduler<1> scheduler;
@@ -94,27 +91,28 @@ struct Shared {
     ptx::Mbarrier keys_loaded[kKeyStages];       // by TMA
     ptx::Mbarrier queries_loaded[kQueryStages];  // by TMA
     ptx::Mbarrier values_loaded[2];              // by TMA
-    ptx::Mbarrier gated[kKeyStages];     // by the control warp: the decays are written, and the next chunk is scheduled
-    ptx::Mbarrier keyed[2];              // by the key warps: the same for all `TokenScalars` and `KeyResults`
-    ptx::Mbarrier prepared[2];           // by the warps that write T, A and the factors, once they have read those
-    ptx::Mbarrier released[kKeyStages];  // by the state warps: the output is written, and the other stages are free
+    ptx::Mbarrier keyed[2];  // by the key warps: `KeyResults` are written, and the next chunk is scheduled
+    ptx::Mbarrier
+        prepared[2];  // by the query or support warps: the factors, T and A are written, and `KeyResults` read
+    ptx::Mbarrier released[kGateStages];  // by the state warps: the output is written, and the other tiles are free
+    ptx::Mbarrier
+        gated[kGateStages];  // by a summary's control warp: the decays are written, and the next chunk is scheduled
 
     // One thread of each of the first warps calls this.
     __device__ void init_barriers(int index) {
         if (index >= kKeyStages) return;
         ptx::mbarrier_init(keys_loaded[index], 1);
-        ptx::mbarrier_init(gated[index], kWarpSize);
         if (index < kQueryStages) ptx::mbarrier_init(queries_loaded[index], 1);
-        if (index < 2) ptx::mbarrier_init(values_loaded[index], 1), ptx::mbarrier_init(keyed[index], kWarpgroupSize);
+        if (index < 2) {
+            ptx::mbarrier_init(values_loaded[index], 1);
+            ptx::mbarrier_init(keyed[index], kWarpgroupSize);
+        } else {
+            ptx::mbarrier_init(prepared[index - 2], (kOutputs ? kWarpgroupWarps : kRowWarps) * kWarpSize);
+            if constexpr (kOutputs) ptx::mbarrier_init(released[index - 2], kStateWarps * kWarpSize);
+        }
+        if constexpr (!kOutputs)
+            ptx::mbarrier_init(released[index], kStateWarps * kWarpSize), ptx::mbarrier_init(gated[index], kWarpSize);
         ptx::mbarrier_init_fence();
-    }
-
-    // The barriers whose counts depend on the warpgroups' roles. One warp calls this.
-    __device__ void init_barriers_of_roles(bool is_half) {
-        const int preparing = (kOutputs ? kWarpgroupWarps : 0) + (is_half || !kOutputs ? kRowWarps : 0);
-        const int lane = lane_index();
-        if (lane < 2) ptx::mbarrier_init(prepared[lane], preparing * kWarpSize);
-        if (lane < kKeyStages) ptx::mbarrier_init(released[lane], (kStateWarps >> is_half) * kWarpSize);
     }
 };
 static_assert(sizeof(Shared) <= kSharedBytes);
@@ -139,7 +137,6 @@ struct Stage {
 
     __device__ Chunk& chunk() const { return in(shared.chunks); }
     __device__ KeyResults& keys() const { return in(shared.keys); }
-    __device__ TokenScalars& scalars() const { return in(shared.scalars); }
     __device__ Factors& factors() const { return in(shared.factors); }
     __device__ KeyTile& k() const { return in(shared.k); }
     __device__ KeyTile& q() const { return in(shared.q); }

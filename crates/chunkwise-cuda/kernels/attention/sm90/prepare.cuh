@@ -5,7 +5,7 @@
 #pragma once
 #include "attention/sm90/copies.cuh"
 
-// Where there is a support warpgroup, it inverts N's diagonal blocks from this one on. Their key warps finish last.
+// In a summary, the support warpgroup inverts N's diagonal blocks from this one on. Their key warps finish last.
 constexpr int kFirstLateBlock = 2;
 
 struct PrepareWarpgroup {
@@ -39,7 +39,7 @@ struct PrepareWarpgroup {
     }
 
     __device__ bool inverts_quickly() const {
-        return !kScaled & params.problem.normalize & !stage.scalars().beta_above_one;
+        return !kScaled & params.problem.normalize & !stage.keys().beta_above_one;
     }
 
     // The sums of squares of this lane's two rows.
@@ -90,12 +90,12 @@ struct PrepareWarpgroup {
     template <class Use>
     __device__ BlockSum weigh(const ChunkSums& sums, const float (&row_factors)[2], Use use) const {
         BlockSum values;
-        TokenScalars& scalars = stage.scalars();
-        const float to[] = {scalars.log2_decay.of_row(warp, 0), scalars.log2_decay.of_row(warp, 1)};
+        KeyResults& keys = stage.keys();
+        const float to[] = {keys.log2_decay.of_row(warp, 0), keys.log2_decay.of_row(warp, 1)};
 #pragma unroll
         for (int block = 0; block < kChunkBlocks; ++block) {
-            const auto from = scalars.log2_decay.of_block(block), beta = scalars.beta.of_block(block);
-            const auto norm = scalars.k_norm.of_block(block);
+            const auto from = keys.log2_decay.of_block(block), beta = keys.beta.of_block(block);
+            const auto norm = keys.k_norm.of_block(block);
 #pragma unroll
             for (int i = 0; i < 8; ++i) {
                 const float factored = sums(block, i) * row_factors[i / 2 % 2] * (beta(i) * norm(i));
@@ -118,8 +118,7 @@ struct PrepareWarpgroup {
 
     __device__ void store_decays(const Reader& reader) const {
         const Chunk& chunk = stage.chunk();
-        store_pair(stage.scalars().log2_decay,
-                   reader.log2_decays(params.problem.gates, chunk.gate, chunk.extent.inputs));
+        store_pair(stage.keys().log2_decay, reader.log2_decays(params.problem.gates, chunk.gate, chunk.extent.inputs));
     }
 
     __device__ static void store_pair(TokenFactors& target, Reader::Values values) {
@@ -127,14 +126,15 @@ struct PrepareWarpgroup {
         reinterpret_cast<Reader::Values*>(&target)[lane & 24 | lane % 4 * 2 | lane / 4 % 2] = values;
     }
 
-    // Zeroes a row of blocks right of the diagonal, in each stage of a ring. Nothing writes there later.
-    __device__ static void clear_above_diagonal(PairTile (&ring)[2], int row) {
+    // Zeroes a row of blocks of T and A right of the diagonal, in each stage. Nothing writes there later.
+    __device__ static void clear_above_diagonals(int row) {
 #pragma unroll 1
-        for (int i = 2 * (row + 1); i < 2 * kChunkBlocks; ++i) RowOfBlocks(ring[i % 2], row).store(i / 2, {});
-    }
-
-    __device__ void clear_row_of_t(int row) const {
-        clear_above_diagonal(stage.shared.t_high, row), clear_above_diagonal(stage.shared.t_low, row);
+        for (int i = 2 * (row + 1); i < 2 * kChunkBlocks; ++i) {
+            const Stage own = Stage::of(i % 2);
+            RowOfBlocks(own.t_high(), row).store(i / 2, {});
+            RowOfBlocks(own.t_low(), row).store(i / 2, {});
+            if constexpr (kOutputs) RowOfBlocks(own.a(), row).store(i / 2, {});
+        }
     }
 
     __device__ void store_row_of_t(int row) const {
@@ -143,7 +143,7 @@ struct PrepareWarpgroup {
         const auto store_high = [&](int column, const SplitOperand& block) { high.store(column, block.high); };
         if (__builtin_expect(inverts_quickly(), true))
             return invert_row<true>(row, keys.diagonal, keys.below, store_high);
-        const bool beta_above_one = stage.scalars().beta_above_one;
+        const bool beta_above_one = stage.keys().beta_above_one;
         invert_row(row, keys.diagonal, keys.below, [&](int column, SplitOperand block) {
             if constexpr (kScaled) {
                 const auto value = [parts = block](int i) { return parts.high.at(i) + parts.low.at(i); };
@@ -163,15 +163,5 @@ struct PrepareWarpgroup {
     __device__ void publish() const {
         ptx::async_proxy_fence();
         ptx::mbarrier_arrive(stage.in(stage.shared.prepared));
-    }
-
-    // The warp that stores the outputs calls this after the block's last chunk.
-    __device__ void store_last_outputs() const {
-#pragma unroll 1
-        for (u32 number = larger(stage.number, 2u) - 2; number < stage.number; ++number) {
-            Stage::of(number).wait(stage.shared.released);
-            run_elected(warp, [&](Copies copies) { copies.store_output(Stage::of(number)); });
-        }
-        finish_stores();
     }
 };

@@ -1,28 +1,22 @@
-// The query warpgroup: a chunk's A. Without a support warpgroup (kSupported) it also computes the rows of T and the
-// state warps' factors, and issues the TMA copies.
+// The query warpgroup: a chunk's A, the rest of its T, the state warps' factors, and the TMA copies.
 #pragma once
 #include "attention/sm90/prepare.cuh"
 
-template <bool kSupported>
 class QueryWarpgroup : PrepareWarpgroup {
 public:
     using PrepareWarpgroup::PrepareWarpgroup;
 
     __device__ void run() {
-        clear_above_diagonal(stage.shared.a, warp);
-        if constexpr (!kSupported) clear_row_of_t(warp);
+        clear_above_diagonals(warp);
         for (; stage.chunk().extent.exists; ++stage.number) {
             make_scores();
-            if constexpr (!kSupported) {
-                // By now the store of the last output has probably read the tile that v goes to.
-                run_elected(kCopyingWarp, [&](Copies copies) {
-                    copies.load_values(stage), copies.prefetch_queries(stage.shifted(2));
-                });
-                if constexpr (kDeltaRule) store_row_of_t(row_of_t());
-            }
+            // By now the store of the last output has probably read the tile that v goes to.
+            run_elected(kCopyingWarp,
+                        [&](Copies copies) { copies.load_values(stage), copies.prefetch_queries(stage.shifted(2)); });
+            if constexpr (kDeltaRule) store_row_of_t(row_of_t());
             publish();
         }
-        if (!kSupported && warp == kCopyingWarp) store_last_outputs();
+        store_last_outputs();
     }
 
 private:
@@ -42,21 +36,18 @@ private:
 
     // `q_norms` are those of this lane's two rows, times the scale. Two lanes of each four store one row's factors.
     __device__ void store_factors(const float (&q_norms)[2]) const {
-        TokenScalars& scalars = stage.scalars();
+        KeyResults& keys = stage.keys();
         Factors& factors = stage.factors();
         const int half = lane_index() & 1;
         const auto own = [&](TokenFactors& of) -> float& { return of.of_row(warp, half); };
-        const auto found =
-            DecayFactors::of(chosen(half, q_norms[1], q_norms[0]), own(scalars.k_norm), own(scalars.beta),
-                             own(scalars.log2_decay), scalars.log2_decay[kChunkLen - 1]);
+        const auto found = DecayFactors::of(chosen(half, q_norms[1], q_norms[0]), own(keys.k_norm), own(keys.beta),
+                                            own(keys.log2_decay), keys.log2_decay[kChunkLen - 1]);
         if (lane_index() & 2) return;
         own(factors.q_read) = found.q_read;
-        if constexpr (!kSupported) {
-            own(factors.k_read) = found.k_read;
-            own(factors.carry) = found.carry;
-            if (warp == kChunkBlocks - 1 && lane_index() == 29)
-                factors.chunk_decay = found.from_start, factors.beta_above_one = scalars.beta_above_one;
-        }
+        own(factors.k_read) = found.k_read;
+        own(factors.carry) = found.carry;
+        if (warp == kChunkBlocks - 1 && lane_index() == 29)
+            factors.chunk_decay = found.from_start, factors.beta_above_one = keys.beta_above_one;
     }
 
     __device__ void make_scores() const {
@@ -75,7 +66,7 @@ private:
         const float q_norms[] = {scale * norm_of(squares, 0), scale * norm_of(squares, 1)};
         stage.wait(stage.shared.keyed);
         wait_for_stages();
-        if constexpr (!kSupported) start_copies();
+        start_copies();
         finish_products(sums);
         store_scores(sums, q_norms);
     }
@@ -89,5 +80,15 @@ private:
         const Operand whole = Operand::of<Input>(diagonal);
         scores.store(warp, {{whole.pairs[0] & keep, whole.pairs[1], 0, whole.pairs[3] & keep}});
         store_factors(q_norms);
+    }
+
+    __device__ void store_last_outputs() const {
+        if (warp != kCopyingWarp) return;
+#pragma unroll 1
+        for (u32 number = larger(stage.number, 2u) - 2; number < stage.number; ++number) {
+            Stage::of(number).wait(stage.shared.released);
+            run_elected(warp, [&](Copies copies) { copies.store_output(Stage::of(number)); });
+        }
+        finish_stores();
     }
 };

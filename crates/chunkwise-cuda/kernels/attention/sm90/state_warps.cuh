@@ -153,8 +153,18 @@ struct StateWarpgroup {
         window.for_each(tensor, out.values, [](float value, auto* element) { store_rounded(element, value); });
     }
 
+    // The second warpgroup of a block with half a slice has no columns, and only releases the stages.
+    __device__ static void stand_by() {
+#pragma unroll 1
+        for (Stage stage = Stage::of(0); stage.chunk().extent.exists; ++stage.number) {
+            stage.wait(stage.shared.prepared);
+            ptx::mbarrier_arrive(stage.in(stage.shared.released));
+        }
+    }
+
     __device__ void run() {
         const Problem& problem = params.problem;
+        if (kOutputs && warp >= kWarpgroupWarps && Stage::of(0).chunk().extent.is_half) return stand_by();
         DecayProduct<kKeyDim, kStateWarps * kWarpSize> decays;
         for (u32 number = 0;; ++number) {
             // A chunk is scheduled before the previous one is prepared, so its state can be loaded ahead of the wait.
