@@ -76,6 +76,7 @@ pub(crate) fn flushing_subnormals(work: &mut dyn FnMut()) {
 
 fn mode() -> u64 {
     #[allow(unused_mut, reason = "other processors have no mode")]
+    #[cfg_attr(target_arch = "aarch64", allow(unused_assignments, reason = "`mrs` sets all of it"))]
     let mut mode = 0u64;
     #[cfg(target_arch = "x86_64")]
     // SAFETY: it writes the low half of `mode`.
