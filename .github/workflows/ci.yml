@@ -35,9 +35,9 @@ jobs:
     timeout-minutes: 30
     steps:
       - uses: actions/checkout@v5
-      - run: rustup toolchain install 1.89 --profile minimal
+      - run: rustup toolchain install 1.89 1.94 --profile minimal
       - run: cargo +1.89 check --locked --workspace
-      - run: cargo +1.89 check --locked --manifest-path crates/chunkwise-candle/Cargo.toml
+      - run: cargo +1.94 check --locked --manifest-path crates/chunkwise-candle/Cargo.toml
 
   # This builds each crate from the archive that would be published, and uploads nothing.
   crates:
