@@ -20,7 +20,7 @@ const MAX_CHUNKS: usize = 1 << 28;
 const MAX_SCANS: usize = 1 << 24;
 const MAX_TOKENS: usize = i32::MAX as usize - 2 * CHUNK_LEN;
 
-/// The kernels that find everything up to the `PartialSums`s.
+/// The kernels that find everything up to the `PartialSums`.
 enum Method {
     Tiled(Tiled),
     Tf32(tf32::Variant),
@@ -125,7 +125,7 @@ impl<'g> Pass<'g> {
         if tiled.refines { queue(tiled.refine(), chunks) } else { Ok(()) }
     }
 
-    /// Queues everything up to the `PartialSums`s of a stretch, or only what marks its end.
+    /// Queues everything up to the `PartialSums` of a stretch, or only what marks its end.
     ///
     /// # Safety
     /// `params` are this pass's.
