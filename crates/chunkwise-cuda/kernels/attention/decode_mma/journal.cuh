@@ -13,9 +13,9 @@ struct FetchedCursor {
 
     __device__ void request(const Journal& journal, const Task& task) {
         if (task.pool.start == kNullSlot) return;
-        // The widest keys leave no register in which the compiler could keep the head's offset until the cursor is
-        // stored.
-        const u32 head = kKeyDim > 128 ? ptx::opaque(task.head) : task.head;
+        // With the widest keys, the compiler would keep the head's offset until the cursor is stored, and spill. Before
+        // sm_90 it is the other way round.
+        const u32 head = kKeyDim > 128 && kArch >= 90 ? ptx::opaque(task.head) : task.head;
         const u32* fields = element_of<u32>(journal.cursors, task.pool.start, head);
         first = fields[0], count = fields[journal.cursors.stride[2]],
         rewindable = fields[2 * journal.cursors.stride[2]];
