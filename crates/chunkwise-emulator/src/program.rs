@@ -20,13 +20,16 @@ const COMPILER: &str = "g++";
 const LIBRARY: &str = "kernel.so";
 
 /// The sanitizers only make the compiler call `include/emulator/instrument.h` at each access. The
-/// line on registers and loops saves a quarter of the compile time.
+/// lines from `-fira-region` on turn off passes that take nearly half of the compile time and gain little.
 const OPTIONS: &str = "-std=c++17 -O1 -g1 -I. -shared -fPIC -pipe -fvisibility=hidden \
     -fno-exceptions -fno-rtti -fno-strict-aliasing -fwrapv -ffp-contract=off -fno-math-errno \
     -ftrivial-auto-var-init=pattern -fno-stack-protector -fno-optimize-sibling-calls \
     -fsanitize=thread,alignment,bounds,integer-divide-by-zero -fno-sanitize-recover=all \
     --param=tsan-instrument-func-entry-exit=0 -Werror=frame-larger-than=32768 -Wno-psabi \
     -fira-region=one -fira-algorithm=priority -fno-ivopts -fno-move-loop-invariants \
+    -fno-forward-propagate -fno-dse -fno-dce -fno-if-conversion -fno-if-conversion2 \
+    -fno-cprop-registers -fno-compare-elim -fno-shrink-wrap -fno-reorder-blocks -fno-tree-sink \
+    -fno-combine-stack-adjustments -fno-branch-count-reg -fno-split-wide-types -fno-thread-jumps \
     -Wno-narrowing -fmax-errors=5 -nostdlib -Wl,--no-undefined -lm -lc -lgcc";
 
 /// The arguments of `__launch_bounds__`.

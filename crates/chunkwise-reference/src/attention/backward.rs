@@ -297,6 +297,7 @@ mod tests {
         let mamba = Attention {
             log_decay: Some(wavy(&[1, 5, 4], 11)),
             gate: Some(Gate { dt_limit: Some([0.4, 1.1]), scales_values: true, ..gate }),
+            state: Some(wavy(&[1, 4, 3, 2], 4)),
             ..Attention::new(q, k, wavy(&[1, 5, 4, 2], 3))
         };
         for shape in [&[4][..], &[4, 2]] {
