@@ -36,9 +36,14 @@ __device__ inline Decoding with_one_token(Decoding p) {
     return p;
 }
 
-// On sm_120, a fifth block leaves too few registers, and so does a fourth for a 16-bit state. A loop over rows with a
-// journal allows three on any architecture.
-constexpr int kMostBlocks = kArch >= 120 && sizeof(State) == 2 || kSharesCall && kJournal ? 3 : kArch >= 120 ? 4 : 5;
+#if __CUDACC_VER_MAJOR__ == 12 && __CUDACC_VER_MINOR__ < 8
+constexpr bool kNeedsMoreRegisters = kArch == 86 || kArch == 89;
+#else
+constexpr bool kNeedsMoreRegisters = kArch >= 120 && sizeof(State) == 2;
+#endif
+
+// More blocks than this spill registers. A loop over rows with a journal allows three on any architecture.
+constexpr int kMostBlocks = kNeedsMoreRegisters || kSharesCall && kJournal ? 3 : kArch >= 120 ? 4 : 5;
 constexpr int kResidentBlocks = kBlocksPerSm < kMostBlocks ? kBlocksPerSm : kMostBlocks;
 
 extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)

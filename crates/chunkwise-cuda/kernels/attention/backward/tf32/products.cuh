@@ -27,15 +27,19 @@ struct Stage {
     float states[2][kStageColumns][kChannelStride];  // for each direction
 };
 
+struct ProductRows {
+    ChannelRows queries, reads, writes;  // S do, -S dv and dS' W
+};
+
+struct InputRows {
+    ChannelRows q, k, decay;  // q and k are normalised
+};
+
 struct alignas(16) Shared {
     union {
         Stage stages[2];
-        struct {
-            ChannelRows queries, reads, writes;  // S do, -S dv and dS' W
-        } products;
-        struct {
-            ChannelRows q, k, decay;  // q and k are normalised
-        } inputs;
+        ProductRows products;
+        InputRows inputs;
     };
     PairRows scores, kkt;  // do.W and -dv.W, on and below the diagonal
     float beta[kChunkLen], q_norm[kChunkLen], k_norm[kChunkLen];
