@@ -79,7 +79,7 @@ pub fn a_hand_off_changes_no_bit(target: &Target) {
     assert_same_bits("output", &case.run(target).out, &together.slice(1, 0..330));
 }
 
-/// With SMs to spare, two blocks share a head's columns, and their warps have other roles.
+/// With SMs to spare, two blocks share a head's columns.
 pub fn half_a_slice_has_the_bits_of_a_whole_one(target: &Target) {
     let [roomy, full] = [8, 3].map(|sm_count| target.with_sm_count(sm_count));
     let fused = Recipe { fused: true, ..Recipe::default() };

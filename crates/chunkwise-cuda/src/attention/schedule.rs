@@ -333,7 +333,8 @@ mod tests {
         for (rows, tokens, streams) in [(1, 32768, 32), (1, 32768, 64), (2, 2048, 8)] {
             assert!(load(rows, tokens, streams).slots() > 1);
         }
-        for (rows, tokens, streams) in [(1, 256, 16), (1, 2048, 32), (1, 32768, 132), (8, 4096, 32)]
+        for (rows, tokens, streams) in
+            [(1, 256, 16), (1, 2048, 32), (1, 32768, 96), (1, 32768, 132), (8, 4096, 32)]
         {
             assert_eq!(load(rows, tokens, streams).slots(), 0);
         }
