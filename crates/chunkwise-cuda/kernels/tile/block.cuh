@@ -16,6 +16,16 @@ constexpr int kBlock = 16;
 // own.
 __device__ inline int lane_index() { return ptx::opaque(threadIdx.x) % kWarpSize; }
 
+// The lane's index, held in a register. ptxas reads `lane_index` anew from a special register when it is short of
+// registers, and that read waits behind `wgmma`s like a shared-memory load. The whole warp must construct it.
+class HeldLane {
+public:
+    __device__ int get() const { return ptx::opaque(lane_) % kWarpSize; }
+
+private:
+    u32 lane_ = __shfl_sync(kFullWarp, lane_index(), lane_index());
+};
+
 // The shuffle tells the compiler that the value is warp-uniform. The whole warp must call it.
 __device__ inline int warp_index() { return __shfl_sync(kFullWarp, threadIdx.x / kWarpSize, 0); }
 
@@ -26,8 +36,8 @@ __device__ inline float chosen(bool condition, float a, float b) {
 }
 
 // Where value `i` of this lane's eight lies in its block.
-__device__ inline int row_in_block(int i) { return lane_index() / 4 + 8 * (i / 2 % 2); }
-__device__ inline int column_in_block(int i) { return lane_index() % 4 * 2 + i % 2 + 8 * (i / 4); }
+__device__ inline int row_in_block(int i, int lane = lane_index()) { return lane / 4 + 8 * (i / 2 % 2); }
+__device__ inline int column_in_block(int i, int lane = lane_index()) { return lane % 4 * 2 + i % 2 + 8 * (i / 4); }
 
 // The position of the 16 bytes whose address this lane gives to `ldmatrix` or `stmatrix`.
 __device__ inline int addressed_row() { return lane_index() % 16; }
@@ -148,12 +158,11 @@ struct ColumnFactors {
     }
 
     // The factor of this lane's top (0) or bottom (1) row, for a block whose rows are those columns.
-    __device__ float& of_row(int block, int half) {
-        const u32 lane = lane_index();
+    __device__ float& of_row(int block, int half, u32 lane = lane_index()) {
         return reinterpret_cast<float*>(groups[block])[lane / 8 * 4 + lane / 4 % 2 + 2 * half];
     }
 
-    __device__ OfBlock of_block(int block) const { return groups[block][lane_index() % 4]; }
+    __device__ OfBlock of_block(int block, int lane = lane_index()) const { return groups[block][lane % 4]; }
 };
 
 // The region of a tensor in global memory that corresponds to a warp's row of blocks.

@@ -25,8 +25,7 @@ struct StoredBlock {
     Vector<u32, 4> high[kWarpSize], low[kWarpSize];
 
     // The quick form has no use for the high part.
-    __device__ void store(const SplitOperand& block, bool quick = false) {
-        const int lane = lane_index();
+    __device__ void store(const SplitOperand& block, bool quick = false, int lane = lane_index()) {
         if (!quick) store_quarters<ptx::Orientation::kAsStored>(&high[lane], block.high.pairs);
         store_quarters<ptx::Orientation::kAsStored>(&low[lane], block.low.pairs);
     }
@@ -50,9 +49,11 @@ struct RightBlock {
         high[lane] = transposed(block.high), low[lane] = transposed(block.low);
     }
 
-    __device__ SplitOperand load() const {
+    // The low part is 0 unless it is wanted.
+    __device__ SplitOperand load(bool with_low_part) const {
         const u32 lane = threadIdx.x % kWarpSize;
-        const Vector<u32, 4> first = high[lane], second = low[lane];
+        Vector<u32, 4> first = high[lane], second = {};
+        if (with_low_part) second = low[lane];
         return {{{first.at[0], first.at[1], first.at[2], first.at[3]}},
                 {{second.at[0], second.at[1], second.at[2], second.at[3]}}};
     }
@@ -67,9 +68,7 @@ private:
 };
 
 // Adds `left right` to a block of sums.
-template <bool kQuick = false>
 __device__ inline void add_split_product(BlockSum& sum, const SplitOperand& left, const SplitOperand& right) {
-    if constexpr (kQuick) return add_product<f16>(sum.values, left.low, right.low.pairs);
     sum.add(left.high, right.high);
     sum.add(left.high, right.low);
     sum.add(left.low, right.high);

@@ -29,8 +29,6 @@ pub(super) struct Pass {
     pub problem: ProblemParam,
     pub schedule: ScheduleParam,
     pub blocks: usize,
-    /// Whether the output has the inputs' type, and is made of whole 16-byte vectors that
-    /// [`ChunkKernel::addresses`].
     pub out_is_vectorized: bool,
 }
 
@@ -47,6 +45,12 @@ pub(super) trait ChunkKernel: Send {
     /// `pass` is made of `problem`, whose tensors are alive, and whose q, k, v and per-channel decay
     /// the kernel [addresses](ChunkKernel::addresses).
     unsafe fn launch(&self, cuda: &Cuda<'_>, problem: &AttentionProblem, pass: Pass) -> Result<()>;
+}
+
+/// Whether the output has the inputs' type, and is made of whole 16-byte vectors that `K` addresses.
+pub(super) fn out_is_vectorized<K: ChunkKernel>(problem: &AttentionProblem) -> bool {
+    let AttentionProblem { inputs, out, .. } = problem;
+    out.dtype() == inputs.v.dtype() && K::addresses(out) && inputs.value_dim.is_multiple_of(8)
 }
 
 pub(super) struct Chunked<'g, K> {
@@ -95,9 +99,7 @@ impl<K: ChunkKernel> Plan<AttentionProblem> for Chunked<'_, K> {
             *tensor = unsafe { source.get(&self.cuda, tensor, scratch)? };
         }
         let AttentionProblem { inputs, out, .. } = &problem;
-        let out_is_vectorized = out.dtype() == inputs.v.dtype()
-            && K::addresses(out)
-            && inputs.value_dim.is_multiple_of(8);
+        let out_is_vectorized = out_is_vectorized::<K>(&problem);
         let launch = |purpose, param, schedule, blocks| {
             let pass = Pass { purpose, problem: param, schedule, blocks, out_is_vectorized };
             // SAFETY: the caller's contract, and `new` planned copies of what the kernel cannot

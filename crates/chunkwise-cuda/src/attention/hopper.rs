@@ -1,10 +1,11 @@
 //! The fused TMA and `wgmma` kernel, for a decay per head.
 
-use chunkwise_core::attention::{AttentionInputs, AttentionProblem};
+use chunkwise_core::attention::AttentionProblem;
 use chunkwise_core::{DType, Result, Strided};
 
-use super::chunked::{ChunkKernel, Pass};
+use super::chunked::{ChunkKernel, Pass, out_is_vectorized};
 use super::params::ProblemParam;
+use super::rewrite::by_update;
 use super::rows::{CHUNK_LEN, is_mappable, map_chunks};
 use super::schedule::{Block, Purpose, ScheduleParam};
 use crate::heuristics::prefill::Costs;
@@ -23,12 +24,13 @@ struct Params {
     out_is_mapped: bool,
 }
 
-fn kernel(input: DType, delta_rule: bool, purpose: Purpose) -> Kernel {
+fn kernel(input: DType, delta_rule: bool, updates: usize, purpose: Purpose) -> Kernel {
     Kernel::new::<Params>(Hopper::NAME, "attention/sm90/forward.cu")
         .alias("Input", input)
         .flag("kWgmma", true)
         .flag("kDeltaRule", delta_rule)
         .flag("kOutputs", purpose == Purpose::Outputs)
+        .int("kUpdates", updates)
         .int("kThreads", THREADS)
         .int("kSharedBytes", SHARED_BYTES)
         .int("kChunkLen", CHUNK_LEN)
@@ -36,45 +38,57 @@ fn kernel(input: DType, delta_rule: bool, purpose: Purpose) -> Kernel {
 }
 
 /// Every pair of options.
-pub(super) fn catalogue() -> [Kernel; 5] {
+pub(super) fn catalogue() -> [Kernel; 6] {
     [
-        kernel(DType::BF16, true, Purpose::Outputs),
-        kernel(DType::F16, true, Purpose::Outputs),
-        kernel(DType::BF16, false, Purpose::Outputs),
-        kernel(DType::BF16, true, Purpose::Summaries),
-        kernel(DType::F16, false, Purpose::Summaries),
+        kernel(DType::BF16, true, 1, Purpose::Outputs),
+        kernel(DType::F16, true, 1, Purpose::Outputs),
+        kernel(DType::BF16, false, 1, Purpose::Outputs),
+        kernel(DType::BF16, true, 3, Purpose::Outputs),
+        kernel(DType::BF16, true, 1, Purpose::Summaries),
+        kernel(DType::F16, false, 1, Purpose::Summaries),
     ]
 }
 
-/// Whether the kernel should solve a problem that chunked kernels take. Where it would pad a head by a
-/// quarter or more, the general kernel is the faster on an H100.
-pub(super) fn takes(inputs: &AttentionInputs, facts: Facts) -> bool {
+/// Whether the kernel should solve a problem that chunked kernels take. Where it would pad K by half or more, the
+/// general kernel is the faster on an H100.
+pub(super) fn takes(problem: &AttentionProblem, facts: Facts) -> bool {
+    let inputs = &problem.inputs;
+    // No copy is made of a tensor with an axis of updates, and only whole vectors of the output are then stored.
+    let has_updates = || {
+        [&inputs.k, &inputs.v].into_iter().all(Hopper::addresses)
+            && out_is_vectorized::<Hopper>(problem)
+    };
     facts.uses_wgmma()
         && inputs.k.dtype() == inputs.v.dtype()
         // Only the norms bound the scores, which need that to fit f16.
         && (inputs.v.dtype() == DType::BF16 || inputs.norm_eps.is_some())
         && inputs.key_dim <= KEY_DIM
-        && 4 * inputs.key_dim > 3 * KEY_DIM
-        && 4 * inputs.value_dim > 3 * inputs.value_dim.next_multiple_of(COLUMNS)
+        && 2 * inputs.key_dim > KEY_DIM
         && inputs.decay.is_none_or(|decay| !decay.per_channel)
+        && !inputs.has_mamba_options()
+        && (inputs.updates == 1 || has_updates())
 }
 
-pub(super) struct Hopper;
+pub(super) struct Hopper {
+    pub value_dim: usize,
+}
 
 impl ChunkKernel for Hopper {
     const NAME: &'static str = "attention_hopper";
 
     fn block(&self, facts: Facts) -> Block {
-        Block { key_dim: KEY_DIM, columns: COLUMNS, costs: Costs::hopper(facts) }
+        let costs = Costs::hopper(facts);
+        let costs = if 2 * self.value_dim <= COLUMNS { costs.without_halves() } else { costs };
+        Block { key_dim: KEY_DIM, columns: COLUMNS, costs }
     }
 
     fn addresses(tensor: &Strided) -> bool {
-        is_mappable(tensor)
+        by_update(tensor).is_some_and(|rows| is_mappable(&rows))
     }
 
     unsafe fn launch(&self, cuda: &Cuda<'_>, problem: &AttentionProblem, pass: Pass) -> Result<()> {
         let AttentionProblem { inputs, out, .. } = problem;
-        let map = |tensor| map_chunks(cuda, tensor);
+        let map = |tensor| map_chunks(cuda, &by_update(tensor).expect("the kernel addresses it"));
         let (q, k, v) = (map(&inputs.q)?, map(&inputs.k)?, map(&inputs.v)?);
         let params = Params {
             maps: [q, k, v, if pass.out_is_vectorized { map(out)? } else { v }],
@@ -82,7 +96,7 @@ impl ChunkKernel for Hopper {
             schedule: pass.schedule,
             out_is_mapped: pass.out_is_vectorized,
         };
-        let kernel = kernel(inputs.v.dtype(), inputs.rule.is_delta(), pass.purpose);
+        let kernel = kernel(inputs.v.dtype(), inputs.rule.is_delta(), inputs.updates, pass.purpose);
         let launch = Launch::new(pass.blocks, THREADS as u32, SHARED_BYTES as u32);
         // SAFETY: the caller's contract, and the kernel bounds the offsets and slots.
         unsafe { cuda.launch(&kernel, &launch.early(cuda.gpu.facts()), &params) }

@@ -9,8 +9,8 @@ use super::hopper::{self, Hopper};
 use super::hopper_channels::HopperChannels;
 use super::lengths::Lengths;
 use super::recurrent::Recurrent;
+use super::ssd;
 use super::tf32::Tf32;
-use super::{rewrite, ssd};
 use crate::Cuda;
 
 /// The plan for the sequences that the decoding kernel does not take.
@@ -35,10 +35,8 @@ pub(super) fn prefill<'g>(
             Some(plan) => Box::new(plan),
             None => Box::new(Recurrent { cuda, lengths }),
         }
-    } else if rewrite::has_options(inputs) {
-        Box::new(Chunked::new(cuda, General::new(inputs, facts), problem, lengths))
-    } else if hopper::takes(inputs, facts) {
-        Box::new(Chunked::new(cuda, Hopper, problem, lengths))
+    } else if hopper::takes(problem, facts) {
+        Box::new(Chunked::new(cuda, Hopper { value_dim: inputs.value_dim }, problem, lengths))
     } else if let Some(kernel) = HopperChannels::new(inputs, facts) {
         Box::new(Chunked::new(cuda, kernel, problem, lengths))
     } else {

@@ -113,6 +113,11 @@ impl Costs {
         Self { overhead: f32::INFINITY, ..self }
     }
 
+    /// The same costs, for heads that are no wider than half a slice.
+    pub fn without_halves(self) -> Self {
+        Self { half: 1.0, ..self }
+    }
+
     /// Of the general kernel, on an H100 with heads of 128 x 128.
     pub fn general(facts: Facts) -> Self {
         Self::new(5.0, 5.0, facts)

@@ -146,7 +146,7 @@ private:
             tasks = schedule.list->count, is_drawn = schedule.list->is_drawn, halves = schedule.list->halves;
             if (is_drawn) ticket = number;
         }
-        is_half_ = halves;
+        is_half_ = halves || schedule.state_columns <= kSliceColumns / 2;
         chunk_.column = (ticket & halves) * (kSliceColumns / 2), ticket >>= halves;
         if ((draws_++ > 0 && !is_drawn) || ticket >= tasks * heads * schedule.state_slices) return Drawn::kNone;
         if (schedule.skipped) {

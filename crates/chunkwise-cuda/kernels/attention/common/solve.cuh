@@ -67,9 +67,9 @@ struct InverseScratch {
 
         // `set` and `invert` in the quick form, for a block in f16, on tensor cores. It starts from the inverses of 2 x
         // 2 blocks, and merges neighbouring ones three times.
-        __device__ void set_inverse_quickly(const Operand& n) {
+        __device__ void set_inverse_quickly(const Operand& n, int lane = lane_index()) {
             constexpr u32 kOne = 0x3c00;
-            const u32 row = u32(lane_index()) / 4, pair = u32(lane_index()) % 4;
+            const u32 row = u32(lane) / 4, pair = u32(lane) % 4;
             const u32 ones = pair != row / 2 ? 0 : kOne << row % 2 * 16;
             const u32 keep = pair == row / 2 && row % 2 ? 0xffff : 0;
             u32 t[] = {n.pairs[0] & keep | ones, n.pairs[3] & keep | ones};
@@ -81,7 +81,7 @@ struct InverseScratch {
                 for (int i = 0; i < 2; ++i) t[i] = joins ? merged.at[i] : t[i];
             }
             const Operand whole = {{t[0], sandwich({t[1], 0}, {n.pairs[1], 0}, {t[0], 0}).at[0], 0, t[1]}};
-            inverse.store({Operand::of([&](int i) { return whole.at<f16>(i); }), whole});
+            inverse.store({Operand::of([&](int i) { return whole.at<f16>(i); }), whole}, false, lane);
         }
 
     private:
@@ -107,41 +107,76 @@ struct InverseScratch {
     };
 };
 
+// A diagonal block of T - I, from that of T. The diagonal is exactly 1, so masking its bits subtracts the identity.
+__device__ inline Operand without_identity(Operand block, int lane) {
+    const int lead = row_in_block(0, lane) - column_in_block(0, lane);
+    const u32 keep = lead == 0 ? 0xffff0000u : lead == 1 ? 0xffffu : ~0u;
+    block.pairs[0] &= keep, block.pairs[3] &= keep;
+    return block;
+}
+
 // One warp computes a row of the blocks of T - I, and calls `emit(column, block)` for each. The loop stays rolled and
 // all warps run the same code, to save room in the instruction cache.
-template <bool kQuick = false, class Emit>
+template <class Emit>
 __device__ inline void invert_row(int row, const InverseScratch::Diagonal* diagonal, InverseScratch::Below& below,
                                   Emit emit) {
     constexpr int kSums = InverseScratch::kBlocks - 1;
-    SplitOperand block = diagonal[row].inverse.load<ptx::Orientation::kAsStored>();
-    // The diagonal is exactly 1 and lies wholly in the high part, so masking its bits subtracts the identity.
-    u32 keep = row_in_block(0) == column_in_block(0)   ? 0xffff0000u
-               : row_in_block(1) == column_in_block(1) ? 0xffffu
-                                                       : ~0u;
+    const int lane = lane_index();
+    const auto right = [&](const StoredBlock& stored) {
+        return stored.load<ptx::Orientation::kTransposed>(false, lane);
+    };
+    SplitOperand block = diagonal[row].inverse.load<ptx::Orientation::kAsStored>(false, lane);
     BlockSum sums[kSums - 1];  // for the columns left of k, the nearest first
 #pragma unroll 1
     for (int k = row;; --k) {
-        SplitOperand without_identity = block;
-        without_identity.high.pairs[0] &= keep;
-        without_identity.high.pairs[3] &= keep;
-        emit(k, without_identity);
+        emit(k, SplitOperand{k == row ? without_identity(block.high, lane) : block.high, block.low});
         if (k == 0) return;
-        keep = ~0u;
-        const int lane = lane_index();
-        const auto right = [&](const StoredBlock& stored) {
-            return stored.load<ptx::Orientation::kTransposed>(kQuick, lane);
-        };
         const StoredBlock* beside_diagonal = &below.at(k, k - 1);
         const SplitOperand inverse = right(diagonal[k - 1].inverse);
         BlockSum nearest = sums[0];
-        add_split_product<kQuick>(nearest, block, right(*beside_diagonal));
+        add_split_product(nearest, block, right(*beside_diagonal));
 #pragma unroll
         for (int j = 1; j < kSums; ++j) {
             sums[j - 1] = j < kSums - 1 ? sums[j] : BlockSum{};
-            if (j < k) add_split_product<kQuick>(sums[j - 1], block, right(beside_diagonal[-j]));
+            if (j < k) add_split_product(sums[j - 1], block, right(beside_diagonal[-j]));
         }
         BlockSum next;
-        add_split_product<kQuick>(next, SplitOperand::of(nearest, kQuick), inverse);
-        block = SplitOperand::of(next, kQuick);
+        add_split_product(next, SplitOperand::of(nearest), inverse);
+        block = SplitOperand::of(next);
+    }
+}
+
+// The same in the quick form, whose results are single blocks in bf16. Each step loads the next one's operands, so that
+// only products are on the critical path. A short row computes some sums from the wrong blocks, and never uses them.
+template <class Emit>
+__device__ inline void invert_row_quickly(int row, const InverseScratch::Diagonal* diagonal,
+                                          const InverseScratch::Below& below, int lane, Emit emit) {
+    constexpr int kSteps = InverseScratch::kBlocks - 1;
+    const auto right = [&](const StoredBlock& stored) {
+        return stored.load<ptx::Orientation::kTransposed>(true, lane).low;
+    };
+    // Index i stands for the column that is i + 1 left of the diagonal.
+    Operand n[kSteps], inverses[kSteps];
+    BlockSum sums[kSteps];
+    const auto load_step = [&](int step) {
+        const u32 k = larger(row - step, 1);
+#pragma unroll
+        for (int i = step; i < kSteps; ++i) n[i] = right(below.blocks[k * (k - 1) / 2 + larger(row - 1 - i, 0)]);
+        inverses[step] = right(diagonal[k - 1].inverse);
+    };
+    const SplitOperand own = diagonal[row].inverse.load<ptx::Orientation::kAsStored>(false, lane);
+    load_step(0);
+    emit(row, without_identity(own.high, lane));
+    Operand left = own.low;
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+        if (step >= row) return;
+#pragma unroll
+        for (int i = step; i < kSteps; ++i) sums[i].add<f16>(left, n[i]);
+        if (step + 1 < kSteps) load_step(step + 1);
+        BlockSum block;
+        block.add<f16>(Operand::of<f16>(sums[step]), inverses[step]);
+        left = Operand::of<f16>(block);
+        emit(row - 1 - step, Operand::of(block));
     }
 }

@@ -103,6 +103,9 @@ private:
 
     __device__ RightBlock& ring(int block) const { return ptx::shared_memory<Shared>().weights[warp_][block % kAhead]; }
 
+    // The widest keys leave no registers for the choice.
+    __device__ bool has_low_part(int block) const { return kKeyDim > 128 || exact_map_ || block == warp_; }
+
     // Starts copying the weights in M of that block of the old state, in this warp's block of the new one.
     __device__ void request_weights(int slot, int end, int block) const {
         const bool exists = slot < end && kBlock * larger(block, warp_) < problem_.key_dim;
@@ -110,7 +113,7 @@ private:
         const RightBlock& source = reinterpret_cast<const RightBlock*>(row)[warp_];
         const int lane = threadIdx.x % kWarpSize;
         ptx::cp_async(ring(block).high + lane, source.high + lane, exists ? 16 : 0);
-        ptx::cp_async(ring(block).low + lane, source.low + lane, exists && (exact_map_ || block == warp_) ? 16 : 0);
+        if (has_low_part(block)) ptx::cp_async(ring(block).low + lane, source.low + lane, exists ? 16 : 0);
         ptx::cp_async_commit();
     }
 
@@ -124,7 +127,8 @@ private:
 #pragma unroll
         for (int block = 0; block < kKeyBlocks; ++block) {
             ptx::cp_async_wait<kAhead - 1>();
-            add_split_product(sums[block % 2], states[block].load<ptx::Orientation::kAsStored>(), ring(block).load());
+            add_split_product(sums[block % 2], states[block].load<ptx::Orientation::kAsStored>(),
+                              ring(block).load(has_low_part(block)));
             request_weights(slot + (block + kAhead) / kKeyBlocks, end, (block + kAhead) % kKeyBlocks);
         }
 #pragma unroll

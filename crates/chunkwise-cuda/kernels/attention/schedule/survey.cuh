@@ -33,9 +33,9 @@ public:
                 return larger(len - seen - __ffs(enough) * run_len, 0) / kStep * kStep;
             }
             later = __shfl_sync(kFullWarp, through, kWarpSize - 1);
-            // Reading a decay per channel costs much, so the search ends where this rate would not be enough.
-            const float reach = smaller(len, kMaxChannelTokens);
-            if (params.per_channel && !(later * reach < kLog2Negligible * (seen + kWarpSize * run_len))) break;
+            // The search ends where this rate would not be enough. Reading a decay per channel costs much more.
+            const float reach = params.per_channel ? smaller(len, kMaxChannelTokens) : len;
+            if (!(later * reach < kLog2Negligible * (seen + kWarpSize * run_len))) break;
         }
         return kExact;
     }

@@ -23,7 +23,8 @@
 // The first two are bound by latency, and they set the pace. A summary needs no A, so there the support warpgroup
 // (`support_warps.cuh`) takes the query warpgroup's place. `layout.cuh` says who signals each barrier.
 //
-// Options: Input (bf16 or f16), kDeltaRule, kOutputs (off for the summaries of a split call, which need no q).
+// Options: Input (bf16 or f16), kDeltaRule, kUpdates for each token, and kOutputs (off for the summaries of a split
+// call, which need no q).
 #include "attention/sm90/key_warps.cuh"
 #include "attention/sm90/query_warps.cuh"
 #include "attention/sm90/state_warps.cuh"
@@ -45,7 +46,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) attention_hopper(const
         __syncwarp();
     }
     follow_earlier_kernels();
-    if (warp == kFirstKeyWarp + kSchedulingWarp) Stage::of(0).schedule(params);
+    if (warp == kFirstKeyWarp + kSchedulingWarp) Stage::first().schedule(params);
     __syncthreads();
     if (warp < kStateWarps) {
         ptx::grow_registers<kStateRegisters>();
@@ -54,7 +55,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) attention_hopper(const
         // last blocks do it, which are the likeliest to have no ticket.
         if constexpr (kOutputs)
             params.problem.check.run((gridDim.x - 1 - blockIdx.x) * kStateWarps + warp, gridDim.x * kStateWarps);
-        StateWarpgroup{params, warp_index(), {}}.run();
+        StateWarpgroup(params).run();
     } else {
         ptx::shrink_registers<kPrepareRegisters>();
         if (warp < kFirstQueryWarp) {

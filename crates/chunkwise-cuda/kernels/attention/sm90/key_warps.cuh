@@ -1,6 +1,7 @@
-// The key warpgroup: a chunk's beta, the norms of its keys, N, and the inverses of N's diagonal blocks. Except in a
-// summary, it also schedules the chunks and reads their decays.
+// The key warpgroup: the norms of a chunk's keys with the factors that follow from them, N, and the inverses of N's
+// diagonal blocks. Except in a summary, it also schedules the chunks and reads their gates.
 #pragma once
+#include "attention/sm90/gates.cuh"
 #include "attention/sm90/prepare.cuh"
 
 class KeyWarpgroup : PrepareWarpgroup {
@@ -8,109 +9,129 @@ public:
     using PrepareWarpgroup::PrepareWarpgroup;
 
     __device__ void run() {
-        Reader gate = fetch_own_gate(stage);
         if constexpr (kOutputs) start();
-        for (; stage.chunk().extent.exists; ++stage.number) {
-            prepare(gate);
-            // That warp has no gate, and saying so frees its registers.
-            if (kOutputs && warp == kSchedulingWarp) stage.shifted(2).schedule(params), gate = {};
-            ptx::mbarrier_arrive(stage.in(stage.shared.keyed));
-        }
-    }
-
-private:
-    static constexpr int kBarrier = 1, kDecayWarp = 1, kBetaWarp = kOutputs ? 2 : 0, kCopyingWarp = 3;
-
-    __device__ static void sync() { ptx::named_barrier_sync(kBarrier, kWarpgroupSize); }
-
-    // The first chunk has been scheduled. The query warpgroup issues all later loads.
-    __device__ void start() const {
-        run_elected(kCopyingWarp, [&](Copies copies) { copies.load_keys(stage), copies.load_queries(stage); });
-        if (warp == kSchedulingWarp) stage.shifted(1).schedule(params);
-        sync();
-        run_elected(kCopyingWarp, [&](Copies copies) { copies.load_keys(stage.shifted(1)); });
-    }
-
-    __device__ Reader fetch_own_gate(Stage of) const {
-        const Gates& gates = params.problem.gates;
-        if (warp != kBetaWarp && (!kOutputs || warp != kDecayWarp)) return {};
-        return fetch_gate(kOutputs && warp == kDecayWarp ? gates.log_decay : gates.beta, of);
-    }
-
-    __device__ void store_betas(const Reader& reader) const {
-        const auto betas = reader.betas(params.problem.gates, stage.chunk().extent.inputs, kDeltaRule);
-        store_pair(stage.keys().beta, betas);
-        const bool above_one = __any_sync(kFullWarp, betas.at[0] > 1.0f || betas.at[1] > 1.0f);
-        if (lane_index() == 0) stage.keys().beta_above_one = above_one;
-    }
-
-    __device__ void finish_gate(const Reader& reader) const {
-        if (kOutputs && warp == kDecayWarp) {
-            store_decays(reader);
-        } else if (warp == kBetaWarp) {
-            store_betas(reader);
-        }
-        if constexpr (!kOutputs) stage.wait(stage.shared.gated);
-    }
-
-    // Of each row's four lanes, the one that holds its diagonal element of K K^T stores the norm.
-    __device__ void store_norms(const Squares& squares) const {
-        const float norms[] = {norm_of(squares, 0), norm_of(squares, 1)};
-        if (lane_index() % 4 != lane_index() / 8) return;
-        stage.keys().k_norm.of_row(warp, 0) = norms[0], stage.keys().k_norm.of_row(warp, 1) = norms[1];
-    }
-
-    // The keys' sums of squares are on the diagonal of K K^T.
-    __device__ Squares diagonal_of(const ChunkSums& sums) const {
-        const auto own = [&](int i) {
-            return chosen(warp & 2, chosen(warp & 1, sums(3, i), sums(2, i)), chosen(warp & 1, sums(1, i), sums(0, i)));
+        const auto clean = [&](int inputs) {
+            stage.wait(stage.shared.keys_loaded);
+            clear_rows(stage.k(), inputs, kBarrier);
         };
-        const bool second = lane_index() & 4;
-        return {{chosen(second, own(1), own(0)), chosen(second, own(7), own(6))}};
-    }
-
-    // Stores this warp's blocks of N left of the diagonal, and returns the diagonal one.
-    template <bool kQuick>
-    __device__ BlockSum store_kkt(const ChunkSums& sums) const {
-        TokenFactors& norms = stage.keys().k_norm;
-        StoredBlock* below = &stage.keys().below.at(warp, 0);
-        return weigh(sums, {-norms.of_row(warp, 0), -norms.of_row(warp, 1)}, [&](int block, const BlockSum& values) {
-            below[block].store(SplitOperand::of(values, kQuick), kQuick);
+        for_each_chunk(clean, [&](int inputs) {
+            prepare(inputs);
+            const int next_inputs = stage.shifted(1).chunk().extent.inputs;
+            if constexpr (kOutputs) {
+                // That warp has no gate, and saying so frees its registers.
+                if (warp == kSchedulingWarp) stage.shifted(3).schedule(params), gate_ = {};
+                pass_gates(stage.shifted(1));
+            }
+            return next_inputs;
         });
     }
 
-    // `gate` has this chunk's gate, and gets the next one's.
-    __device__ void prepare(Reader& gate) const {
-        if (stage.number >= 2) stage.shifted(-2).wait(stage.shared.prepared);
+private:
+    static constexpr int kBarrier = 1, kDecayWarp = 1, kBetaWarp = 2, kCopyingWarp = kGateWarps;
+
+    __device__ static void sync() { ptx::named_barrier_sync(kBarrier, kWarpgroupSize); }
+
+    __device__ bool has_gate() const { return warp == kDecayWarp || warp == kBetaWarp; }
+
+    __device__ void fetch_own_gate(Stage of) {
+        gate_ = fetch_gate(warp == kDecayWarp ? params.problem.gates.log_decay : params.problem.gates.beta, of);
+    }
+
+    // The first chunk has been scheduled. The query warpgroup issues all later loads.
+    __device__ void start() {
+        run_elected(kCopyingWarp, [&](Copies copies) { copies.load_keys(stage), copies.load_queries(stage); });
+        if (has_gate()) fetch_own_gate(stage);
+#pragma unroll 1
+        for (int ahead = 1; warp == kSchedulingWarp && ahead < 3; ++ahead) stage.shifted(ahead).schedule(params);
+        sync();
+        run_elected(kCopyingWarp, [&](Copies copies) { copies.load_keys(stage.shifted(1)); });
+        pass_gates(stage);
+    }
+
+    // Stores the gates of a chunk, and starts loading the next one's. The two chunks after it have been scheduled.
+    __device__ void pass_gates(Stage of) {
+        if (has_gate()) {
+            if (warp == kDecayWarp) {
+                store_decays(params.problem.gates, of, gate_);
+            } else {
+                store_betas(params.problem.gates, of, gate_);
+            }
+            fetch_own_gate(of.shifted(1));
+        }
+        if (warp < kGateWarps) ptx::mbarrier_arrive(of.in(stage.shared.gated));
+    }
+
+    __device__ void prepare(int inputs) const {
+        const int lane = held_lane.get();
+        KeyResults& keys = stage.keys();
+        ChunkGates& gates = stage.gates();
+        Factors& factors = stage.factors();
         stage.wait(stage.shared.keys_loaded);
-        if (__builtin_expect(needs_cleaning(), false)) clean(stage.k(), kBarrier);
+        ChunkSums sums(Unset{});
         if constexpr (kDeltaRule) {
-            ChunkSums sums(Unset{});
             begin_products();
             sums.add<Major::kInner, Major::kInner>(stage.k(), stage.k(), false);
             commit_products();
-            finish_gate(gate);
-            finish_products(sums);
-            store_norms(diagonal_of(sums));
-            sync();
-            gate = fetch_own_gate(stage.shifted(1));
-            InverseScratch::Diagonal& diagonal = stage.keys().diagonal[warp];
-            if (__builtin_expect(inverts_quickly(), true)) {
-                const Operand block = Operand::of<f16>(store_kkt<true>(sums));
-                if (!kOutputs && warp >= kFirstLateBlock) {
-                    diagonal.inverse.store({{}, block}, true);
-                } else {
-                    diagonal.set_inverse_quickly(block);
-                }
-            } else {
-                diagonal.set(store_kkt<false>(sums));
-                diagonal.invert();
+        }
+        stage.wait(stage.shared.gated);
+        const PairWeights weights(gates, warp, lane);
+        const RowPair betas = RowPair::of(gates.beta, warp, lane);
+        const float block_end = gates.block_ends.at[warp], last = gates.block_ends.at[kChunkBlocks - 1];
+        const bool beta_above_one = gates.beta_above_one;
+        stage.shifted(-2).wait(stage.shared.prepared);
+
+        // The keys' sums of squares are on the diagonal of K K^T, which one of each row's four lanes holds.
+        if constexpr (kDeltaRule) finish_products(sums);
+        const BlockSum own = kDeltaRule ? diagonal_of(sums, warp) : BlockSum{};
+        const bool is_odd = lane & 4;
+        const RowPair squares = kDeltaRule ? RowPair{{chosen(is_odd, own(1), own(0)), chosen(is_odd, own(7), own(6))}}
+                                           : squares_of(stage.k(), lane);
+        const RowPair norms = norms_of(squares, inputs, lane);
+        if (lane % 4 == lane / 8) {
+#pragma unroll
+            for (int half = 0; half < 2; ++half) {
+                const float norm = norms.at[half], beta = betas.at[half], through = weights.through().at[half];
+                const auto found = DecayFactors::of(0.0f, norm, beta, through, last);
+                const auto place = [&](TokenFactors& of) -> float& { return of.of_row(warp, half, lane); };
+                place(keys.k_norm) = norm;
+                place(keys.write) = beta * norm;
+                place(keys.decayed_write) = beta * norm * ptx::exp2(block_end - through);
+                place(factors.k_read) = found.k_read;
+                place(factors.carry) = found.carry;
+                if (half == 1 && warp == kChunkBlocks - 1 && lane == kWarpSize - 1)
+                    factors.chunk_decay = found.from_start, factors.beta_above_one = beta_above_one;
             }
-        } else {
-            finish_gate(gate);
-            store_norms(squares_of(stage.k()));
+        }
+        if constexpr (kDeltaRule) {
             sync();
-            gate = fetch_own_gate(stage.shifted(1));
+            store_system(sums, own, weights, beta_above_one, lane);
+        }
+        ptx::mbarrier_arrive(stage.in(stage.shared.keyed));
+    }
+
+    // Stores this warp's blocks of N left of the diagonal, and the inverse of the one on it.
+    __device__ void store_system(const ChunkSums& sums, const BlockSum& own, const PairWeights& weights,
+                                 bool beta_above_one, int lane) const {
+        KeyResults& keys = stage.keys();
+        const RowPair norms = RowPair::of(keys.k_norm, warp, lane), rows = {{-norms.at[0], -norms.at[1]}};
+        InverseScratch::Diagonal& diagonal = keys.diagonal[warp];
+        StoredBlock* below = &keys.below.at(warp, 0);
+        if (__builtin_expect(inverts_quickly(beta_above_one), true)) {
+            const Operand block = Operand::of<f16>(weights.on_diagonal(own, rows, keys));
+            weights.store_left<f16>(sums, rows, keys, [&](int column, const Operand& left) {
+                below[column].store({{}, left}, true, lane);
+            });
+            diagonal.set_inverse_quickly(block, lane);
+        } else {
+            diagonal.set(weights.on_diagonal(own, rows, keys));
+#pragma unroll
+            for (int column = 0; column < kChunkBlocks - 1; ++column) {
+                if (column < warp)
+                    below[column].store(SplitOperand::of(weights.off_diagonal(sums, column, rows, keys)), false, lane);
+            }
+            diagonal.invert();
         }
     }
+
+    Reader gate_;  // of the next chunk
 };

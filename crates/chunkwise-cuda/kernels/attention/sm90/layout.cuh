@@ -12,9 +12,13 @@
 constexpr int kKeyDim = 128;  // smaller heads are padded with zeros by TMA
 constexpr int kChunkBlocks = kChunkLen / kBlock;
 constexpr int kKeyBlocks = kKeyDim / kBlock;
+// With several updates a token, at most half of a chunk's have a query. Those fill the first rows of q, A and the
+// output.
+constexpr int kQueryBlocks = kUpdates > 1 ? kChunkBlocks / 2 : kChunkBlocks;
 constexpr int kStateWarps = kSliceColumns / kBlock;
 constexpr int kFirstKeyWarp = kStateWarps, kFirstQueryWarp = kFirstKeyWarp + kWarpgroupWarps;
 constexpr int kSchedulingWarp = 0;  // within the key warpgroup
+constexpr int kGateWarps = 3;       // those of the key warpgroup that run the scheduler and read the two gates
 constexpr int kRowWarps = 3;        // those of the support warpgroup that compute T
 
 // Its host mirror is in `src/attention/hopper.rs`.
@@ -24,10 +28,17 @@ struct Params {
     Schedule schedule;
     bool out_is_mapped;  // whether `out` has the inputs' type and a layout that TMA can write
 
-    // Whether a chunk's output is stored through shared memory and TMA. Otherwise it is stored from registers.
-    __device__ bool stores_in_bulk(Extent extent) const { return out_is_mapped && extent.outputs == kChunkLen; }
+    // Whether the query warpgroup stores a chunk's output from shared memory. Otherwise it is stored from registers.
+    __device__ bool stores_in_bulk(Extent extent) const {
+        return kUpdates > 1 || (out_is_mapped && extent.outputs == kChunkLen);
+    }
 };
 static_assert(sizeof(Params) == kParamBytes);
+
+// How many tokens end within the first `count` updates of a chunk.
+__device__ inline int tokens_in(const Chunk& chunk, int count) {
+    return (u32(chunk.token) % kUpdates + count) / kUpdates;
+}
 
 // f16 inputs come with the norms, so A is at most 2 without the scale. It is stored that way, times kScoreLift.
 constexpr bool kScaled = kSame<Input, f16>;
@@ -39,14 +50,20 @@ using PairTile = SwizzledTile<Input, kChunkLen, kChunkLen>;
 using ChunkSums = RowSums<kChunkBlocks>;
 using TokenFactors = ColumnFactors<kChunkLen>;
 
-// A chunk's gates, and what the key warpgroup finds. A "norm" is the factor that normalises a raw q or k.
+struct ChunkGates {
+    TokenFactors log2_decay;      // from the chunk's start through each token
+    TokenFactors beta;            // 0 past the chunk's end
+    Vector<float, 4> block_ends;  // `log2_decay` at the last token of each block
+    bool beta_above_one;          // some beta is above 1, so T needs its low part
+};
+
+// What the key warpgroup finds. A "norm" is the factor that normalises a raw q or k.
 struct KeyResults {
     InverseScratch::Diagonal diagonal[kChunkBlocks];
     InverseScratch::Below below;
-    TokenFactors log2_decay;  // from the chunk's start through each token
-    TokenFactors beta;        // 0 past the chunk's end
     TokenFactors k_norm;
-    bool beta_above_one;  // some beta is above 1, so T needs its low part
+    TokenFactors write;          // beta times k's norm
+    TokenFactors decayed_write;  // the same times the decay to the end of the token's block
 };
 
 // The per-token factors that the state warpgroups apply.
@@ -61,29 +78,29 @@ struct Factors {
 // Stores the blocks of one row of a `PairTile`. Each swizzled address costs one XOR.
 class RowOfBlocks {
 public:
-    __device__ RowOfBlocks(PairTile& tile, int row)
-        : tile_(tile), first_(u32(tile.at(kBlock * row + addressed_row(), addressed_column()) - tile.at(0, 0))) {}
+    __device__ RowOfBlocks(PairTile& tile, int row, u32 lane = lane_index())
+        : first_(ptx::shared_address(tile.subtile[0][kBlock * row]) + lane % 16 * 128 + (lane / 16 ^ lane % 8) * 16) {}
 
     __device__ void store(int column, const Operand& block) const {
-        ptx::store_matrices<ptx::Orientation::kAsStored>(tile_.at(0, 0) + (first_ ^ kBlock * column), block.pairs);
+        ptx::store_matrices<ptx::Orientation::kAsStored>(&ptx::at_shared_address<u32>(first_ ^ 2 * kBlock * column),
+                                                         block.pairs);
     }
 
 private:
-    PairTile& tile_;
     u32 first_;
 };
 
 // Each array is a ring of pipeline stages, with as many as its contents' life takes.
 struct Shared {
     static constexpr int kKeyStages = 4, kQueryStages = kOutputs ? 3 : 1, kChunks = 8;
-    // A summary's control warp writes gates as far ahead as it loads keys.
-    static constexpr int kGateStages = kOutputs ? 2 : kKeyStages;
+    static constexpr int kReleaseStages = kOutputs ? 2 : kKeyStages;
 
     KeyTile k[kKeyStages], q[kQueryStages];
     ValueTile values[2];  // v, and then the output in its place
     PairTile t_high[2], t_low[2], a[2];
-    KeyResults keys[kGateStages];
-    Factors factors[2];
+    KeyResults keys[2];
+    ChunkGates gates[kKeyStages];
+    Factors factors[kKeyStages];
     Chunk chunks[kChunks];
     Scheduler<1> scheduler;
     // Every thread arrives at these itself, because compute-sanitizer cannot follow one thread that arrives for its
@@ -91,27 +108,23 @@ struct Shared {
     ptx::Mbarrier keys_loaded[kKeyStages];       // by TMA
     ptx::Mbarrier queries_loaded[kQueryStages];  // by TMA
     ptx::Mbarrier values_loaded[2];              // by TMA
-    ptx::Mbarrier keyed[2];  // by the key warps: `KeyResults` are written, and the next chunk is scheduled
-    ptx::Mbarrier
-        prepared[2];  // by the query or support warps: the factors, T and A are written, and `KeyResults` read
-    ptx::Mbarrier released[kGateStages];  // by the state warps: the output is written, and the other tiles are free
-    ptx::Mbarrier
-        gated[kGateStages];  // by a summary's control warp: the decays are written, and the next chunk is scheduled
+    ptx::Mbarrier gated[kKeyStages];             // by those that read the gates and run the scheduler
+    ptx::Mbarrier keyed[2];                      // by the key warps: `KeyResults` are written
+    ptx::Mbarrier prepared[2];  // by the query or support warps: T and A are written, and `KeyResults` read
+    ptx::Mbarrier released[kReleaseStages];  // by the state warps: the output is written, and the other tiles are free
 
     // One thread of each of the first warps calls this.
     __device__ void init_barriers(int index) {
         if (index >= kKeyStages) return;
         ptx::mbarrier_init(keys_loaded[index], 1);
         if (index < kQueryStages) ptx::mbarrier_init(queries_loaded[index], 1);
-        if (index < 2) {
-            ptx::mbarrier_init(values_loaded[index], 1);
-            ptx::mbarrier_init(keyed[index], kWarpgroupSize);
-        } else {
+        ptx::mbarrier_init(gated[index], (kOutputs ? kGateWarps : 1) * kWarpSize);
+        if (index < kReleaseStages) ptx::mbarrier_init(released[index], kStateWarps * kWarpSize);
+        if (index >= 2) {
+            ptx::mbarrier_init(values_loaded[index - 2], 1);
+            ptx::mbarrier_init(keyed[index - 2], kWarpgroupSize);
             ptx::mbarrier_init(prepared[index - 2], (kOutputs ? kWarpgroupWarps : kRowWarps) * kWarpSize);
-            if constexpr (kOutputs) ptx::mbarrier_init(released[index - 2], kStateWarps * kWarpSize);
         }
-        if constexpr (!kOutputs)
-            ptx::mbarrier_init(released[index], kStateWarps * kWarpSize), ptx::mbarrier_init(gated[index], kWarpSize);
         ptx::mbarrier_init_fence();
     }
 };
@@ -122,7 +135,14 @@ struct Stage {
     Shared& shared;
     u32 number;
 
-    __device__ static Stage of(u32 number) { return {ptx::shared_memory<Shared>(), number}; }
+    // The stages of the first chunk. The whole warp calls this. The shuffle keeps the address in a register, where
+    // ptxas would compute it anew from a special register.
+    __device__ static Stage first() {
+        const u32 address = ptx::shared_address(&ptx::shared_memory<Shared>());
+        return {ptx::at_shared_address<Shared>(__shfl_sync(kFullWarp, address, 0)), 0};
+    }
+
+    __device__ Stage at(u32 other) const { return {shared, other}; }
     __device__ Stage shifted(int chunks) const { return {shared, number + chunks}; }
 
     template <class T, int kStages>
@@ -130,12 +150,14 @@ struct Stage {
         return ring[number % kStages];
     }
 
+    // For a chunk before the first, whose number has wrapped around, it returns at once.
     template <int kStages>
     __device__ void wait(ptx::Mbarrier (&ring)[kStages]) const {
         ptx::mbarrier_wait(in(ring), number / kStages % 2);
     }
 
     __device__ Chunk& chunk() const { return in(shared.chunks); }
+    __device__ ChunkGates& gates() const { return in(shared.gates); }
     __device__ KeyResults& keys() const { return in(shared.keys); }
     __device__ Factors& factors() const { return in(shared.factors); }
     __device__ KeyTile& k() const { return in(shared.k); }

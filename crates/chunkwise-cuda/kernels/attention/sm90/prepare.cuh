@@ -2,18 +2,94 @@
 //
 // The products use q and k as loaded. Their norms, beta and the decay are applied afterwards, as factors on the rows
 // and columns of the 64 x 64 results. Warp w holds the w-th row of 16 x 16 blocks of a result.
+//
+// While `wgmma`s run, a shared-memory load, a shuffle or a test of a barrier takes 100 cycles or more. So loads are
+// issued together and early, and few of them depend on each other.
 #pragma once
 #include "attention/sm90/copies.cuh"
 
-// In a summary, the support warpgroup inverts N's diagonal blocks from this one on. Their key warps finish last.
-constexpr int kFirstLateBlock = 2;
+// One number for each of a lane's two rows.
+struct RowPair {
+    float at[2];
+
+    __device__ static RowPair of(TokenFactors& factors, int warp, int lane) {
+        return {{factors.of_row(warp, 0, lane), factors.of_row(warp, 1, lane)}};
+    }
+
+    // That of value `i` of the lane's eight.
+    __device__ float operator()(int i) const { return at[i / 2 % 2]; }
+};
+
+// The block of `sums` that is on the diagonal.
+__device__ inline BlockSum diagonal_of(const ChunkSums& sums, int warp) {
+    BlockSum block;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+        block.values[i] =
+            chosen(warp & 2, chosen(warp & 1, sums(3, i), sums(2, i)), chosen(warp & 1, sums(1, i), sums(0, i)));
+    }
+    return block;
+}
+
+// The factors on the products of a warp's rows with k: the column's beta and norm, and the decay from column to row.
+// Left of the diagonal, that decay is cut at the end of the column's block, into one factor of the column and one of
+// the row. Neither is above 1.
+class PairWeights {
+public:
+    __device__ PairWeights(ChunkGates& gates, int warp, int lane)
+        : gates_(gates), warp_(warp), lane_(lane), through_(RowPair::of(gates.log2_decay, warp, lane)) {}
+
+    // The base-2 log-decay from the chunk's start through this lane's rows.
+    __device__ RowPair through() const { return through_; }
+
+    // The weighted block on the diagonal. Its values above the diagonal are garbage.
+    __device__ BlockSum on_diagonal(const BlockSum& sums, RowPair rows, const KeyResults& keys) const {
+        const auto from = gates_.log2_decay.of_block(warp_, lane_), write = keys.write.of_block(warp_, lane_);
+        BlockSum block;
+#pragma unroll
+        for (int i = 0; i < 8; ++i) {
+            if (i / 2 != 2) block.values[i] = sums(i) * rows(i) * write(i) * ptx::exp2(through_(i) - from(i));
+        }
+        return block;
+    }
+
+    // A weighted block, which is garbage unless it is left of the diagonal.
+    __device__ BlockSum off_diagonal(const ChunkSums& sums, int column, RowPair rows, const KeyResults& keys) const {
+        const auto write = keys.decayed_write.of_block(column, lane_);
+#pragma unroll
+        for (int half = 0; half < 2; ++half)
+            rows.at[half] *= ptx::exp2(through_.at[half] - gates_.block_ends.at[column]);
+        BlockSum block;
+#pragma unroll
+        for (int i = 0; i < 8; ++i) block.values[i] = sums(column, i) * write(i) * rows(i);
+        return block;
+    }
+
+    // Calls `store(column, block)` for the blocks left of the diagonal, rounded to T. Every warp computes all of them,
+    // so that no branch separates their loads.
+    template <class T, class Store>
+    __device__ void store_left(const ChunkSums& sums, RowPair rows, const KeyResults& keys, Store store) const {
+        const auto blocks = RowOperand<kChunkBlocks - 1, T>::of(
+            [&](int column, int i) { return off_diagonal(sums, column, rows, keys)(i); });
+#pragma unroll
+        for (int column = 0; column < kChunkBlocks - 1; ++column) {
+            if (column < warp_) store(column, blocks.blocks[column]);
+        }
+    }
+
+private:
+    ChunkGates& gates_;
+    int warp_, lane_;
+    RowPair through_;
+};
 
 struct PrepareWarpgroup {
     const Params& params;
-    Stage stage;
+    Stage stage = Stage::first();
+    HeldLane held_lane;
     int warp;  // within the warpgroup
 
-    __device__ PrepareWarpgroup(const Params& params, int warp) : params(params), stage(Stage::of(0)), warp(warp) {}
+    __device__ PrepareWarpgroup(const Params& params, int warp) : params(params), warp(warp) {}
 
     // Runs `task` in one elected thread of warp `task_warp`. The same thread is elected every time.
     template <class Task>
@@ -23,11 +99,22 @@ struct PrepareWarpgroup {
         __syncwarp();
     }
 
-    __device__ bool needs_cleaning() const { return stage.chunk().extent.inputs < kChunkLen; }
+    // Calls `prepare(inputs)` for each chunk, which returns the next one's `inputs`. Before a chunk that is not whole
+    // it calls `clean(inputs)`. That is outside the inner loop, where a jump over it would miss the instruction cache.
+    template <class Clean, class Prepare>
+    __device__ void for_each_chunk(Clean clean, Prepare prepare) {
+        while (stage.chunk().extent.exists) {
+            int inputs = stage.chunk().extent.inputs;
+            if (inputs < kChunkLen) clean(inputs);
+            do {
+                inputs = prepare(inputs);
+                ++stage.number;
+            } while (inputs == kChunkLen);
+        }
+    }
 
     // Zeroes the rows that TMA read past the sequence's end, since 0 x NaN is NaN.
-    __device__ void clean(KeyTile& tile, int barrier) const {
-        const int inputs = stage.chunk().extent.inputs;
+    __device__ void clear_rows(KeyTile& tile, int inputs, int barrier) const {
         constexpr int kVecsPerRow = kSubtileColumns / 8;
         auto* vecs = reinterpret_cast<Vector<u32, 4>*>(&tile);
 #pragma unroll 4
@@ -38,127 +125,85 @@ struct PrepareWarpgroup {
         ptx::named_barrier_sync(barrier, kWarpgroupSize);
     }
 
-    __device__ bool inverts_quickly() const {
-        return !kScaled & params.problem.normalize & !stage.keys().beta_above_one;
+    __device__ bool inverts_quickly(bool beta_above_one) const {
+        return !kScaled & params.problem.normalize & !beta_above_one;
     }
 
-    // The sums of squares of this lane's two rows.
-    struct Squares {
-        float rows[2];
-    };
-
-    // The norm of this lane's top (0) or bottom (1) row, or 0 past the chunk's end.
-    __device__ float norm_of(const Squares& squares, int half) const {
-        const int left = stage.chunk().extent.inputs - kBlock * warp - 8 * half;
-        const float norm = ptx::reciprocal_sqrt(squares.rows[half] + params.problem.norm_eps);
-        return chosen(row_in_block(0) < left, chosen(params.problem.normalize, norm, 1.0f), 0.0f);
+    // The norms of this lane's rows, or 0 past the chunk's end.
+    __device__ RowPair norms_of(RowPair squares, int inputs, int lane) const {
+        RowPair norms;
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+            const float norm = ptx::reciprocal_sqrt(squares.at[half] + params.problem.norm_eps);
+            const bool exists = row_in_block(0, lane) < inputs - kBlock * warp - 8 * half;
+            norms.at[half] = chosen(exists, chosen(params.problem.normalize, norm, 1.0f), 0.0f);
+        }
+        return norms;
     }
 
-    // This uses no tensor cores, where it would queue behind the other
-    // products. Runs of four bf16 are summed in bf16, whose errors average out well below the output's own rounding.
-    __device__ Squares squares_of(KeyTile& tile) const {
+    // The sums of squares of this lane's rows. Runs of four bf16 are summed in bf16, whose errors average out well
+    // below the output's own rounding. A product with ones adds those up.
+    __device__ RowPair squares_of(KeyTile& tile, u32 lane) const {
         if (!params.problem.normalize) return {};
         // Each of a row's four lanes takes two neighbouring vectors of a subtile, which avoids bank conflicts.
-        const u32 first = u32(tile.at(kBlock * warp + row_in_block(0), lane_index() % 4 * 16) - tile.at(0, 0));
-        Squares squares = {};
-#pragma unroll 2
-        for (u32 part = 0; part < 4; ++part) {
+        const u32 first =
+            ptx::shared_address(tile.subtile[0][kBlock * warp]) + lane / 4 * 128 + (lane % 4 * 2 ^ lane / 4) * 16;
+        float sums[4] = {};
 #pragma unroll
-            for (int half = 0; half < 2; ++half) {
-                const auto vec =
-                    *reinterpret_cast<const Vector<u32, 4>*>(tile.subtile[part / 2][8 * half] + (first ^ part % 2 * 8));
-                if constexpr (kScaled) {
+        for (int subtile = 0; subtile < KeyTile::kSubtiles; ++subtile) {
+            u32 runs[4] = {};
 #pragma unroll
-                    for (u32 pair : vec.at) {
-                        const float first = ptx::first_of<f16>(pair), second = ptx::second_of<f16>(pair);
-                        squares.rows[half] = fmaf(first, first, fmaf(second, second, squares.rows[half]));
+            for (int i = 0; i < 4; ++i) {
+                const u32 address = (first ^ i / 2 * 16) + subtile * KeyTile::kSubtileBytes + i % 2 * 8 * 128;
+                const auto vec = ptx::at_shared_address<Vector<u32, 4>>(address);
+#pragma unroll
+                for (u32 pair : vec.at) {
+                    if constexpr (kScaled) {
+                        const float left = ptx::first_of<f16>(pair), right = ptx::second_of<f16>(pair);
+                        sums[i % 2 * 2] = fmaf(left, left, fmaf(right, right, sums[i % 2 * 2]));
+                    } else {
+                        runs[i] = ptx::fma_pairs<bf16>(pair, pair, runs[i]);
                     }
-                } else {
-                    u32 pair = 0;
-#pragma unroll
-                    for (int i = 0; i < 4; ++i) pair = ptx::fma_pairs<bf16>(vec.at[i], vec.at[i], pair);
-                    squares.rows[half] += ptx::first_of<bf16>(pair) + ptx::second_of<bf16>(pair);
                 }
             }
+            constexpr u32 kOnes = 0x3f803f80;
+            if constexpr (!kScaled) add_narrow_product<bf16>(sums, runs, kOnes, kOnes);
         }
-        return {{sum_lanes<1, 4>(squares.rows[0]), sum_lanes<1, 4>(squares.rows[1])}};
-    }
-
-    // Multiplies each sum by its row's factor, its column's beta and norm, and the decay from column to row. It calls
-    // `use(block, values)` for the blocks left of the diagonal, and returns the diagonal one, whose values above the
-    // diagonal are garbage.
-    template <class Use>
-    __device__ BlockSum weigh(const ChunkSums& sums, const float (&row_factors)[2], Use use) const {
-        BlockSum values;
-        KeyResults& keys = stage.keys();
-        const float to[] = {keys.log2_decay.of_row(warp, 0), keys.log2_decay.of_row(warp, 1)};
-#pragma unroll
-        for (int block = 0; block < kChunkBlocks; ++block) {
-            const auto from = keys.log2_decay.of_block(block), beta = keys.beta.of_block(block);
-            const auto norm = keys.k_norm.of_block(block);
-#pragma unroll
-            for (int i = 0; i < 8; ++i) {
-                const float factored = sums(block, i) * row_factors[i / 2 % 2] * (beta(i) * norm(i));
-                values.values[i] = factored * ptx::exp2(to[i / 2 % 2] - from(i));
-            }
-            if (block == warp || block == kChunkBlocks - 1) break;
-            use(block, values);
-        }
-        return values;
-    }
-
-    using Reader = GateReader<kChunkLen>;
-
-    __device__ static Reader fetch_gate(const Tensor<4>& gate, Stage of) {
-        const Chunk& chunk = of.chunk();
-        Reader reader;
-        reader.fetch(gate, chunk.row, chunk.token, chunk.head, chunk.extent.inputs);
-        return reader;
-    }
-
-    __device__ void store_decays(const Reader& reader) const {
-        const Chunk& chunk = stage.chunk();
-        store_pair(stage.keys().log2_decay, reader.log2_decays(params.problem.gates, chunk.gate, chunk.extent.inputs));
-    }
-
-    __device__ static void store_pair(TokenFactors& target, Reader::Values values) {
-        const u32 lane = lane_index();
-        reinterpret_cast<Reader::Values*>(&target)[lane & 24 | lane % 4 * 2 | lane / 4 % 2] = values;
+        if constexpr (kScaled) return {{sum_lanes<1, 4>(sums[0]), sum_lanes<1, 4>(sums[2])}};
+        return {{sums[0], sums[2]}};
     }
 
     // Zeroes a row of blocks of T and A right of the diagonal, in each stage. Nothing writes there later.
-    __device__ static void clear_above_diagonals(int row) {
+    __device__ void clear_above_diagonals(int row) const {
 #pragma unroll 1
         for (int i = 2 * (row + 1); i < 2 * kChunkBlocks; ++i) {
-            const Stage own = Stage::of(i % 2);
+            const Stage own = stage.at(i % 2);
             RowOfBlocks(own.t_high(), row).store(i / 2, {});
             RowOfBlocks(own.t_low(), row).store(i / 2, {});
-            if constexpr (kOutputs) RowOfBlocks(own.a(), row).store(i / 2, {});
+            if constexpr (kOutputs && kUpdates == 1) RowOfBlocks(own.a(), row).store(i / 2, {});
         }
     }
 
-    __device__ void store_row_of_t(int row) const {
+    __device__ void store_row_of_t(int row, bool beta_above_one, int lane) const {
         KeyResults& keys = stage.keys();
-        const RowOfBlocks high(stage.t_high(), row);
-        const auto store_high = [&](int column, const SplitOperand& block) { high.store(column, block.high); };
-        if (__builtin_expect(inverts_quickly(), true))
-            return invert_row<true>(row, keys.diagonal, keys.below, store_high);
-        const bool beta_above_one = stage.keys().beta_above_one;
+        const RowOfBlocks high(stage.t_high(), row, lane);
+        if (__builtin_expect(inverts_quickly(beta_above_one), true)) {
+            return invert_row_quickly(row, keys.diagonal, keys.below, lane,
+                                      [&](int column, const Operand& block) { high.store(column, block); });
+        }
         invert_row(row, keys.diagonal, keys.below, [&](int column, SplitOperand block) {
             if constexpr (kScaled) {
                 const auto value = [parts = block](int i) { return parts.high.at(i) + parts.low.at(i); };
                 block.high = Operand::of<f16>(value);
                 block.low = Operand::of<f16>([&](int i) { return value(i) - block.high.at<f16>(i); });
             }
-            store_high(column, block);
-            if (beta_above_one) block.low.store(stage.t_low(), kBlock * row, kBlock * column);
+            high.store(column, block.high);
+            if (beta_above_one) RowOfBlocks(stage.t_low(), row, lane).store(column, block.low);
         });
     }
 
     // Waits until the state warps release the chunk before the last, whose stages this chunk and later ones take.
-    __device__ void wait_for_stages() const {
-        if (stage.number >= 2) stage.shifted(-2).wait(stage.shared.released);
-    }
+    __device__ void wait_for_stages() const { stage.shifted(-2).wait(stage.shared.released); }
 
     __device__ void publish() const {
         ptx::async_proxy_fence();

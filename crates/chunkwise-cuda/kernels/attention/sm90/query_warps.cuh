@@ -1,6 +1,6 @@
-// The query warpgroup: a chunk's A, the rest of its T, the state warps' factors, and the TMA copies.
+// The query warpgroup: a chunk's A, the rest of its T, and the TMA copies.
 #pragma once
-#include "attention/sm90/prepare.cuh"
+#include "attention/sm90/token_queries.cuh"
 
 class QueryWarpgroup : PrepareWarpgroup {
 public:
@@ -8,86 +8,88 @@ public:
 
     __device__ void run() {
         clear_above_diagonals(warp);
-        for (; stage.chunk().extent.exists; ++stage.number) {
-            make_scores();
-            // By now the store of the last output has probably read the tile that v goes to.
-            run_elected(kCopyingWarp,
-                        [&](Copies copies) { copies.load_values(stage), copies.prefetch_queries(stage.shifted(2)); });
-            if constexpr (kDeltaRule) store_row_of_t(row_of_t());
-            publish();
-        }
+        const auto clean = [&](int inputs) {
+            stage.wait(stage.shared.queries_loaded);
+            clear_rows(stage.q(), tokens_in(stage.chunk(), inputs), kBarrier);
+        };
+        for_each_chunk(clean, [&](int inputs) { return prepare(inputs); });
         store_last_outputs();
     }
 
 private:
-    // Warp w has w + 1 blocks of A. So the long rows of T go to the first warps, and the copies to the one with T's
-    // shortest row.
-    static constexpr int kBarrier = 2, kCopyingWarp = 2;
+    // Warp w computes row w of T, so the first has time to store the output and load v. With several updates a token,
+    // only the first two have scores, and the third does those copies.
+    static constexpr int kBarrier = 2, kValueWarp = kUpdates > 1 ? 2 : 0;
 
-    __device__ int row_of_t() const { return warp < 2 ? 3 - warp : warp - 2; }
-
-    __device__ void start_copies() const {
-        run_elected(kCopyingWarp, [&](Copies copies) {
-            if (stage.number >= 2) copies.store_output(stage.shifted(-2));
-            copies.load_keys(stage.shifted(2));
-            copies.load_queries(stage.shifted(1));
-        });
-    }
-
-    // `q_norms` are those of this lane's two rows, times the scale. Two lanes of each four store one row's factors.
-    __device__ void store_factors(const float (&q_norms)[2]) const {
-        KeyResults& keys = stage.keys();
-        Factors& factors = stage.factors();
-        const int half = lane_index() & 1;
-        const auto own = [&](TokenFactors& of) -> float& { return of.of_row(warp, half); };
-        const auto found = DecayFactors::of(chosen(half, q_norms[1], q_norms[0]), own(keys.k_norm), own(keys.beta),
-                                            own(keys.log2_decay), keys.log2_decay[kChunkLen - 1]);
-        if (lane_index() & 2) return;
-        own(factors.q_read) = found.q_read;
-        own(factors.k_read) = found.k_read;
-        own(factors.carry) = found.carry;
-        if (warp == kChunkBlocks - 1 && lane_index() == 29)
-            factors.chunk_decay = found.from_start, factors.beta_above_one = keys.beta_above_one;
-    }
-
-    __device__ void make_scores() const {
-        stage.wait(stage.shared.queries_loaded);
-        if (__builtin_expect(needs_cleaning(), false)) {
-            clean(stage.q(), kBarrier);
-            stage.wait(stage.shared.keyed);
+    __device__ void store_output(Stage of) const {
+        if constexpr (kUpdates > 1) {
+            if (warp == kValueWarp) store_token_outputs(params.problem, of, held_lane.get());
+        } else {
+            run_elected(kValueWarp, [&](Copies copies) { copies.store_output(of); });
         }
-        stage.wait(stage.shared.keys_loaded);
+    }
+
+    // Each warp issues one kind of copy.
+    __device__ void start_copies() const {
+        if (kUpdates == 1 && stage.number >= 2) store_output(stage.shifted(-2));
+        run_elected(1, [&](Copies copies) { copies.load_queries(stage.shifted(1)); });
+        run_elected(2 - kValueWarp, [&](Copies copies) { copies.load_keys(stage.shifted(2)); });
+        run_elected(3, [&](Copies copies) { copies.prefetch(stage.shifted(2)); });
+    }
+
+    // Returns the next chunk's `inputs`.
+    __device__ int prepare(int inputs) const {
+        const int lane = held_lane.get();
+        stage.wait(stage.shared.queries_loaded);
+        const RowPair squares = squares_of(stage.q(), lane);
+        stage.wait(stage.shared.keyed);
         ChunkSums sums(Unset{});
         begin_products();
         sums.add<Major::kInner, Major::kInner>(stage.q(), stage.k(), false);
         commit_products();
-        const Squares squares = squares_of(stage.q());
-        const float scale = kScaled ? kScoreLift : params.problem.scale;
-        const float q_norms[] = {scale * norm_of(squares, 0), scale * norm_of(squares, 1)};
-        stage.wait(stage.shared.keyed);
+        const PairWeights weights(stage.gates(), warp, lane);
+        const bool beta_above_one = stage.gates().beta_above_one;
+        const int next_inputs = stage.shifted(1).chunk().extent.inputs;
         wait_for_stages();
         start_copies();
+        RowPair norms = norms_of(squares, tokens_in(stage.chunk(), inputs), lane);
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+            norms.at[half] *= kScaled ? kScoreLift : params.problem.scale;
+            const float q_read = DecayFactors::of(norms.at[half], 0.0f, 0.0f, weights.through().at[half], 0.0f).q_read;
+            if (kUpdates == 1 && lane % 4 == 0) stage.factors().q_read.of_row(warp, half, lane) = q_read;
+        }
         finish_products(sums);
-        store_scores(sums, q_norms);
+        if constexpr (kUpdates > 1) {
+            store_token_scores(stage, sums, norms, warp, lane);
+            if (stage.number >= 2) store_output(stage.shifted(-2));
+        } else {
+            store_scores(sums, weights, norms, lane);
+        }
+        // By now the store of the last output has probably read the tile that v goes to.
+        run_elected(kValueWarp, [&](Copies copies) { copies.load_values(stage); });
+        if constexpr (kDeltaRule) store_row_of_t(warp, beta_above_one, lane);
+        publish();
+        return next_inputs;
     }
 
-    __device__ void store_scores(const ChunkSums& sums, const float (&q_norms)[2]) const {
-        const RowOfBlocks scores(stage.a(), warp);
-        const BlockSum diagonal = weigh(
-            sums, q_norms, [&](int block, const BlockSum& values) { scores.store(block, Operand::of<Input>(values)); });
-        const int lead = row_in_block(0) - column_in_block(0);
+    __device__ void store_scores(const ChunkSums& sums, const PairWeights& weights, RowPair norms, int lane) const {
+        const KeyResults& keys = stage.keys();
+        const RowOfBlocks scores(stage.a(), warp, lane);
+        const Operand own = Operand::of<Input>(weights.on_diagonal(diagonal_of(sums, warp), norms, keys));
+        weights.store_left<Input>(sums, norms, keys,
+                                  [&](int column, const Operand& left) { scores.store(column, left); });
+        const int lead = row_in_block(0, lane) - column_in_block(0, lane);
         const u32 keep = lead > 0 ? ~0u : lead == 0 ? 0xffff : 0;
-        const Operand whole = Operand::of<Input>(diagonal);
-        scores.store(warp, {{whole.pairs[0] & keep, whole.pairs[1], 0, whole.pairs[3] & keep}});
-        store_factors(q_norms);
+        scores.store(warp, {{own.pairs[0] & keep, own.pairs[1], 0, own.pairs[3] & keep}});
     }
 
     __device__ void store_last_outputs() const {
-        if (warp != kCopyingWarp) return;
+        if (warp != kValueWarp) return;
 #pragma unroll 1
         for (u32 number = larger(stage.number, 2u) - 2; number < stage.number; ++number) {
-            Stage::of(number).wait(stage.shared.released);
-            run_elected(warp, [&](Copies copies) { copies.store_output(Stage::of(number)); });
+            stage.at(number).wait(stage.shared.released);
+            store_output(stage.at(number));
         }
         finish_stores();
     }

@@ -16,68 +16,120 @@ __device__ inline void start_adding(Sums& sums, const Left& left, Right right) {
     commit_products();
 }
 
-struct StateWarpgroup {
-    const Params& params;
-    int warp;  // among the state warps
-    StatePart<kKeyBlocks, kDeltaRule && !kOutputs> state;
-    StateUnit state_unit;
+using OutputSums = RowSums<kQueryBlocks>;
+
+class StateWarpgroup {
+public:
+    __device__ explicit StateWarpgroup(const Params& params) : params(params) {}
+
+    // The inner loop runs chunks until one needs more than `step`. It holds no code for those, since a jump over that
+    // would miss the instruction cache.
+    __device__ void run() {
+        const Problem& problem = params.problem;
+        if (warp_index() >= kWarpgroupWarps && stage.chunk().extent.is_half) return stand_by();
+        DecayProduct<kKeyDim, kStateWarps * kWarpSize> decays;
+        // A chunk is scheduled before the previous one is prepared, so its state can be loaded ahead of the wait.
+        for (; stage.chunk().extent.exists; ++stage.number) {
+            if (stage.chunk().extent.from != Link::kRegisters) {
+                if constexpr (kScaled) state_unit.remove(state.values);
+                state.take(problem, params.schedule, stage.chunk(), warp_index());
+            }
+            OutputSums out(Unset{});
+            for (u32 fields = fields_of(stage);; ++stage.number) {
+                const u32 next = step(fields & 0xff, out);
+                if constexpr (!kOutputs && !kDeltaRule)
+                    decays.multiply(problem, params.schedule, stage.chunk(),
+                                    [&](int) { return stage.factors().chunk_decay; });
+                ptx::mbarrier_arrive(stage.in(stage.shared.released));
+                if (fields != kPlain || next != kPlain || (kOutputs && !params.out_is_mapped)) break;
+            }
+            const Extent extent = stage.chunk().extent;
+            if (kOutputs && !params.stores_in_bulk(extent)) store_outputs(problem, stage.chunk(), warp_index(), out);
+            if (extent.to != Link::kRegisters) {
+                if constexpr (kScaled) state_unit.remove(state.values);
+                state.give(problem, params.schedule, stage.chunk(), warp_index());
+            }
+        }
+    }
+
+private:
+    // The `inputs`, `outputs`, `from` and `to` of a chunk's `Extent`, as one word.
+    __device__ static u32 fields_of(Stage of) { return *reinterpret_cast<const u32*>(&of.chunk().extent); }
+
+    static constexpr u32 kPlain = kChunkLen | kOutputs * kChunkLen << 8;
+
+    // This lane's values of some `TokenFactors`.
+    struct OwnFactors {
+        TokenFactors::OfBlock blocks[kChunkBlocks];
+
+        __device__ OwnFactors(const TokenFactors& factors, int lane) {
+#pragma unroll
+            for (int block = 0; block < kChunkBlocks; ++block) blocks[block] = factors.of_block(block, lane);
+        }
+
+        __device__ float operator()(int block, int i) const { return blocks[block](i); }
+    };
 
     __device__ float unit() const { return kScaled ? state_unit.get() : 1.0f; }
 
-    __device__ static void scale(ChunkSums& sums, const TokenFactors& factors, float common = 1.0f) {
-#pragma unroll
-        for (int block = 0; block < kChunkBlocks; ++block) {
-            const auto factor = factors.of_block(block);
-#pragma unroll
-            for (int i = 0; i < 8; ++i) sums(block, i) *= factor(i) * common;
-        }
+    template <class Sums>
+    __device__ static void scale(Sums& sums, const OwnFactors& factors, float common) {
+        sums.for_each([&](float& sum, int block, int i) { sum *= factors(block, i) * common; });
         sums.pin();
     }
 
-    // Waits for v, and turns `written` from k S into the residual v - exp(G) k S, or into v without the delta rule.
-    // Tokens past the chunk's end get 0.
-    __device__ void add_values(Stage stage, int inputs, ChunkSums& written) const {
-        stage.wait(stage.shared.values_loaded);
-#pragma unroll
-        for (int block = 0; block < kChunkBlocks; ++block) {
-            const Operand v = Operand::load_transposed(stage.values(), kBlock * block, kBlock * warp);
-            const auto factor = stage.factors().k_read.of_block(block);
-#pragma unroll
-            for (int i = 0; i < 8; ++i) {
-                float& sum = written(block, i);
-                sum = kDeltaRule ? fmaf(sum, factor(i) * unit(), v.at<Input>(i)) : v.at<Input>(i);
-            }
-        }
-        if (inputs < kChunkLen) {
-#pragma unroll
-            for (int i = 0; i < 8 * kChunkBlocks; ++i) {
-                if (kBlock * (i / 8) + column_in_block(i % 8) >= inputs) written.values[i] = 0.0f;
-            }
-        }
+    // The 16 bytes that this lane addresses in a block of the tile of v.
+    __device__ u32* own_values(int block) const {
+        return &ptx::at_shared_address<u32>(ptx::shared_address(stage.values().subtile[0][kBlock * block]) +
+                                            values_offset);
     }
 
-    // Computes `written` = k S and `out` = q S, and applies the chunk's decay to S while those products are in flight.
-    __device__ void read_state(Stage stage, ChunkSums& out, ChunkSums& written) {
+    // Sets `out` to q S, and `written` to the residual v - exp(G) k S, or to v without the delta rule. The chunk's
+    // decay is applied to S while the products are in flight.
+    __device__ void read_state(OutputSums& out, ChunkSums& written, int lane) {
         if constexpr (kDeltaRule || kOutputs) {
             if constexpr (kScaled) state_unit.fit_state(state.values);
             const auto start = state.rounded<Input>();
+            stage.wait(stage.shared.prepared);
             begin_products();
             if constexpr (kDeltaRule) written.add<Major::kInner>(start, stage.k(), false);
             if constexpr (kOutputs) out.add<Major::kInner>(start, stage.q(), false);
             commit_products();
+        } else {
+            stage.wait(stage.shared.prepared);
         }
+        const float decay = stage.factors().chunk_decay;
+        stage.wait(stage.shared.values_loaded);
+        Operand v[kChunkBlocks];
+#pragma unroll
+        for (int block = 0; block < kChunkBlocks; ++block)
+            ptx::load_matrices<ptx::Orientation::kTransposed>(v[block].pairs, own_values(block));
+        // There are registers for the first of these only.
+        const TokenFactors& k_read = stage.factors().k_read;
+        const TokenFactors::OfBlock first = k_read.of_block(0, lane);
         // The branch also keeps the compiler from moving these multiplications below the wait.
-        if (const float decay = stage.factors().chunk_decay; decay != 1.0f) {
+        if (decay != 1.0f) {
 #pragma unroll
             for (float& value : state.values) value *= decay;
         }
         if constexpr (kOutputs) finish_products(out);
         if constexpr (kDeltaRule) finish_products(written);
+        written.for_each([&](float& sum, int block, int i) {
+            const float value = v[block].at<Input>(i);
+            sum = kDeltaRule ? fmaf(sum, (block == 0 ? first : k_read.of_block(block, lane))(i)*unit(), value) : value;
+        });
+    }
+
+    // Tokens past the chunk's end write nothing.
+    __device__ static void drop_padding(ChunkSums& written, int inputs, int lane) {
+        written.for_each([&](float& sum, int block, int i) {
+            if (kBlock * block + column_in_block(i, lane) >= inputs) sum = 0.0f;
+        });
     }
 
     // Where beta is above 1, the recurrence hardly damps rounding errors. So this adds the cross terms with the low
     // parts of both operands.
-    __device__ static void add_low_parts(Stage stage, const RowOperand<kChunkBlocks, Input>& high, ChunkSums& written) {
+    __device__ void add_low_parts(const RowOperand<kChunkBlocks, Input>& high, ChunkSums& written) const {
         start_adding(written, written.low_part(high), along<Major::kInner>(stage.t_high()));
         start_adding(written, high, along<Major::kInner>(stage.t_low()));
         finish_products(written);
@@ -92,99 +144,76 @@ struct StateWarpgroup {
     }
 
     // The operand whose product with k is added to the state. It may overwrite `written`.
-    __device__ RowOperand<kChunkBlocks, Input> carry(const Factors& factors, ChunkSums& written, float written_unit) {
+    __device__ RowOperand<kChunkBlocks, Input> carried(const OwnFactors& carry, ChunkSums& written,
+                                                       float written_unit) {
         using Rows = RowOperand<kChunkBlocks, Input>;
-        if constexpr (!kScaled)
-            return Rows::of([&](int block, int i) { return written(block, i) * factors.carry.of_block(block)(i); });
-        scale(written, factors.carry, written_unit);
-        const float factor = state_unit.fit_writes(state.values, largest_in_warp(written.values), factors.chunk_decay);
+        if constexpr (!kScaled) return Rows::of([&](int block, int i) { return written(block, i) * carry(block, i); });
+        scale(written, carry, written_unit);
+        const float factor =
+            state_unit.fit_writes(state.values, largest_in_warp(written.values), stage.factors().chunk_decay);
         return Rows::of([&](int block, int i) { return written(block, i) * factor; });
     }
 
-    // Runs one chunk. Each `wgmma` is issued as early as possible, and scalar work overlaps its latency.
-    __device__ void step(Stage stage, Extent extent) {
+    // Runs one chunk, and returns the next one's fields. Each `wgmma` is issued as early as possible, and scalar work
+    // overlaps its latency. The output goes to the stage's v tile, for a TMA store, and also stays in `out`.
+    __device__ u32 step(int inputs, OutputSums& out) {
+        const int lane = held_lane.get();
         const Factors& factors = stage.factors();
-        const bool beta_above_one = factors.beta_above_one;
-        ChunkSums out(Unset{}), written(Unset{});
-        read_state(stage, out, written);
-        add_values(stage, extent.inputs, written);
+        ChunkSums written(Unset{});
+        read_state(out, written, lane);
+        const bool beta_above_one = kDeltaRule && factors.beta_above_one;
+        if ((kScaled || !kDeltaRule) && inputs < kChunkLen) drop_padding(written, inputs, lane);
         const float written_unit = fit_residual(written);
+        const OwnFactors q_read(factors.q_read, lane);
         if constexpr (kDeltaRule) {
             // T is stored without its unit diagonal. That term is the unrounded residual, which the accumulators
-            // already hold.
-            const auto residual = written.rounded<Input>();
-            if (beta_above_one) add_low_parts(stage, residual, written);
+            // already hold. The two rare cases share one jump.
+            auto residual = written.rounded<Input>();
+            if (beta_above_one | (!kScaled && inputs < kChunkLen)) {
+                if constexpr (!kScaled) drop_padding(written, inputs, lane), residual = written.rounded<Input>();
+                if (beta_above_one) add_low_parts(residual, written);
+            }
             start_adding(written, residual, along<Major::kInner>(stage.t_high()));
         }
-        if constexpr (kOutputs) scale(out, factors.q_read, kScaled ? unit() * inverse_of(written_unit) : 1.0f);
+        if constexpr (kOutputs) scale(out, q_read, kScaled ? unit() * inverse_of(written_unit) : 1.0f);
+        const OwnFactors carry(factors.carry, lane);
+        const u32 next = fields_of(stage.shifted(1));
         if constexpr (kDeltaRule) finish_products(written);
         if constexpr (kOutputs) start_adding(out, written.rounded<Input>(), along<Major::kInner>(stage.a()));
-        start_adding(state, carry(factors, written, written_unit), along<Major::kOuter>(stage.k()));
+        start_adding(state, carried(carry, written, written_unit), along<Major::kOuter>(stage.k()));
         if constexpr (kOutputs) {
             finish_products<1>(out);
             if constexpr (kScaled) {
                 const float factor = written_unit * (params.problem.scale / kScoreLift);
                 out.for_each([&](float& value, int, int) { value *= factor; });
             }
-            store_output(stage, extent, out);
-        }
-        finish_products(state);
-    }
-
-    // The epilogue. A whole chunk goes to the stage's v tile, for a TMA store. Any other goes straight to global
-    // memory.
-    __device__ void store_output(Stage stage, Extent extent, ChunkSums& out) const {
-        const Chunk& chunk = stage.chunk();
-        if (params.stores_in_bulk(extent)) {
 #pragma unroll
-            for (int block = 0; block < kChunkBlocks; ++block) {
-                Operand::of<Input>([&](int i) {
-                    return out(block, i);
-                }).store_transposed(stage.values(), kBlock * block, kBlock * warp);
+            for (int block = 0; block < kQueryBlocks; ++block) {
+                const Operand rounded = Operand::of<Input>([&](int i) { return out(block, i); });
+                ptx::store_matrices<ptx::Orientation::kTransposed>(own_values(block), rounded.pairs);
             }
             ptx::async_proxy_fence();
-            return;
         }
-        if (extent.outputs == 0) return;
-        const Tensor<4>& tensor = params.problem.out;
-        const int column = chunk.column + kBlock * warp;
-        const Window window = {tensor.offset(chunk.row, chunk.token, chunk.head, column), tensor.stride[3],
-                               tensor.stride[1], params.problem.value_dim - column, extent.outputs};
-        window.for_each(tensor, out.values, [](float value, auto* element) { store_rounded(element, value); });
+        finish_products(state);
+        return next;
     }
 
     // The second warpgroup of a block with half a slice has no columns, and only releases the stages.
-    __device__ static void stand_by() {
+    __device__ void stand_by() {
 #pragma unroll 1
-        for (Stage stage = Stage::of(0); stage.chunk().extent.exists; ++stage.number) {
+        for (; stage.chunk().extent.exists; ++stage.number) {
             stage.wait(stage.shared.prepared);
             ptx::mbarrier_arrive(stage.in(stage.shared.released));
         }
     }
 
-    __device__ void run() {
-        const Problem& problem = params.problem;
-        if (kOutputs && warp >= kWarpgroupWarps && Stage::of(0).chunk().extent.is_half) return stand_by();
-        DecayProduct<kKeyDim, kStateWarps * kWarpSize> decays;
-        for (u32 number = 0;; ++number) {
-            // A chunk is scheduled before the previous one is prepared, so its state can be loaded ahead of the wait.
-            const Stage stage = Stage::of(number);
-            const Chunk& chunk = stage.chunk();
-            const Extent extent = chunk.extent;
-            if (!extent.exists) return;
-            if (extent.from != Link::kRegisters) {
-                if constexpr (kScaled) state_unit.remove(state.values);
-                state.take(problem, params.schedule, chunk, warp_index());
-            }
-            stage.wait(stage.shared.prepared);
-            step(stage, extent);
-            if constexpr (!kOutputs && !kDeltaRule)
-                decays.multiply(problem, params.schedule, chunk, [&](int) { return stage.factors().chunk_decay; });
-            ptx::mbarrier_arrive(stage.in(stage.shared.released));
-            if (extent.to != Link::kRegisters) {
-                if constexpr (kScaled) state_unit.remove(state.values);
-                state.give(problem, params.schedule, chunk, warp_index());
-            }
-        }
-    }
+    const Params& params;
+    Stage stage = Stage::first();
+    HeldLane held_lane;
+    // The bytes from the start of the tile of v to what this lane addresses of its first block.
+    u32 values_offset =
+        ptx::opaque(ptx::shared_address(Operand::transposed_address(stage.values(), 0, kBlock* warp_index())) -
+                    ptx::shared_address(&stage.values()));
+    StatePart<kKeyBlocks, kDeltaRule && !kOutputs> state = {};
+    StateUnit state_unit;
 };

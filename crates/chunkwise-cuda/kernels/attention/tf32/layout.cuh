@@ -88,11 +88,13 @@ struct Shared {
     Stage stages[kStages];
     Exchange<kPerChannel> exchange;
     float bias[kKeyDim];
-    float partials[2][kParts][kStepLen][kColumns + 4];  // each part's product of the state with k, and with q
-    ValueRows solved;                                   // W or dv
-    HeadSlice slice;                                    // kept here to spare registers
-    float rate;                                         // the gate's
-    i64 offsets[kInputs];                               // of the head's first token in each tensor
+    // Each part's products of the state with k and with q.
+    float reads[kParts][kColumns][kStepLen + 4];
+    float outputs[kParts][kStepLen][kColumns + 4];
+    ValueRows solved;      // W or dv
+    HeadSlice slice;       // kept here to spare registers
+    float rate;            // the gate's
+    i64 offsets[kInputs];  // of the head's first token in each tensor
 };
 static_assert(sizeof(Shared) <= kSharedBytes);
 

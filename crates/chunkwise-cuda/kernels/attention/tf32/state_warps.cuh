@@ -58,10 +58,15 @@ public:
             }
         }
         if (kReversed && part() == 0) add_pairs(stage, stage.values, sums);
-        for_each_sum([&](int half, int i, int token, int column) {
-            shared_.partials[0][part()][token][column] = sums[half][i];
-            if constexpr (kMode == Mode::kOutputs) shared_.partials[1][part()][token][column] = out[half][i];
-        });
+#pragma unroll
+        for (int n = 0; n < 8; n += 2) {
+            const int token = n / 4 * 8 + Left::column(0), column = first_column() + Left::row(n % 4);
+            const float* pair = &sums[n / 4][n % 4];
+            reinterpret_cast<Vector<float, 2>&>(shared_.reads[part()][column][token]) = {{pair[0], pair[1]}};
+#pragma unroll
+            for (int i = 0; kMode == Mode::kOutputs && i < 2; ++i)
+                shared_.outputs[part()][token + i][column] = out[n / 4][n % 4 + i];
+        }
         Barriers::state_warps();
         // The last warps solve, since the first ones have the pairs to add.
         if (threadIdx.x >= kRoleThreads - kColumns) {
@@ -69,11 +74,14 @@ public:
             const auto token = [](int n) { return kReversed ? n : kStepLen - 1 - n; };
             float x[kStepLen], solved[kStepLen];
 #pragma unroll
-            for (int n = 0; n < kStepLen; ++n) {
-                x[n] = kReversed ? 0.0f : stage.values[token(n)][column];
+            for (int n = 0; n < kStepLen; ++n) x[n] = kReversed ? 0.0f : stage.values[token(n)][column];
+            if (reads) {
 #pragma unroll
-                for (int other = 0; other < kParts; ++other) {
-                    if (reads) x[n] += shared_.partials[0][other][token(n)][column];
+                for (int quad = 0; quad < kParts * kStepLen / 4; ++quad) {
+                    const int first = 4 * quad % kStepLen;
+                    const Quad four = Quad::load(&shared_.reads[4 * quad / kStepLen][column][first]);
+#pragma unroll
+                    for (int i = 0; i < 4; ++i) x[token(first + i)] += four.at[i];
                 }
             }
             if (delta_rule) stage.kkt.substitute(x);
@@ -106,9 +114,8 @@ public:
             Quad out = {};
             if constexpr (kMamba) out = skipped(update.token(), slice.first_column + column);
 #pragma unroll
-            for (int other = 0; other < kParts; ++other)
-                out = out + Quad::load(&shared_.partials[1][other][token][column]);
-#pragma unroll 8
+            for (int other = 0; other < kParts; ++other) out = out + Quad::load(&shared_.outputs[other][token][column]);
+#pragma unroll
             for (int j = 0; j < kStepLen; ++j) out.add(Quad::load(&shared_.solved[j][column]), stage.scores[j][token]);
             const i64 row = problem_.out.offset(slice.row, update.token(), slice.head);
             out.store(problem_.out, row, slice.first_column + column, problem_.value_dim);
@@ -215,13 +222,6 @@ private:
         if (!tensor.present() || slot == kNoSlot) return;
         for_each_tiles<2>(
             [&](int first, float (&values)[8]) { window(tensor, slot, first).for_each(tensor, values, use); });
-    }
-
-    // Calls `use(half, i, token, column)` for this lane's eight sums of a product with the tokens.
-    template <class Use>
-    __device__ static void for_each_sum(Use use) {
-#pragma unroll
-        for (int n = 0; n < 8; ++n) use(n / 4, n % 4, n / 4 * 8 + Left::column(n), first_column() + Left::row(n % 4));
     }
 
     __device__ Window window(const Tensor<4>& tensor, i64 slot, int tile) const {

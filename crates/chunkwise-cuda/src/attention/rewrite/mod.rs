@@ -16,7 +16,7 @@ use chunkwise_core::attention::AttentionInputs;
 
 pub(super) use self::backward::backward;
 pub(super) use self::gates::GateGradients;
-pub(super) use self::place::Place;
+pub(super) use self::place::{Place, by_update};
 pub(super) use self::rows::Rows;
 use crate::Kernel;
 

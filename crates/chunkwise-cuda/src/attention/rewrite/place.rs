@@ -33,7 +33,7 @@ pub(super) fn by_token(rows: Strided, updates: usize) -> Result<Strided> {
 }
 
 /// The reverse, if the strides allow it. A tensor without an axis of updates stays as it is.
-pub(super) fn by_update(tensor: &Strided) -> Option<Strided> {
+pub(in crate::attention) fn by_update(tensor: &Strided) -> Option<Strided> {
     let (&[batch, tokens, heads, columns, updates], strides) = (tensor.shape(), tensor.strides())
     else {
         return Some(*tensor);

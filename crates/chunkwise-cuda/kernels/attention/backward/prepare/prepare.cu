@@ -165,8 +165,8 @@ __device__ inline void invert(const Params& params, Shared& shared, HeadGates& g
     const bool quick = inverts_quickly(params, gates);
     shared.diagonal[warp].invert(quick);
     __syncthreads();
-    const auto store_high = [&](int column, const SplitOperand& block) { record.t.at(warp, column).store(block.high); };
-    if (quick) return invert_row<true>(warp, shared.diagonal, shared.below, store_high);
+    const auto store_high = [&](int column, const Operand& block) { record.t.at(warp, column).store(block); };
+    if (quick) return invert_row_quickly(warp, shared.diagonal, shared.below, lane_index(), store_high);
     invert_row(warp, shared.diagonal, shared.below, [&](int column, const SplitOperand& block) {
         SplitOperand parts = block;
         if constexpr (kScaled) {
@@ -175,7 +175,7 @@ __device__ inline void invert(const Params& params, Shared& shared, HeadGates& g
             parts.high = Operand::of<f16>(value);
             parts.low = Operand::of<f16>([&](int i) { return value(i) - parts.high.at<f16>(i); });
         }
-        store_high(column, parts);
+        store_high(column, parts.high);
         if (gates.beta_above_one) record.t_low.at(warp, column).store(parts.low);
     });
 }
