@@ -55,6 +55,25 @@ __device__ inline void mbarrier_wait(Mbarrier& barrier, u32 parity) {
         : "memory");
 }
 
+// The same for three barriers, whose tests are in flight together (sm_90 on).
+__device__ inline void mbarrier_wait(Mbarrier& first, u32 first_parity, Mbarrier& second, u32 second_parity,
+                                     Mbarrier& third, u32 third_parity) {
+    asm volatile(
+        "{\n"
+        ".reg .pred done, second, third;\n"
+        "again:\n"
+        "mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+        "mbarrier.try_wait.parity.shared::cta.b64 second, [%2], %3;\n"
+        "mbarrier.try_wait.parity.shared::cta.b64 third, [%4], %5;\n"
+        "and.pred done, done, second;\n"
+        "and.pred done, done, third;\n"
+        "@!done bra again;\n"
+        "}" ::"r"(shared_address(&first)),
+        "r"(first_parity), "r"(shared_address(&second)), "r"(second_parity), "r"(shared_address(&third)),
+        "r"(third_parity)
+        : "memory");
+}
+
 // Orders this thread's ordinary accesses to shared memory before later ones by TMA and wgmma.
 __device__ inline void async_proxy_fence() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 

@@ -151,6 +151,13 @@ struct ColumnFactors {
         __device__ float operator()(int i) const { return four.at[i / 4 * 2 + i % 2]; }
     };
 
+    // All of a lane's, in registers.
+    struct Own {
+        OfBlock blocks[kLen / kBlock];
+
+        __device__ OfBlock of_block(int block) const { return blocks[block]; }
+    };
+
     OfBlock groups[kLen / kBlock][4];
 
     __device__ float& operator[](u32 column) {
@@ -163,6 +170,13 @@ struct ColumnFactors {
     }
 
     __device__ OfBlock of_block(int block, int lane = lane_index()) const { return groups[block][lane % 4]; }
+
+    __device__ Own own(int lane = lane_index()) const {
+        Own loaded;
+#pragma unroll
+        for (int block = 0; block < kLen / kBlock; ++block) loaded.blocks[block] = of_block(block, lane);
+        return loaded;
+    }
 };
 
 // The region of a tensor in global memory that corresponds to a warp's row of blocks.

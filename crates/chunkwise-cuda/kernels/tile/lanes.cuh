@@ -43,3 +43,22 @@ __device__ inline T prefix_sum(T x) {
     }
     return x;
 }
+
+// The exclusive prefix sum over the warp, in two rounds of independent shuffles. That takes twice the instructions of
+// `prefix_sum`, but less time where each shuffle waits behind `wgmma`s.
+__device__ inline float sum_of_earlier_lanes(float x) {
+    constexpr int kRun = 8;
+    const int lane = threadIdx.x % kWarpSize;
+    float in_run = 0.0f, in_earlier_runs = 0.0f;
+#pragma unroll
+    for (int distance = kRun - 1; distance > 0; --distance) {
+        const float earlier = __shfl_up_sync(kFullWarp, x, distance);
+        if (lane % kRun >= distance) in_run += earlier;
+    }
+#pragma unroll
+    for (int last = kRun - 1; last < kWarpSize - 1; last += kRun) {
+        const float total = __shfl_sync(kFullWarp, in_run + x, last);
+        if (lane > last) in_earlier_runs += total;
+    }
+    return in_earlier_runs + in_run;
+}

@@ -59,10 +59,8 @@ pub(super) fn decoded_lengths(inputs: &AttentionInputs) -> Option<Lengths> {
         None
     } else if inputs.batch_invariant {
         Some(Lengths::Short)
-    } else if tokens <= count.max(FEW_TOKENS) {
-        // Even if one sequence has them all, that is no slower than a token in each.
-        Some(Lengths::All)
-    } else if short_on_average && tokens <= count.saturating_add(SPARE_TOKENS) {
+    } else if tokens == count || tokens <= if short_on_average { SPARE_TOKENS } else { FEW_TOKENS } {
+        // Where there are more rows than tokens, some are spare, and the others may hold a prompt.
         Some(Lengths::All)
     } else {
         may_mix.then_some(Lengths::Short)

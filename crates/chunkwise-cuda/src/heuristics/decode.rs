@@ -12,9 +12,9 @@ pub(crate) const MAX_TOKENS: usize = 8;
 /// Were they all in one sequence, that would take as long as a prefill kernel's launches on an H100.
 pub(crate) const FEW_TOKENS: usize = 24;
 
-/// The most tokens beyond those expected with which a call that looks like drafts is left to a decoding
-/// kernel. That spares a prefill kernel's launches, about 14 µs. Were those tokens all in one sequence,
-/// the call would take about 90 µs on an H100.
+/// The most tokens that a decoding kernel risks finding in one sequence, in a call that looks like
+/// drafts. That spares a prefill kernel's launches, about 14 µs. Such a sequence would take about
+/// 90 µs on an H100.
 pub(crate) const SPARE_TOKENS: usize = 64;
 
 /// The rows of a pool's tables that get blocks of their own, where a prefill kernel shares the call

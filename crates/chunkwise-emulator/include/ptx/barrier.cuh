@@ -31,6 +31,11 @@ CW_INLINE void mbarrier_wait(Mbarrier& barrier, u32 parity) {
     }
 }
 
+CW_INLINE void mbarrier_wait(Mbarrier& first, u32 first_parity, Mbarrier& second, u32 second_parity, Mbarrier& third,
+                             u32 third_parity) {
+    mbarrier_wait(first, first_parity), mbarrier_wait(second, second_parity), mbarrier_wait(third, third_parity);
+}
+
 CW_INLINE void async_proxy_fence() { hook_async_proxy_fence(); }
 
 }  // namespace ptx

@@ -72,13 +72,12 @@ private:
     }
 
     __device__ static Values running_sums(Values own) {
-        static_assert(kOwn <= 2);
+        static_assert(kOwn == 1 || kLen == 2 * kWarpSize);
         if constexpr (kOwn == 1) {
             return {{prefix_sum<kLanes>(own.at[0])}};
         } else {
-            const float through = prefix_sum<kLanes>(own.at[0] + own.at[1]);
-            const float before = __shfl_up_sync(kFullWarp, through, 1);
-            return {{(token() == 0 ? 0.0f : before) + own.at[0], through}};
+            const float first = sum_of_earlier_lanes(own.at[0] + own.at[1]) + own.at[0];
+            return {{first, first + own.at[1]}};
         }
     }
 

@@ -46,7 +46,7 @@ struct InverseScratch {
 
         // Each half of the warp finds all 16 rows of the inverse, one per lane and times that lane's `factor`. The
         // first half returns their left eight values, and the second their right ones. N may then be overwritten.
-        __device__ SplitOperand inverse_row(float factor, bool quick = false) const {
+        __device__ SplitOperand inverse_row(float factor) const {
             const int row = lane_index() % kBlock;
             float x[kBlock];
 #pragma unroll
@@ -55,11 +55,11 @@ struct InverseScratch {
             substitute(x);
             __syncwarp();
             const bool is_left = lane_index() < kBlock;
-            return SplitOperand::of([&](int i) { return chosen(is_left, x[i], x[8 + i]); }, quick);
+            return SplitOperand::of([&](int i) { return chosen(is_left, x[i], x[8 + i]); });
         }
 
-        __device__ void invert(bool quick = false) {
-            const auto [high, low] = inverse_row(1.0f, quick);
+        __device__ void invert() {
+            const auto [high, low] = inverse_row(1.0f);
             inverse.high[lane_index()] = {{high.pairs[0], high.pairs[1], high.pairs[2], high.pairs[3]}};
             inverse.low[lane_index()] = {{low.pairs[0], low.pairs[1], low.pairs[2], low.pairs[3]}};
             __syncwarp();

@@ -1,61 +1,67 @@
-// The kernel's TMA copies. One elected thread issues each.
+// The kernel's TMA copies.
 #pragma once
 #include "attention/sm90/layout.cuh"
 
-struct Copies {
-    const Params& params;
+__device__ inline void prefetch_maps(const Params& params) {
+    ptx::prefetch_map(params.k_map), ptx::prefetch_map(params.v_map);
+    if constexpr (kOutputs) ptx::prefetch_map(params.q_map), ptx::prefetch_map(params.out_map);
+}
 
-    __device__ void prefetch_maps() const {
-        ptx::prefetch_map(params.k_map), ptx::prefetch_map(params.v_map);
-        if constexpr (kOutputs) ptx::prefetch_map(params.q_map), ptx::prefetch_map(params.out_map);
+// The copies of one chunk. Constructing it loads the chunk's position. One elected thread issues each copy.
+class Copies {
+public:
+    __device__ Copies(const Params& params, Stage stage) : params_(params), stage_(stage) {
+        const auto* vectors = reinterpret_cast<const Words*>(&stage.chunk());
+        progress_ = vectors[0], place_ = vectors[1];
     }
 
-    __device__ void load_keys(Stage stage) const { load<1>(stage, stage.k(), params.k_map, stage.shared.keys_loaded); }
-
-    __device__ void load_queries(Stage stage) const {
-        load<kUpdates>(stage, stage.q(), params.q_map, stage.shared.queries_loaded);
-    }
+    __device__ void load_keys() const { load(stage_.k(), params_.k_map, update(), stage_.shared.keys_loaded); }
+    __device__ void load_queries() const { load(stage_.q(), params_.q_map, token(), stage_.shared.queries_loaded); }
 
     // It waits until this thread's store has read the tile.
-    __device__ void load_values(Stage stage) const {
-        const Chunk chunk = stage.chunk();
-        const int at[] = {chunk.column, chunk.token, chunk.head, chunk.row};
-        ptx::Mbarrier& barrier = stage.in(stage.shared.values_loaded);
-        const int subtiles = chunk.extent.is_half ? 1 : 2;
-        ptx::mbarrier_arrive_expecting(barrier, subtiles * ValueTile::kSubtileBytes);
+    __device__ void load_values() const {
+        ptx::Mbarrier& barrier = stage_.in(stage_.shared.values_loaded);
+        ptx::mbarrier_arrive_expecting(barrier, subtiles() * ValueTile::kSubtileBytes);
         if constexpr (kOutputs) ptx::tma_store_wait<0>();
-        load_tile(stage.values(), params.v_map, at, barrier, subtiles);
+        load_tile(stage_.values(), params_.v_map, {column(), update(), head(), row()}, barrier, subtiles());
     }
 
     // The stages of q and v come free too late to hide the latency of memory, so L2 is asked for them earlier.
-    __device__ void prefetch(Stage stage) const {
-        const Chunk chunk = stage.chunk();
-        if (!chunk.extent.exists) return;
+    __device__ void prefetch() const {
+        if (!exists()) return;
 #pragma unroll
-        for (int column = 0; column < kKeyDim; column += kSubtileColumns) {
-            if (kOutputs)
-                ptx::tma_prefetch(params.q_map, {column, int(u32(chunk.token) / kUpdates), chunk.key_head, chunk.row});
-            if (column == 0 || !chunk.extent.is_half)
-                ptx::tma_prefetch(params.v_map, {chunk.column + column, chunk.token, chunk.head, chunk.row});
+        for (int first = 0; first < kKeyDim; first += kSubtileColumns) {
+            if (kOutputs) ptx::tma_prefetch(params_.q_map, {first, token(), key_head(), row()});
+            if (first == 0 || subtiles() > 1) ptx::tma_prefetch(params_.v_map, {column() + first, update(), head(), row()});
         }
     }
 
     // Stores the chunk's output, if the state warps put that in shared memory.
-    __device__ void store_output(Stage stage) const {
-        const Chunk chunk = stage.chunk();
-        if (params.stores_in_bulk(chunk.extent))
-            store_tile(stage.values(), params.out_map, {chunk.column, chunk.token, chunk.head, chunk.row},
-                       chunk.extent.is_half ? 1 : 2);
+    __device__ void store_output() const {
+        if (params_.stores_in_bulk(progress_.at[2] >> 8 & 0xff))
+            store_tile(stage_.values(), params_.out_map, {column(), token(), head(), row()}, subtiles());
     }
 
 private:
-    // The tensor has one row for kUpdatesEach updates.
-    template <u32 kUpdatesEach, int kStages>
-    __device__ static void load(Stage stage, KeyTile& tile, const ptx::TensorMap& map, ptx::Mbarrier (&ring)[kStages]) {
-        const Chunk chunk = stage.chunk();
-        if (!chunk.extent.exists) return;
-        const int at[] = {0, int(chunk.token / kUpdatesEach), chunk.key_head, chunk.row};
-        ptx::mbarrier_arrive_expecting(stage.in(ring), sizeof(KeyTile));
-        load_tile(tile, map, at, stage.in(ring));
+    // The first 32 bytes of a `Chunk`, which its own fields would load one by one.
+    using Words = Vector<u32, 4>;
+    __device__ int update() const { return progress_.at[0]; }
+    __device__ int token() const { return progress_.at[0] / kUpdates; }
+    __device__ bool exists() const { return progress_.at[3] & 0xff; }
+    __device__ int subtiles() const { return progress_.at[3] & 0xff00 ? 1 : 2; }
+    __device__ int row() const { return place_.at[0]; }
+    __device__ int head() const { return place_.at[1]; }
+    __device__ int key_head() const { return place_.at[2]; }
+    __device__ int column() const { return place_.at[3]; }
+
+    template <int kStages>
+    __device__ void load(KeyTile& tile, const ptx::TensorMap& map, int first, ptx::Mbarrier (&ring)[kStages]) const {
+        if (!exists()) return;
+        ptx::mbarrier_arrive_expecting(stage_.in(ring), sizeof(KeyTile));
+        load_tile(tile, map, {0, first, key_head(), row()}, stage_.in(ring));
     }
+
+    const Params& params_;
+    Stage stage_;
+    Words progress_, place_;
 };

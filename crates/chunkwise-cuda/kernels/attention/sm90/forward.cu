@@ -39,7 +39,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) attention_hopper(const
     Shared& shared = ptx::shared_memory<Shared>();
     const int warp = warp_index();
     if (ptx::elect_one()) shared.init_barriers(warp);
-    if (warp == kThreads / kWarpSize - 1 && ptx::elect_one()) Copies{params}.prefetch_maps();
+    if (warp == kThreads / kWarpSize - 1 && ptx::elect_one()) prefetch_maps(params);
     // The first chunk is found before the roles part, so that all of them can start on it at once.
     if (warp == kFirstKeyWarp + kSchedulingWarp) {
         if (ptx::elect_one()) shared.scheduler.init();

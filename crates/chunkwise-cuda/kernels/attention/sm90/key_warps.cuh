@@ -39,26 +39,28 @@ private:
 
     // The first chunk has been scheduled. The query warpgroup issues all later loads.
     __device__ void start() {
-        run_elected(kCopyingWarp, [&](Copies copies) { copies.load_keys(stage), copies.load_queries(stage); });
+        if (warp == kCopyingWarp) run_elected([copies = Copies(params, stage)] { copies.load_keys(), copies.load_queries(); });
         if (has_gate()) fetch_own_gate(stage);
 #pragma unroll 1
         for (int ahead = 1; warp == kSchedulingWarp && ahead < 3; ++ahead) stage.shifted(ahead).schedule(params);
         sync();
-        run_elected(kCopyingWarp, [&](Copies copies) { copies.load_keys(stage.shifted(1)); });
+        if (warp == kCopyingWarp) run_elected([&] { Copies(params, stage.shifted(1)).load_keys(); });
         pass_gates(stage);
     }
 
     // Stores the gates of a chunk, and starts loading the next one's. The two chunks after it have been scheduled.
     __device__ void pass_gates(Stage of) {
+        if (warp == kCopyingWarp) return run_elected([&] { Copies(params, of.shifted(1)).prefetch(); });
         if (has_gate()) {
-            if (warp == kDecayWarp) {
-                store_decays(params.problem.gates, of, gate_);
-            } else {
-                store_betas(params.problem.gates, of, gate_);
-            }
+            const Reader own = gate_;
             fetch_own_gate(of.shifted(1));
+            if (warp == kDecayWarp) {
+                store_decays(params.problem.gates, of, own);
+            } else {
+                store_betas(params.problem.gates, of, own);
+            }
         }
-        if (warp < kGateWarps) ptx::mbarrier_arrive(of.in(stage.shared.gated));
+        ptx::mbarrier_arrive(of.in(stage.shared.gated));
     }
 
     __device__ void prepare(int inputs) const {
@@ -66,19 +68,18 @@ private:
         KeyResults& keys = stage.keys();
         ChunkGates& gates = stage.gates();
         Factors& factors = stage.factors();
-        stage.wait(stage.shared.keys_loaded);
+        Shared& shared = stage.shared;
+        wait_for_all(stage.phase(shared.keys_loaded), stage.phase(shared.gated), stage.shifted(-2).phase(shared.prepared));
+        const PairWeights weights(gates, warp, lane);
+        const RowPair betas = RowPair::of(gates.beta, warp, lane);
+        const float block_end = gates.block_ends.at[warp], last = gates.block_ends.at[kChunkBlocks - 1];
+        const bool beta_above_one = gates.beta_above_one;
         ChunkSums sums(Unset{});
         if constexpr (kDeltaRule) {
             begin_products();
             sums.add<Major::kInner, Major::kInner>(stage.k(), stage.k(), false);
             commit_products();
         }
-        stage.wait(stage.shared.gated);
-        const PairWeights weights(gates, warp, lane);
-        const RowPair betas = RowPair::of(gates.beta, warp, lane);
-        const float block_end = gates.block_ends.at[warp], last = gates.block_ends.at[kChunkBlocks - 1];
-        const bool beta_above_one = gates.beta_above_one;
-        stage.shifted(-2).wait(stage.shared.prepared);
 
         // The keys' sums of squares are on the diagonal of K K^T, which one of each row's four lanes holds.
         if constexpr (kDeltaRule) finish_products(sums);

@@ -29,9 +29,7 @@ struct Params {
     bool out_is_mapped;  // whether `out` has the inputs' type and a layout that TMA can write
 
     // Whether the query warpgroup stores a chunk's output from shared memory. Otherwise it is stored from registers.
-    __device__ bool stores_in_bulk(Extent extent) const {
-        return kUpdates > 1 || (out_is_mapped && extent.outputs == kChunkLen);
-    }
+    __device__ bool stores_in_bulk(int outputs) const { return kUpdates > 1 || (out_is_mapped && outputs == kChunkLen); }
 };
 static_assert(sizeof(Params) == kParamBytes);
 
@@ -130,6 +128,16 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= kSharedBytes);
 
+// The phase of a barrier that belongs to one chunk.
+struct Phase {
+    ptx::Mbarrier& barrier;
+    u32 parity;
+};
+
+__device__ inline void wait_for_all(Phase first, Phase second, Phase third) {
+    ptx::mbarrier_wait(first.barrier, first.parity, second.barrier, second.parity, third.barrier, third.parity);
+}
+
 // The stages that hold one of the block's chunks.
 struct Stage {
     Shared& shared;
@@ -150,10 +158,15 @@ struct Stage {
         return ring[number % kStages];
     }
 
-    // For a chunk before the first, whose number has wrapped around, it returns at once.
+    // A wait for a chunk before the first, whose number has wrapped around, returns at once.
+    template <int kStages>
+    __device__ Phase phase(ptx::Mbarrier (&ring)[kStages]) const {
+        return {in(ring), number / kStages % 2};
+    }
+
     template <int kStages>
     __device__ void wait(ptx::Mbarrier (&ring)[kStages]) const {
-        ptx::mbarrier_wait(in(ring), number / kStages % 2);
+        ptx::mbarrier_wait(in(ring), phase(ring).parity);
     }
 
     __device__ Chunk& chunk() const { return in(shared.chunks); }

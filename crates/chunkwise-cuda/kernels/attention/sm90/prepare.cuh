@@ -91,11 +91,10 @@ struct PrepareWarpgroup {
 
     __device__ PrepareWarpgroup(const Params& params, int warp) : params(params), warp(warp) {}
 
-    // Runs `task` in one elected thread of warp `task_warp`. The same thread is elected every time.
+    // Runs `task` in one thread of this warp. The same thread is elected every time.
     template <class Task>
-    __device__ void run_elected(int task_warp, Task task) const {
-        if (warp != task_warp) return;
-        if (ptx::elect_one()) task(Copies{params});
+    __device__ static void run_elected(Task task) {
+        if (ptx::elect_one()) task();
         __syncwarp();
     }
 
@@ -141,36 +140,39 @@ struct PrepareWarpgroup {
         return norms;
     }
 
-    // The sums of squares of this lane's rows. Runs of four bf16 are summed in bf16, whose errors average out well
-    // below the output's own rounding. A product with ones adds those up.
+    // The sums of squares of this lane's rows. Runs of four bf16 are summed in bf16, whose errors average out well below
+    // the output's own rounding. This uses no tensor cores, where it would queue behind the other products.
     __device__ RowPair squares_of(KeyTile& tile, u32 lane) const {
         if (!params.problem.normalize) return {};
         // Each of a row's four lanes takes two neighbouring vectors of a subtile, which avoids bank conflicts.
-        const u32 first =
-            ptx::shared_address(tile.subtile[0][kBlock * warp]) + lane / 4 * 128 + (lane % 4 * 2 ^ lane / 4) * 16;
-        float sums[4] = {};
+        const u32 first = ptx::shared_address(tile.subtile[0][kBlock * warp]) + lane / 4 * 128 + (lane % 4 * 2 ^ lane / 4) * 16;
+        float sums[2][2] = {};
 #pragma unroll
-        for (int subtile = 0; subtile < KeyTile::kSubtiles; ++subtile) {
-            u32 runs[4] = {};
+        for (int i = 0; i < 8; ++i) {
+            const u32 address = (first ^ i / 2 % 2 * 16) + i / 4 * KeyTile::kSubtileBytes + i % 2 * 8 * 128;
+            const auto vec = ptx::at_shared_address<Vector<u32, 4>>(address);
+            auto& [left, right] = sums[i % 2];
+            u32 run = 0;
 #pragma unroll
-            for (int i = 0; i < 4; ++i) {
-                const u32 address = (first ^ i / 2 * 16) + subtile * KeyTile::kSubtileBytes + i % 2 * 8 * 128;
-                const auto vec = ptx::at_shared_address<Vector<u32, 4>>(address);
-#pragma unroll
-                for (u32 pair : vec.at) {
-                    if constexpr (kScaled) {
-                        const float left = ptx::first_of<f16>(pair), right = ptx::second_of<f16>(pair);
-                        sums[i % 2 * 2] = fmaf(left, left, fmaf(right, right, sums[i % 2 * 2]));
-                    } else {
-                        runs[i] = ptx::fma_pairs<bf16>(pair, pair, runs[i]);
-                    }
+            for (u32 pair : vec.at) {
+                if constexpr (kScaled) {
+                    left = fmaf(ptx::first_of<f16>(pair), ptx::first_of<f16>(pair), left);
+                    right = fmaf(ptx::second_of<f16>(pair), ptx::second_of<f16>(pair), right);
+                } else {
+                    run = ptx::fma_pairs<bf16>(pair, pair, run);
                 }
             }
-            constexpr u32 kOnes = 0x3f803f80;
-            if constexpr (!kScaled) add_narrow_product<bf16>(sums, runs, kOnes, kOnes);
+            if constexpr (!kScaled) left += ptx::first_of<bf16>(run), right += ptx::second_of<bf16>(run);
         }
-        if constexpr (kScaled) return {{sum_lanes<1, 4>(sums[0]), sum_lanes<1, 4>(sums[2])}};
-        return {{sums[0], sums[2]}};
+        // No shuffle waits for another.
+        RowPair squares;
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+            const float own = sums[half][0] + sums[half][1];
+            const auto other = [&](int distance) { return __shfl_xor_sync(kFullWarp, own, distance); };
+            squares.at[half] = (own + other(1)) + (other(2) + other(3));
+        }
+        return squares;
     }
 
     // Zeroes a row of blocks of T and A right of the diagonal, in each stage. Nothing writes there later.
@@ -201,9 +203,6 @@ struct PrepareWarpgroup {
             if (beta_above_one) RowOfBlocks(stage.t_low(), row, lane).store(column, block.low);
         });
     }
-
-    // Waits until the state warps release the chunk before the last, whose stages this chunk and later ones take.
-    __device__ void wait_for_stages() const { stage.shifted(-2).wait(stage.shared.released); }
 
     __device__ void publish() const {
         ptx::async_proxy_fence();

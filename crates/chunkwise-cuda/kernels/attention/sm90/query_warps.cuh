@@ -17,41 +17,30 @@ public:
     }
 
 private:
-    // Warp w computes row w of T, so the first has time to store the output and load v. With several updates a token,
-    // only the first two have scores, and the third does those copies.
-    static constexpr int kBarrier = 2, kValueWarp = kUpdates > 1 ? 2 : 0;
-
-    __device__ void store_output(Stage of) const {
-        if constexpr (kUpdates > 1) {
-            if (warp == kValueWarp) store_token_outputs(params.problem, of, held_lane.get());
-        } else {
-            run_elected(kValueWarp, [&](Copies copies) { copies.store_output(of); });
-        }
-    }
-
-    // Each warp issues one kind of copy.
-    __device__ void start_copies() const {
-        if (kUpdates == 1 && stage.number >= 2) store_output(stage.shifted(-2));
-        run_elected(1, [&](Copies copies) { copies.load_queries(stage.shifted(1)); });
-        run_elected(2 - kValueWarp, [&](Copies copies) { copies.load_keys(stage.shifted(2)); });
-        run_elected(3, [&](Copies copies) { copies.prefetch(stage.shifted(2)); });
-    }
+    // Warp w computes row w of T, so the first two have time for the copies. One loads q and k, and the other stores the
+    // output and loads v. With several updates a token only the first two have scores, so the third does the latter.
+    static constexpr int kBarrier = 2, kLoadingWarp = 1, kValueWarp = kUpdates > 1 ? 2 : 0;
 
     // Returns the next chunk's `inputs`.
     __device__ int prepare(int inputs) const {
         const int lane = held_lane.get();
-        stage.wait(stage.shared.queries_loaded);
+        Shared& shared = stage.shared;
+        // The chunk before the last leaves its stages to this chunk and to the next two.
+        wait_for_all(stage.phase(shared.queries_loaded), stage.phase(shared.keyed), stage.shifted(-2).phase(shared.released));
+        const PairWeights weights(stage.gates(), warp, lane);
+        const bool beta_above_one = stage.gates().beta_above_one;
         const RowPair squares = squares_of(stage.q(), lane);
-        stage.wait(stage.shared.keyed);
+        const bool loads = warp == kLoadingWarp;
+        const Copies first(params, stage.shifted(loads ? 1 : -2)), second(params, stage.shifted(loads ? 2 : 0));
         ChunkSums sums(Unset{});
         begin_products();
         sums.add<Major::kInner, Major::kInner>(stage.q(), stage.k(), false);
         commit_products();
-        const PairWeights weights(stage.gates(), warp, lane);
-        const bool beta_above_one = stage.gates().beta_above_one;
-        const int next_inputs = stage.shifted(1).chunk().extent.inputs;
-        wait_for_stages();
-        start_copies();
+        if (loads) {
+            run_elected([&] { first.load_queries(), second.load_keys(); });
+        } else if (kUpdates == 1 && warp == kValueWarp && stage.number >= 2) {
+            run_elected([&] { first.store_output(); });
+        }
         RowPair norms = norms_of(squares, tokens_in(stage.chunk(), inputs), lane);
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
@@ -62,12 +51,15 @@ private:
         finish_products(sums);
         if constexpr (kUpdates > 1) {
             store_token_scores(stage, sums, norms, warp, lane);
-            if (stage.number >= 2) store_output(stage.shifted(-2));
         } else {
             store_scores(sums, weights, norms, lane);
         }
-        // By now the store of the last output has probably read the tile that v goes to.
-        run_elected(kValueWarp, [&](Copies copies) { copies.load_values(stage); });
+        if (warp == kValueWarp) {
+            if (kUpdates > 1 && stage.number >= 2) store_token_outputs(params.problem, stage.shifted(-2), lane);
+            // By now a bulk store of the last output has probably read the tile that v goes to.
+            run_elected([&] { Copies(params, stage).load_values(); });
+        }
+        const int next_inputs = stage.shifted(1).chunk().extent.inputs;
         if constexpr (kDeltaRule) store_row_of_t(warp, beta_above_one, lane);
         publish();
         return next_inputs;
@@ -89,7 +81,11 @@ private:
 #pragma unroll 1
         for (u32 number = larger(stage.number, 2u) - 2; number < stage.number; ++number) {
             stage.at(number).wait(stage.shared.released);
-            store_output(stage.at(number));
+            if constexpr (kUpdates > 1) {
+                store_token_outputs(params.problem, stage.at(number), lane_index());
+            } else {
+                run_elected([&] { Copies(params, stage.at(number)).store_output(); });
+            }
         }
         finish_stores();
     }

@@ -44,7 +44,7 @@ public:
                 if (fields != kPlain || next != kPlain || (kOutputs && !params.out_is_mapped)) break;
             }
             const Extent extent = stage.chunk().extent;
-            if (kOutputs && !params.stores_in_bulk(extent)) store_outputs(problem, stage.chunk(), warp_index(), out);
+            if (kOutputs && !params.stores_in_bulk(extent.outputs)) store_outputs(problem, stage.chunk(), warp_index(), out);
             if (extent.to != Link::kRegisters) {
                 if constexpr (kScaled) state_unit.remove(state.values);
                 state.give(problem, params.schedule, stage.chunk(), warp_index());
@@ -58,23 +58,11 @@ private:
 
     static constexpr u32 kPlain = kChunkLen | kOutputs * kChunkLen << 8;
 
-    // This lane's values of some `TokenFactors`.
-    struct OwnFactors {
-        TokenFactors::OfBlock blocks[kChunkBlocks];
-
-        __device__ OwnFactors(const TokenFactors& factors, int lane) {
-#pragma unroll
-            for (int block = 0; block < kChunkBlocks; ++block) blocks[block] = factors.of_block(block, lane);
-        }
-
-        __device__ float operator()(int block, int i) const { return blocks[block](i); }
-    };
-
     __device__ float unit() const { return kScaled ? state_unit.get() : 1.0f; }
 
     template <class Sums>
-    __device__ static void scale(Sums& sums, const OwnFactors& factors, float common) {
-        sums.for_each([&](float& sum, int block, int i) { sum *= factors(block, i) * common; });
+    __device__ static void scale(Sums& sums, const TokenFactors::Own& factors, float common) {
+        sums.for_each([&](float& sum, int block, int i) { sum *= factors.of_block(block)(i) * common; });
         sums.pin();
     }
 
@@ -85,8 +73,8 @@ private:
     }
 
     // Sets `out` to q S, and `written` to the residual v - exp(G) k S, or to v without the delta rule. The chunk's
-    // decay is applied to S while the products are in flight.
-    __device__ void read_state(OutputSums& out, ChunkSums& written, int lane) {
+    // decay is applied to S while the products are in flight. Returns whether some beta is above 1.
+    __device__ bool read_state(OutputSums& out, ChunkSums& written, int lane) {
         if constexpr (kDeltaRule || kOutputs) {
             if constexpr (kScaled) state_unit.fit_state(state.values);
             const auto start = state.rounded<Input>();
@@ -99,14 +87,12 @@ private:
             stage.wait(stage.shared.prepared);
         }
         const float decay = stage.factors().chunk_decay;
+        const bool beta_above_one = kDeltaRule && stage.factors().beta_above_one;
         stage.wait(stage.shared.values_loaded);
         Operand v[kChunkBlocks];
 #pragma unroll
         for (int block = 0; block < kChunkBlocks; ++block)
             ptx::load_matrices<ptx::Orientation::kTransposed>(v[block].pairs, own_values(block));
-        // There are registers for the first of these only.
-        const TokenFactors& k_read = stage.factors().k_read;
-        const TokenFactors::OfBlock first = k_read.of_block(0, lane);
         // The branch also keeps the compiler from moving these multiplications below the wait.
         if (decay != 1.0f) {
 #pragma unroll
@@ -116,8 +102,9 @@ private:
         if constexpr (kDeltaRule) finish_products(written);
         written.for_each([&](float& sum, int block, int i) {
             const float value = v[block].at<Input>(i);
-            sum = kDeltaRule ? fmaf(sum, (block == 0 ? first : k_read.of_block(block, lane))(i)*unit(), value) : value;
+            sum = kDeltaRule ? fmaf(sum, stage.factors().k_read.of_block(block, lane)(i)*unit(), value) : value;
         });
+        return beta_above_one;
     }
 
     // Tokens past the chunk's end write nothing.
@@ -144,10 +131,10 @@ private:
     }
 
     // The operand whose product with k is added to the state. It may overwrite `written`.
-    __device__ RowOperand<kChunkBlocks, Input> carried(const OwnFactors& carry, ChunkSums& written,
+    __device__ RowOperand<kChunkBlocks, Input> carried(const TokenFactors::Own& carry, ChunkSums& written,
                                                        float written_unit) {
         using Rows = RowOperand<kChunkBlocks, Input>;
-        if constexpr (!kScaled) return Rows::of([&](int block, int i) { return written(block, i) * carry(block, i); });
+        if constexpr (!kScaled) return Rows::of([&](int block, int i) { return written(block, i) * carry.of_block(block)(i); });
         scale(written, carry, written_unit);
         const float factor =
             state_unit.fit_writes(state.values, largest_in_warp(written.values), stage.factors().chunk_decay);
@@ -157,14 +144,14 @@ private:
     // Runs one chunk, and returns the next one's fields. Each `wgmma` is issued as early as possible, and scalar work
     // overlaps its latency. The output goes to the stage's v tile, for a TMA store, and also stays in `out`.
     __device__ u32 step(int inputs, OutputSums& out) {
-        const int lane = held_lane.get();
+        // Only its last two bits are used, and the row that the lane addresses has the same ones.
+        const int lane = values_offset / 128 % 4;
         const Factors& factors = stage.factors();
         ChunkSums written(Unset{});
-        read_state(out, written, lane);
-        const bool beta_above_one = kDeltaRule && factors.beta_above_one;
+        const bool beta_above_one = read_state(out, written, lane);
         if ((kScaled || !kDeltaRule) && inputs < kChunkLen) drop_padding(written, inputs, lane);
         const float written_unit = fit_residual(written);
-        const OwnFactors q_read(factors.q_read, lane);
+        const auto q_read = factors.q_read.own(lane);
         if constexpr (kDeltaRule) {
             // T is stored without its unit diagonal. That term is the unrounded residual, which the accumulators
             // already hold. The two rare cases share one jump.
@@ -176,7 +163,7 @@ private:
             start_adding(written, residual, along<Major::kInner>(stage.t_high()));
         }
         if constexpr (kOutputs) scale(out, q_read, kScaled ? unit() * inverse_of(written_unit) : 1.0f);
-        const OwnFactors carry(factors.carry, lane);
+        const auto carry = factors.carry.own(lane);
         const u32 next = fields_of(stage.shifted(1));
         if constexpr (kDeltaRule) finish_products(written);
         if constexpr (kOutputs) start_adding(out, written.rounded<Input>(), along<Major::kInner>(stage.a()));
@@ -209,7 +196,6 @@ private:
 
     const Params& params;
     Stage stage = Stage::first();
-    HeldLane held_lane;
     // The bytes from the start of the tile of v to what this lane addresses of its first block.
     u32 values_offset =
         ptx::opaque(ptx::shared_address(Operand::transposed_address(stage.values(), 0, kBlock* warp_index())) -

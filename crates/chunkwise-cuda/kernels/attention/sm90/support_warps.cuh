@@ -15,8 +15,8 @@ public:
         if (warp == kRowWarps) return control();
         for_each_row([&](int row) { clear_above_diagonals(row); });
         for (; stage.chunk().extent.exists; ++stage.number) {
-            wait_for_stages();
-            run_elected(kValueWarp, [&](Copies copies) { copies.load_values(stage); });
+            stage.shifted(-2).wait(stage.shared.released);
+            if (warp == kValueWarp) run_elected([&] { Copies(params, stage).load_values(); });
             stage.wait(stage.shared.keyed);
             const bool beta_above_one = stage.gates().beta_above_one;
             if constexpr (kDeltaRule)
@@ -43,12 +43,13 @@ private:
         Reader decays = fetch_gate(gates.log_decay, stage), betas = fetch_gate(gates.beta, stage);
         for (; stage.chunk().extent.exists; ++stage.number) {
             stage.shifted(-Shared::kKeyStages).wait(stage.shared.released);
-            run_elected(warp, [&](Copies copies) { copies.load_keys(stage), copies.prefetch(stage); });
+            run_elected([copies = Copies(params, stage)] { copies.load_keys(), copies.prefetch(); });
             const Stage next = stage.shifted(1);
             next.schedule(params);
+            const Reader next_decays = fetch_gate(gates.log_decay, next), next_betas = fetch_gate(gates.beta, next);
             store_decays(gates, stage, decays), store_betas(gates, stage, betas);
             ptx::mbarrier_arrive(stage.in(stage.shared.gated));
-            decays = fetch_gate(gates.log_decay, next), betas = fetch_gate(gates.beta, next);
+            decays = next_decays, betas = next_betas;
         }
     }
 };

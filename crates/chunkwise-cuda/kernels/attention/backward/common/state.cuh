@@ -94,10 +94,13 @@ struct StepFactors {
 
     __device__ float decay() const { return kScaled ? scales().decay : factors.decay; }
 
+    // The factors that `add_values` and `written` take. A caller may load them into registers first.
+    __device__ const TokenFactors& on_products() const { return kDirection == kForward ? factors.k_read : factors.carry; }
+    __device__ const TokenFactors& on_writes() const { return kDirection == kForward ? factors.carry : factors.k_read; }
+
     // Turns the product of the keys with the state into what T multiplies. `value(block, i)` is v, or A^T do.
-    template <class Value>
-    __device__ void add_values(TileSums& sums, Value value) const {
-        const TokenFactors& keys = kDirection == kForward ? factors.k_read : factors.carry;
+    template <class Value, class Factors>
+    __device__ void add_values(TileSums& sums, Value value, const Factors& keys) const {
         const float on_state = scales().state, on_values = scales().values;
         sums.for_each([&](float& sum, int block, int i) {
             const float factor = keys.of_block(block)(i);
@@ -144,8 +147,8 @@ struct StepFactors {
     }
 
     // W or dv, as they multiply the keys that are written to the state.
-    __device__ TileOperand written(const TileSums& sums) const {
-        const TokenFactors& keys = kDirection == kForward ? factors.carry : factors.k_read;
+    template <class Factors>
+    __device__ TileOperand written(const TileSums& sums, const Factors& keys) const {
         const float scale = scales().written;
         return TileOperand::of([&](int block, int i) {
             const float factor = keys.of_block(block)(i);
@@ -154,10 +157,11 @@ struct StepFactors {
     }
 
     // do, as it multiplies the queries.
-    __device__ TileOperand read(const TileOperand& d_out) const {
+    template <class Factors>
+    __device__ TileOperand read(const TileOperand& d_out, const Factors& q_read) const {
         const float scale = scales().read;
         return TileOperand::of([&](int block, int i) {
-            const float factor = factors.q_read.of_block(block)(i);
+            const float factor = q_read.of_block(block)(i);
             return d_out.blocks[block].at<Input>(i) * (kScaled ? factor * scale : factor);
         });
     }

@@ -86,6 +86,7 @@ struct StageCopies {
             request(step, needs_low_part, [] { finish_stores(); });
             ptx::cp_async_wait<0>();
             ptx::async_proxy_fence();
+            shared.loaded[stage].wait(step / kStages);
             ptx::mbarrier_arrive(shared.copied[stage]);
         }
         finish_stores();

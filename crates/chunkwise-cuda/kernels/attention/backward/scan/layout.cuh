@@ -110,7 +110,7 @@ struct Shared : StoreBuffer<kWgmma> {
     Task task;
     KeptStates kept_states[kGroups];
     LoadBarrier loaded[kStages];
-    ptx::Mbarrier copied[kStages];    // producer -> consumers: the stage's `cp.async` copies have arrived
+    ptx::Mbarrier copied[kStages];    // producer -> consumers: all of the stage's copies have arrived
     ptx::Mbarrier released[kStages];  // consumers -> producer: the results are written, and the rest is free
 };
 static_assert(sizeof(Shared) <= kSharedBytes);

@@ -30,10 +30,13 @@ public:
         if constexpr (kHasProducers) {
 #pragma unroll 1
             for (int step = 0; step < steps_; ++step) {
-                shared_.loaded[step % kStages].wait(step / kStages);
-                ptx::mbarrier_wait(shared_.copied[step % kStages], step / kStages % 2);
-                advance(state, step, [] {});
-                ptx::async_proxy_fence();
+                if constexpr (kOverlaps) {
+                    advance_overlapped(state, step);
+                } else {
+                    wait_for_stage(step);
+                    advance(state, step, [] {});
+                    ptx::async_proxy_fence();
+                }
                 ptx::mbarrier_arrive(shared_.released[step % kStages]);
             }
         } else {
@@ -52,6 +55,10 @@ private:
 
     __device__ const Task& task() const { return shared_.task; }
     __device__ int own_tile() const { return task().first_tile + own_group(); }
+
+    __device__ void wait_for_stage(int step) const {
+        ptx::mbarrier_wait(shared_.copied[step % kStages], step / kStages % 2);
+    }
 
     __device__ void run_and_copy(State& state) const {
         const StageCopies<kDirection> copies = {params_, shared_};
@@ -132,19 +139,17 @@ private:
 #pragma unroll
             for (int i = 0; i < kTilesAtOnce; ++i) sums.add<Major::kInner>(rounded[i], keys[first + i], first + i > 0);
             commit_products();
-            if constexpr (kOverlaps) decay(state, step);
             keep<kWgmma>(shared_, rounded, first, step, kHigh);
             if (first == 0) overlapped();
             finish_products(sums);
         }
-        if constexpr (!kOverlaps) decay(state, step);
+        decay(state, step, StepFactors<kDirection>{shared_.factors[step % kStages].tokens}.decay());
     }
 
-    __device__ void decay(State& state, int step) const {
+    // `whole` is the chunk's decay, unless that is per channel.
+    __device__ void decay(State& state, int step, float whole) const {
         const StageFactors& factors = shared_.factors[step % kStages];
-        const float whole = StepFactors<kDirection>{factors.tokens}.decay();
         state.decay([&](int block, int i) { return kPerChannel ? factors.channels.of_block(block)(i) : whole; });
-        if constexpr (kOverlaps) state.pin();
     }
 
     template <class Overlapped>
@@ -153,24 +158,9 @@ private:
         const StepFactors<kDirection> factors = {shared_.factors[step % kStages].tokens};
         Tile& own_values = stage.values[own_group()];
         TileSums sums{Unset()};
-        if constexpr (kOverlaps) {
-            TileSums pairs{Unset()};
-            const TileOperand d_out = TileOperand::load<Major::kOuter>(own_values);
-            begin_products(pairs);
-            pairs.add<Major::kOuter>(d_out, stage.a, false);
-            commit_products();
+        if constexpr (kReversed) {
             read_state(state, sums, stage.carried_keys(), step, overlapped);
-            pairs.pin();
-            const TileOperand read = factors.read(d_out);
-            begin_products(state);
-            state.add(read, stage.q);
-            commit_products();
-            factors.add_values(sums, pairs);
-            if (params_.delta_rule()) factors.solve(sums, stage.t, stage.t_low);
-            finish_products(state);
-        } else if constexpr (kReversed) {
-            read_state(state, sums, stage.carried_keys(), step, overlapped);
-            const TileOperand d_out = TileOperand::load<Major::kOuter>(own_values), read = factors.read(d_out);
+            const TileOperand d_out = TileOperand::load<Major::kOuter>(own_values), read = factors.read(d_out, factors.factors.q_read);
             factors.scale_products(sums);
             begin_products(sums, state);
             sums.add<Major::kOuter>(d_out, stage.a);
@@ -182,10 +172,10 @@ private:
         } else {
             read_state(state, sums, stage.read_keys(), step, overlapped);
             const TileOperand v = TileOperand::load<Major::kOuter>(own_values);
-            factors.add_values(sums, [&](int block, int i) { return v.blocks[block].at<Input>(i); });
+            factors.add_values(sums, [&](int block, int i) { return v.blocks[block].at<Input>(i); }, factors.on_products());
             if (params_.delta_rule()) factors.solve(sums, stage.t, stage.t_low);
         }
-        const TileOperand written = factors.written(sums);
+        const TileOperand written = factors.written(sums, factors.on_writes());
         begin_products(state);
         state.add(written, kReversed ? stage.read_keys() : stage.carried_keys());
         commit_products();
@@ -197,6 +187,60 @@ private:
         }
         finish_products(state);
         if (checkpoint >= 0) state.store_checkpoint(params_, checkpoint, task().head, own_tile());
+    }
+
+    // Loads the factors now, if there are registers for them.
+    __device__ static decltype(auto) preloaded(const TokenFactors& factors) {
+        if constexpr (kGroups == 1) return factors.own(); else return factors;
+    }
+
+    // A reverse step whose products follow each other as closely as they can. A shared-memory access waits for the
+    // products that were issued before it, so loads come before those, and stores where nothing waits for them.
+    __device__ void advance_overlapped(State& state, int step) const {
+        Stage& stage = shared_.stages[step % kStages];
+        const StepFactors<kReverse> factors = {shared_.factors[step % kStages].tokens};
+        Tile &own_values = stage.values[own_group()], *staged = shared_.kept[own_group()];
+        const TileOperand rounded[] = {state.tiles[0].rounded<Input>(), state.tiles[1].rounded<Input>()};
+        wait_for_stage(step);
+        const TileOperand d_out = TileOperand::load<Major::kOuter>(own_values);
+        const auto& q_read = preloaded(factors.factors.q_read);
+        const float whole = factors.decay();
+        TileSums sums{Unset()}, pairs{Unset()};
+        begin_products();
+        pairs.add<Major::kOuter>(d_out, stage.a, false);
+#pragma unroll
+        for (int i = 0; i < 2; ++i) sums.add<Major::kInner>(rounded[i], stage.carried_keys()[i], i > 0);
+        commit_products();
+        TileOperand read;
+        if constexpr (kGroups == 1) read = factors.read(d_out, q_read);
+        decay(state, step, whole);
+        finish_stores();
+#pragma unroll
+        for (int i = 0; i < 2; ++i) rounded[i].store<Major::kInner>(staged[i]);
+        const auto& carry = preloaded(factors.on_products());
+        finish_products(sums, pairs);
+        if constexpr (kGroups > 1) read = factors.read(d_out, q_read);
+        begin_products(state);
+        state.add(read, stage.q);
+        commit_products();
+        factors.add_values(sums, pairs, carry);
+        const auto k_read = factors.on_writes().own();
+        const KeptStates states = shared_.kept_states[own_group()];
+        if (params_.delta_rule()) factors.solve(sums, stage.t, stage.t_low);
+        finish_products(state);
+        const TileOperand written = factors.written(sums, k_read);
+        begin_products(state);
+        state.add(written, stage.read_keys());
+        commit_products();
+        sums.rounded<Input>().store<Major::kOuter>(own_values);
+        start_stores([&] {
+#pragma unroll
+            for (int i = 0; i < 2; ++i) {
+                if (step >= states.first_step && (i == 0 || i < tiles_of(params_.problem.key_dim)))
+                    states.first[step * states.stride + i].store_row(staged[i], warp_in_group());
+            }
+        });
+        finish_products(state);
     }
 
     const Params& params_;

@@ -143,9 +143,9 @@ private:
         state.decay([decay = factors.decay()](int, int) { return decay; });
         shared_.values_loaded.wait(index);
         const TileOperand v = TileOperand::load<Major::kOuter>(values);
-        factors.add_values(sums, [&](int block, int i) { return v.blocks[block].at<Input>(i); });
+        factors.add_values(sums, [&](int block, int i) { return v.blocks[block].at<Input>(i); }, factors.on_products());
         if (params_.delta_rule()) factors.solve(sums, shared_.t, shared_.pairs[0]);
-        const TileOperand written = factors.written(sums);
+        const TileOperand written = factors.written(sums, factors.on_writes());
         begin_products(state);
         state.add(written, keys);
         commit_products();
