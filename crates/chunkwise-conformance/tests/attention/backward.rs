@@ -1,5 +1,7 @@
 //! The backward pass.
 
+use std::ops::Range;
+
 use chunkwise_conformance::{
     Array, FLOATS, Form, Layout, Random, Target, Tolerance, assert_close, assert_same_bits, rounded,
 };
@@ -18,6 +20,7 @@ chunkwise_conformance::on_every_target!(
     scans_of_every_width,
     grouped_heads,
     enough_sequences_to_fill_a_gpu,
+    a_sweep_s_hand_off_changes_no_bit,
     fused_norm_gate_and_sigmoid,
     packed_sequences_with_empty_ones_and_padding,
     a_long_sequence,
@@ -127,6 +130,21 @@ fn enough_sequences_to_fill_a_gpu(target: &Target) {
     let wanted = GRADIENTS.map(|name| name != "d_log_decay");
     let report = Backward::of(fixed.packed(&lengths, 5).draw()).check_some(target, wanted);
     assert_eq!(report.kernel, "attention_backward_sweep");
+}
+
+/// Two long sequences have more heads than there are SMs, so their sweeps are cut into heads and tails.
+fn a_sweep_s_hand_off_changes_no_bit(target: &Target) {
+    if !target.facts().is_some_and(|facts| facts.uses_wgmma()) {
+        return;
+    }
+    let (target, heads) = (&target.with_sm_count(3), if target.is_emulated() { 2 } else { 70 });
+    for (key_heads, dtype) in [(heads / 2, BF16), (heads, F16)] {
+        let recipe =
+            Recipe { heads: [key_heads, heads], dims: [72, 16], dtype, ..Recipe::default() };
+        let mut packed = Backward::of(recipe.packed(&[770, 800], 0).draw());
+        packed.case.batch_invariant = true;
+        assert_same_gradients_alone(&packed, 1, 770..1570, target);
+    }
 }
 
 fn fused_norm_gate_and_sigmoid(target: &Target) {
@@ -368,17 +386,27 @@ fn batch_invariant_gradients_ignore_the_neighbours(target: &Target) {
     let recipe = Recipe { fused: true, ..one_head(0) };
     let mut packed = Backward::of(recipe.packed(&[9, 70, 1, 0, 0, 3], 0).draw());
     packed.case.batch_invariant = true;
-    let (mut alone, tokens) = (Backward::of(packed.case.clone()), 9..79);
+    assert_same_gradients_alone(&packed, 1, 9..79, target);
+}
+
+/// One `sequence` of a packed call, which has those `tokens`, gets the same bits in a call of its own.
+fn assert_same_gradients_alone(
+    packed: &Backward,
+    sequence: usize,
+    tokens: Range<usize>,
+    target: &Target,
+) {
+    let (mut alone, row) = (Backward::of(packed.case.clone()), sequence..sequence + 1);
     alone.d_out = packed.d_out.clone();
     for values in per_token(&mut alone.case.call).chain([&mut alone.d_out]) {
         *values = values.slice(1, tokens.clone());
     }
-    alone.case.call.state = alone.case.call.state.map(|x| x.slice(0, 1..2));
-    alone.d_final_state = packed.d_final_state.slice(0, 1..2);
+    alone.case.call.state = alone.case.call.state.map(|x| x.slice(0, row.clone()));
+    alone.d_final_state = packed.d_final_state.slice(0, row.clone());
     alone.case.call.cu_seqlens = None;
-    let [alone, together] = [alone, packed].map(|x| x.run(target, [true; 9]).0);
+    let [alone, together] = [&alone, packed].map(|x| x.run(target, [true; 9]).0);
     for (i, name) in GRADIENTS.into_iter().enumerate().take(6) {
-        let (axis, range) = if name == "d_state" { (0, 1..2) } else { (1, tokens.clone()) };
+        let (axis, range) = if name == "d_state" { (0, row.clone()) } else { (1, tokens.clone()) };
         let together = together[i].as_ref().unwrap().slice(axis, range);
         assert_same_bits(name, alone[i].as_ref().unwrap(), &together);
     }

@@ -59,7 +59,8 @@ pub(super) fn decoded_lengths(inputs: &AttentionInputs) -> Option<Lengths> {
         None
     } else if inputs.batch_invariant {
         Some(Lengths::Short)
-    } else if tokens == count || tokens <= if short_on_average { SPARE_TOKENS } else { FEW_TOKENS } {
+    } else if tokens == count || tokens <= if short_on_average { SPARE_TOKENS } else { FEW_TOKENS }
+    {
         // Where there are more rows than tokens, some are spare, and the others may hold a prompt.
         Some(Lengths::All)
     } else {

@@ -107,9 +107,14 @@ struct alignas(16) Piece {
 struct alignas(16) Work {
     static constexpr u32 kNone = ~0u;
 
+    // A sweep may be cut into a head and a tail, between which the state is handed off. Then `begin` and `end` give the
+    // cut instead: it moves from the one to the other over the value heads, and may lie past the last chunk.
+    enum class Portion : u8 { kWhole, kHead, kTail };
+
     u32 sequence;  // or kNone
     int begin, end;
-    int tag;  // a scan's `Direction`, or the checkpoint that a sweep starts from
+    short tag;  // a scan's `Direction`, or the checkpoint that a sweep starts from or hands its state to
+    Portion portion;
 };
 
 // The lists that `prepare/schedule.cuh` makes.
@@ -117,6 +122,7 @@ struct Lists {
     Work *scans, *sweeps;
     int* checkpoint_after;  // for each slot: the checkpoint that takes the forward scan's state after it, or -1
     float* checkpoints;     // for each checkpoint and head, a state in the layout of the registers
+    u32* counter;  // of the sweep's tickets, followed by a flag for each checkpoint and head that is handed off
     u32 scan_count, sweep_count;
     u32 max_cut_sequences, max_checkpoints;
     float sequences_at_once;  // how many sequences' sweeps fill the GPU
@@ -161,6 +167,10 @@ struct Params {
 
     __device__ float* bias_sums_of(u32 slot, int head) const {
         return bias_sums + i64(place_of(slot, head) + slot) * problem.key_dim;
+    }
+
+    __device__ u32* hand_off_flag(int checkpoint, int head) const {
+        return lists.counter + 1 + place_of(checkpoint, head);
     }
 
     // The states that a scan of a piece starts from, and ends in. Either may be absent.

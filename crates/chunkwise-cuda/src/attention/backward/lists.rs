@@ -19,7 +19,7 @@ pub(super) struct Lists {
     sequences_at_once: f32,
     scans_at_once: f32,
     /// In the order of [`ListsParam`].
-    offsets: [usize; 4],
+    offsets: [usize; 5],
 }
 
 impl Lists {
@@ -55,6 +55,7 @@ impl Lists {
             sweep_count * WORK_BYTES,
             slots * size_of::<i32>(),
             checkpoints,
+            (1 + max_checkpoints * inputs.value_heads) * size_of::<u32>(),
         ];
         Self {
             scan_count,
@@ -69,13 +70,14 @@ impl Lists {
 
     /// A scan that only `marks` the end of a stretch is a list of one.
     pub fn param(&self, marks: bool, scratch: *mut u8) -> ListsParam {
-        let [scans, sweeps, checkpoint_after, checkpoints] =
+        let [scans, sweeps, checkpoint_after, checkpoints, counter] =
             self.offsets.map(|x| scratch.wrapping_add(x));
         ListsParam {
             scans,
             sweeps,
             checkpoint_after,
             checkpoints,
+            counter,
             scan_count: if marks { 1 } else { self.scan_count as u32 },
             sweep_count: self.sweep_count as u32,
             max_cut_sequences: self.max_cut_sequences as u32,

@@ -33,6 +33,7 @@ pub(super) struct ListsParam {
     pub sweeps: *mut u8,
     pub checkpoint_after: *mut u8,
     pub checkpoints: *mut u8,
+    pub counter: *mut u8,
     pub scan_count: u32,
     pub sweep_count: u32,
     pub max_cut_sequences: u32,

@@ -259,7 +259,7 @@ impl Tiled {
             .int("kValueTiles", self.value_tiles)
             .flag("kRoundsKeys", self.rounds_keys)
             .int("kHeads", heads);
-        self.step(kernel, 2 * WARPGROUP, self.room)
+        Step { threads: 3 * WARPGROUP, ..self.step(kernel, WARPGROUP, self.room) }
     }
 }
 

@@ -1,5 +1,5 @@
-// Tiles of 64 x 64 16-bit values, which most kernels of the backward pass load and multiply, and their copies. The
-// first kThreads threads of a block all take part in a copy, or any one warp if kThreads is 32.
+// Tiles of 64 x 64 16-bit values, which most kernels of the backward pass load and multiply, and their copies. Any
+// aligned run of kThreads threads of a block makes a copy together.
 //
 // Options: Input, which is bf16 or f16; kWgmma; kThreads.
 #pragma once
@@ -22,7 +22,7 @@ using TokenFactors = ColumnFactors<kChunkLen>;
 using Vec128 = Vector<u32, 4>;
 
 // This thread's index among those that take part in a copy.
-__device__ inline u32 copier_index() { return kThreads == kWarpSize ? lane_index() : thread_index(); }
+__device__ inline u32 copier_index() { return kThreads == kWarpSize ? lane_index() : thread_index() % kThreads; }
 
 __device__ inline int tiles_of(int columns) { return ceil_div<u32>(columns, kTileColumns); }
 

@@ -111,7 +111,7 @@ __device__ inline bool inverts_quickly(const Params& params, const HeadGates& ga
     return !kScaled && params.problem.normalize && !gates.beta_above_one;
 }
 
-// Stores this warp's row of A, and leaves in shared memory that of N, with its diagonal block inverted.
+// Stores this warp's row of A, and leaves that of N in shared memory. In the quick form it inverts the diagonal block.
 __device__ inline void weigh(const Params& params, Shared& shared, HeadGates& gates, const Pairs& pairs, int warp,
                              Record& record) {
     float q_norm[2], k_norm[2], to[2];
@@ -159,12 +159,12 @@ __device__ inline void weigh(const Params& params, Shared& shared, HeadGates& ga
     const auto kkt = [&](int i) { return with_beta(pairs.own.kkt(i) * weights(i) * k_norm[i / 2 % 2], warp, i); };
     if (inverts_quickly(params, gates)) return shared.diagonal[warp].set_inverse_quickly(Operand::of<f16>(kkt));
     shared.diagonal[warp].set(kkt);
-    shared.diagonal[warp].invert();
 }
 
 // Stores this warp's row of T.
 __device__ inline void invert(const Params& params, Shared& shared, HeadGates& gates, int warp, Record& record) {
     const bool quick = inverts_quickly(params, gates);
+    if (!quick) shared.diagonal[warp].invert();
     __syncthreads();
     const auto store_high = [&](int column, const Operand& block) { record.t.at(warp, column).store(block); };
     if (quick) return invert_row_quickly(ptx::opaque(warp), shared.diagonal, shared.below, lane_index(), store_high);

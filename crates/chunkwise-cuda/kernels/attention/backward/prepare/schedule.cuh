@@ -1,9 +1,10 @@
 // Lists the work of the scans and of the sweep, from the lengths on the device. One block of `prepare.cu` does this.
 // The next kernels have a block for each entry and head, and the GPU starts those in order as SMs become free.
 //
-// Long sequences come first, so that short work fills the end. A sequence that would still end late is cut for the
-// sweep, into pieces that shrink as in guided self-scheduling. A forward scan then stores a checkpoint for each piece
-// to start from, which changes no bit.
+// Long sequences come first, so that short work fills the end. A sequence with more than its share of the GPU's time is
+// cut for the sweep, into pieces that shrink as in guided self-scheduling. A forward scan then stores a checkpoint for
+// each piece to start from. If there is no such sequence, one wave of sweeps is cut into heads and tails, as
+// `attention/common/tasks.cuh` explains. All SMs then end together, however many are free. No cut changes a bit.
 //
 // Where a few scans would leave most SMs idle, they are split too. Such a part starts from zeros, far enough back for
 // its head's decay to forget the difference, or else at the sequence's end. `scan/layout.cuh` finds that place.
@@ -15,6 +16,10 @@ constexpr int kMinSweepPiece = 4, kMinScanPart = 16;
 // Up to this many chunks for each SM, equal pieces that all run at once save more starts than shrinking ones save
 // waiting.
 constexpr int kMaxSingleWave = 40;
+// Sweeps are handed off if the longest tail has that many chunks, and if they fill that share of the GPU. NCCL takes up
+// to 16 of an H100's 132 SMs.
+constexpr int kMinRamp = 12;
+constexpr float kMinHandOffLoad = 0.875f;
 
 class Scheduling {
 public:
@@ -26,6 +31,7 @@ public:
         for (u32 i = threadIdx.x; i < lists.sweep_count; i += kThreads) lists.sweeps[i] = {Work::kNone};
         for (u32 i = threadIdx.x; lists.sweep_count > 0 && i < params.slots; i += kThreads)
             lists.checkpoint_after[i] = -1;
+        for (u32 i = threadIdx.x; i <= params.place_of(lists.max_checkpoints, 0); i += kThreads) lists.counter[i] = 0;
         __syncthreads();
         if (params.marks) {
             const Piece piece = params.piece_of(params.sequence_in(params.slots));
@@ -91,7 +97,7 @@ private:
         for (int begin = 0; begin == 0 || begin < count; begin += larger(each, 1)) {
             const u32 index = atomicAdd(&scans_, 1);
             if (index < params.lists.scan_count)
-                params.lists.scans[index] = {sequence, begin, smaller(begin + each, count), direction};
+                params.lists.scans[index] = {sequence, begin, smaller(begin + each, count), short(direction)};
         }
     }
 
@@ -103,23 +109,53 @@ private:
     // Lists the long sequences that the sweep takes whole, and sets `found_[i].count` to the chunks of the others.
     // Returns the chunks that are not listed yet.
     __device__ float list_whole_sweeps(const Params& params) {
-        const float at_once = params.lists.sequences_at_once, limit = 1.1f * total_ / at_once;
+        const float limit = 1.1f * total_ / params.lists.sequences_at_once;
         float listed = 0.0f;
-        u32 whole = 0, cut = 0;
+        int cut = 0;
 #pragma unroll 1
         for (int i = 0; i < long_count(); ++i) {
-            const Entry entry = sorted_[i];
-            // Each earlier wave of blocks is taken to last as long as the mean of the earlier sequences.
-            const int earlier_waves = int((whole + 0.99f) / at_once);
-            const bool ends_late = earlier_waves * (whole > 0 ? listed / whole : entry.count) + entry.count > limit;
-            const bool cuts = ends_late && entry.count >= 2 * kMinSweepPiece && cut < params.lists.max_cut_sequences;
-            found_[i].count = cuts ? entry.count : 0;
+            const int count = sorted_[i].count;
+            const bool cuts = count > limit && count >= 2 * kMinSweepPiece && cut < params.lists.max_cut_sequences;
+            found_[i].count = cuts ? count : 0;
             cut += cuts;
-            if (cuts) continue;
-            add_sweep(params, {entry.sequence, 0, entry.count, -1});
-            listed += entry.count, ++whole;
+            if (!cuts) listed += count;
+        }
+        const int handed = cut == 0 ? list_heads(params) : 0;
+        int tails = 0;
+#pragma unroll 1
+        for (int i = cut + handed; i < long_count() || tails < handed;) {
+            // Tails go among the whole sweeps by their lengths.
+            if (tails < handed && (i == long_count() || tail_length(params, tails + 0.5f) > sorted_[i].count)) {
+                add_portion(params, tails++, Work::Portion::kTail);
+            } else {
+                add_sweep(params, {sorted_[i].sequence, 0, sorted_[i].count, -1}), ++i;
+            }
         }
         return total_ - listed;
+    }
+
+    // Lists the heads of the longest sequences, and returns how many. The tails must even out the first sweeps that are
+    // not cut, so the longest tail is as long as those.
+    __device__ int list_heads(const Params& params) {
+        const Lists& lists = params.lists;
+        if (long_count() < kMinHandOffLoad * lists.sequences_at_once) return 0;
+        const int count = smaller(smaller<int>(lists.sequences_at_once + 0.99f, lists.max_checkpoints), long_count());
+        ramp_ = sorted_[smaller(count, long_count() - 1)].count;
+        if (ramp_ < kMinRamp) return 0;
+#pragma unroll 1
+        for (int i = 0; i < count; ++i) add_portion(params, i, Work::Portion::kHead);
+        return count;
+    }
+
+    // For a head that lies `rank` sequences into the list.
+    __device__ int tail_length(const Params& params, float rank) const {
+        return int(ramp_ * (1.0f - rank / params.lists.sequences_at_once));
+    }
+
+    __device__ void add_portion(const Params& params, int rank, Work::Portion portion) {
+        const auto [sequence, count] = sorted_[rank];
+        add_sweep(params, {sequence, count - tail_length(params, rank), count - tail_length(params, rank + 1),
+                           short(rank), portion});
     }
 
     // Lists the pieces of the sequences that are cut. It leaves in `found_[i].count` how far a forward scan has to go.
@@ -140,7 +176,7 @@ private:
                 end = begin + larger(in_one_wave ? equal : int(remaining * share), kMinSweepPiece);
                 if (end + kMinSweepPiece / 2 > count || checkpoints == lists.max_checkpoints) end = count;
                 if (begin > 0) lists.checkpoint_after[first_slot + begin - 1] = checkpoint;
-                add_sweep(params, {sequence, begin, end, checkpoint});
+                add_sweep(params, {sequence, begin, end, short(checkpoint)});
                 remaining -= end - begin;
                 found_[i].count = begin;
             }
@@ -162,5 +198,6 @@ private:
     }
 
     Entry found_[kThreads], sorted_[kThreads];
+    int ramp_;  // the chunks of the longest tail
     u32 total_, long_count_, scans_, sweeps_;
 };

@@ -1,11 +1,13 @@
 // Sums dq and dk over the value heads of a key head, which are the blocks of a cluster, and stores them.
 //
-// This is a reduce-scatter through distributed shared memory. A thread has kUnits vectors of a chunk's dq and dk, and
-// each block owns a run of them. The thread sends each vector to the same thread of the owning block. That block adds
-// them up one chunk later, in the order of the heads, so blocks hardly wait for each other.
+// This is a reduce-scatter through distributed shared memory. A consumer thread has kUnits vectors of a chunk's dq and
+// dk, and each block owns a run of them. The thread sends each vector to the owning block. That block's producer
+// warpgroup adds them up one chunk later, in the order of the heads, so blocks hardly wait for each other.
 #pragma once
 #include "attention/backward/gradients/sums.cuh"
 #include "ptx/cluster.cuh"
+
+constexpr int kGroups = 2;  // of consumers
 
 class Exchange {
     using Eight = Packed<Input, 8>;
@@ -14,10 +16,6 @@ class Exchange {
     static constexpr u32 kPasses = kBlock / 4, kUnits = 2 * kPasses, kOwned = (kUnits + kHeads - 1) / kHeads;
 
 public:
-    struct Part {
-        Eight sums[kOwned];
-    };
-
     // By one thread, before `join`.
     __device__ void init() {
         ptx::mbarrier_init(received_, 1);
@@ -59,22 +57,24 @@ public:
         __syncwarp();
     }
 
-    // Waits for the other blocks' vectors of chunk `number`, and returns the sums that this block owns.
-    __device__ Part collect(u32 number) {
+    // Waits for the other blocks' vectors of chunk `number`, and stores the sums that this block owns. The producer
+    // warpgroup calls it, after a barrier that follows the consumers' `send`.
+    __device__ void store(const Params& params, u32 number, const Chunk& chunk, int key_head) {
         if constexpr (kHeads > 1) ptx::mbarrier_wait(received_, number % 2);
-        Part part = {};
-        for_each_unit(rank(), [&](int i, u32) { part.sums[i] = sum_of(i); });
-        return part;
-    }
-
-    __device__ static void store(const Params& params, const Part& part, const Chunk& chunk, int key_head) {
-        const int top = first_token(), column = kTileColumns * group_index() + channel();
-        for_each_unit(rank(), [&](int i, u32 unit) {
+        const int top = first_token();
+#pragma unroll 1
+        for (u32 unit = kOwned * rank(); unit < smaller(kOwned * (rank() + 1), kUnits); ++unit) {
             const Tensor<4>& tensor = params.d_keys[unit / kPasses];
-            const i64 first = tensor.offset(chunk.row, u32(chunk.token + top), key_head) + column;
-            const bool exists = top + tokens_down(unit) < chunk.inputs && column < params.problem.key_dim;
-            store_keys(tensor, first + tokens_down(unit) * tensor.stride[1], part.sums[i], exists);
-        });
+            const int token = top + tokens_down(unit);
+            const i64 first = tensor.offset(chunk.row, u32(chunk.token + token), key_head) + channel();
+#pragma unroll
+            for (int group = 0; group < kGroups; ++group) {
+                const int column = kTileColumns * group;
+                store_keys(tensor, first + column,
+                           sum_of(unit - kOwned * rank(), kWarpgroupSize * group + copier_index()),
+                           token < chunk.inputs && column + channel() < params.problem.key_dim);
+            }
+        }
     }
 
     // Tells the other blocks that the receive buffer is free. It follows each `store` but the last.
@@ -97,9 +97,9 @@ private:
         }
     }
 
-    __device__ Eight sum_of(int index) {
+    __device__ Eight sum_of(int index, int thread) {
         const auto part = [&](int head) {
-            return Eight::load(reinterpret_cast<Input*>(&receive_buffer_[head][index][thread_index()]));
+            return Eight::load(reinterpret_cast<Input*>(&receive_buffer_[head][index][thread]));
         };
         Eight first = part(0);
         if constexpr (kHeads == 2) {
@@ -121,7 +121,7 @@ private:
         return Eight::rounded(sums);
     }
 
-    Vec128 receive_buffer_[kHeads][kOwned][kThreads];
+    Vec128 receive_buffer_[kHeads][kOwned][kGroups * kWarpgroupSize];
     ptx::Mbarrier received_;  // by the other blocks' vectors
-    ptx::Mbarrier emptied_;   // by every warp of the cluster
+    ptx::Mbarrier emptied_;   // by every producer warp of the cluster
 };

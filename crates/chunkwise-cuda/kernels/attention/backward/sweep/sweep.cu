@@ -2,116 +2,50 @@
 // forward scan reach global memory, which takes about half off the bytes that the two would move.
 //
 // Grid: one block per (entry of the list of sweeps, value head), in one cluster for each key head. K is two tiles,
-// and V one or two. A warpgroup first advances its tile of value columns through a chunk, as in `scan.cu`. It then
-// computes the gradients of its tile of channels, as in `gradients.cu`. Each tile is reloaded as soon as a barrier has
-// freed it. A `wgmma` with both operands in shared memory starves the warps' own shared-memory loads, so those loads
-// are issued before it.
+// and V one or two. Each of two consumer warpgroups first advances its tile of value columns through a chunk, as in
+// `scan.cu`. It then computes the gradients of its tile of channels, as in `gradients.cu`. A third warpgroup
+// (`producer.cuh`) makes all copies from and to global memory. A `wgmma` with both operands in shared memory starves
+// the warps' own shared-memory loads, so those loads are issued before it.
 //
 // Options: kHeads, the value heads of a key head; kValueTiles; kRoundsKeys.
-#include "attention/backward/common/batch.cuh"
 #include "attention/backward/common/state.cuh"
 #include "attention/backward/gradients/heads.cuh"
-#include "attention/backward/sweep/exchange.cuh"
+#include "attention/backward/sweep/producer.cuh"
 #include "common/launch.cuh"
 
-constexpr int kGroups = kThreads / kWarpgroupSize;
-static_assert(kGroups == 2 && kKeyTiles == 2 && kWgmma && !kPerChannel);
+constexpr int kConsumerRegisters = 232;
 
-struct Shared {
-    Tile k[2][kKeyTiles];  // for even and odd chunks, as are `factors` and `meta`
-    Tile q[kKeyTiles];
-    Tile values[kValueTiles];  // and then W in their place
-    Tile d_out[kValueTiles], d_v[kValueTiles];
-    Tile state[kGroups][kKeyTiles];  // and then dq and dk on their way out
-    Tile d_state[kValueTiles][kKeyTiles];
-    Tile t;
-    Tile pairs[kGroups];  // the gradients of Q K^T and K K^T; before those, T's low part
-    Exchange exchange;
-    ScanFactors factors[2];
-    TokenMeta meta[2];
-    OwnPairs own;
-    TokenFactors along[2][kGroups];  // q.dq and k.dk in each tile
-    LoadBarrier keys_loaded, values_loaded, gradients_loaded, queries_loaded;
-};
-static_assert(sizeof(Shared) <= kSharedBytes);
-
-class Sweep {
+class Consumer : SweepRole {
 public:
-    __device__ Sweep(const Params& params, Shared& shared, const Piece& piece, int head)
-        : params_(params), shared_(shared), chunks_(piece), head_(head), warp_(warp_index()) {}
+    __device__ explicit Consumer(const Params& params) : SweepRole{params}, warp_(warp_index()) {}
 
-    __device__ void run(int checkpoint) const {
-        request_keys(0);
-        request_values(0);
-        request_queries(0);
+    __device__ void run() const {
+        const SweepTask& task = shared_.task;
         State state;
         if (!has_values()) {
             state = {};
-        } else if (checkpoint >= 0) {
-            state.load_checkpoint(params_, checkpoint, head_, group());
+        } else if (task.from >= 0) {
+            if (task.waits) ptx::flag_acquire(params_.hand_off_flag(task.from, head_), 1);
+            state.load_checkpoint(params_, task.from, head_, group());
         } else {
             const float unit = kScaled ? scales_of(params_, kForward, chunks_.first_slot, head_).entering : 1.0f;
             state.load(params_.problem, params_.first_state(kForward, chunks_), chunks_.sequence, head_, group(), unit);
         }
-        ptx::cp_async_wait<0>();
-        publish_tiles();
-        Exchange::join();
-        int index = 0;
+        publish();
 #pragma unroll 1
-        for (; has(index); ++index) {
+        for (int index = 0; has(index); ++index) {
             PairSums pairs(warp_, TileSums(Unset()));
             advance(state, pairs, index);
             differentiate(pairs, index);
         }
-        Exchange::store(params_, shared_.exchange.collect(index - 1), chunks_[index - 1], key_head());
+        if (has_values() && task.to >= 0) state.store_checkpoint(params_, task.to, head_, group());
+        publish();
     }
 
 private:
-    __device__ bool has(int index) const { return kChunkLen * index < chunks_.tokens; }
-    __device__ u32 place(int index) const { return params_.place_of(chunks_.first_slot + index, head_); }
-    __device__ int key_head() const { return u32(head_) / kHeads; }
     __device__ int group() const { return u32(warp_) / kTileBlocks; }
 
     __device__ bool has_values() const { return kValueTiles == kGroups || group() < kValueTiles; }
-
-    template <class List>
-    __device__ void request(LoadBarrier& load_barrier, int index, List list) const {
-        if (has(index)) Batch::request(params_, load_barrier, chunks_[index], warp_, list);
-    }
-
-    __device__ void request_keys(int index) const {
-        request(shared_.keys_loaded, index, [&](Batch& batch) {
-            const Record& record = params_.records[place(index)];
-            if (params_.delta_rule()) record.t.request(shared_.t);
-            batch.add(shared_.k[index % 2], kKeyTiles, Source::kK, key_head(), 0);
-            batch.add_struct(shared_.factors[index % 2], record.factors);
-            batch.add_struct(shared_.meta[index % 2], record.meta);
-        });
-    }
-
-    __device__ void request_values(int index) const {
-        request(shared_.values_loaded, index,
-                [&](Batch& batch) { batch.add(shared_.values, kValueTiles, Source::kV, head_, 0); });
-        request(shared_.gradients_loaded, index, [&](Batch& batch) {
-            constexpr int kStateTiles = kValueTiles * kKeyTiles;
-            batch.pass();
-            batch.add(shared_.d_out, kValueTiles, Source::kDOut, head_, 0);
-            batch.add(shared_.d_v, kValueTiles, Source::kDv, head_, 0);
-            batch.add(shared_.d_state[0], kStateTiles, state_tiles(params_, kReverse, place(index), 0), kStateTiles);
-        });
-    }
-
-    __device__ void request_queries(int index) const {
-        request(shared_.queries_loaded, index,
-                [&](Batch& batch) { batch.add(shared_.q, kKeyTiles, Source::kQ, key_head(), 0); });
-    }
-
-    // `publish_tiles`, for a barrier that the warpgroups may reach in different code.
-    __device__ static void publish_all() {
-        if constexpr (kValueTiles == kGroups) return publish_tiles();
-        ptx::async_proxy_fence();
-        ptx::named_barrier_sync(1, kThreads);
-    }
 
     // Leaves the state and W in shared memory, and takes the state through the chunk.
     __device__ void advance(State& state, PairSums& pairs, int index) const {
@@ -119,18 +53,12 @@ private:
         Tile *keys = shared_.k[index % 2], &values = shared_.values[group() % kValueTiles];
         const TileOperand rounded[] = {state.tiles[0].rounded<Input>(), state.tiles[1].rounded<Input>()};
         shared_.keys_loaded.wait(index);
-        if (shared_.factors[index % 2].beta_above_one) {
-            params_.records[place(index)].t_low.request(shared_.pairs[0]);
-            ptx::cp_async_commit();
-            ptx::cp_async_wait<0>();
-            publish_tiles();
-        }
+        if (shared_.factors[index % 2].beta_above_one) publish();
         if (!has_values()) {
             pairs.read_meta(params_, shared_.meta[index % 2]);
-            ptx::cp_async_wait<0>();
             shared_.values_loaded.wait(index);
             shared_.gradients_loaded.wait(index);
-            return publish_all();
+            return publish();
         }
         TileSums sums{Unset()};
         begin_products(sums);
@@ -151,14 +79,13 @@ private:
         commit_products();
         sums.rounded<Input>().store<Major::kOuter>(values);
         pairs.read_meta(params_, shared_.meta[index % 2]);
-        ptx::cp_async_wait<0>();
         shared_.gradients_loaded.wait(index);
-        publish_all();
+        publish();
         finish_products(state);
     }
 
     // Returns the unit of the pairs' gradients.
-    __device__ float sum_columns(KeySums& sums, PairSums& pairs, int index) const {
+    __device__ float sum_columns(KeySums& sums, PairSums& pairs) const {
         const int own = group();
         begin_products(pairs, sums.queries, sums.reads);
 #pragma unroll
@@ -170,21 +97,10 @@ private:
         commit_products();
         finish_products<1>(pairs);
         const float unit = pairs.store(shared_.pairs[own], shared_.own, true);
-        const Exchange::Part part = index > 0 ? shared_.exchange.collect(index - 1) : Exchange::Part{};
         begin_products(sums.writes);
 #pragma unroll
         for (int i = 0; i < kValueTiles; ++i) sums.add_writes(shared_.values[i], shared_.d_state[i][own], i > 0);
         commit_products();
-        if (index > 0) {
-            Exchange::store(params_, part, chunks_[index - 1], key_head());
-            shared_.exchange.release();
-        }
-        request_keys(index + 1);
-#pragma unroll
-        for (int i = 0; kScaled && i < kValueTiles; ++i) {
-            store_d_values(params_, shared_.d_v[i], chunks_[index], head_, i, shared_.factors[index % 2].beta,
-                           shared_.meta[index % 2].units[kReverse].solved);
-        }
         finish_products(sums);
 #pragma unroll
         for (int i = 0; i < kValueTiles; ++i) sums.add_states(shared_.state[i][own], shared_.d_state[i][own]);
@@ -194,25 +110,22 @@ private:
     __device__ void differentiate(PairSums& pairs, int index) const {
         const int own = group();
         KeySums sums{Unset()};
-        const float unit = sum_columns(sums, pairs, index);
+        const float unit = sum_columns(sums, pairs);
         const Head head = {
             params_, shared_.meta[index % 2], shared_.own, shared_.q[own], shared_.k[index % 2][own], place(index),
             own,     chunks_[index].inputs,   unit};
         head.weigh(sums);
         shared_.queries_loaded.wait(index);
         auto q = TileOperand::load<Major::kInner>(head.q), k = TileOperand::load<Major::kInner>(head.k);
-        publish_tiles();
+        publish();
         head.start_pairs(sums, shared_.pairs[0], shared_.pairs[1]);
-        request_values(index + 1);
         head.finish_pairs(sums, q, k, [&](int token, float q_along, float k_along) {
             shared_.along[0][own][token] = q_along;
             shared_.along[1][own][token] = k_along;
         });
         // q is reloaded. Otherwise the compiler keeps it converted to f32, in twice the registers.
         q = TileOperand::load<Major::kInner>(head.q);
-        ptx::cp_async_wait<0>();
-        publish_tiles();
-        request_queries(index + 1);
+        publish();
         // The warp's index is recomputed. Otherwise the compiler keeps the addresses of the state's stores in registers
         // until here.
         Tile* staged = shared_.state[u32(warp_index()) / kTileBlocks];
@@ -241,13 +154,10 @@ private:
         });
     }
 
-    const Params& params_;
-    Shared& shared_;
-    Piece chunks_;
-    int head_, warp_;
+    int warp_;
 };
 
-extern "C" __global__ void __launch_bounds__(kThreads, 1)
+extern "C" __global__ void __launch_bounds__(kAllThreads, 1)
     attention_backward_sweep(const __grid_constant__ Params params) {
     Shared& shared = ptx::shared_memory<Shared>();
     const u32 heads = params.problem.value_heads;
@@ -258,12 +168,22 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
         shared.values_loaded.init();
         shared.gradients_loaded.init();
         shared.queries_loaded.init();
+        shared.tickets.init();
         shared.exchange.init();
     }
     follow_earlier_kernels();
-    const Work work = params.lists.sweeps[blockIdx.x / heads];
-    if (work.sequence == Work::kNone) return;
-    const Piece piece = params.piece_of(work.sequence).part(work.begin, work.end);
+    // As many blocks go on as there are tickets.
+    if (params.lists.sweeps[blockIdx.x / heads].sequence == Work::kNone) return;
+    __syncthreads();
+    Exchange::join();
+    if (threadIdx.x == 0) shared.task = SweepTask::of(params, shared.tickets.draw(params));
     publish_tiles();
-    Sweep(params, shared, piece, blockIdx.x % heads).run(work.tag);
+    if (!shared.task.piece.exists) return;
+    if (warp_index() < kGroups * kWarpgroupWarps) {
+        ptx::grow_registers<kConsumerRegisters>();
+        Consumer(params).run();
+    } else {
+        ptx::shrink_registers<504 - kGroups * kConsumerRegisters>();
+        Producer{{params}}.run();
+    }
 }
