@@ -55,19 +55,32 @@ __device__ inline void mbarrier_wait(Mbarrier& barrier, u32 parity) {
         : "memory");
 }
 
-// The same for three barriers, whose tests are in flight together (sm_90 on).
+// The same for three barriers (sm_90 on). The first two tests are in flight during the wait for the last barrier. They
+// must not block: a warp with several `try_wait`s in flight sleeps for hundreds of cycles after their phases have
+// ended.
 __device__ inline void mbarrier_wait(Mbarrier& first, u32 first_parity, Mbarrier& second, u32 second_parity,
                                      Mbarrier& third, u32 third_parity) {
     asm volatile(
         "{\n"
-        ".reg .pred done, second, third;\n"
-        "again:\n"
-        "mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+        ".reg .pred first, second, third;\n"
+        "mbarrier.test_wait.parity.shared::cta.b64 first, [%0], %1;\n"
+        "mbarrier.test_wait.parity.shared::cta.b64 second, [%2], %3;\n"
+        "mbarrier.test_wait.parity.shared::cta.b64 third, [%4], %5;\n"
+        "@first bra after_first;\n"
+        "first_again:\n"
+        "mbarrier.try_wait.parity.shared::cta.b64 first, [%0], %1;\n"
+        "@!first bra first_again;\n"
+        "after_first:\n"
+        "@second bra after_second;\n"
+        "second_again:\n"
         "mbarrier.try_wait.parity.shared::cta.b64 second, [%2], %3;\n"
+        "@!second bra second_again;\n"
+        "after_second:\n"
+        "@third bra after_third;\n"
+        "third_again:\n"
         "mbarrier.try_wait.parity.shared::cta.b64 third, [%4], %5;\n"
-        "and.pred done, done, second;\n"
-        "and.pred done, done, third;\n"
-        "@!done bra again;\n"
+        "@!third bra third_again;\n"
+        "after_third:\n"
         "}" ::"r"(shared_address(&first)),
         "r"(first_parity), "r"(shared_address(&second)), "r"(second_parity), "r"(shared_address(&third)),
         "r"(third_parity)

@@ -16,16 +16,6 @@ constexpr int kBlock = 16;
 // own.
 __device__ inline int lane_index() { return ptx::opaque(threadIdx.x) % kWarpSize; }
 
-// The lane's index, held in a register. ptxas reads `lane_index` anew from a special register when it is short of
-// registers, and that read waits behind `wgmma`s like a shared-memory load. The whole warp must construct it.
-class HeldLane {
-public:
-    __device__ int get() const { return ptx::opaque(lane_) % kWarpSize; }
-
-private:
-    u32 lane_ = __shfl_sync(kFullWarp, lane_index(), lane_index());
-};
-
 // The shuffle tells the compiler that the value is warp-uniform. The whole warp must call it.
 __device__ inline int warp_index() { return __shfl_sync(kFullWarp, threadIdx.x / kWarpSize, 0); }
 

@@ -49,13 +49,9 @@ struct RightBlock {
         high[lane] = transposed(block.high), low[lane] = transposed(block.low);
     }
 
-    // The low part is 0 unless it is wanted.
-    __device__ SplitOperand load(bool with_low_part) const {
-        const u32 lane = threadIdx.x % kWarpSize;
-        Vector<u32, 4> first = high[lane], second = {};
-        if (with_low_part) second = low[lane];
-        return {{{first.at[0], first.at[1], first.at[2], first.at[3]}},
-                {{second.at[0], second.at[1], second.at[2], second.at[3]}}};
+    __device__ Operand load(bool is_low) const {
+        const Vector<u32, 4> part = (is_low ? low : high)[threadIdx.x % kWarpSize];
+        return {{part.at[0], part.at[1], part.at[2], part.at[3]}};
     }
 
 private:

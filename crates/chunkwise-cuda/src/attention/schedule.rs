@@ -89,8 +89,7 @@ fn plan_kernel(updates: usize) -> Kernel {
 
 /// The size of the link's `Shared`.
 fn link_shared_bytes(key_dim: usize) -> usize {
-    let ahead = if key_dim == 128 { 8 } else { 4 };
-    (2 + ahead) * LINK_COLUMNS * key_dim * size_of::<f32>()
+    2 * LINK_COLUMNS * key_dim * size_of::<f32>()
 }
 
 fn link_kernel(key_dim: usize, delta_rule: bool) -> Kernel {

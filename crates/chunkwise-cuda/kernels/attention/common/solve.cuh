@@ -156,13 +156,12 @@ __device__ inline void invert_row_quickly(int row, const InverseScratch::Diagona
         return stored.load<ptx::Orientation::kTransposed>(true, lane).low;
     };
     // Index i stands for the column that is i + 1 left of the diagonal.
-    Operand n[kSteps], inverses[kSteps];
+    Operand n[kSteps];
     BlockSum sums[kSteps];
     const auto load_step = [&](int step) {
         const u32 k = larger(row - step, 1);
 #pragma unroll
         for (int i = step; i < kSteps; ++i) n[i] = right(below.blocks[k * (k - 1) / 2 + larger(row - 1 - i, 0)]);
-        inverses[step] = right(diagonal[k - 1].inverse);
     };
     const SplitOperand own = diagonal[row].inverse.load<ptx::Orientation::kAsStored>(false, lane);
     load_step(0);
@@ -173,9 +172,10 @@ __device__ inline void invert_row_quickly(int row, const InverseScratch::Diagona
         if (step >= row) return;
 #pragma unroll
         for (int i = step; i < kSteps; ++i) sums[i].add<f16>(left, n[i]);
+        const Operand inverse = right(diagonal[row - 1 - step].inverse);
         if (step + 1 < kSteps) load_step(step + 1);
         BlockSum block;
-        block.add<f16>(Operand::of<f16>(sums[step]), inverses[step]);
+        block.add<f16>(Operand::of<f16>(sums[step]), inverse);
         left = Operand::of<f16>(block);
         emit(row - 1 - step, Operand::of(block));
     }

@@ -2,23 +2,22 @@
 //
 // Grid: any. A block takes (split sequence, value head, 16 columns of the state) tasks in turn. The state is
 // transposed, and each warp computes one 16 x 16 block of it. The warps exchange their blocks through shared memory,
-// with one barrier for a piece. Each lane loads its own part of M ahead, through a ring buffer.
+// with one barrier for a piece. Each lane loads its own part of M straight into registers, a piece ahead if they
+// suffice.
 //
 // Operands are split into two bf16 parts, so the sums keep 16 bits. For bf16 results, only M's diagonal blocks need
 // their low part: the others' rounding errors do not add up from piece to piece.
 //
 // Options: kKeyDim, the K that the rows of summaries are padded to, and kDeltaRule.
 #include "attention/schedule/layout.cuh"
-#include "ptx/cp_async.cuh"
 #include "tile/split.cuh"
 
 constexpr int kKeyBlocks = kKeyDim / kBlock;
 constexpr int kThreads = kKeyBlocks * kWarpSize;
-constexpr int kAhead = kKeyDim == 128 ? 8 : 4;  // blocks of M in flight: they divide kKeyBlocks, and fit 99 KB
+constexpr bool kLoadsAhead = kKeyDim <= 128;
 
 struct Shared {
     StoredBlock states[2][kKeyBlocks];
-    RightBlock weights[kKeyBlocks][kAhead];
 };
 static_assert(sizeof(Shared) == kSharedBytes);
 
@@ -34,26 +33,25 @@ public:
 
     // Links the pieces in the slots from `first` to `end`. The slot before them holds the state that they start from.
     __device__ void link(int first, int end) const {
-#pragma unroll
-        for (int block = 0; kDeltaRule && block < kAhead; ++block) request_weights(first, end, block);
-        BlockSum state = cleaned(load(first - 1, first_column_, 1)), next = load(first, first_column_, 1);
+        BlockSum state = cleaned(load(first - 1, first_column_, 1));
+        Summary next;
+        if constexpr (kLoadsAhead) next = load_summary(first);
 #pragma unroll(kDeltaRule ? 1 : 4)
         for (int slot = first; slot < end; ++slot) {
-            const BlockSum own = next;
-            if (slot + 1 < end) next = load(slot + 1, first_column_, 1);
+            const Summary own = kLoadsAhead ? next : load_summary(slot);
+            if constexpr (kLoadsAhead) next = load_summary(smaller(slot + 1, end - 1));
             if constexpr (kDeltaRule) {
-                state = multiply(state, slot, end);
+                state = multiply(state, own, slot);
             } else {
-                const BlockSum decay = load(slot, first_map_column(problem_), 0);
 #pragma unroll
-                for (int i = 0; i < 8; ++i) state.values[i] *= decay(i);
+                for (int i = 0; i < 8; ++i) state.values[i] *= own.decay(i);
             }
 #pragma unroll
-            for (int i = 0; i < 8; ++i) state.values[i] += own(i);
+            for (int i = 0; i < 8; ++i) state.values[i] += own.from_zeros(i);
             state = cleaned(state);
             store(slot, state);
         }
-        if constexpr (kDeltaRule) ptx::cp_async_wait<0>(), __syncthreads();
+        if constexpr (kDeltaRule) __syncthreads();
     }
 
     // Copies the state that a sequence starts from into a slot.
@@ -74,8 +72,9 @@ private:
 
     // Values `i` and `i + 1` of this lane's eight. The block's rows are `step` columns of the summary apart.
     __device__ Pair& pair(int slot, int column, int step, int i) const {
-        const int own = (column + step * row_in_block(i)) * kKeyDim + kBlock * warp_ + column_in_block(i);
-        return *reinterpret_cast<Pair*>(summaries_ + slot * per_slot_ + own);
+        const int own = (column + step * row_in_block(0, lane_)) * kKeyDim + kBlock * warp_ + column_in_block(0, lane_);
+        return *reinterpret_cast<Pair*>(summaries_ + slot * per_slot_ + own +
+                                        (i / 2 % 2 * step * 8 * kKeyDim + i / 4 * 8));
     }
 
     __device__ BlockSum load(int slot, int column, int step) const {
@@ -92,7 +91,7 @@ private:
     __device__ BlockSum cleaned(BlockSum block) const {
 #pragma unroll
         for (int i = 0; i < 8; ++i)
-            block.values[i] = kBlock * warp_ + column_in_block(i) < problem_.key_dim ? block(i) : 0.0f;
+            block.values[i] = kBlock * warp_ + column_in_block(i, lane_) < problem_.key_dim ? block(i) : 0.0f;
         return block;
     }
 
@@ -101,35 +100,51 @@ private:
         for (int i = 0; i < 8; i += 2) pair(slot, first_column_, 1, i) = {{block(i), block(i + 1)}};
     }
 
-    __device__ RightBlock& ring(int block) const { return ptx::shared_memory<Shared>().weights[warp_][block % kAhead]; }
+    // What this warp needs of a piece.
+    struct Summary {
+        BlockSum from_zeros;          // its block of N
+        BlockSum decay;               // M, without the delta rule
+        Operand weights[kKeyBlocks];  // with it, the high parts of the weights of each block of the old state
+        Operand own_low;              // and the low part of those of its own block
+    };
 
-    // The widest keys leave no registers for the choice.
-    __device__ bool has_low_part(int block) const { return kKeyDim > 128 || exact_map_ || block == warp_; }
-
-    // Starts copying the weights in M of that block of the old state, in this warp's block of the new one.
-    __device__ void request_weights(int slot, int end, int block) const {
-        const bool exists = slot < end && kBlock * larger(block, warp_) < problem_.key_dim;
-        const float* row = summaries_ + slot * per_slot_ + (first_map_column(problem_) + kBlock * block) * kKeyDim;
-        const RightBlock& source = reinterpret_cast<const RightBlock*>(row)[warp_];
-        const int lane = threadIdx.x % kWarpSize;
-        ptx::cp_async(ring(block).high + lane, source.high + lane, exists ? 16 : 0);
-        if (has_low_part(block)) ptx::cp_async(ring(block).low + lane, source.low + lane, exists ? 16 : 0);
-        ptx::cp_async_commit();
+    // One part of the weights in M of that block of the old state, in this warp's block of the new one.
+    __device__ Operand load_weights(int slot, int block, bool is_low) const {
+        if (kBlock * larger(block, warp_) >= problem_.key_dim) return {};
+        const float* map = summaries_ + slot * per_slot_ + first_map_column(problem_) * kKeyDim;
+        return reinterpret_cast<const RightBlock*>(map)[warp_ + kKeyBlocks * block].load(is_low);
     }
 
-    // Returns this warp's block of M times the state. On entry the ring has the first blocks of this slot's M on their
-    // way, and on return those of the next one's.
-    __device__ BlockSum multiply(const BlockSum& state, int slot, int end) const {
+    __device__ Summary load_summary(int slot) const {
+        Summary summary = {load(slot, first_column_, 1)};
+        if constexpr (kDeltaRule) {
+#pragma unroll
+            for (int block = 0; block < kKeyBlocks; ++block) summary.weights[block] = load_weights(slot, block, false);
+            summary.own_low = load_weights(slot, warp_, true);
+        } else {
+            summary.decay = load(slot, first_map_column(problem_), 0);
+        }
+        return summary;
+    }
+
+    // Returns this warp's block of M times the state.
+    __device__ BlockSum multiply(const BlockSum& state, const Summary& summary, int slot) const {
         StoredBlock* states = ptx::shared_memory<Shared>().states[slot % 2];
-        states[warp_].store(SplitOperand::of(state));
+        const SplitOperand own = SplitOperand::of(state);
+        states[warp_].store(own);
         __syncthreads();
         BlockSum sums[2];
+        sums[0].add(own.high, summary.own_low);
 #pragma unroll
         for (int block = 0; block < kKeyBlocks; ++block) {
-            ptx::cp_async_wait<kAhead - 1>();
-            add_split_product(sums[block % 2], states[block].load<ptx::Orientation::kAsStored>(),
-                              ring(block).load(has_low_part(block)));
-            request_weights(slot + (block + kAhead) / kKeyBlocks, end, (block + kAhead) % kKeyBlocks);
+            const SplitOperand left = states[block].load<ptx::Orientation::kAsStored>();
+            sums[0].add(left.low, summary.weights[block]);
+            sums[1].add(left.high, summary.weights[block]);
+        }
+#pragma unroll 4
+        for (int block = 0; exact_map_ && block < kKeyBlocks; ++block) {
+            const Operand low = block == warp_ ? Operand{} : load_weights(slot, block, true);
+            sums[0].add(states[block].load<ptx::Orientation::kAsStored>().high, low);
         }
 #pragma unroll
         for (int i = 0; i < 8; ++i) sums[0].values[i] += sums[1](i);
@@ -138,7 +153,7 @@ private:
 
     const Problem& problem_;
     bool exact_map_;
-    int warp_, first_column_;
+    int warp_, first_column_, lane_ = threadIdx.x % kWarpSize;
     i64 per_slot_;
     float* summaries_;  // this head's in slot 0
 };

@@ -39,7 +39,8 @@ private:
 
     // The first chunk has been scheduled. The query warpgroup issues all later loads.
     __device__ void start() {
-        if (warp == kCopyingWarp) run_elected([copies = Copies(params, stage)] { copies.load_keys(), copies.load_queries(); });
+        if (warp == kCopyingWarp)
+            run_elected([copies = Copies(params, stage)] { copies.load_keys(), copies.load_queries(); });
         if (has_gate()) fetch_own_gate(stage);
 #pragma unroll 1
         for (int ahead = 1; warp == kSchedulingWarp && ahead < 3; ++ahead) stage.shifted(ahead).schedule(params);
@@ -52,26 +53,25 @@ private:
     __device__ void pass_gates(Stage of) {
         if (warp == kCopyingWarp) return run_elected([&] { Copies(params, of.shifted(1)).prefetch(); });
         if (has_gate()) {
-            const Reader own = gate_;
-            fetch_own_gate(of.shifted(1));
             if (warp == kDecayWarp) {
-                store_decays(params.problem.gates, of, own);
+                store_decays(params.problem.gates, of, gate_);
             } else {
-                store_betas(params.problem.gates, of, own);
+                store_betas(params.problem.gates, of, gate_);
             }
+            fetch_own_gate(of.shifted(1));
         }
         ptx::mbarrier_arrive(of.in(stage.shared.gated));
     }
 
     __device__ void prepare(int inputs) const {
-        const int lane = held_lane.get();
+        const int lane = own_lane();
         KeyResults& keys = stage.keys();
         ChunkGates& gates = stage.gates();
         Factors& factors = stage.factors();
         Shared& shared = stage.shared;
-        wait_for_all(stage.phase(shared.keys_loaded), stage.phase(shared.gated), stage.shifted(-2).phase(shared.prepared));
-        const PairWeights weights(gates, warp, lane);
-        const RowPair betas = RowPair::of(gates.beta, warp, lane);
+        wait_for_all(stage.phase(shared.keys_loaded), stage.phase(shared.gated),
+                     stage.shifted(-2).phase(shared.prepared));
+        const RowPair decays = RowPair::of(gates.log2_decay, warp, lane), betas = RowPair::of(gates.beta, warp, lane);
         const float block_end = gates.block_ends.at[warp], last = gates.block_ends.at[kChunkBlocks - 1];
         const bool beta_above_one = gates.beta_above_one;
         ChunkSums sums(Unset{});
@@ -91,7 +91,7 @@ private:
         if (lane % 4 == lane / 8) {
 #pragma unroll
             for (int half = 0; half < 2; ++half) {
-                const float norm = norms.at[half], beta = betas.at[half], through = weights.through().at[half];
+                const float norm = norms.at[half], beta = betas.at[half], through = decays.at[half];
                 const auto found = DecayFactors::of(0.0f, norm, beta, through, last);
                 const auto place = [&](TokenFactors& of) -> float& { return of.of_row(warp, half, lane); };
                 place(keys.k_norm) = norm;
@@ -105,15 +105,15 @@ private:
         }
         if constexpr (kDeltaRule) {
             sync();
-            store_system(sums, own, weights, beta_above_one, lane);
+            store_system(sums, own, beta_above_one, lane);
         }
         ptx::mbarrier_arrive(stage.in(stage.shared.keyed));
     }
 
     // Stores this warp's blocks of N left of the diagonal, and the inverse of the one on it.
-    __device__ void store_system(const ChunkSums& sums, const BlockSum& own, const PairWeights& weights,
-                                 bool beta_above_one, int lane) const {
+    __device__ void store_system(const ChunkSums& sums, const BlockSum& own, bool beta_above_one, int lane) const {
         KeyResults& keys = stage.keys();
+        const PairWeights weights(stage.gates(), warp, lane);
         const RowPair norms = RowPair::of(keys.k_norm, warp, lane), rows = {{-norms.at[0], -norms.at[1]}};
         InverseScratch::Diagonal& diagonal = keys.diagonal[warp];
         StoredBlock* below = &keys.below.at(warp, 0);

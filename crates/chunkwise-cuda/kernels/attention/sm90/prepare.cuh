@@ -86,10 +86,13 @@ private:
 struct PrepareWarpgroup {
     const Params& params;
     Stage stage = Stage::first();
-    HeldLane held_lane;
     int warp;  // within the warpgroup
 
     __device__ PrepareWarpgroup(const Params& params, int warp) : params(params), warp(warp) {}
+
+    // The lane's index, for one chunk. Without the shuffle ptxas would read it anew from a special register at each
+    // use, which waits behind `wgmma`s.
+    __device__ static int own_lane() { return u32(__shfl_sync(kFullWarp, lane_index(), lane_index())) % kWarpSize; }
 
     // Runs `task` in one thread of this warp. The same thread is elected every time.
     template <class Task>
@@ -140,12 +143,13 @@ struct PrepareWarpgroup {
         return norms;
     }
 
-    // The sums of squares of this lane's rows. Runs of four bf16 are summed in bf16, whose errors average out well below
-    // the output's own rounding. This uses no tensor cores, where it would queue behind the other products.
+    // The sums of squares of this lane's rows. Runs of four bf16 are summed in bf16, whose errors average out well
+    // below the output's own rounding. This uses no tensor cores, where it would queue behind the other products.
     __device__ RowPair squares_of(KeyTile& tile, u32 lane) const {
         if (!params.problem.normalize) return {};
         // Each of a row's four lanes takes two neighbouring vectors of a subtile, which avoids bank conflicts.
-        const u32 first = ptx::shared_address(tile.subtile[0][kBlock * warp]) + lane / 4 * 128 + (lane % 4 * 2 ^ lane / 4) * 16;
+        const u32 first =
+            ptx::shared_address(tile.subtile[0][kBlock * warp]) + lane / 4 * 128 + (lane % 4 * 2 ^ lane / 4) * 16;
         float sums[2][2] = {};
 #pragma unroll
         for (int i = 0; i < 8; ++i) {

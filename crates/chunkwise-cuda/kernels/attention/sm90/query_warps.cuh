@@ -17,16 +17,18 @@ public:
     }
 
 private:
-    // Warp w computes row w of T, so the first two have time for the copies. One loads q and k, and the other stores the
-    // output and loads v. With several updates a token only the first two have scores, so the third does the latter.
+    // Warp w computes row w of T, so the first two have time for the copies. One loads q and k, and the other stores
+    // the output and loads v. With several updates a token only the first two have scores, so the third does the
+    // latter.
     static constexpr int kBarrier = 2, kLoadingWarp = 1, kValueWarp = kUpdates > 1 ? 2 : 0;
 
     // Returns the next chunk's `inputs`.
     __device__ int prepare(int inputs) const {
-        const int lane = held_lane.get();
+        const int lane = own_lane();
         Shared& shared = stage.shared;
         // The chunk before the last leaves its stages to this chunk and to the next two.
-        wait_for_all(stage.phase(shared.queries_loaded), stage.phase(shared.keyed), stage.shifted(-2).phase(shared.released));
+        wait_for_all(stage.phase(shared.queries_loaded), stage.phase(shared.keyed),
+                     stage.shifted(-2).phase(shared.released));
         const PairWeights weights(stage.gates(), warp, lane);
         const bool beta_above_one = stage.gates().beta_above_one;
         const RowPair squares = squares_of(stage.q(), lane);

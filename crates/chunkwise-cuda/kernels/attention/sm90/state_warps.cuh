@@ -44,7 +44,8 @@ public:
                 if (fields != kPlain || next != kPlain || (kOutputs && !params.out_is_mapped)) break;
             }
             const Extent extent = stage.chunk().extent;
-            if (kOutputs && !params.stores_in_bulk(extent.outputs)) store_outputs(problem, stage.chunk(), warp_index(), out);
+            if (kOutputs && !params.stores_in_bulk(extent.outputs))
+                store_outputs(problem, stage.chunk(), warp_index(), out);
             if (extent.to != Link::kRegisters) {
                 if constexpr (kScaled) state_unit.remove(state.values);
                 state.give(problem, params.schedule, stage.chunk(), warp_index());
@@ -88,21 +89,22 @@ private:
         }
         const float decay = stage.factors().chunk_decay;
         const bool beta_above_one = kDeltaRule && stage.factors().beta_above_one;
-        stage.wait(stage.shared.values_loaded);
-        Operand v[kChunkBlocks];
-#pragma unroll
-        for (int block = 0; block < kChunkBlocks; ++block)
-            ptx::load_matrices<ptx::Orientation::kTransposed>(v[block].pairs, own_values(block));
         // The branch also keeps the compiler from moving these multiplications below the wait.
         if (decay != 1.0f) {
 #pragma unroll
             for (float& value : state.values) value *= decay;
         }
+        stage.wait(stage.shared.values_loaded);
+        Operand v[kChunkBlocks];
+#pragma unroll
+        for (int block = 0; block < kChunkBlocks; ++block)
+            ptx::load_matrices<ptx::Orientation::kTransposed>(v[block].pairs, own_values(block));
         if constexpr (kOutputs) finish_products(out);
         if constexpr (kDeltaRule) finish_products(written);
+        const auto k_read = stage.factors().k_read.own(lane);
         written.for_each([&](float& sum, int block, int i) {
             const float value = v[block].at<Input>(i);
-            sum = kDeltaRule ? fmaf(sum, stage.factors().k_read.of_block(block, lane)(i)*unit(), value) : value;
+            sum = kDeltaRule ? fmaf(sum, k_read.of_block(block)(i) * unit(), value) : value;
         });
         return beta_above_one;
     }
@@ -134,7 +136,8 @@ private:
     __device__ RowOperand<kChunkBlocks, Input> carried(const TokenFactors::Own& carry, ChunkSums& written,
                                                        float written_unit) {
         using Rows = RowOperand<kChunkBlocks, Input>;
-        if constexpr (!kScaled) return Rows::of([&](int block, int i) { return written(block, i) * carry.of_block(block)(i); });
+        if constexpr (!kScaled)
+            return Rows::of([&](int block, int i) { return written(block, i) * carry.of_block(block)(i); });
         scale(written, carry, written_unit);
         const float factor =
             state_unit.fit_writes(state.values, largest_in_warp(written.values), stage.factors().chunk_decay);

@@ -19,8 +19,7 @@ public:
             if (warp == kValueWarp) run_elected([&] { Copies(params, stage).load_values(); });
             stage.wait(stage.shared.keyed);
             const bool beta_above_one = stage.gates().beta_above_one;
-            if constexpr (kDeltaRule)
-                for_each_row([&](int row) { store_row_of_t(row, beta_above_one, held_lane.get()); });
+            if constexpr (kDeltaRule) for_each_row([&](int row) { store_row_of_t(row, beta_above_one, own_lane()); });
             publish();
         }
     }
@@ -37,19 +36,17 @@ private:
         }
     }
 
-    // The first chunk has been scheduled. This warp runs as far ahead as the stages of k allow.
+    // The first chunk has been scheduled. This warp runs as far ahead as the stages of k allow. The gates' loads are in
+    // flight while it loads k and schedules the next chunk.
     __device__ void control() {
         const Gates& gates = params.problem.gates;
-        Reader decays = fetch_gate(gates.log_decay, stage), betas = fetch_gate(gates.beta, stage);
         for (; stage.chunk().extent.exists; ++stage.number) {
+            const Reader decays = fetch_gate(gates.log_decay, stage), betas = fetch_gate(gates.beta, stage);
             stage.shifted(-Shared::kKeyStages).wait(stage.shared.released);
             run_elected([copies = Copies(params, stage)] { copies.load_keys(), copies.prefetch(); });
-            const Stage next = stage.shifted(1);
-            next.schedule(params);
-            const Reader next_decays = fetch_gate(gates.log_decay, next), next_betas = fetch_gate(gates.beta, next);
+            stage.shifted(1).schedule(params);
             store_decays(gates, stage, decays), store_betas(gates, stage, betas);
             ptx::mbarrier_arrive(stage.in(stage.shared.gated));
-            decays = next_decays, betas = next_betas;
         }
     }
 };

@@ -42,10 +42,12 @@ __device__ inline void run_state_warp(const Problem& problem, Shared& shared) {
     warp.for_each_step([&](Stage& stage) {
         const Step& step = stage.step;
         warp.solve<Mode::kOutputs>(stage, [](int, const float*) {});
-        if (kCheckpoints && step.target != kNoSlot) return warp.store_advanced(stage, states.target, step.target);
-        warp.store_output(stage);
+        const bool is_checkpoint = kCheckpoints && step.target != kNoSlot;
+        warp.share_output(stage, !is_checkpoint);
+        if (is_checkpoint) return warp.store_advanced(stage, states.target, step.target);
         warp.advance<Mode::kOutputs>(stage);
     });
+    warp.store_output();
 #pragma unroll 1
     for (i64 store = 0; store < states.stores; ++store) {
         if (states.store_after(sequence, store, len()) == len())
@@ -75,7 +77,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) attention_tf32(const _
     if (!problem.takes(sequence, span.len)) return;
     if (problem.states.is_padding(sequence)) return zero_output(problem, span, slice);
     Shared& shared = ptx::shared_memory<Shared>();
-    if (threadIdx.x == 0) shared.slice = slice;
+    if (threadIdx.x == 0) shared.slice = slice, shared.output_len = 0;
     __syncthreads();
     if (warp_index() < kRoleWarps) {
         run_state_warp(problem, shared);

@@ -91,10 +91,11 @@ struct Shared {
     // Each part's products of the state with k and with q.
     float reads[kParts][kColumns][kStepLen + 4];
     float outputs[kParts][kStepLen][kColumns + 4];
-    ValueRows solved;      // W or dv
-    HeadSlice slice;       // kept here to spare registers
-    float rate;            // the gate's
-    i64 offsets[kInputs];  // of the head's first token in each tensor
+    ValueRows solved;              // W or dv
+    HeadSlice slice;               // kept here to spare registers
+    int output_token, output_len;  // of `outputs`
+    float rate;                    // the gate's
+    i64 offsets[kInputs];          // of the head's first token in each tensor
 };
 static_assert(sizeof(Shared) <= kSharedBytes);
 

@@ -38,12 +38,13 @@ public:
         move(tensor, slot, [](float value, auto* element) { store_rounded(element, value); });
     }
 
-    // Leaves W or dv in shared memory. One thread for each column then calls `emit(column, values)`.
+    // Leaves W or dv in shared memory. One thread for each column then calls `emit(column, values)`. Meanwhile other
+    // threads store the previous step's output.
     template <Mode kMode, class Emit>
     __device__ void solve(Stage& stage, Emit emit) {
         constexpr bool kReversed = kMode == Mode::kReverse;
         const bool delta_rule = problem_.gates.beta.present(), reads = kReversed || delta_rule;
-        float sums[2][4] = {}, out[2][4] = {};
+        float sums[2][4] = {};
         if (kMode == Mode::kOutputs || reads) {
 #pragma unroll
             for (int tile = 0; tile < kTiles; ++tile) {
@@ -53,7 +54,7 @@ public:
                 for (int half = 0; half < 2; ++half) {
                     const auto at = [&](KeyRows& rows) { return &rows[8 * half][first_channel() + 8 * tile]; };
                     left.add_paired(sums[half], at(kReversed ? stage.carried : stage.k), kKeyStride);
-                    if constexpr (kMode == Mode::kOutputs) left.add_paired(out[half], at(stage.q), kKeyStride);
+                    if constexpr (kMode == Mode::kOutputs) left.add_paired(out_[half], at(stage.q), kKeyStride);
                 }
             }
         }
@@ -63,9 +64,6 @@ public:
             const int token = n / 4 * 8 + Left::column(0), column = first_column() + Left::row(n % 4);
             const float* pair = &sums[n / 4][n % 4];
             reinterpret_cast<Vector<float, 2>&>(shared_.reads[part()][column][token]) = {{pair[0], pair[1]}};
-#pragma unroll
-            for (int i = 0; kMode == Mode::kOutputs && i < 2; ++i)
-                shared_.outputs[part()][token + i][column] = out[n / 4][n % 4 + i];
         }
         Barriers::state_warps();
         // The last warps solve, since the first ones have the pairs to add.
@@ -88,6 +86,8 @@ public:
 #pragma unroll
             for (int n = 0; n < kStepLen; ++n) shared_.solved[token(n)][column] = solved[token(n)] = x[n];
             emit(column, solved);
+        } else if constexpr (kMode == Mode::kOutputs) {
+            store_output();
         }
         Barriers::state_warps();
     }
@@ -102,21 +102,33 @@ public:
         }
     }
 
-    // Stores the output, four columns of a token a thread.
-    __device__ void store_output(Stage& stage) const {
-        constexpr int kAcross = kColumns / 4;
+    // Leaves each part's share of the output in shared memory. It follows `solve`.
+    __device__ void share_output(Stage& stage, bool wanted) {
+        if (part() == kParts - 1) add_pairs(stage, shared_.solved, out_);
+#pragma unroll
+        for (int n = 0; n < 8; ++n) {
+            float& sum = out_[n / 4][n % 4];
+            shared_.outputs[part()][n / 4 * 8 + Left::column(n)][first_column() + Left::row(n % 4)] = sum;
+            sum = 0.0f;
+        }
+        if (threadIdx.x == 0)
+            shared_.output_token = stage.step.token, shared_.output_len = wanted ? stage.step.inputs : 0;
+    }
+
+    // Adds up the shares and stores them, four columns of a token a thread. A barrier comes between the two functions.
+    __device__ void store_output() const {
+        constexpr int kAcross = kColumns / 4, kStoring = kRoleThreads / 2;
         const HeadSlice& slice = shared_.slice;
         const int column = threadIdx.x % kAcross * 4;
+        if (threadIdx.x >= kStoring) return;
 #pragma unroll 1
-        for (int token = threadIdx.x / kAcross; token < stage.step.inputs; token += kRoleThreads / kAcross) {
-            const auto update = stage.step.update(token);
+        for (int token = threadIdx.x / kAcross; token < shared_.output_len; token += kStoring / kAcross) {
+            const TokenUpdate<kUpdates> update = {u32(shared_.output_token + token)};
             if (!update.is_last()) continue;
             Quad out = {};
             if constexpr (kMamba) out = skipped(update.token(), slice.first_column + column);
 #pragma unroll
             for (int other = 0; other < kParts; ++other) out = out + Quad::load(&shared_.outputs[other][token][column]);
-#pragma unroll
-            for (int j = 0; j < kStepLen; ++j) out.add(Quad::load(&shared_.solved[j][column]), stage.scores[j][token]);
             const i64 row = problem_.out.offset(slice.row, update.token(), slice.head);
             out.store(problem_.out, row, slice.first_column + column, problem_.value_dim);
         }
@@ -232,4 +244,5 @@ private:
 
     const Problem& problem_;
     Shared& shared_;
+    float out_[2][4] = {};  // this part's share of a step's output
 };

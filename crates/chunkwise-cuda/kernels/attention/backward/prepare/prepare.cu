@@ -167,7 +167,7 @@ __device__ inline void invert(const Params& params, Shared& shared, HeadGates& g
     if (!quick) shared.diagonal[warp].invert();
     __syncthreads();
     const auto store_high = [&](int column, const Operand& block) { record.t.at(warp, column).store(block); };
-    if (quick) return invert_row_quickly(ptx::opaque(warp), shared.diagonal, shared.below, lane_index(), store_high);
+    if (quick) return invert_row_quickly(warp, shared.diagonal, shared.below, lane_index(), store_high);
     invert_row(warp, shared.diagonal, shared.below, [&](int column, const SplitOperand& block) {
         SplitOperand parts = block;
         if constexpr (kScaled) {
@@ -207,12 +207,14 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     find_norms(params, chunk, pairs.own, warp, shared);
 #pragma unroll 1
     for (u32 head = 0; head < shared.heads; ++head) {
-        Record& record = params.records[shared.first_place + head];
+        // It is looked up for each use, which spares registers.
+        const auto record = [&]() -> Record& { return params.records[shared.first_place + head]; };
         HeadGates& gates = shared.gates[head];
         __syncthreads();
-        weigh(params, shared, gates, pairs, warp, record);
-        if (params.delta_rule()) invert(params, shared, gates, warp, record);
-        if (warp < 2) store_factors(params, shared, gates, kWarpSize * warp + lane_index(), record);
+        weigh(params, shared, gates, pairs, warp, record());
+        // ptxas would keep all that follows from `warp` in registers, and spill, so here it seems to vary.
+        if (params.delta_rule()) invert(params, shared, gates, ptx::opaque(warp + kWarps * head) % kWarps, record());
+        if (warp < 2) store_factors(params, shared, gates, kWarpSize * warp + lane_index(), record());
     }
     if constexpr (kPerChannel && kWgmma) finish_stores();
 }

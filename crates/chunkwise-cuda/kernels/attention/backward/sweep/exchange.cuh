@@ -61,18 +61,24 @@ public:
     // warpgroup calls it, after a barrier that follows the consumers' `send`.
     __device__ void store(const Params& params, u32 number, const Chunk& chunk, int key_head) {
         if constexpr (kHeads > 1) ptx::mbarrier_wait(received_, number % 2);
-        const int top = first_token();
+        // There are registers for four loads in flight.
+        constexpr u32 kAtOnce = kHeads == 1 ? 2 : 1;
+        const u32 first = kOwned * rank();
 #pragma unroll 1
-        for (u32 unit = kOwned * rank(); unit < smaller(kOwned * (rank() + 1), kUnits); ++unit) {
-            const Tensor<4>& tensor = params.d_keys[unit / kPasses];
-            const int token = top + tokens_down(unit);
-            const i64 first = tensor.offset(chunk.row, u32(chunk.token + token), key_head) + channel();
+        for (u32 unit = first; unit < smaller(first + kOwned, kUnits); unit += kAtOnce) {
+            Eight sums[kAtOnce][kGroups];
 #pragma unroll
-            for (int group = 0; group < kGroups; ++group) {
-                const int column = kTileColumns * group;
-                store_keys(tensor, first + column,
-                           sum_of(unit - kOwned * rank(), kWarpgroupSize * group + copier_index()),
-                           token < chunk.inputs && column + channel() < params.problem.key_dim);
+            for (int i = 0; i < kAtOnce * kGroups; ++i)
+                sums[i / kGroups][i % kGroups] =
+                    sum_of(unit - first + i / kGroups, kWarpgroupSize * (i % kGroups) + copier_index());
+            const Tensor<4>& tensor = params.d_keys[unit / kPasses];
+            const int token = first_token() + tokens_down(unit);
+            const i64 start = tensor.offset(chunk.row, u32(chunk.token + token), key_head) + channel();
+#pragma unroll
+            for (int i = 0; i < kAtOnce * kGroups; ++i) {
+                const int down = tokens_down(i / kGroups), column = kTileColumns * (i % kGroups);
+                store_keys(tensor, start + down * tensor.stride[1] + column, sums[i / kGroups][i % kGroups],
+                           token + down < chunk.inputs && column + channel() < params.problem.key_dim);
             }
         }
     }

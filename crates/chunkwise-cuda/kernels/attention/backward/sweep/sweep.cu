@@ -15,6 +15,8 @@
 
 constexpr int kConsumerRegisters = 232;
 
+// Where V is one tile, the second warpgroup has no value columns and no state.
+template <bool kHasValues>
 class Consumer : SweepRole {
 public:
     __device__ explicit Consumer(const Params& params) : SweepRole{params}, warp_(warp_index()) {}
@@ -22,12 +24,10 @@ public:
     __device__ void run() const {
         const SweepTask& task = shared_.task;
         State state;
-        if (!has_values()) {
-            state = {};
-        } else if (task.from >= 0) {
+        if (kHasValues && task.from >= 0) {
             if (task.waits) ptx::flag_acquire(params_.hand_off_flag(task.from, head_), 1);
             state.load_checkpoint(params_, task.from, head_, group());
-        } else {
+        } else if (kHasValues) {
             const float unit = kScaled ? scales_of(params_, kForward, chunks_.first_slot, head_).entering : 1.0f;
             state.load(params_.problem, params_.first_state(kForward, chunks_), chunks_.sequence, head_, group(), unit);
         }
@@ -38,28 +38,34 @@ public:
             advance(state, pairs, index);
             differentiate(pairs, index);
         }
-        if (has_values() && task.to >= 0) state.store_checkpoint(params_, task.to, head_, group());
+        if (kHasValues && task.to >= 0) state.store_checkpoint(params_, task.to, head_, group());
         publish();
     }
 
 private:
     __device__ int group() const { return u32(warp_) / kTileBlocks; }
 
-    __device__ bool has_values() const { return kValueTiles == kGroups || group() < kValueTiles; }
-
     // Leaves the state and W in shared memory, and takes the state through the chunk.
     __device__ void advance(State& state, PairSums& pairs, int index) const {
-        const StepFactors<kForward> factors = {shared_.factors[index % 2]};
-        Tile *keys = shared_.k[index % 2], &values = shared_.values[group() % kValueTiles];
-        const TileOperand rounded[] = {state.tiles[0].rounded<Input>(), state.tiles[1].rounded<Input>()};
+        TileOperand rounded[kKeyTiles];
+#pragma unroll
+        for (int i = 0; kHasValues && i < kKeyTiles; ++i) rounded[i] = state.tiles[i].rounded<Input>();
         shared_.keys_loaded.wait(index);
         if (shared_.factors[index % 2].beta_above_one) publish();
-        if (!has_values()) {
-            pairs.read_meta(params_, shared_.meta[index % 2]);
+        if constexpr (kHasValues) {
+            start_update(state, rounded, index);
+        } else {
             shared_.values_loaded.wait(index);
-            shared_.gradients_loaded.wait(index);
-            return publish();
         }
+        pairs.read_meta(params_, shared_.meta[index % 2]);
+        shared_.gradients_loaded.wait(index);
+        publish();
+        if constexpr (kHasValues) finish_products(state);
+    }
+
+    __device__ void start_update(State& state, const TileOperand (&rounded)[kKeyTiles], int index) const {
+        const StepFactors<kForward> factors = {shared_.factors[index % 2]};
+        Tile *keys = shared_.k[index % 2], &values = shared_.values[group() % kValueTiles];
         TileSums sums{Unset()};
         begin_products(sums);
 #pragma unroll
@@ -78,10 +84,6 @@ private:
         state.add(written, keys);
         commit_products();
         sums.rounded<Input>().store<Major::kOuter>(values);
-        pairs.read_meta(params_, shared_.meta[index % 2]);
-        shared_.gradients_loaded.wait(index);
-        publish();
-        finish_products(state);
     }
 
     // Returns the unit of the pairs' gradients.
@@ -181,7 +183,8 @@ extern "C" __global__ void __launch_bounds__(kAllThreads, 1)
     if (!shared.task.piece.exists) return;
     if (warp_index() < kGroups * kWarpgroupWarps) {
         ptx::grow_registers<kConsumerRegisters>();
-        Consumer(params).run();
+        if (kValueTiles == kGroups || warp_index() < kWarpgroupWarps) return Consumer<true>(params).run();
+        Consumer<false>(params).run();
     } else {
         ptx::shrink_registers<504 - kGroups * kConsumerRegisters>();
         Producer{{params}}.run();
