@@ -50,7 +50,8 @@ struct RightBlock {
     }
 
     __device__ Operand load(bool is_low) const {
-        const Vector<u32, 4> part = (is_low ? low : high)[threadIdx.x % kWarpSize];
+        const u32 lane = threadIdx.x % kWarpSize;
+        const Vector<u32, 4> part = is_low ? low[lane] : high[lane];
         return {{part.at[0], part.at[1], part.at[2], part.at[3]}};
     }
 

@@ -131,8 +131,8 @@ private:
         // The warp's index is recomputed. Otherwise the compiler keeps the addresses of the state's stores in registers
         // until here.
         Tile* staged = shared_.state[u32(warp_index()) / kTileBlocks];
-        finished(head, sums.queries, q, k, head.meta.q_norm, shared_.along[0]).store<Major::kInner>(staged[0]);
-        finished(head, sums.reads, k, q, head.meta.k_norm, shared_.along[1]).store<Major::kInner>(staged[1]);
+        finished(head, sums.queries, q, k, head.meta.q_norm, shared_.along[0]).template store<Major::kInner>(staged[0]);
+        finished(head, sums.reads, k, q, head.meta.k_norm, shared_.along[1]).template store<Major::kInner>(staged[1]);
         __syncwarp();
         shared_.exchange.send(index, staged);
     }
