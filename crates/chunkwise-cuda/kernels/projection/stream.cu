@@ -24,7 +24,6 @@ constexpr int kVecLen = 8;
 constexpr int kQuadLen = 4 * kVecLen;
 constexpr int kStepLen = kDepth * kQuadLen;
 constexpr int kMaxColumns = 8 * kMaxStrips;
-constexpr int kPrefetchedSteps = 2;
 
 struct Shared {
     float sums[kWarps][kTokens][kMaxColumns];
@@ -52,21 +51,11 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) projection_stream(cons
     i64 x_rows[kTokens / 8];
 #pragma unroll
     for (int i = 0; i < kTokens / 8; ++i) x_rows[i] = operands.x_offset(8 * i + quad);
+    follow_earlier_kernels();
 
     for (i64 first = i64(blockIdx.x) * columns; first < operands.columns; first += i64(gridDim.x) * columns) {
         i64 weight_rows[kMaxStrips];
         operands.weight_offsets(weight_rows, first + quad, 8);
-
-        // The first steps' weights are on their way to L2 while the stream's previous kernel ends.
-        if (first == i64(blockIdx.x) * columns) {
-            const i64 start = (warp + quad_lane * kWarps) * kStepLen;
-#pragma unroll
-            for (int n = 0; n < kMaxStrips; ++n) {
-                if (n < params.strips && quad_lane < kPrefetchedSteps && start < operands.inner)
-                    ptx::prefetch(operands.weight.at<Element>(weight_rows[n] + start));
-            }
-            follow_earlier_kernels();
-        }
 
         float sums[kTokens / 16][kMaxStrips][4] = {};
 #pragma unroll 1

@@ -1,6 +1,7 @@
 // Sums across the lanes of a warp. The whole warp must call them.
 #pragma once
 #include "common/types.cuh"
+#include "ptx/warp.cuh"
 
 // Sums over groups of lanes that differ in the bits from kFirst up to, but not including, kEnd.
 template <int kFirst = 1, int kEnd = kWarpSize>
@@ -33,6 +34,14 @@ __device__ inline void scatter_sums(float (&values)[kCount]) {
     }
 }
 
+// The lane's index, for one pass of a loop. The whole warp calls it. Without the shuffle ptxas would hold all that
+// follows from the index in registers across the loop, or read it anew from a special register, which waits behind
+// `wgmma`s.
+__device__ inline int own_lane() {
+    const u32 lane = ptx::opaque(threadIdx.x) % kWarpSize;
+    return __shfl_sync(kFullWarp, lane, lane) % kWarpSize;
+}
+
 // The inclusive prefix sum within each group of kLanes neighbouring lanes.
 template <int kLanes = kWarpSize, class T>
 __device__ inline T prefix_sum(T x) {
@@ -48,7 +57,7 @@ __device__ inline T prefix_sum(T x) {
 // `prefix_sum`, but less time where each shuffle waits behind `wgmma`s.
 __device__ inline float sum_of_earlier_lanes(float x) {
     constexpr int kRun = 8;
-    const int lane = threadIdx.x % kWarpSize;
+    const int lane = own_lane();
     float in_run = 0.0f, in_earlier_runs = 0.0f;
 #pragma unroll
     for (int distance = kRun - 1; distance > 0; --distance) {

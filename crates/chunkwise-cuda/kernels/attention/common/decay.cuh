@@ -18,7 +18,6 @@ public:
     __device__ void fetch(const Tensor<4>& tensor, int row, int first, int head, int inputs) {
         if (!tensor.present() || inputs == 0) return;
         const i64 start = tensor.offset(row, 0, head);
-        first_ = first % kUpdates;
 #pragma unroll
         for (int i = 0; i < kOwn; ++i) {
             const TokenUpdate<kUpdates> update = {u32(first + smaller(token(i), inputs - 1))};
@@ -36,30 +35,31 @@ public:
         return betas;
     }
 
-    // The base-2 log-decay from the chunk's start through each token. No sum involves a later token.
+    // The base-2 log-decay from the chunk's start through each token. No sum involves a later token. `first` is
+    // as in `fetch`, and matters only with several updates a token.
     template <Accuracy kAccuracy = Accuracy::kFast>
-    __device__ Values log2_decays(const Gates& gates, GateConstants constants, int inputs) const {
+    __device__ Values log2_decays(const Gates& gates, GateConstants constants, int inputs, u32 first = 0) const {
         Values own;
         with_gating<kAccuracy>(gates, [&](auto gating) {
 #pragma unroll
             for (int i = 0; i < kOwn; ++i) {
-                own.at[i] =
-                    chosen(decays(i, inputs), gating.log2_decay(gates.log_decay.decode(raw_[i]), constants), 0.0f);
+                own.at[i] = chosen(decays(i, inputs, first),
+                                   gating.log2_decay(gates.log_decay.decode(raw_[i]), constants), 0.0f);
             }
         });
         return running_sums(own);
     }
 
     // The same with Mamba-2's limits on dt. `scales` gets the factor on each token's values, or 0 past the chunk's end.
-    __device__ Values limited_log2_decays(const Gates& gates, GateConstants constants, int inputs,
-                                          Values& scales) const {
+    __device__ Values limited_log2_decays(const Gates& gates, GateConstants constants, int inputs, Values& scales,
+                                          u32 first = 0) const {
         Values own;
         with_gating(gates, [&](auto gating) {
 #pragma unroll
             for (int i = 0; i < kOwn; ++i) {
                 float curve = gating.curve(gates.log_decay.decode(raw_[i]), constants);
                 if constexpr (gating.kHasDt) curve = clamped(curve, kLog2E * gates.min_dt, kLog2E * gates.max_dt);
-                own.at[i] = decays(i, inputs) ? larger(gating.weight(constants) * curve, kMinLog2Decay) : 0.0f;
+                own.at[i] = decays(i, inputs, first) ? larger(gating.weight(constants) * curve, kMinLog2Decay) : 0.0f;
                 scales.at[i] = token(i) >= inputs ? 0.0f : gates.scales_values ? kLn2 * curve : 1.0f;
             }
         });
@@ -67,8 +67,8 @@ public:
     }
 
 private:
-    __device__ bool decays(int i, int inputs) const {
-        return token(i) < inputs && TokenUpdate<kUpdates>{first_ + token(i)}.is_first();
+    __device__ static bool decays(int i, int inputs, u32 first) {
+        return token(i) < inputs && TokenUpdate<kUpdates>{first + token(i)}.is_first();
     }
 
     __device__ static Values running_sums(Values own) {
@@ -82,7 +82,6 @@ private:
     }
 
     Fetched raw_[kOwn] = {};  // 0 for an absent tensor
-    u32 first_ = 0;           // the number of the chunk's first update within its token
 };
 
 // A decay in two parts, for a state that must keep f32's accuracy. The rounding error of one number near 1 would be the

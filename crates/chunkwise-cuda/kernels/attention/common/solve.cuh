@@ -99,11 +99,18 @@ struct InverseScratch {
         }
     };
 
-    // The blocks of N below the diagonal.
+    // The blocks of N below the diagonal. They are ordered so that an address is a constant away from the row's, and so
+    // that a row that is too short for a distance still finds some block.
     struct Below {
-        StoredBlock blocks[kBlocks * (kBlocks - 1) / 2];
+        static_assert(kBlocks == 4);
+        StoredBlock blocks[6];
 
-        __device__ StoredBlock& at(u32 row, int column) { return (blocks + row * (row - 1) / 2)[column]; }
+        // The block that is `distance` blocks left of the diagonal.
+        __device__ StoredBlock& left_of(int row, int distance) {
+            return blocks[distance == 3 ? 0 : row + 2 * (distance - 1)];
+        }
+
+        __device__ StoredBlock& at(int row, int column) { return left_of(row, row - column); }
     };
 };
 
@@ -119,9 +126,8 @@ __device__ inline Operand without_identity(Operand block, int lane) {
 // all warps run the same code, to save room in the instruction cache.
 template <class Emit>
 __device__ inline void invert_row(int row, const InverseScratch::Diagonal* diagonal, InverseScratch::Below& below,
-                                  Emit emit) {
+                                  int lane, Emit emit) {
     constexpr int kSums = InverseScratch::kBlocks - 1;
-    const int lane = lane_index();
     const auto right = [&](const StoredBlock& stored) {
         return stored.load<ptx::Orientation::kTransposed>(false, lane);
     };
@@ -131,14 +137,13 @@ __device__ inline void invert_row(int row, const InverseScratch::Diagonal* diago
     for (int k = row;; --k) {
         emit(k, SplitOperand{k == row ? without_identity(block.high, lane) : block.high, block.low});
         if (k == 0) return;
-        const StoredBlock* beside_diagonal = &below.at(k, k - 1);
         const SplitOperand inverse = right(diagonal[k - 1].inverse);
         BlockSum nearest = sums[0];
-        add_split_product(nearest, block, right(*beside_diagonal));
+        add_split_product(nearest, block, right(below.left_of(k, 1)));
 #pragma unroll
         for (int j = 1; j < kSums; ++j) {
             sums[j - 1] = j < kSums - 1 ? sums[j] : BlockSum{};
-            if (j < k) add_split_product(sums[j - 1], block, right(beside_diagonal[-j]));
+            if (j < k) add_split_product(sums[j - 1], block, right(below.left_of(k, j + 1)));
         }
         BlockSum next;
         add_split_product(next, SplitOperand::of(nearest), inverse);
@@ -150,7 +155,7 @@ __device__ inline void invert_row(int row, const InverseScratch::Diagonal* diago
 // only products are on the critical path. A short row computes some sums from the wrong blocks, and never uses them.
 template <class Emit>
 __device__ inline void invert_row_quickly(int row, const InverseScratch::Diagonal* diagonal,
-                                          const InverseScratch::Below& below, int lane, Emit emit) {
+                                          InverseScratch::Below& below, int lane, Emit emit) {
     constexpr int kSteps = InverseScratch::kBlocks - 1;
     const auto right = [&](const StoredBlock& stored) {
         return stored.load<ptx::Orientation::kTransposed>(true, lane).low;
@@ -159,9 +164,8 @@ __device__ inline void invert_row_quickly(int row, const InverseScratch::Diagona
     Operand n[kSteps];
     BlockSum sums[kSteps];
     const auto load_step = [&](int step) {
-        const u32 k = larger(row - step, 1);
 #pragma unroll
-        for (int i = step; i < kSteps; ++i) n[i] = right(below.blocks[k * (k - 1) / 2 + larger(row - 1 - i, 0)]);
+        for (int i = step; i < kSteps; ++i) n[i] = right(below.left_of(row - step, i + 1 - step));
     };
     const SplitOperand own = diagonal[row].inverse.load<ptx::Orientation::kAsStored>(false, lane);
     load_step(0);

@@ -49,16 +49,18 @@ private:
     // `left` tokens before that count. Here the warps take the runs in turn.
     __device__ static void sum_steps(const Gates& gates, int row, int head, int end, int left, float* sums) {
         GateReader<kStep, kUpdates> readers[kOwnRuns];
+        const auto first = [&](int run) { return end - (run * kWarps + 1) * kStep; };
         const auto inputs = [&](int run) { return run * kWarps * kStep < left ? kStep : 0; };
 #pragma unroll
         for (int run = 0; run < kOwnRuns; ++run)
-            readers[run].fetch(gates.log_decay, row, end - (run * kWarps + 1) * kStep, head, inputs(run));
+            readers[run].fetch(gates.log_decay, row, first(run), head, inputs(run));
         const GateConstants constants = gates.constants(head, 0);
 #pragma unroll 1
         for (int run = 0; run < kOwnRuns; ++run) {
             Vector<float, 2> scales;
-            const float sum =
-                inputs(run) > 0 ? readers[0].limited_log2_decays(gates, constants, kStep, scales).at[1] : 0.0f;
+            const float sum = inputs(run) > 0
+                                  ? readers[0].limited_log2_decays(gates, constants, kStep, scales, first(run)).at[1]
+                                  : 0.0f;
             if (lane_index() == kWarpSize - 1) sums[run * kWarps] = sum;
 #pragma unroll
             for (int i = 1; i < kOwnRuns; ++i) readers[i - 1] = readers[i];

@@ -68,10 +68,10 @@ struct FetchedGates {
         const int inputs = chunk.extent.inputs;
         if constexpr (kMamba) {
             Vector<float, 1> scale;
-            const float log2_decay = decay.limited_log2_decays(gates, chunk.gate, inputs, scale).at[0];
+            const float log2_decay = decay.limited_log2_decays(gates, chunk.gate, inputs, scale, chunk.token).at[0];
             return {log2_decay, scale.at[0]};
         }
-        return {kPerChannel ? 0.0f : decay.log2_decays(gates, chunk.gate, inputs).at[0],
+        return {kPerChannel ? 0.0f : decay.log2_decays(gates, chunk.gate, inputs, chunk.token).at[0],
                 beta.betas(gates, inputs, kDeltaRule).at[0]};
     }
 };

@@ -31,7 +31,7 @@
 #include "attention/sm90/support_warps.cuh"
 #include "ptx/warp.cuh"
 
-constexpr int kStateRegisters = kOutputs ? 192 : 168;
+constexpr int kStateRegisters = !kOutputs ? 168 : kUpdates > 1 ? 184 : 192;
 constexpr int kPrepareRegisters = 256 - kStateRegisters;
 static_assert(kThreads == kStateWarps * kWarpSize + 2 * kWarpgroupSize);
 
@@ -41,12 +41,12 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) attention_hopper(const
     if (ptx::elect_one()) shared.init_barriers(warp);
     if (warp == kThreads / kWarpSize - 1 && ptx::elect_one()) prefetch_maps(params);
     // The first chunk is found before the roles part, so that all of them can start on it at once.
-    if (warp == kFirstKeyWarp + kSchedulingWarp) {
+    if (warp == kFirstQueryWarp + kSchedulingWarp) {
         if (ptx::elect_one()) shared.scheduler.init();
         __syncwarp();
     }
     follow_earlier_kernels();
-    if (warp == kFirstKeyWarp + kSchedulingWarp) Stage::first().schedule(params);
+    if (warp == kFirstQueryWarp + kSchedulingWarp) Stage::first().schedule(params);
     __syncthreads();
     if (warp < kStateWarps) {
         ptx::grow_registers<kStateRegisters>();

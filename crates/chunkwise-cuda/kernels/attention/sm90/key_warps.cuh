@@ -1,7 +1,6 @@
 // The key warpgroup: the norms of a chunk's keys with the factors that follow from them, N, and the inverses of N's
-// diagonal blocks. Except in a summary, it also schedules the chunks and reads their gates.
+// diagonal blocks.
 #pragma once
-#include "attention/sm90/gates.cuh"
 #include "attention/sm90/prepare.cuh"
 
 class KeyWarpgroup : PrepareWarpgroup {
@@ -9,59 +8,20 @@ public:
     using PrepareWarpgroup::PrepareWarpgroup;
 
     __device__ void run() {
-        if constexpr (kOutputs) start();
         const auto clean = [&](int inputs) {
             stage.wait(stage.shared.keys_loaded);
             clear_rows(stage.k(), inputs, kBarrier);
         };
         for_each_chunk(clean, [&](int inputs) {
             prepare(inputs);
-            const int next_inputs = stage.shifted(1).chunk().extent.inputs;
-            if constexpr (kOutputs) {
-                // That warp has no gate, and saying so frees its registers.
-                if (warp == kSchedulingWarp) stage.shifted(3).schedule(params), gate_ = {};
-                pass_gates(stage.shifted(1));
-            }
-            return next_inputs;
+            return stage.shifted(1).chunk().extent.inputs;
         });
     }
 
 private:
-    static constexpr int kBarrier = 1, kDecayWarp = 1, kBetaWarp = 2, kCopyingWarp = kGateWarps;
+    static constexpr int kBarrier = 1;
 
     __device__ static void sync() { ptx::named_barrier_sync(kBarrier, kWarpgroupSize); }
-
-    __device__ bool has_gate() const { return warp == kDecayWarp || warp == kBetaWarp; }
-
-    __device__ void fetch_own_gate(Stage of) {
-        gate_ = fetch_gate(warp == kDecayWarp ? params.problem.gates.log_decay : params.problem.gates.beta, of);
-    }
-
-    // The first chunk has been scheduled. The query warpgroup issues all later loads.
-    __device__ void start() {
-        if (warp == kCopyingWarp)
-            run_elected([copies = Copies(params, stage)] { copies.load_keys(), copies.load_queries(); });
-        if (has_gate()) fetch_own_gate(stage);
-#pragma unroll 1
-        for (int ahead = 1; warp == kSchedulingWarp && ahead < 3; ++ahead) stage.shifted(ahead).schedule(params);
-        sync();
-        if (warp == kCopyingWarp) run_elected([&] { Copies(params, stage.shifted(1)).load_keys(); });
-        pass_gates(stage);
-    }
-
-    // Stores the gates of a chunk, and starts loading the next one's. The two chunks after it have been scheduled.
-    __device__ void pass_gates(Stage of) {
-        if (warp == kCopyingWarp) return run_elected([&] { Copies(params, of.shifted(1)).prefetch(); });
-        if (has_gate()) {
-            if (warp == kDecayWarp) {
-                store_decays(params.problem.gates, of, gate_);
-            } else {
-                store_betas(params.problem.gates, of, gate_);
-            }
-            fetch_own_gate(of.shifted(1));
-        }
-        ptx::mbarrier_arrive(of.in(stage.shared.gated));
-    }
 
     __device__ void prepare(int inputs) const {
         const int lane = own_lane();
@@ -116,11 +76,10 @@ private:
         const PairWeights weights(stage.gates(), warp, lane);
         const RowPair norms = RowPair::of(keys.k_norm, warp, lane), rows = {{-norms.at[0], -norms.at[1]}};
         InverseScratch::Diagonal& diagonal = keys.diagonal[warp];
-        StoredBlock* below = &keys.below.at(warp, 0);
         if (__builtin_expect(inverts_quickly(beta_above_one), true)) {
             const Operand block = Operand::of<f16>(weights.on_diagonal(own, rows, keys));
             weights.store_left<f16>(sums, rows, keys, [&](int column, const Operand& left) {
-                below[column].store({{}, left}, true, lane);
+                keys.below.at(warp, column).store({{}, left}, true, lane);
             });
             diagonal.set_inverse_quickly(block, lane);
         } else {
@@ -128,11 +87,10 @@ private:
 #pragma unroll
             for (int column = 0; column < kChunkBlocks - 1; ++column) {
                 if (column < warp)
-                    below[column].store(SplitOperand::of(weights.off_diagonal(sums, column, rows, keys)), false, lane);
+                    keys.below.at(warp, column)
+                        .store(SplitOperand::of(weights.off_diagonal(sums, column, rows, keys)), false, lane);
             }
             diagonal.invert();
         }
     }
-
-    Reader gate_;  // of the next chunk
 };

@@ -17,9 +17,7 @@ constexpr int kKeyBlocks = kKeyDim / kBlock;
 constexpr int kQueryBlocks = kUpdates > 1 ? kChunkBlocks / 2 : kChunkBlocks;
 constexpr int kStateWarps = kSliceColumns / kBlock;
 constexpr int kFirstKeyWarp = kStateWarps, kFirstQueryWarp = kFirstKeyWarp + kWarpgroupWarps;
-constexpr int kSchedulingWarp = 0;  // within the key warpgroup
-constexpr int kGateWarps = 3;       // those of the key warpgroup that run the scheduler and read the two gates
-constexpr int kRowWarps = 3;        // those of the support warpgroup that compute T
+constexpr int kSchedulingWarp = 2;  // within the query or support warpgroup, after the two that read the gates
 
 // Its host mirror is in `src/attention/hopper.rs`.
 struct Params {
@@ -29,7 +27,9 @@ struct Params {
     bool out_is_mapped;  // whether `out` has the inputs' type and a layout that TMA can write
 
     // Whether the query warpgroup stores a chunk's output from shared memory. Otherwise it is stored from registers.
-    __device__ bool stores_in_bulk(int outputs) const { return kUpdates > 1 || (out_is_mapped && outputs == kChunkLen); }
+    __device__ bool stores_in_bulk(int outputs) const {
+        return kUpdates > 1 || (out_is_mapped && outputs == kChunkLen);
+    }
 };
 static_assert(sizeof(Params) == kParamBytes);
 
@@ -91,7 +91,6 @@ private:
 // Each array is a ring of pipeline stages, with as many as its contents' life takes.
 struct Shared {
     static constexpr int kKeyStages = 4, kQueryStages = kOutputs ? 3 : 1, kChunks = 8;
-    static constexpr int kReleaseStages = kOutputs ? 2 : kKeyStages;
 
     KeyTile k[kKeyStages], q[kQueryStages];
     ValueTile values[2];  // v, and then the output in its place
@@ -109,19 +108,19 @@ struct Shared {
     ptx::Mbarrier gated[kKeyStages];             // by those that read the gates and run the scheduler
     ptx::Mbarrier keyed[2];                      // by the key warps: `KeyResults` are written
     ptx::Mbarrier prepared[2];  // by the query or support warps: T and A are written, and `KeyResults` read
-    ptx::Mbarrier released[kReleaseStages];  // by the state warps: the output is written, and the other tiles are free
+    ptx::Mbarrier released[2];  // by the state warps: the output is written, and the other tiles are free
 
     // One thread of each of the first warps calls this.
     __device__ void init_barriers(int index) {
         if (index >= kKeyStages) return;
         ptx::mbarrier_init(keys_loaded[index], 1);
         if (index < kQueryStages) ptx::mbarrier_init(queries_loaded[index], 1);
-        ptx::mbarrier_init(gated[index], (kOutputs ? kGateWarps : 1) * kWarpSize);
-        if (index < kReleaseStages) ptx::mbarrier_init(released[index], kStateWarps * kWarpSize);
+        ptx::mbarrier_init(gated[index], (kSchedulingWarp + 1) * kWarpSize);
         if (index >= 2) {
             ptx::mbarrier_init(values_loaded[index - 2], 1);
+            ptx::mbarrier_init(released[index - 2], kStateWarps * kWarpSize);
             ptx::mbarrier_init(keyed[index - 2], kWarpgroupSize);
-            ptx::mbarrier_init(prepared[index - 2], (kOutputs ? kWarpgroupWarps : kRowWarps) * kWarpSize);
+            ptx::mbarrier_init(prepared[index - 2], kWarpgroupSize);
         }
         ptx::mbarrier_init_fence();
     }

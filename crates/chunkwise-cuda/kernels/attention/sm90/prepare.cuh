@@ -90,10 +90,6 @@ struct PrepareWarpgroup {
 
     __device__ PrepareWarpgroup(const Params& params, int warp) : params(params), warp(warp) {}
 
-    // The lane's index, for one chunk. Without the shuffle ptxas would read it anew from a special register at each
-    // use, which waits behind `wgmma`s.
-    __device__ static int own_lane() { return u32(__shfl_sync(kFullWarp, lane_index(), lane_index())) % kWarpSize; }
-
     // Runs `task` in one thread of this warp. The same thread is elected every time.
     template <class Task>
     __device__ static void run_elected(Task task) {
@@ -197,7 +193,7 @@ struct PrepareWarpgroup {
             return invert_row_quickly(row, keys.diagonal, keys.below, lane,
                                       [&](int column, const Operand& block) { high.store(column, block); });
         }
-        invert_row(row, keys.diagonal, keys.below, [&](int column, SplitOperand block) {
+        invert_row(row, keys.diagonal, keys.below, lane, [&](int column, SplitOperand block) {
             if constexpr (kScaled) {
                 const auto value = [parts = block](int i) { return parts.high.at(i) + parts.low.at(i); };
                 block.high = Operand::of<f16>(value);

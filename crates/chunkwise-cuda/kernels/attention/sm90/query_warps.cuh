@@ -1,18 +1,23 @@
 // The query warpgroup: a chunk's A, the rest of its T, and the TMA copies.
 #pragma once
+#include "attention/sm90/control.cuh"
 #include "attention/sm90/token_queries.cuh"
 
-class QueryWarpgroup : PrepareWarpgroup {
+class QueryWarpgroup : ControlWarpgroup {
 public:
-    using PrepareWarpgroup::PrepareWarpgroup;
+    using ControlWarpgroup::ControlWarpgroup;
 
     __device__ void run() {
-        clear_above_diagonals(warp);
+        start();
         const auto clean = [&](int inputs) {
             stage.wait(stage.shared.queries_loaded);
             clear_rows(stage.q(), tokens_in(stage.chunk(), inputs), kBarrier);
         };
-        for_each_chunk(clean, [&](int inputs) { return prepare(inputs); });
+        for_each_chunk(clean, [&](int inputs) {
+            const int next_inputs = prepare(inputs);
+            control(stage.shifted(kLead));
+            return next_inputs;
+        });
         store_last_outputs();
     }
 
@@ -20,29 +25,27 @@ private:
     // Warp w computes row w of T, so the first two have time for the copies. One loads q and k, and the other stores
     // the output and loads v. With several updates a token only the first two have scores, so the third does the
     // latter.
-    static constexpr int kBarrier = 2, kLoadingWarp = 1, kValueWarp = kUpdates > 1 ? 2 : 0;
+    static constexpr int kBarrier = 2, kQueryWarp = 2, kValueWarp = kUpdates > 1 ? 2 : 0;
 
     // Returns the next chunk's `inputs`.
-    __device__ int prepare(int inputs) const {
+    __device__ int prepare(int inputs) {
         const int lane = own_lane();
         Shared& shared = stage.shared;
         // The chunk before the last leaves its stages to this chunk and to the next two.
         wait_for_all(stage.phase(shared.queries_loaded), stage.phase(shared.keyed),
                      stage.shifted(-2).phase(shared.released));
         const PairWeights weights(stage.gates(), warp, lane);
-        const bool beta_above_one = stage.gates().beta_above_one;
         const RowPair squares = squares_of(stage.q(), lane);
-        const bool loads = warp == kLoadingWarp;
-        const Copies first(params, stage.shifted(loads ? 1 : -2)), second(params, stage.shifted(loads ? 2 : 0));
+        const Copies copies(params, stage.shifted(warp == kLoadingWarp ? kLead : warp == kQueryWarp ? 1 : -2));
         ChunkSums sums(Unset{});
         begin_products();
         sums.add<Major::kInner, Major::kInner>(stage.q(), stage.k(), false);
         commit_products();
-        if (loads) {
-            run_elected([&] { first.load_queries(), second.load_keys(); });
-        } else if (kUpdates == 1 && warp == kValueWarp && stage.number >= 2) {
-            run_elected([&] { first.store_output(); });
-        }
+        run_elected([&] {
+            if (warp == kLoadingWarp) copies.load_keys();
+            if (warp == kQueryWarp) copies.load_queries();
+            if (kUpdates == 1 && warp == kValueWarp && stage.number >= 2) copies.store_output();
+        });
         RowPair norms = norms_of(squares, tokens_in(stage.chunk(), inputs), lane);
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
@@ -56,12 +59,15 @@ private:
         } else {
             store_scores(sums, weights, norms, lane);
         }
+        const bool beta_above_one = stage.gates().beta_above_one;
         if (warp == kValueWarp) {
             if (kUpdates > 1 && stage.number >= 2) store_token_outputs(params.problem, stage.shifted(-2), lane);
             // By now a bulk store of the last output has probably read the tile that v goes to.
             run_elected([&] { Copies(params, stage).load_values(); });
         }
         const int next_inputs = stage.shifted(1).chunk().extent.inputs;
+        // The shuffle keeps ptxas from holding all that follows from this index in registers across the loop.
+        warp = warp_index() % kWarpgroupWarps;
         if constexpr (kDeltaRule) store_row_of_t(warp, beta_above_one, lane);
         publish();
         return next_inputs;

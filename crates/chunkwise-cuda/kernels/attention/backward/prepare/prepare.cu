@@ -168,7 +168,7 @@ __device__ inline void invert(const Params& params, Shared& shared, HeadGates& g
     __syncthreads();
     const auto store_high = [&](int column, const Operand& block) { record.t.at(warp, column).store(block); };
     if (quick) return invert_row_quickly(warp, shared.diagonal, shared.below, lane_index(), store_high);
-    invert_row(warp, shared.diagonal, shared.below, [&](int column, const SplitOperand& block) {
+    invert_row(warp, shared.diagonal, shared.below, lane_index(), [&](int column, const SplitOperand& block) {
         SplitOperand parts = block;
         if constexpr (kScaled) {
             const auto beta = gates.beta.of_block(column);
