@@ -6,7 +6,6 @@
 // Operands go from global memory straight into the fragments of `mma.sync`. A lane's 16 bytes are not the positions
 // along the summed axis that the fragment layout assigns to it. But x and the weight are permuted in the same way, so
 // the sum is the same.
-#include "common/launch.cuh"
 #include "projection/operands.cuh"
 #include "ptx/global.cuh"
 #include "tile/mma.cuh"
@@ -51,7 +50,6 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) projection_stream(cons
     i64 x_rows[kTokens / 8];
 #pragma unroll
     for (int i = 0; i < kTokens / 8; ++i) x_rows[i] = operands.x_offset(8 * i + quad);
-    follow_earlier_kernels();
 
     for (i64 first = i64(blockIdx.x) * columns; first < operands.columns; first += i64(gridDim.x) * columns) {
         i64 weight_rows[kMaxStrips];

@@ -55,9 +55,8 @@ __device__ inline void mbarrier_wait(Mbarrier& barrier, u32 parity) {
         : "memory");
 }
 
-// The same for three barriers (sm_90 on). The first two tests are in flight during the wait for the last barrier. They
-// must not block: a warp with several `try_wait`s in flight sleeps for hundreds of cycles after their phases have
-// ended.
+// The same for three barriers (sm_90 on). All three are first tested together, without blocking: a warp with several
+// `try_wait`s in flight sleeps for hundreds of cycles after their phases have ended.
 __device__ inline void mbarrier_wait(Mbarrier& first, u32 first_parity, Mbarrier& second, u32 second_parity,
                                      Mbarrier& third, u32 third_parity) {
     asm volatile(

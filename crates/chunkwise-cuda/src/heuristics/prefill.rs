@@ -37,7 +37,7 @@ pub(crate) struct Longest {
 }
 
 /// On an H200, with 32 heads of 128 x 128.
-const LINK_MICROSECONDS: f32 = 1.6;
+const LINK_MICROSECONDS: f32 = 1.3;
 const LAUNCHES_MICROSECONDS: f32 = 13.0;
 const SPLIT_MICROSECONDS: f32 = 17.0;
 
@@ -97,8 +97,8 @@ impl Costs {
     /// Of the Hopper kernel, on an H200 with heads of 128 x 128. The overhead is the one that gave the
     /// least mean time, from 8 to 48 heads and 1024 to 32768 tokens.
     pub fn hopper(facts: Facts) -> Self {
-        const STEP: f32 = 2.8;
-        Self { half: 0.8, overhead: 28.0 / STEP, ..Self::new(STEP, 1.9, facts) }
+        const STEP: f32 = 2.3;
+        Self { half: 0.78, overhead: 26.0 / STEP, ..Self::new(STEP, 1.65, facts) }
     }
 
     /// Of the Hopper kernel for a decay per channel.

@@ -17,11 +17,20 @@ public:
     // Starts the loads for the `inputs` tokens from `first` on.
     __device__ void fetch(const Tensor<4>& tensor, int row, int first, int head, int inputs) {
         if (!tensor.present() || inputs == 0) return;
-        const i64 start = tensor.offset(row, 0, head);
+        const i64 start = tensor.offset(u32(row), 0, u32(head));
+        // The hidden index keeps the arithmetic in both branches, so that ptxas does not predicate them. A load that is
+        // predicated off would still wait for the other branch's load into the same register.
+        const auto load = [&](auto* first_token) {
 #pragma unroll
-        for (int i = 0; i < kOwn; ++i) {
-            const TokenUpdate<kUpdates> update = {u32(first + smaller(token(i), inputs - 1))};
-            raw_[i] = tensor.fetch(start + update.offset(tensor.stride[1], tensor.stride[3]));
+            for (int i = 0; i < kOwn; ++i) {
+                const TokenUpdate<kUpdates> update = {u32(first + smaller(int(ptx::opaque(token(i))), inputs - 1))};
+                raw_[i] = first_token[update.offset(tensor.stride[1], tensor.stride[3])];
+            }
+        };
+        if (tensor.dtype == DType::kF32) {
+            load(tensor.at<u32>(start));
+        } else {
+            load(tensor.at<u16>(start));
         }
     }
 
@@ -30,8 +39,7 @@ public:
         Values betas;
 #pragma unroll
         for (int i = 0; i < kOwn; ++i)
-            betas.at[i] =
-                chosen(token(i) < inputs, delta_rule ? gates.beta_of(gates.beta.decode(raw_[i])) : 1.0f, 0.0f);
+            betas.at[i] = chosen(token(i) < inputs, delta_rule ? gates.beta_of(decode(gates.beta, i)) : 1.0f, 0.0f);
         return betas;
     }
 
@@ -43,8 +51,8 @@ public:
         with_gating<kAccuracy>(gates, [&](auto gating) {
 #pragma unroll
             for (int i = 0; i < kOwn; ++i) {
-                own.at[i] = chosen(decays(i, inputs, first),
-                                   gating.log2_decay(gates.log_decay.decode(raw_[i]), constants), 0.0f);
+                own.at[i] =
+                    chosen(decays(i, inputs, first), gating.log2_decay(decode(gates.log_decay, i), constants), 0.0f);
             }
         });
         return running_sums(own);
@@ -57,7 +65,7 @@ public:
         with_gating(gates, [&](auto gating) {
 #pragma unroll
             for (int i = 0; i < kOwn; ++i) {
-                float curve = gating.curve(gates.log_decay.decode(raw_[i]), constants);
+                float curve = gating.curve(decode(gates.log_decay, i), constants);
                 if constexpr (gating.kHasDt) curve = clamped(curve, kLog2E * gates.min_dt, kLog2E * gates.max_dt);
                 own.at[i] = decays(i, inputs, first) ? larger(gating.weight(constants) * curve, kMinLog2Decay) : 0.0f;
                 scales.at[i] = token(i) >= inputs ? 0.0f : gates.scales_values ? kLn2 * curve : 1.0f;
@@ -67,6 +75,11 @@ public:
     }
 
 private:
+    __device__ float decode(const Tensor<4>& tensor, int i) const {
+        if (tensor.dtype == DType::kF16) return ptx::to_float(f16{u16(raw_[i])});
+        return __uint_as_float(raw_[i] << (tensor.dtype == DType::kF32 ? 0 : 16));
+    }
+
     __device__ static bool decays(int i, int inputs, u32 first) {
         return token(i) < inputs && TokenUpdate<kUpdates>{first + token(i)}.is_first();
     }
@@ -81,7 +94,7 @@ private:
         }
     }
 
-    Fetched raw_[kOwn] = {};  // 0 for an absent tensor
+    u32 raw_[kOwn] = {};  // the elements' bits, or 0 for an absent tensor
 };
 
 // A decay in two parts, for a state that must keep f32's accuracy. The rounding error of one number near 1 would be the

@@ -5,8 +5,8 @@
 // with one barrier for a piece. Each lane loads its own part of M straight into registers, a piece ahead if they
 // suffice.
 //
-// Operands are split into two bf16 parts, so the sums keep 16 bits. For bf16 results, only M's diagonal blocks need
-// their low part: the others' rounding errors do not add up from piece to piece.
+// Operands are split into two bf16 parts, so the sums keep 16 bits. For bf16 results, only the products with M's
+// diagonal blocks need the low parts: the others' rounding errors do not add up from piece to piece.
 //
 // Options: kKeyDim, the K that the rows of summaries are padded to, and kDeltaRule.
 #include "attention/schedule/layout.cuh"
@@ -105,7 +105,7 @@ private:
         BlockSum from_zeros;          // its block of N
         BlockSum decay;               // M, without the delta rule
         Operand weights[kKeyBlocks];  // with it, the high parts of the weights of each block of the old state
-        Operand own_low;              // and the low part of those of its own block
+        SplitOperand own;             // and both parts of those of its own block
     };
 
     // One part of the weights in M of that block of the old state, in this warp's block of the new one.
@@ -120,7 +120,7 @@ private:
         if constexpr (kDeltaRule) {
 #pragma unroll
             for (int block = 0; block < kKeyBlocks; ++block) summary.weights[block] = load_weights(slot, block, false);
-            summary.own_low = load_weights(slot, warp_, true);
+            summary.own = {load_weights(slot, warp_, false), load_weights(slot, warp_, true)};
         } else {
             summary.decay = load(slot, first_map_column(problem_), 0);
         }
@@ -133,18 +133,23 @@ private:
         const SplitOperand own = SplitOperand::of(state);
         states[warp_].store(own);
         __syncthreads();
-        BlockSum sums[2];
-        sums[0].add(own.high, summary.own_low);
+        Operand highs[kKeyBlocks];
 #pragma unroll
-        for (int block = 0; block < kKeyBlocks; ++block) {
-            const SplitOperand left = states[block].load<ptx::Orientation::kAsStored>();
-            sums[0].add(left.low, summary.weights[block]);
-            sums[1].add(left.high, summary.weights[block]);
-        }
-#pragma unroll 4
+        for (int block = 0; block < kKeyBlocks; ++block)
+            ptx::load_matrices<ptx::Orientation::kAsStored>(highs[block].pairs, &states[block].high[lane_]);
+        BlockSum sums[2];
+        sums[0].add(own.high, summary.own.low);
+        sums[1].add(own.low, summary.own.high);
+#pragma unroll
+        for (int block = 0; block < kKeyBlocks; ++block) sums[block % 2].add(highs[block], summary.weights[block]);
+#pragma unroll 2
         for (int block = 0; exact_map_ && block < kKeyBlocks; ++block) {
-            const Operand low = block == warp_ ? Operand{} : load_weights(slot, block, true);
-            sums[0].add(states[block].load<ptx::Orientation::kAsStored>().high, low);
+            const SplitOperand left = states[block].load<ptx::Orientation::kAsStored>();
+            const auto weights = [&](bool is_low) {
+                return block == warp_ ? Operand{} : load_weights(slot, block, is_low);
+            };
+            sums[0].add(left.high, weights(true));
+            sums[1].add(left.low, weights(false));
         }
 #pragma unroll
         for (int i = 0; i < 8; ++i) sums[0].values[i] += sums[1](i);

@@ -26,16 +26,6 @@ public:
         load_tile(stage_.values(), params_.v_map, {column(), update(), head(), row()}, barrier, subtiles());
     }
 
-    // The stages of q and v come free too late to hide the latency of memory, so L2 is asked for them earlier.
-    __device__ void prefetch() const {
-        if (!exists()) return;
-#pragma unroll
-        for (int first = 0; first < kKeyDim; first += kSubtileColumns) {
-            if (kOutputs) ptx::tma_prefetch(params_.q_map, {first, token(), key_head(), row()});
-            if (first == 0 || subtiles() > 1) ptx::tma_prefetch(params_.v_map, {column() + first, update(), head(), row()});
-        }
-    }
-
     // Stores the chunk's output, if the state warps put that in shared memory.
     __device__ void store_output() const {
         if (params_.stores_in_bulk(progress_.at[2] >> 8 & 0xff))

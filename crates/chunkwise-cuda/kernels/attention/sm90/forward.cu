@@ -13,14 +13,13 @@
 //
 // The kernel is warp-specialised, and each chunk passes through three groups of warps in turn:
 //
-//   1. The key warpgroup (`key_warps.cuh`) runs the scheduler, reads the gates, computes N, and inverts its diagonal
-//      blocks.
+//   1. The key warpgroup (`key_warps.cuh`) runs the scheduler, computes N, and inverts its diagonal blocks.
 //   2. The query warpgroup (`query_warps.cuh`) computes A and the rest of T, the factors of the WY representation. It
-//      also issues the TMA copies (`copies.cuh`).
+//      also issues the TMA copies (`copies.cuh`), and reads the gates of a later chunk (`gates.cuh`).
 //   3. The two state warpgroups (`state_warps.cuh`) are the consumers. Each keeps 64 value columns of the state in
 //      registers.
 //
-// The first two are bound by latency, and they set the pace. A summary needs no A, so there the support warpgroup
+// All three are bound by latency, and take about as long. A summary needs no A, so there the support warpgroup
 // (`support_warps.cuh`) takes the query warpgroup's place. `layout.cuh` says who signals each barrier.
 //
 // Options: Input (bf16 or f16), kDeltaRule, kUpdates for each token, and kOutputs (off for the summaries of a split
@@ -41,12 +40,12 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) attention_hopper(const
     if (ptx::elect_one()) shared.init_barriers(warp);
     if (warp == kThreads / kWarpSize - 1 && ptx::elect_one()) prefetch_maps(params);
     // The first chunk is found before the roles part, so that all of them can start on it at once.
-    if (warp == kFirstQueryWarp + kSchedulingWarp) {
+    if (warp == kFirstKeyWarp + kSchedulingWarp) {
         if (ptx::elect_one()) shared.scheduler.init();
         __syncwarp();
     }
     follow_earlier_kernels();
-    if (warp == kFirstQueryWarp + kSchedulingWarp) Stage::first().schedule(params);
+    if (warp == kFirstKeyWarp + kSchedulingWarp) Stage::first().schedule(params);
     __syncthreads();
     if (warp < kStateWarps) {
         ptx::grow_registers<kStateRegisters>();

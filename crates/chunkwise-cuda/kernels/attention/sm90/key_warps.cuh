@@ -1,5 +1,5 @@
 // The key warpgroup: the norms of a chunk's keys with the factors that follow from them, N, and the inverses of N's
-// diagonal blocks.
+// diagonal blocks. The first warp has the least of N, so it also schedules the chunks.
 #pragma once
 #include "attention/sm90/prepare.cuh"
 
@@ -8,13 +8,22 @@ public:
     using PrepareWarpgroup::PrepareWarpgroup;
 
     __device__ void run() {
+        if (warp == kSchedulingWarp) {
+#pragma unroll 1
+            for (int ahead = 1; ahead < kScheduleLead; ++ahead) stage.shifted(ahead).schedule(params);
+            meet_scheduler();
+        }
         const auto clean = [&](int inputs) {
             stage.wait(stage.shared.keys_loaded);
             clear_rows(stage.k(), inputs, kBarrier);
         };
         for_each_chunk(clean, [&](int inputs) {
             prepare(inputs);
-            return stage.shifted(1).chunk().extent.inputs;
+            const int next_inputs = stage.shifted(1).chunk().extent.inputs;
+            if (warp == kSchedulingWarp) stage.shifted(kScheduleLead).schedule(params);
+            ptx::mbarrier_arrive(stage.in(stage.shared.keyed));
+            renew_index();
+            return next_inputs;
         });
     }
 
@@ -67,7 +76,6 @@ private:
             sync();
             store_system(sums, own, beta_above_one, lane);
         }
-        ptx::mbarrier_arrive(stage.in(stage.shared.keyed));
     }
 
     // Stores this warp's blocks of N left of the diagonal, and the inverse of the one on it.

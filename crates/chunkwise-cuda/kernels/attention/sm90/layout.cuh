@@ -17,7 +17,9 @@ constexpr int kKeyBlocks = kKeyDim / kBlock;
 constexpr int kQueryBlocks = kUpdates > 1 ? kChunkBlocks / 2 : kChunkBlocks;
 constexpr int kStateWarps = kSliceColumns / kBlock;
 constexpr int kFirstKeyWarp = kStateWarps, kFirstQueryWarp = kFirstKeyWarp + kWarpgroupWarps;
-constexpr int kSchedulingWarp = 2;  // within the query or support warpgroup, after the two that read the gates
+constexpr int kSchedulingWarp = 0;  // within the key warpgroup
+constexpr int kScheduleLead = 3;    // it schedules the chunk that is this far after its own
+constexpr int kGateWarps = 2;       // the first ones of the query or support warpgroup
 
 // Its host mirror is in `src/attention/hopper.rs`.
 struct Params {
@@ -105,8 +107,8 @@ struct Shared {
     ptx::Mbarrier keys_loaded[kKeyStages];       // by TMA
     ptx::Mbarrier queries_loaded[kQueryStages];  // by TMA
     ptx::Mbarrier values_loaded[2];              // by TMA
-    ptx::Mbarrier gated[kKeyStages];             // by those that read the gates and run the scheduler
-    ptx::Mbarrier keyed[2];                      // by the key warps: `KeyResults` are written
+    ptx::Mbarrier gated[kKeyStages];             // by the warps that read the gates
+    ptx::Mbarrier keyed[2];     // by the key warps: `KeyResults` are written, and a later chunk is scheduled
     ptx::Mbarrier prepared[2];  // by the query or support warps: T and A are written, and `KeyResults` read
     ptx::Mbarrier released[2];  // by the state warps: the output is written, and the other tiles are free
 
@@ -115,12 +117,12 @@ struct Shared {
         if (index >= kKeyStages) return;
         ptx::mbarrier_init(keys_loaded[index], 1);
         if (index < kQueryStages) ptx::mbarrier_init(queries_loaded[index], 1);
-        ptx::mbarrier_init(gated[index], (kSchedulingWarp + 1) * kWarpSize);
+        ptx::mbarrier_init(gated[index], kGateWarps * kWarpSize);
         if (index >= 2) {
             ptx::mbarrier_init(values_loaded[index - 2], 1);
             ptx::mbarrier_init(released[index - 2], kStateWarps * kWarpSize);
             ptx::mbarrier_init(keyed[index - 2], kWarpgroupSize);
-            ptx::mbarrier_init(prepared[index - 2], kWarpgroupSize);
+            ptx::mbarrier_init(prepared[index - 2], (kWarpgroupWarps - (kOutputs ? 0 : kGateWarps)) * kWarpSize);
         }
         ptx::mbarrier_init_fence();
     }

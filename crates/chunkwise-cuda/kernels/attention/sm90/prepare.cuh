@@ -65,10 +65,11 @@ public:
         return block;
     }
 
-    // Calls `store(column, block)` for the blocks left of the diagonal, rounded to T. Every warp computes all of them,
-    // so that no branch separates their loads.
+    // Calls `store(column, block)` for the blocks left of the diagonal, rounded to T. A warp that has any computes
+    // all, so that no branch separates their loads.
     template <class T, class Store>
     __device__ void store_left(const ChunkSums& sums, RowPair rows, const KeyResults& keys, Store store) const {
+        if (warp_ == 0) return;
         const auto blocks = RowOperand<kChunkBlocks - 1, T>::of(
             [&](int column, int i) { return off_diagonal(sums, column, rows, keys)(i); });
 #pragma unroll
@@ -89,6 +90,12 @@ struct PrepareWarpgroup {
     int warp;  // within the warpgroup
 
     __device__ PrepareWarpgroup(const Params& params, int warp) : params(params), warp(warp) {}
+
+    // The scheduling warp and all of the query or support warpgroup call it once, when the first chunks are scheduled.
+    __device__ static void meet_scheduler() { ptx::named_barrier_sync(3, kWarpSize + kWarpgroupSize); }
+
+    // Called once a chunk, it keeps ptxas from holding all that follows from `warp` in registers across the loop.
+    __device__ void renew_index() { warp = warp_index() % kWarpgroupWarps; }
 
     // Runs `task` in one thread of this warp. The same thread is elected every time.
     template <class Task>

@@ -1,11 +1,11 @@
 // The query warpgroup: a chunk's A, the rest of its T, and the TMA copies.
 #pragma once
-#include "attention/sm90/control.cuh"
+#include "attention/sm90/gates.cuh"
 #include "attention/sm90/token_queries.cuh"
 
-class QueryWarpgroup : ControlWarpgroup {
+class QueryWarpgroup : GateWarpgroup {
 public:
-    using ControlWarpgroup::ControlWarpgroup;
+    using GateWarpgroup::GateWarpgroup;
 
     __device__ void run() {
         start();
@@ -15,17 +15,16 @@ public:
         };
         for_each_chunk(clean, [&](int inputs) {
             const int next_inputs = prepare(inputs);
-            control(stage.shifted(kLead));
+            pass_gates(stage.shifted(kLead));
             return next_inputs;
         });
         store_last_outputs();
     }
 
 private:
-    // Warp w computes row w of T, so the first two have time for the copies. One loads q and k, and the other stores
-    // the output and loads v. With several updates a token only the first two have scores, so the third does the
-    // latter.
-    static constexpr int kBarrier = 2, kQueryWarp = 2, kValueWarp = kUpdates > 1 ? 2 : 0;
+    // Three warps issue a copy each while the product runs. The one that stores the output also loads v. With several
+    // updates a token only the first two have scores, so that is the third.
+    static constexpr int kBarrier = 2, kKeyWarp = 1, kQueryWarp = 2, kValueWarp = kUpdates > 1 ? 2 : 0;
 
     // Returns the next chunk's `inputs`.
     __device__ int prepare(int inputs) {
@@ -36,13 +35,13 @@ private:
                      stage.shifted(-2).phase(shared.released));
         const PairWeights weights(stage.gates(), warp, lane);
         const RowPair squares = squares_of(stage.q(), lane);
-        const Copies copies(params, stage.shifted(warp == kLoadingWarp ? kLead : warp == kQueryWarp ? 1 : -2));
+        const Copies copies(params, stage.shifted(warp == kKeyWarp ? kLead : warp == kQueryWarp ? 1 : -2));
         ChunkSums sums(Unset{});
         begin_products();
         sums.add<Major::kInner, Major::kInner>(stage.q(), stage.k(), false);
         commit_products();
         run_elected([&] {
-            if (warp == kLoadingWarp) copies.load_keys();
+            if (warp == kKeyWarp) copies.load_keys();
             if (warp == kQueryWarp) copies.load_queries();
             if (kUpdates == 1 && warp == kValueWarp && stage.number >= 2) copies.store_output();
         });
@@ -66,8 +65,7 @@ private:
             run_elected([&] { Copies(params, stage).load_values(); });
         }
         const int next_inputs = stage.shifted(1).chunk().extent.inputs;
-        // The shuffle keeps ptxas from holding all that follows from this index in registers across the loop.
-        warp = warp_index() % kWarpgroupWarps;
+        renew_index();
         if constexpr (kDeltaRule) store_row_of_t(warp, beta_above_one, lane);
         publish();
         return next_inputs;
