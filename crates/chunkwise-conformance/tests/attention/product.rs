@@ -79,9 +79,20 @@ fn every_gradient(target: &Target) {
     }
 }
 
+/// Chunks then start within a token, and two value heads sum their parts of dq.
+fn gradients_need_no_copy_of_q(target: &Target) {
+    for (updates, heads, dims) in [(3, [1, 1], [128, 64]), (2, [1, 2], [96, 128])] {
+        let recipe = Recipe { updates: Some(updates), heads, dims, ..recipes()[0].clone() };
+        let report = Backward::of(recipe.packed(&[7, 0, 100], 3).draw()).check(target);
+        let sweeps = target.facts().is_some_and(|facts| facts.uses_wgmma());
+        assert!(!sweeps || (report.tuned && report.copied == ["log_decay"]), "{report:?}");
+    }
+}
+
 chunkwise_conformance::on_every_target!(
     outputs_and_states,
     a_long_sequence_is_split_within_a_token,
     a_pool_counts_tokens,
-    every_gradient
+    every_gradient,
+    gradients_need_no_copy_of_q
 );

@@ -20,7 +20,7 @@ mod schedule;
 mod ssd;
 mod tf32;
 
-use chunkwise_core::attention::AttentionProblem;
+use chunkwise_core::attention::{AttentionBackwardProblem, AttentionProblem};
 use chunkwise_core::{Backend, Error, Plan, Result};
 
 use self::decode::Decode;
@@ -54,6 +54,24 @@ impl Backend<AttentionProblem> for Cuda<'_> {
             Some(decode) => decode,
             None => prefill(self, problem, Lengths::All),
         })
+    }
+}
+
+impl Backend<AttentionBackwardProblem> for Cuda<'_> {
+    fn plan<'s>(
+        self,
+        problem: &AttentionBackwardProblem,
+    ) -> Result<Box<dyn Plan<AttentionBackwardProblem> + 's>>
+    where
+        Self: 's,
+    {
+        if rewrite::has_options(&problem.inputs.forward) {
+            return match ssd::Backward::new(self, problem)? {
+                Some(plan) => Ok(Box::new(plan)),
+                None => rewrite::backward(self, problem),
+            };
+        }
+        Ok(Box::new(backward::Pass::new(self, problem, 1)?))
     }
 }
 

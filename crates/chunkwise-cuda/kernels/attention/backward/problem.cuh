@@ -36,6 +36,9 @@
 // On Hopper, `sweep/` can replace the forward scan and pass 3. `tf32/` replaces passes 1 to 3 where 16-bit operands
 // are too coarse.
 //
+// With several updates a token, each update counts as a token here. Only q, do and dq keep a row for each real token,
+// in the kernels that have the option kUpdates.
+//
 // A "slot" is a chunk's index in scratch memory, and a "place" is the index of a (slot, value head) pair.
 //
 // A call with many tokens is cut into "stretches" of slots, which use the same scratch memory in turn. At most one

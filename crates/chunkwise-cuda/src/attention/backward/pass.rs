@@ -10,10 +10,10 @@ use super::params::{CHUNK_LEN, FinishParams, KeysParams, Params};
 use super::stretches::{Stretches, slots_of};
 use super::sums::Sums;
 use super::tiled::{GRADIENTS_NAME, SLICE_CHANNELS, SWEEP_NAME, Tiled};
-use crate::Cuda;
 use crate::attention::padding::padded_key_dim;
 use crate::attention::tf32::{self, has_whole_quads};
 use crate::params::TensorParam;
+use crate::{Cuda, Facts};
 
 /// Kernels number their blocks in 30 bits. A head has up to 4 for each chunk and 64 for each sequence.
 const MAX_CHUNKS: usize = 1 << 28;
@@ -35,7 +35,7 @@ impl Method {
     }
 }
 
-pub(super) struct Pass<'g> {
+pub(in crate::attention) struct Pass<'g> {
     cuda: Cuda<'g>,
     method: Method,
     stand_ins: StandIns,
@@ -48,7 +48,14 @@ pub(super) struct Pass<'g> {
 }
 
 impl<'g> Pass<'g> {
-    pub fn new(cuda: Cuda<'g>, problem: &AttentionBackwardProblem) -> Result<Self> {
+    /// Whether `new` takes the problem with `updates` above 1.
+    pub fn takes_updates(problem: &AttentionBackwardProblem, facts: Facts) -> bool {
+        Tiled::choose(problem, facts).is_some_and(|tiled| tiled.takes_updates())
+    }
+
+    /// q, its gradient and the output's gradient have one row for each run of `updates` tokens, which
+    /// belongs to the last of them. If those are several, the padding of q's gradient is not written.
+    pub fn new(cuda: Cuda<'g>, problem: &AttentionBackwardProblem, updates: usize) -> Result<Self> {
         let (inputs, facts) = (&problem.inputs.forward, cuda.gpu.facts());
         let (sequences, slots) = (&inputs.sequences, slots_of(inputs));
         let [chunks, scans] =
@@ -60,7 +67,8 @@ impl<'g> Pass<'g> {
             );
             return Err(Error::shape("v", expected, inputs.v.shape()));
         }
-        let method = Tiled::choose(problem, facts).map(Method::Tiled).unwrap_or_else(|| {
+        let tiled = Tiled::choose(problem, facts).map(|tiled| tiled.with_updates(updates));
+        let method = tiled.map(Method::Tiled).unwrap_or_else(|| {
             let mut variant = tf32::Variant::new(inputs, 2, facts);
             variant.aligned &= has_whole_quads([&problem.inputs.d_out]);
             Method::Tf32(variant)
@@ -178,7 +186,8 @@ impl<'g> Pass<'g> {
             Some(3) => TensorParam::new(&tensor.map(|x| x.repeat_along_new_axis(3, 1))),
             _ => TensorParam::new(None),
         };
-        let results = [gradients.q, gradients.k, gradients.v, gradients.log_decay, gradients.beta];
+        let d_q = gradients.q.filter(|_| self.method.tiled().is_none_or(|x| x.updates == 1));
+        let results = [d_q, gradients.k, gradients.v, gradients.log_decay, gradients.beta];
         let params = FinishParams { backward, results: results.map(per_token), head_sums, is_last };
         // Offsets without a sequence have no slots, but still leave padding to be zeroed.
         let chunks = if slots > 0 { slots } else { inputs.sequences.tokens.div_ceil(CHUNK_LEN) };

@@ -39,6 +39,8 @@ pub(super) struct Tiled {
     pub splits_keys: bool,
     /// Whether `sweep.cu` stands in for the forward scan and `gradients.cu`.
     pub sweeps: bool,
+    /// The rows of k that share a row of q, of its gradient and of the output's gradient.
+    pub updates: usize,
     wgmma: bool,
     /// The most shared memory that a block may use.
     room: usize,
@@ -113,6 +115,7 @@ impl Tiled {
             refines: false,
             splits_keys: false,
             sweeps: false,
+            updates: 1,
             wgmma: facts.uses_wgmma(),
             room: facts.shared_bytes as usize,
             key_tiles: 2,
@@ -152,6 +155,16 @@ impl Tiled {
             + (stages * factors + 256).next_multiple_of(1024)
     }
 
+    /// Whether `updates` may be above 1.
+    pub fn takes_updates(&self) -> bool {
+        self.sweeps && !self.rounds_keys && !self.is_scaled()
+    }
+
+    pub fn with_updates(self, updates: usize) -> Self {
+        assert!(updates == 1 || self.takes_updates());
+        Self { updates, ..self }
+    }
+
     /// Whether operands are kept in units, which `bounds.cu` and `units.cu` choose.
     pub fn is_scaled(&self) -> bool {
         self.input == DType::F16
@@ -160,7 +173,8 @@ impl Tiled {
     fn step(&self, kernel: Kernel, threads: usize, shared_bytes: usize) -> Step {
         let kernel = kernel.alias("Input", self.input).flag("kPerChannel", self.per_channel);
         let kernel = kernel.flag("kWgmma", self.wgmma).int("kRecordBytes", RECORD_BYTES);
-        Step::new(kernel.int("kSharedBytes", shared_bytes), threads, shared_bytes)
+        let kernel = kernel.int("kUpdates", self.updates).int("kSharedBytes", shared_bytes);
+        Step::new(kernel, threads, shared_bytes)
     }
 
     /// The most value heads that share a block of `prepare.cu`, and its products of q and k.
@@ -274,7 +288,9 @@ pub(super) fn samples(arch: Arch) -> Vec<Step> {
     if heads.wgmma {
         scans.extend([(heads, 1), (channels, 1), (heads, 3)]);
         steps.extend((1..=SWEEP_HEADS).map(|group| heads.sweep(group)).chain([f16.sweep(2)]));
-        steps.push(Tiled { value_tiles: 1, ..heads }.sweep(1));
+        let product = Tiled { value_tiles: 1, updates: 3, ..heads };
+        steps.extend([product.prepare(), product.sweep(1), Tiled { updates: 2, ..heads }.sweep(2)]);
+        scans.push((product, 1));
     }
     steps.extend(scans.into_iter().filter_map(|(x, widest)| Some(x.with_scans(widest)?.scan())));
     steps

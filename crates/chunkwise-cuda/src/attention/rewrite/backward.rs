@@ -1,12 +1,13 @@
 //! The backward pass of a rewritten call.
 
 use chunkwise_core::attention::AttentionBackwardProblem;
-use chunkwise_core::{Backend, DType, Plan, Report, Result, ScratchLayout, Strided};
+use chunkwise_core::{DType, Plan, Report, Result, ScratchLayout, Strided};
 
 use super::gates::{GateGradients, RANGE_LEN, THREADS, on_ranges, positions};
 use super::place::{Place, by_token, with_columns, without_columns};
 use super::plain::{Plain, StandIn, decay_shape, last_update};
 use super::rows::Rows;
+use crate::attention::backward::Pass;
 use crate::attention::params::ProblemParam;
 use crate::params::TensorParam;
 use crate::partials::Partials;
@@ -37,10 +38,17 @@ pub(in crate::attention) fn backward<'g>(
     cuda: Cuda<'g>,
     problem: &AttentionBackwardProblem,
 ) -> Result<Box<dyn Plan<AttentionBackwardProblem> + 'g>> {
-    let mut scratch = ScratchLayout::default();
-    let stand_ins = StandIns::new(problem, &mut scratch)?;
-    let inner = cuda.plan(&stand_ins.problem(problem, ScratchLayout::PLACEHOLDER)?)?;
-    Ok(Box::new(Backward { cuda, stand_ins, inner, own: scratch.bytes() }))
+    let rewritten = |query_rows| -> Result<_> {
+        let mut scratch = ScratchLayout::default();
+        let stand_ins = StandIns::new(problem, query_rows, &mut scratch)?;
+        Ok((stand_ins.problem(problem, ScratchLayout::PLACEHOLDER)?, stand_ins, scratch.bytes()))
+    };
+    let updates = problem.inputs.forward.updates;
+    let by_token = updates > 1 && Pass::takes_updates(&rewritten(1)?.0, cuda.gpu.facts());
+    let query_rows = if by_token { 1 } else { updates };
+    let (plain, stand_ins, own) = rewritten(query_rows)?;
+    let inner = Pass::new(cuda, &plain, updates / query_rows)?;
+    Ok(Box::new(Backward { cuda, stand_ins, inner, own, by_token }))
 }
 
 /// The gradients of q, k, v and beta, each with an axis of columns.
@@ -64,10 +72,15 @@ struct StandIns {
 }
 
 impl StandIns {
-    fn new(problem: &AttentionBackwardProblem, scratch: &mut ScratchLayout) -> Result<Self> {
+    /// q, its gradient and the output's gradient get `query_rows` rows for each token.
+    fn new(
+        problem: &AttentionBackwardProblem,
+        query_rows: usize,
+        scratch: &mut ScratchLayout,
+    ) -> Result<Self> {
         let inputs = &problem.inputs.forward;
         let (updates, device) = (inputs.updates, inputs.v.device());
-        let plain = Plain::new(inputs, scratch)?;
+        let plain = Plain::new(inputs, query_rows, scratch)?;
         let d_log_decay = GateGradients::new(problem, scratch)?
             .map(|sums| (Place::new(&decay_shape(inputs), DType::F32, device, scratch), sums));
         let d_dt = (d_log_decay.is_some() && inputs.scales_values())
@@ -75,9 +88,14 @@ impl StandIns {
         let [q, k, v, beta] = per_token(problem);
         let v = v.or(d_dt.as_ref().map(|_| inputs.v));
         let changes_v = inputs.scales_values() || inputs.skip.is_some();
-        let gradients = [(q, false), (k, false), (v, changes_v), (beta, false)]
-            .map(|(tensor, changed)| tensor.map(|x| StandIn::new(&x, updates, changed, scratch)));
-        let d_out = StandIn::new(&problem.inputs.d_out, updates, false, scratch);
+        let gradients = [
+            (q, query_rows, false),
+            (k, updates, false),
+            (v, updates, changes_v),
+            (beta, updates, false),
+        ]
+        .map(|(tensor, rows, changed)| tensor.map(|x| StandIn::new(&x, rows, changed, scratch)));
+        let d_out = StandIn::new(&problem.inputs.d_out, query_rows, false, scratch);
         let d_skip = scratch.reserve(skip_partials(problem)?.scratch_bytes());
         Ok(Self { plain, d_out, gradients, d_log_decay, d_dt, d_skip })
     }
@@ -114,9 +132,11 @@ impl StandIns {
 struct Backward<'g> {
     cuda: Cuda<'g>,
     stand_ins: StandIns,
-    inner: Box<dyn Plan<AttentionBackwardProblem> + 'g>,
+    inner: Pass<'g>,
     /// The offset of the plain call's own scratch memory.
     own: usize,
+    /// Whether that call takes several updates for each row of q.
+    by_token: bool,
 }
 
 impl Backward<'_> {
@@ -139,6 +159,13 @@ impl Backward<'_> {
             }
             // SAFETY: the caller's contract, and a stand-in has its gradient's shape.
             unsafe { rows.run(cuda, inputs)? };
+        }
+        if let Some(d_q) = problem.gradients.q
+            && self.by_token
+            && inputs.sequences.offsets.is_some()
+        {
+            // SAFETY: the caller's contract.
+            unsafe { Rows::zeroing_padding(d_q).run(cuda, inputs)? };
         }
         let d_dt = stand_ins.d_dt.as_ref().map(|place| place.at(scratch)).transpose()?;
         let (d_skip, for_skip) = (skip_partials(problem)?, scratch.wrapping_add(stand_ins.d_skip));
@@ -171,6 +198,8 @@ impl Backward<'_> {
 impl Plan<AttentionBackwardProblem> for Backward<'_> {
     fn report(&self) -> Report {
         let mut report = self.stand_ins.plain.report(self.inner.report());
+        // A decay per head is too small for its copy to matter.
+        report.tuned = self.by_token && report.copied.iter().all(|&name| name == "log_decay");
         if self.stand_ins.d_out.is_copied() && !report.copied.contains(&"d_out") {
             report.copied.push("d_out");
         }

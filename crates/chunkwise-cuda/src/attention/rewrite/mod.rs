@@ -1,7 +1,7 @@
 //! The backward pass of a call with Mamba-2's options or several updates a token, as that of a plain one.
 //!
-//! This serves every such call that no backward kernel takes as it is. It passes tensors through scratch memory,
-//! so it is never reported as tuned.
+//! This serves every such call that no backward kernel takes as it is. It is reported as tuned only if no tensor
+//! but the decay passes through scratch memory, which takes the sweep.
 //!
 //! - The gate is applied beforehand, and v is multiplied by dt. The skip is added afterwards.
 //! - Each update becomes a token. The first of a token has its decay, and the last its query and output.

@@ -59,7 +59,12 @@ pub(super) struct Plain {
 }
 
 impl Plain {
-    pub fn new(inputs: &AttentionInputs, scratch: &mut ScratchLayout) -> Result<Self> {
+    /// The plain call's q has `query_rows` rows for each token.
+    pub fn new(
+        inputs: &AttentionInputs,
+        query_rows: usize,
+        scratch: &mut ScratchLayout,
+    ) -> Result<Self> {
         let (updates, device, sequences) = (inputs.updates, inputs.v.device(), &inputs.sequences);
         let head_tokens = gates::positions(inputs).saturating_mul(inputs.value_heads);
         if head_tokens > MAX_HEAD_TOKENS || inputs.value_heads > MAX_HEADS {
@@ -68,8 +73,11 @@ impl Plain {
             );
             return Err(Error::shape("v", expected, &inputs.output_shape()));
         }
-        let vectors = [(&inputs.q, false), (&inputs.k, false), (&inputs.v, inputs.scales_values())]
-            .map(|(tensor, changed)| StandIn::new(tensor, updates, changed, scratch));
+        let vectors = [
+            StandIn::new(&inputs.q, query_rows, false, scratch),
+            StandIn::new(&inputs.k, updates, false, scratch),
+            StandIn::new(&inputs.v, updates, inputs.scales_values(), scratch),
+        ];
         let beta = inputs
             .rule
             .beta()

@@ -1,8 +1,8 @@
 // Copies into shared memory that are waited for together. All the threads that copy make the same calls.
 //
 // With kWgmma the warps issue TMA and bulk copies round-robin. Issuing one does not stall the warp, however busy the
-// memory is. `cp.async` does the rest: every copy on other GPUs, and on Hopper the triangles and whatever must be
-// filled with zeros.
+// memory is. `cp.async` does the rest: every copy on other GPUs, and on Hopper the triangles, `TokenRows`, and
+// whatever must be filled with zeros.
 #pragma once
 #include "attention/backward/common/record.cuh"
 
@@ -46,6 +46,9 @@ public:
 
     // `count` tiles of one head, from tile `first` on.
     __device__ void add(Tile* tiles, int count, Source source, int head, int first, int element_bytes = 2) {
+        const int columns = source < Source::kV ? params_.problem.key_dim : params_.problem.value_dim;
+        if (kUpdates > 1 && (source == Source::kQ || source == Source::kDOut))
+            return TokenRows(tensor(source), chunk_, head, columns, source == Source::kQ).request(tiles, count, first);
         const Chunk chunk = params_.within(source, chunk_);
         if (mapped_) {
             return in_bulk(count * sizeof(Tile), [&] {
@@ -56,7 +59,6 @@ public:
                 }
             });
         }
-        const int columns = source < Source::kV ? params_.problem.key_dim : params_.problem.value_dim;
         const Rows rows(tensor(source), chunk, head, columns, element_bytes);
 #pragma unroll
         for (int i = 0; i < count; ++i) rows.request(tiles[i], first + i);

@@ -1,9 +1,10 @@
 // Tiles of 64 x 64 16-bit values, which most kernels of the backward pass load and multiply, and their copies. Any
 // aligned run of kThreads threads of a block makes a copy together.
 //
-// Options: Input, which is bf16 or f16; kWgmma; kThreads.
+// Options: Input, which is bf16 or f16; kWgmma; kThreads; kUpdates, the updates of a token.
 #pragma once
 #include "attention/backward/problem.cuh"
+#include "attention/common/updates.cuh"
 #include "ptx/barrier.cuh"
 #include "ptx/cp_async.cuh"
 #include "ptx/global.cuh"
@@ -138,6 +139,7 @@ public:
     }
 
 private:
+    friend class TokenRows;
     static constexpr int kRowBytes = 128, kAcross = kRowBytes / 16, kDown = kThreads / kAcross;
 
     __device__ static int top() { return copier_index() / kAcross; }
@@ -151,6 +153,41 @@ private:
     u8* first_;
     i64 step_;
     int rows_, bytes_;
+};
+
+// The same for q or the output's gradient, which have one row for the kUpdates of a token. Each of those gets the
+// token's q, and only the last gets the gradient.
+class TokenRows {
+public:
+    __device__ TokenRows(const Tensor<4>& tensor, const Chunk& chunk, int head, int columns, bool repeats)
+        : first_(tensor.at<u8>(2 * tensor.offset(chunk.row, 0, head) + Rows::left())),
+          stride_(2 * tensor.stride[1]),
+          position_(chunk.token + Rows::top()),
+          rows_(chunk.inputs - Rows::top()),
+          bytes_(2 * columns - Rows::left()),
+          repeats_(repeats) {}
+
+    // Starts loading `count` tiles, from tile `first` on.
+    __device__ void request(Tile* tiles, int count, int first) const {
+#pragma unroll 2
+        for (int pass = 0; pass < kChunkLen / Rows::kDown; ++pass) {
+            const TokenUpdate<kUpdates> update = {position_ + Rows::kDown * pass};
+            const bool exists = Rows::kDown * pass < rows_ && (repeats_ || update.is_last());
+#pragma unroll
+            for (int i = 0; i < count; ++i) {
+                const int left = Rows::kRowBytes * (first + i);
+                ptx::cp_async(Rows::own(tiles[i], pass), first_ + update.offset(stride_) + left,
+                              exists ? clamped(bytes_ - left, 0, 16) : 0);
+            }
+        }
+    }
+
+private:
+    u8* first_;
+    i64 stride_;
+    u32 position_;
+    int rows_, bytes_;
+    bool repeats_;
 };
 
 // 64 channels of a decay per channel, or of its gradient: one tile of bf16, or two of f32.

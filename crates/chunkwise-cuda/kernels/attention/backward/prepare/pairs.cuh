@@ -58,10 +58,12 @@ public:
                 round_keys(0, tiles.q[tile], first + tile);
                 round_keys(1, tiles.k[tile], first + tile);
             } else {
-                q.request(tiles.q[tile], first + tile);
+                if constexpr (kUpdates == 1) q.request(tiles.q[tile], first + tile);
                 k.request(tiles.k[tile], first + tile);
             }
         }
+        if constexpr (kUpdates > 1)
+            TokenRows(problem.q, chunk_, key_head, problem.key_dim, true).request(tiles.q, kTilesAtOnce, first);
         if constexpr (kPerChannel) {
             tiles.gate.request(params_, chunk_, head_, first);
 #pragma unroll 1

@@ -77,8 +77,13 @@ public:
 #pragma unroll
             for (int i = 0; i < kAtOnce * kGroups; ++i) {
                 const int down = tokens_down(i / kGroups), column = kTileColumns * (i % kGroups);
-                store_keys(tensor, start + down * tensor.stride[1] + column, sums[i / kGroups][i % kGroups],
-                           token + down < chunk.inputs && column + channel() < params.problem.key_dim);
+                i64 row = start + down * tensor.stride[1];
+                bool exists = token + down < chunk.inputs && column + channel() < params.problem.key_dim;
+                if (kUpdates > 1 && unit < kPasses) {
+                    const TokenUpdate<kUpdates> update = {u32(chunk.token + token + down)};
+                    row = tensor.offset(chunk.row, update.token(), key_head) + channel(), exists &= update.is_last();
+                }
+                store_keys(tensor, row + column, sums[i / kGroups][i % kGroups], exists);
             }
         }
     }

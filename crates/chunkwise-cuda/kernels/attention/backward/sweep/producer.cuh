@@ -18,7 +18,9 @@ struct Producer : SweepRole {
                 publish();  // W, do, dv and the state's gradient are free
             }
             request_values(index + 1);
-            wait_and_publish();  // q and the pairs' gradients are free
+            // The batch with do is not needed before the next barrier.
+            ptx::cp_async_wait<1>();
+            publish();  // q and the pairs' gradients are free
             request(shared_.queries_loaded, index + 1,
                     [&](Batch& batch) { batch.add(shared_.q, kKeyTiles, Source::kQ, key_head(), 0); });
             if (has(index + 1)) load_low_part(index + 1);
