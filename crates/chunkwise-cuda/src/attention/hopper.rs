@@ -49,8 +49,8 @@ pub(super) fn catalogue() -> [Kernel; 6] {
     ]
 }
 
-/// Whether the kernel should solve a problem that chunked kernels take. Where it would pad K by half or more, the
-/// general kernel is the faster on an H100.
+/// Whether the kernel should solve a problem that chunked kernels take. Where half of K or more
+/// would be padding, the general kernel is faster on an H100.
 pub(super) fn takes(problem: &AttentionProblem, facts: Facts) -> bool {
     let inputs = &problem.inputs;
     // No copy is made of a tensor with an axis of updates, and only whole vectors of the output are then stored.

@@ -32,10 +32,11 @@ pub(super) struct HopperChannels {
     cluster: usize,
 }
 
-/// Every pair of options, with each type of decay.
-pub(super) fn catalogue() -> [Kernel; 4] {
+/// Every pair of options, with each type of decay, and both forms of KDA.
+pub(super) fn catalogue() -> [Kernel; 5] {
     [
         (DType::BF16, true, 1, Purpose::Outputs),
+        (DType::BF16, true, 2, Purpose::Outputs),
         (DType::F32, false, 2, Purpose::Outputs),
         (DType::F32, true, 1, Purpose::Summaries),
         (DType::F16, false, 1, Purpose::Summaries),

@@ -20,12 +20,14 @@
 //      registers.
 //
 // All three are bound by latency, and take about as long. A summary needs no A, so there the support warpgroup
-// (`support_warps.cuh`) takes the query warpgroup's place. `layout.cuh` says who signals each barrier.
+// (`support_warps.cuh`) takes the query warpgroup's place. In a block with half a slice, the second state warpgroup is
+// spare (`spare_warps.cuh`). `layout.cuh` says who signals each barrier.
 //
 // Options: Input (bf16 or f16), kDeltaRule, kUpdates for each token, and kOutputs (off for the summaries of a split
 // call, which need no q).
 #include "attention/sm90/key_warps.cuh"
 #include "attention/sm90/query_warps.cuh"
+#include "attention/sm90/spare_warps.cuh"
 #include "attention/sm90/state_warps.cuh"
 #include "attention/sm90/support_warps.cuh"
 #include "ptx/warp.cuh"
@@ -54,6 +56,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) attention_hopper(const
         // last blocks do it, which are the likeliest to have no ticket.
         if constexpr (kOutputs)
             params.problem.check.run((gridDim.x - 1 - blockIdx.x) * kStateWarps + warp, gridDim.x * kStateWarps);
+        if (warp >= kWarpgroupWarps && shared.chunks[0].extent.is_half)
+            return SpareWarpgroup(params, warp - kWarpgroupWarps).run();
         StateWarpgroup(params).run();
     } else {
         ptx::shrink_registers<kPrepareRegisters>();

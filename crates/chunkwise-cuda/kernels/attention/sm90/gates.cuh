@@ -1,5 +1,5 @@
-// What the query and support warpgroups share: their start, and reading the gates. The first warp reads the decays and
-// the second beta, since their rows of T are the shortest.
+// What the query, support and spare warpgroups share, which is mainly reading the gates. The first warp reads the
+// decays and the second beta, since their rows of T are the shortest.
 #pragma once
 #include "attention/sm90/prepare.cuh"
 
@@ -31,11 +31,7 @@ protected:
 
     // Stores the gates of a chunk, and starts loading those of the next one.
     __device__ void pass_gates(Stage of) {
-        if (warp >= kGateWarps) {
-            // Saying that this warp has no gate frees its registers.
-            gate_ = {};
-            return;
-        }
+        if (warp >= kGateWarps) return;
         const Chunk chunk = of.chunk(), next = of.shifted(1).chunk();
         ChunkGates& target = of.gates();
         if (warp == kDecayWarp) {
@@ -52,22 +48,22 @@ protected:
         fetch(next);
     }
 
+    __device__ void fetch(const Chunk& chunk) {
+        const Tensor<4>& gate = warp == kDecayWarp ? gates().log_decay : gates().beta;
+        gate_.fetch(gate, chunk.row, chunk.token, chunk.head, chunk.extent.inputs);
+    }
+
 private:
     using Reader = GateReader<kChunkLen, kUpdates>;
     static constexpr int kDecayWarp = 0;
 
     __device__ const Gates& gates() const { return params.problem.gates; }
 
-    __device__ void fetch(const Chunk& chunk) {
-        const Tensor<4>& gate = warp == kDecayWarp ? gates().log_decay : gates().beta;
-        gate_ = {};
-        gate_.fetch(gate, chunk.row, chunk.token, chunk.head, chunk.extent.inputs);
-    }
-
     __device__ static void store_pair(TokenFactors& target, Reader::Values values) {
         const u32 lane = lane_index();
         reinterpret_cast<Reader::Values*>(&target)[lane & 24 | lane % 4 * 2 | lane / 4 % 2] = values;
     }
 
-    Reader gate_;  // of the next chunk to be stored
+    // Of the next chunk to be stored. Only loads may write it, or ptxas copies its registers and waits for those loads.
+    Reader gate_;
 };

@@ -19,7 +19,7 @@ constexpr int kStateWarps = kSliceColumns / kBlock;
 constexpr int kFirstKeyWarp = kStateWarps, kFirstQueryWarp = kFirstKeyWarp + kWarpgroupWarps;
 constexpr int kSchedulingWarp = 0;  // within the key warpgroup
 constexpr int kScheduleLead = 3;    // it schedules the chunk that is this far after its own
-constexpr int kGateWarps = 2;       // the first ones of the query or support warpgroup
+constexpr int kGateWarps = 2;       // the first ones of the query, support or spare warpgroup
 
 // Its host mirror is in `src/attention/hopper.rs`.
 struct Params {

@@ -15,7 +15,7 @@ public:
         };
         for_each_chunk(clean, [&](int inputs) {
             const int next_inputs = prepare(inputs);
-            pass_gates(stage.shifted(kLead));
+            if (warp < kGateWarps && !stage.chunk().extent.is_half) pass_gates(stage.shifted(kLead));
             return next_inputs;
         });
         store_last_outputs();

@@ -26,7 +26,6 @@ public:
     // would miss the instruction cache.
     __device__ void run() {
         const Problem& problem = params.problem;
-        if (warp_index() >= kWarpgroupWarps && stage.chunk().extent.is_half) return stand_by();
         DecayProduct<kKeyDim, kStateWarps * kWarpSize> decays;
         // A chunk is scheduled before the previous one is prepared, so its state can be loaded ahead of the wait.
         for (; stage.chunk().extent.exists; ++stage.number) {
@@ -186,15 +185,6 @@ private:
         }
         finish_products(state);
         return next;
-    }
-
-    // The second warpgroup of a block with half a slice has no columns, and only releases the stages.
-    __device__ void stand_by() {
-#pragma unroll 1
-        for (; stage.chunk().extent.exists; ++stage.number) {
-            stage.wait(stage.shared.prepared);
-            ptx::mbarrier_arrive(stage.in(stage.shared.released));
-        }
     }
 
     const Params& params;
