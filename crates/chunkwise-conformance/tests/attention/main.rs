@@ -38,6 +38,7 @@ chunkwise_conformance::on_every_target!(
     more_groups_of_heads_than_fit,
     long_sequences_with_few_heads,
     shortcuts_keep_all_history_that_counts,
+    summaries_are_handed_off,
     a_shortcut_depends_on_no_later_token,
     a_split_sequence_makes_its_checkpoints,
     a_hand_off_changes_no_bit,

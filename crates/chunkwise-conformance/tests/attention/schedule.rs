@@ -38,6 +38,12 @@ pub fn shortcuts_keep_all_history_that_counts(target: &Target) {
     }
 }
 
+/// There are more summaries than SMs, so those without a shortcut are cut.
+pub fn summaries_are_handed_off(target: &Target) {
+    let target = &target.with_sm_count(12);
+    fast_and_slow(Recipe { heads: [1, 3], tokens: 4200, ..Recipe::default() }).check_split(target);
+}
+
 /// The tokens after the change make the slow head fast and the fast head slow.
 pub fn a_shortcut_depends_on_no_later_token(target: &Target) {
     let (target, cut) = (&target.with_sm_count(16), 1000);

@@ -194,7 +194,8 @@ impl Schedule {
         let may_cut = load.may_cut(load.sequences + slots);
         let is_planned = slots > 0 || may_cut || load.sequences * load.streams > sm_count;
         let handed = if may_cut { sm_count } else { 0 };
-        let flag_count = handed * block.columns / 16;
+        // The summaries have flags of their own.
+        let flag_count = 2 * handed * block.columns / 16;
         let summary = summary_columns(inputs) * padded_key_dim(inputs) * size_of::<f32>();
         let sizes = [
             LISTS_BYTES,
@@ -291,6 +292,7 @@ impl Schedule {
                 list: lists,
                 tasks: pieces,
                 skipped,
+                ready: ready.wrapping_add(self.flag_count / 2 * size_of::<u32>()),
                 state_columns: state_columns as i32,
                 state_slices: state_slices as i32,
                 ..outputs
@@ -329,7 +331,7 @@ mod tests {
 
     #[test]
     fn only_long_sequences_with_few_heads_may_be_split() {
-        for (rows, tokens, streams) in [(1, 32768, 32), (1, 32768, 64), (2, 2048, 8)] {
+        for (rows, tokens, streams) in [(1, 32768, 32), (1, 32768, 48), (2, 4096, 8)] {
             assert!(load(rows, tokens, streams).slots() > 1);
         }
         for (rows, tokens, streams) in

@@ -23,6 +23,7 @@ pub(crate) struct Costs {
     pub min_cut: u32,
     pub min_spare_cut: u32,
     pub spare_tickets: u32,
+    pub min_summary_cut: u32,
 }
 
 /// The sequences of a call, if its offsets made them as long as they can be.
@@ -67,6 +68,7 @@ impl Costs {
             min_spare_cut: 24,
             // NCCL takes up to 16 of an H100's 132 SMs.
             spare_tickets: facts.sm_count - facts.sm_count / 8,
+            min_summary_cut: 8,
         }
     }
 
@@ -94,11 +96,12 @@ impl Costs {
         })
     }
 
-    /// Of the Hopper kernel, on an H200 with heads of 128 x 128. The overhead is the one that gave the
-    /// least mean time, from 8 to 48 heads and 1024 to 32768 tokens.
+    /// Of the Hopper kernel, on an H100 with heads of 128 x 128. The two steps with outputs are measured.
+    /// The other costs gave the least mean time, from 8 to 64 heads and 1024 to 32768 tokens.
     pub fn hopper(facts: Facts) -> Self {
-        const STEP: f32 = 2.3;
-        Self { half: 0.78, overhead: 26.0 / STEP, ..Self::new(STEP, 1.65, facts) }
+        const STEP: f32 = 2.5;
+        let [half, link, launches, overhead] = [1.7, 2.2, 7.0, 19.0].map(|x| x / STEP);
+        Self { half, link, launches, overhead, ..Self::new(STEP, 1.4, facts) }
     }
 
     /// Of the Hopper kernel for a decay per channel.

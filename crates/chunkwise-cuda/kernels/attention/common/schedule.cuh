@@ -138,17 +138,23 @@ private:
 
     __device__ Drawn draw_once(const Problem& problem, const Schedule& schedule) {
         const u32 heads = schedule.value_heads.value;
-        u32 ticket = blockIdx.x / kBlocks, tasks = u32(problem.sequences.count), slice;
+        u32 ticket = blockIdx.x / kBlocks, tasks = u32(problem.sequences.count), cuts = 0, slice;
         bool is_drawn = false, halves = schedule.halves;
         if (schedule.list) {
             // The draw does not wait to learn whether it is needed.
             const u32 number = atomicAdd(&schedule.list->counter, 1);
             tasks = schedule.list->count, is_drawn = schedule.list->is_drawn, halves = schedule.list->halves;
+            if (schedule.skipped) cuts = schedule.list->ramp.tickets;
             if (is_drawn) ticket = number;
         }
         is_half_ = halves || schedule.state_columns <= kSliceColumns / 2;
         chunk_.column = (ticket & halves) * (kSliceColumns / 2), ticket >>= halves;
-        if ((draws_++ > 0 && !is_drawn) || ticket >= tasks * heads * schedule.state_slices) return Drawn::kNone;
+        const u32 tickets = tasks * heads * schedule.state_slices;
+        if ((draws_++ > 0 && !is_drawn) || ticket >= tickets + cuts) return Drawn::kNone;
+        // The tails of summaries are not listed. They follow the last ticket, in the order of their heads.
+        Portion portion = ticket < cuts ? Portion::kHead : Portion::kWhole;
+        if (ticket >= tickets) portion = Portion::kTail, ticket -= tickets;
+        chunk_.hand_off = ticket;
         if (schedule.skipped) {
             // The slices of M come last, since many turn out to have no work.
             slice = ticket / (tasks * heads), ticket %= tasks * heads;
@@ -156,23 +162,29 @@ private:
             slice = schedule.slices.split_off(ticket);
         }
         const u32 head = schedule.value_heads.split_off(ticket);
-        return enter(problem, schedule, ticket, head, slice) ? Drawn::kWork : Drawn::kEmpty;
+        // Pieces are taken backwards, because the first one has no M.
+        if (schedule.skipped) ticket = tasks - 1 - ticket;
+        return enter(problem, schedule, ticket, head, slice, portion) ? Drawn::kWork : Drawn::kEmpty;
     }
 
     // Returns whether that stream of task `index` has any work.
-    __device__ bool enter(const Problem& problem, const Schedule& schedule, u32 index, u32 head, u32 slice) {
+    __device__ bool enter(const Problem& problem, const Schedule& schedule, u32 index, u32 head, u32 slice,
+                          Portion portion) {
         const u32 heads = schedule.value_heads.value;
         const int skipped = schedule.skipped ? schedule.skipped[index * heads + head] : kExact;
         Task task = schedule.list ? schedule.tasks[index] : Task::of(problem, index, problem.sequences.span(index));
         chunk_.gate = problem.gates.constants(head, 0);
         if (!schedule.list && !problem.takes(index, task.len)) return false;
         if (slice >= schedule.slices.value && (skipped != kExact || task.from != Link::kIdentity)) return false;
-        if (skipped != kExact) task.begin += skipped, task.from = Link::kIdentity;
-        if (task.portion != Portion::kWhole) {
-            chunk_.hand_off = (task.cut * heads + head) * schedule.slices.value + slice;
+        if (!schedule.skipped)
+            portion = task.portion, chunk_.hand_off = (task.cut * heads + head) * schedule.slices.value + slice;
+        if (skipped != kExact) {
+            if (portion == Portion::kTail) return false;
+            task.begin += skipped, task.from = Link::kIdentity;
+        } else if (portion != Portion::kWhole) {
             const u32 steps = task.steps(), tail = smaller(schedule.list->ramp.tail(chunk_.hand_off), steps - 1);
             const int cut = task.begin + int(steps - tail) * kStep;
-            if (task.portion == Portion::kTail) {
+            if (portion == Portion::kTail) {
                 if (tail == 0) return false;
                 task.begin = cut, task.from = Link::kOtherBlock;
             } else if (tail > 0) {

@@ -8,6 +8,7 @@
 // The last tickets must be short, or SMs would idle at the end. So about one ticket for each SM is cut into a head,
 // which is drawn first, and a tail, which is drawn last. The tails' lengths fall linearly to 0, which makes all blocks
 // end together, as in stream-K. At the cut the f32 state is handed off through global memory, which changes no bit.
+// A summary that leaves out tokens is short anyway, and is not cut.
 #pragma once
 #include "attention/common/problem.cuh"
 #include "common/launch.cuh"

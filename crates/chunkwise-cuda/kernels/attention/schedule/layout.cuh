@@ -38,9 +38,10 @@ struct Costs {
     float overhead;  // what they take more if it is split
     float half;      // of a step of half a stream, or 1 for a kernel that cannot halve them
     u32 min_segment;
-    u32 min_cut;        // the shortest task that is cut, in steps
-    u32 min_spare_cut;  // the same where all tickets fit the GPU, and the cut serves only if some SMs are taken
-    u32 spare_tickets;  // the fewest tickets that are worth that
+    u32 min_cut;          // the shortest task that is cut, in steps
+    u32 min_spare_cut;    // the same where all tickets fit the GPU, and the cut serves only if some SMs are taken
+    u32 spare_tickets;    // the fewest tickets that are worth that
+    u32 min_summary_cut;  // the shortest summary that is cut
 
     // Whether that many tickets are each shared by two blocks.
     __device__ bool halves(u64 tickets, u32 sm_count) const { return half < 1.0f && 2 * tickets <= sm_count; }
@@ -55,7 +56,7 @@ struct Params {
     SplitSequence* split_sequences;
     int* skipped;      // [slots, HV]: the tokens that a piece's summary leaves out, or kExact
     float* summaries;  // [slots, HV, columns, padded K]
-    u32* flags;        // `Schedule::ready`
+    u32* flags;        // `Schedule::ready` of the outputs, and then of the summaries
     u32 flag_count;
     u32 streams;          // of a sequence
     u32 summary_streams;  // the same with those for M

@@ -24,7 +24,8 @@ __device__ inline void list_pieces(const Params& params, const Split& split) {
             params.pieces[record.first_slot + i] = split.piece(candidate, record, i);
     });
     if (threadIdx.x == 0) {
-        params.lists->summaries = {pieces, pieces * params.summary_streams > params.sm_count, false, {}, 0};
+        const bool is_drawn = pieces * params.summary_streams > params.sm_count;
+        params.lists->summaries = {pieces, is_drawn, false, split.ramp_of_summaries(params, sequences, pieces), 0};
         params.lists->split_count = sequences;
     }
 #pragma unroll 1

@@ -7,6 +7,8 @@
 constexpr int kWarps = kThreads / kWarpSize;
 // A candidate for splitting has more than half an SM's share of the work, so this many can exist.
 constexpr int kMaxCandidates = 2 * kMaxSms;
+// The estimates assume that the slowest head of a typical layer needs this many steps to forget.
+constexpr u32 kTypicalMemory = 48;
 
 // The sum of one value and the maximum of another over the block. All threads call it, and each call needs a struct of
 // its own.
@@ -113,6 +115,13 @@ public:
         return slot;
     }
 
+    // For that many split sequences, with that many pieces in all.
+    __device__ Ramp ramp_of_summaries(const Params& params, u32 sequences, u32 pieces) const {
+        const u32 steps = ceil_div(segment_, pieces_per_segment_);
+        const bool cuts = pieces > 0 && cuts_summaries(params, summary_tickets(params, sequences, pieces), steps);
+        return {steps, cuts ? params.sm_count : 0};
+    }
+
     // The task that computes the outputs of a segment.
     __device__ Task segment(const Problem& problem, const Candidate& of, const SplitSequence& record, u32 index) const {
         const u32 count = segments_of(of);
@@ -133,6 +142,17 @@ public:
 
 private:
     static constexpr int kCountShift = 52;
+
+    // Those that have work if no head has a shortcut.
+    __device__ static u32 summary_tickets(const Params& params, u32 sequences, u32 pieces) {
+        return sequences * params.streams + (pieces - sequences) * params.summary_streams;
+    }
+
+    // Whether summaries of that many steps are cut. A hand-off carries only the state, and so not a diagonal M.
+    __device__ static bool cuts_summaries(const Params& params, u32 tickets, u32 steps) {
+        return params.may_cut && params.problem.gates.beta.present() && tickets > params.sm_count &&
+               steps >= params.costs.min_summary_cut;
+    }
 
     // Lists the sequences of more than `threshold` steps, in their own order.
     __device__ void list_candidates(const Params& params, u32 threshold) {
@@ -165,14 +185,15 @@ private:
         const float outputs = halves ? segment * costs.half : share > segment ? share + 1 : segment;
         if (pieces == 0) return outputs;
         if (pieces + sequences > params.slots) return __uint_as_float(0x7f000000);
-        const u32 tickets = sequences * params.streams + (pieces - sequences) * params.summary_streams;
-        float waves = ceil_div(tickets, params.sm_count);
-        // The decays are not known here. This is the mean of a call with no shortcut and of one in which a third of the
-        // summaries have none.
+        const u32 tickets = summary_tickets(params, sequences, pieces), steps = ceil_div(segment, pieces_per_segment);
+        const float even = float(tickets) * steps / params.sm_count;
+        float summaries =
+            cuts_summaries(params, tickets, steps) ? even + 1 : ceil_div(tickets, params.sm_count) * steps;
+        // The decays are not known here. This is the mean of a call with no shortcut and of a typical one, in which
+        // shortcuts leave a third of the work.
         if (params.may_skip && !params.per_channel)
-            waves = (waves + larger(tickets / (3.0f * params.sm_count), 1.0f)) / 2;
-        const float summaries = waves * ceil_div(segment, pieces_per_segment) * costs.summary;
-        return summaries + (chain - 1) * costs.link + outputs + costs.overhead;
+            summaries = (summaries + larger<float>(even / 3, smaller(steps, kTypicalMemory))) / 2;
+        return summaries * costs.summary + (chain - 1) * costs.link + outputs + costs.overhead;
     }
 
     Reduction reductions_[2];
