@@ -8,7 +8,7 @@ use super::params::ProblemParam;
 use super::rewrite::by_update;
 use super::rows::{CHUNK_LEN, is_mappable, map_chunks};
 use super::schedule::{Block, Purpose, ScheduleParam};
-use crate::heuristics::prefill::Costs;
+use crate::heuristics::prefill::{Costs, hopper_pays};
 use crate::{Cuda, Facts, Kernel, Launch, TensorMap};
 
 const SHARED_BYTES: usize = 227 << 10;
@@ -49,8 +49,7 @@ pub(super) fn catalogue() -> [Kernel; 6] {
     ]
 }
 
-/// Whether the kernel should solve a problem that chunked kernels take. Where half of K or more
-/// would be padding, the general kernel is faster on an H100.
+/// Whether the kernel should solve a problem that chunked kernels take.
 pub(super) fn takes(problem: &AttentionProblem, facts: Facts) -> bool {
     let inputs = &problem.inputs;
     // No copy is made of a tensor with an axis of updates, and only whole vectors of the output are then stored.
@@ -63,7 +62,7 @@ pub(super) fn takes(problem: &AttentionProblem, facts: Facts) -> bool {
         // Only the norms bound the scores, which need that to fit f16.
         && (inputs.v.dtype() == DType::BF16 || inputs.norm_eps.is_some())
         && inputs.key_dim <= KEY_DIM
-        && 2 * inputs.key_dim > KEY_DIM
+        && hopper_pays(inputs, facts)
         && inputs.decay.is_none_or(|decay| !decay.per_channel)
         && !inputs.has_mamba_options()
         && (inputs.updates == 1 || has_updates())

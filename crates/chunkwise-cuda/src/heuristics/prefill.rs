@@ -99,9 +99,9 @@ impl Costs {
     /// Of the Hopper kernel, on an H100 with heads of 128 x 128. The two steps with outputs are measured.
     /// The other costs gave the least mean time, from 8 to 64 heads and 1024 to 32768 tokens.
     pub fn hopper(facts: Facts) -> Self {
-        const STEP: f32 = 2.5;
-        let [half, link, launches, overhead] = [1.7, 2.2, 7.0, 19.0].map(|x| x / STEP);
-        Self { half, link, launches, overhead, ..Self::new(STEP, 1.4, facts) }
+        const STEP: f32 = 2.45;
+        let [half, link, launches, overhead] = [1.75, 2.2, 8.0, 18.0].map(|x| x / STEP);
+        Self { half, link, launches, overhead, ..Self::new(STEP, 1.5, facts) }
     }
 
     /// Of the Hopper kernel for a decay per channel.
@@ -124,6 +124,20 @@ impl Costs {
     /// Of the general kernel, on an H100 with heads of 128 x 128.
     pub fn general(facts: Facts) -> Self {
         Self::new(5.0, 5.0, facts)
+    }
+}
+
+/// Whether the Hopper kernel for a decay per head is faster than the general one, on an H100. It pads K to
+/// 128 and takes 128 columns at a time, and a step of it takes half as long. So it loses only where the
+/// general kernel has far less padding, and has enough heads to fill the GPU.
+pub(crate) fn hopper_pays(inputs: &AttentionInputs, facts: Facts) -> bool {
+    let heads = inputs.sequences.count.saturating_mul(inputs.value_heads);
+    // The choice changes bits, so a batch-invariant call ignores its size.
+    let is_full = heads >= facts.sm_count as usize && !inputs.batch_invariant;
+    match (inputs.key_dim, inputs.value_dim) {
+        (..=64, _) => false,
+        (..=96, 129..=192) => !is_full || inputs.updates > 1,
+        _ => true,
     }
 }
 

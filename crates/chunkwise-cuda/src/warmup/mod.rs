@@ -74,6 +74,7 @@ mod tests {
         let models = [
             (AttentionVariant::GatedDeltaRule, [16, 32, 128, 128], DType::BF16, gpu(90, 132)),
             (AttentionVariant::GatedDeltaRule, [30, 30, 96, 192], DType::F16, gpu(80, 108)),
+            (AttentionVariant::GatedDeltaRule, [30, 30, 96, 192], DType::BF16, gpu(90, 132)),
             (AttentionVariant::Kda, [2, 2, 128, 128], DType::BF16, gpu(90, 132)),
             (AttentionVariant::Mamba2, [8, 64, 128, 64], DType::BF16, gpu(90, 132)),
             (AttentionVariant::GatedDeltaProduct, [24, 24, 128, 64], DType::BF16, gpu(90, 132)),

@@ -100,23 +100,28 @@ struct Shared {
     KeyResults keys[2];
     ChunkGates gates[kKeyStages];
     Factors factors[kKeyStages];
+    TokenFactors q_squares[kQueryStages];  // with half a slice: each query's sum of squares
     Chunk chunks[kChunks];
     Scheduler<1> scheduler;
     // Every thread arrives at these itself, because compute-sanitizer cannot follow one thread that arrives for its
     // warp.
     ptx::Mbarrier keys_loaded[kKeyStages];       // by TMA
     ptx::Mbarrier queries_loaded[kQueryStages];  // by TMA
+    ptx::Mbarrier queries_summed[kQueryStages];  // by the spare warps: q is loaded, and `q_squares` written
     ptx::Mbarrier values_loaded[2];              // by TMA
     ptx::Mbarrier gated[kKeyStages];             // by the warps that read the gates
     ptx::Mbarrier keyed[2];     // by the key warps: `KeyResults` are written, and a later chunk is scheduled
     ptx::Mbarrier prepared[2];  // by the query or support warps: T and A are written, and `KeyResults` read
-    ptx::Mbarrier released[2];  // by the state warps: the output is written, and the other tiles are free
+    ptx::Mbarrier released[2];  // by the state or spare warps: the output is written, and the other tiles are free
 
     // One thread of each of the first warps calls this.
     __device__ void init_barriers(int index) {
         if (index >= kKeyStages) return;
         ptx::mbarrier_init(keys_loaded[index], 1);
-        if (index < kQueryStages) ptx::mbarrier_init(queries_loaded[index], 1);
+        if (index < kQueryStages) {
+            ptx::mbarrier_init(queries_loaded[index], 1);
+            ptx::mbarrier_init(queries_summed[index], kWarpgroupSize);
+        }
         ptx::mbarrier_init(gated[index], kGateWarps * kWarpSize);
         if (index >= 2) {
             ptx::mbarrier_init(values_loaded[index - 2], 1);

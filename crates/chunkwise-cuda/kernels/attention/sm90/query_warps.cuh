@@ -10,41 +10,52 @@ public:
     __device__ void run() {
         start();
         const auto clean = [&](int inputs) {
-            stage.wait(stage.shared.queries_loaded);
+            stage.wait(queries_ready());
             clear_rows(stage.q(), tokens_in(stage.chunk(), inputs), kBarrier);
         };
         for_each_chunk(clean, [&](int inputs) {
             const int next_inputs = prepare(inputs);
-            if (warp < kGateWarps && !stage.chunk().extent.is_half) pass_gates(stage.shifted(kLead));
+            if (!is_half_) pass_gates(stage.shifted(kLead));
             return next_inputs;
         });
         store_last_outputs();
     }
 
 private:
-    // Three warps issue a copy each while the product runs. The one that stores the output also loads v. With several
-    // updates a token only the first two have scores, so that is the third.
-    static constexpr int kBarrier = 2, kKeyWarp = 1, kQueryWarp = 2, kValueWarp = kUpdates > 1 ? 2 : 0;
+    static constexpr int kBarrier = 2;
+
+    // The warp that stores the output and loads v. The next one loads q and k. Those two must have time to spare: the
+    // first two have the shortest rows of A and T, unless they read the gates or have all of a DeltaProduct's scores.
+    __device__ int value_warp() const { return kUpdates == 1 && is_half_ ? 0 : 2; }
+
+    using QueryBarriers = ptx::Mbarrier[Shared::kQueryStages];
+
+    __device__ QueryBarriers& queries_ready() const {
+        return is_half_ ? stage.shared.queries_summed : stage.shared.queries_loaded;
+    }
 
     // Returns the next chunk's `inputs`.
     __device__ int prepare(int inputs) {
         const int lane = own_lane();
         Shared& shared = stage.shared;
         // The chunk before the last leaves its stages to this chunk and to the next two.
-        wait_for_all(stage.phase(shared.queries_loaded), stage.phase(shared.keyed),
-                     stage.shifted(-2).phase(shared.released));
+        wait_for_all(stage.phase(queries_ready()), stage.phase(shared.keyed), stage.shifted(-2).phase(shared.released));
+        if (warp == value_warp() + 1) {
+            run_elected([keys = Copies(params, stage.shifted(kLead)), queries = Copies(params, stage.shifted(1))] {
+                queries.load_queries();
+                keys.load_keys();
+            });
+        } else if (kUpdates == 1 && warp == value_warp() && stage.number >= 2) {
+            run_elected([&] { Copies(params, stage.shifted(-2)).store_output(); });
+        }
         const PairWeights weights(stage.gates(), warp, lane);
-        const RowPair squares = squares_of(stage.q(), lane);
-        const Copies copies(params, stage.shifted(warp == kKeyWarp ? kLead : warp == kQueryWarp ? 1 : -2));
+        const RowPair squares =
+            is_half_ ? RowPair::of(stage.in(shared.q_squares), warp, lane) : squares_of(stage.q(), lane);
         ChunkSums sums(Unset{});
         begin_products();
         sums.add<Major::kInner, Major::kInner>(stage.q(), stage.k(), false);
         commit_products();
-        run_elected([&] {
-            if (warp == kKeyWarp) copies.load_keys();
-            if (warp == kQueryWarp) copies.load_queries();
-            if (kUpdates == 1 && warp == kValueWarp && stage.number >= 2) copies.store_output();
-        });
+        if (kUpdates == 1 && warp == value_warp()) run_elected([&] { Copies(params, stage).load_values(); });
         RowPair norms = norms_of(squares, tokens_in(stage.chunk(), inputs), lane);
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
@@ -59,9 +70,8 @@ private:
             store_scores(sums, weights, norms, lane);
         }
         const bool beta_above_one = stage.gates().beta_above_one;
-        if (warp == kValueWarp) {
-            if (kUpdates > 1 && stage.number >= 2) store_token_outputs(params.problem, stage.shifted(-2), lane);
-            // By now a bulk store of the last output has probably read the tile that v goes to.
+        if (kUpdates > 1 && warp == value_warp()) {
+            if (stage.number >= 2) store_token_outputs(params.problem, stage.shifted(-2), lane);
             run_elected([&] { Copies(params, stage).load_values(); });
         }
         const int next_inputs = stage.shifted(1).chunk().extent.inputs;
@@ -83,7 +93,7 @@ private:
     }
 
     __device__ void store_last_outputs() const {
-        if (warp != kValueWarp) return;
+        if (warp != value_warp()) return;
 #pragma unroll 1
         for (u32 number = larger(stage.number, 2u) - 2; number < stage.number; ++number) {
             stage.at(number).wait(stage.shared.released);
@@ -95,4 +105,7 @@ private:
         }
         finish_stores();
     }
+
+    // The vote tells the compiler that all lanes agree.
+    bool is_half_ = __any_sync(kFullWarp, stage.chunk().extent.is_half);
 };

@@ -1,5 +1,6 @@
 // The spare warpgroup: the second state warpgroup of a block with half a slice, which has no columns. The query
-// warpgroup is then the slowest, so this one reads the gates in its place, from the third chunk on.
+// warpgroup is then the slowest, so this one takes over two of its jobs: the sums of q's squares, and the gates from
+// the third chunk on.
 #pragma once
 #include "attention/sm90/gates.cuh"
 
@@ -8,15 +9,37 @@ public:
     using GateWarpgroup::GateWarpgroup;
 
     __device__ void run() {
+        if constexpr (kOutputs) {
+            sum_squares(stage);
+            // After this wait the next two chunks are scheduled. The arrival follows it, or `keyed` could pass two
+            // phases unseen.
+            stage.wait(stage.shared.keyed);
+            ptx::mbarrier_arrive(stage.in(stage.shared.queries_summed));
+            if (warp < kGateWarps) fetch(stage.shifted(kLead).chunk());
+        }
 #pragma unroll 1
         for (; stage.chunk().extent.exists; ++stage.number) {
             if (kOutputs && warp < kGateWarps) {
                 stage.wait(stage.shared.keyed);
-                if (stage.number == 0) fetch(stage.shifted(kLead).chunk());
                 pass_gates(stage.shifted(kLead));
+            }
+            if (const Stage next = stage.shifted(1); kOutputs && next.chunk().extent.exists) {
+                sum_squares(next);
+                ptx::mbarrier_arrive(next.in(stage.shared.queries_summed));
             }
             stage.wait(stage.shared.prepared);
             ptx::mbarrier_arrive(stage.in(stage.shared.released));
+        }
+    }
+
+private:
+    __device__ void sum_squares(Stage of) const {
+        const int lane = lane_index();
+        of.wait(of.shared.queries_loaded);
+        const RowPair squares = squares_of(of.q(), lane);
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+            if (lane % 4 == 0) of.in(of.shared.q_squares).of_row(warp, half, lane) = squares.at[half];
         }
     }
 };
