@@ -39,11 +39,13 @@ fn check(kernel: &Kernel, arch: Arch, out: Option<&PathBuf>) -> Result<String, B
     } else {
         compile_log(nvrtc, kernel, arch)?
     };
-    let (Some(registers), Some(stack)) = (figure(&log, " registers"), figure(&log, " bytes stack"))
+    let (Some(registers), Some(stack)) =
+        (figure(&log, " registers,"), figure(&log, " bytes stack"))
     else {
         return Err(format!("the compiler did not report on {kernel}:\n{log}").into());
     };
-    if log.contains("warning") || kernel.tuned && (stack > 0 || log.contains("Performance Loss")) {
+    // The notes numbered C75xx say that `wgmma`s were serialised, or that a wait for them was added.
+    if log.contains("warning") || kernel.tuned && (stack > 0 || log.contains("(C75")) {
         return Err(format!("{arch} {kernel}:\n{log}").into());
     }
     Ok(format!("{arch:7} {registers:3} registers {stack:4} B stack  {kernel}"))

@@ -18,6 +18,12 @@ __device__ inline void start_adding(Sums& sums, const Left& left, Right right) {
 
 using OutputSums = RowSums<kQueryBlocks>;
 
+#if __CUDACC_VER_MAJOR__ == 12
+constexpr bool kIsCuda12 = true;
+#else
+constexpr bool kIsCuda12 = false;
+#endif
+
 class StateWarpgroup {
 public:
     __device__ explicit StateWarpgroup(const Params& params) : params(params) {}
@@ -76,6 +82,8 @@ private:
     // decay is applied to S while the products are in flight. Returns whether some beta is above 1.
     __device__ bool read_state(OutputSums& out, ChunkSums& written, int lane) {
         if constexpr (kDeltaRule || kOutputs) {
+            // Nothing is in flight here. But without this wait, the ptxas of CUDA 12.8 puts one before the decay.
+            if constexpr (kOutputs && kIsCuda12) finish_products(state);
             if constexpr (kScaled) state_unit.fit_state(state.values);
             const auto start = state.rounded<Input>();
             stage.wait(stage.shared.prepared);
@@ -182,6 +190,8 @@ private:
                 ptx::store_matrices<ptx::Orientation::kTransposed>(own_values(block), rounded.pairs);
             }
             ptx::async_proxy_fence();
+            // The ptxas of CUDA 12.8 crashes if a wait for products follows that fence directly.
+            if constexpr (kIsCuda12) __syncwarp();
         }
         finish_products(state);
         return next;
