@@ -188,7 +188,9 @@ impl Tiled {
         let resident = match (self.per_channel, self.wgmma) {
             (true, false) => 2,
             (true, true) => 3,
-            (false, _) => 4 - usize::from(self.rounds_keys),
+            (false, true) if !self.rounds_keys => 4,
+            // With four blocks it spills for sm_100.
+            (false, _) => 3,
         };
         let name = "attention_backward_prepare";
         let kernel = Kernel::new::<Params>(name, "attention/backward/prepare/prepare.cu")
