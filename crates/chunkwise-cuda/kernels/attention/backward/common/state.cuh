@@ -95,7 +95,9 @@ struct StepFactors {
     __device__ float decay() const { return kScaled ? scales().decay : factors.decay; }
 
     // The factors that `add_values` and `written` take. A caller may load them into registers first.
-    __device__ const TokenFactors& on_products() const { return kDirection == kForward ? factors.k_read : factors.carry; }
+    __device__ const TokenFactors& on_products() const {
+        return kDirection == kForward ? factors.k_read : factors.carry;
+    }
     __device__ const TokenFactors& on_writes() const { return kDirection == kForward ? factors.carry : factors.k_read; }
 
     // Turns the product of the keys with the state into what T multiplies. `value(block, i)` is v, or A^T do.

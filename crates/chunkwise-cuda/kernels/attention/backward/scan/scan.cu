@@ -31,7 +31,7 @@ public:
 #pragma unroll 1
             for (int step = 0; step < steps_; ++step) {
                 if constexpr (kOverlaps) {
-                    advance_overlapped(state, step);
+                    advance_overlapped<kWgmma>(shared_, state, step);
                 } else {
                     wait_for_stage(step);
                     advance(state, step, [] {});
@@ -160,7 +160,8 @@ private:
         TileSums sums{Unset()};
         if constexpr (kReversed) {
             read_state(state, sums, stage.carried_keys(), step, overlapped);
-            const TileOperand d_out = TileOperand::load<Major::kOuter>(own_values), read = factors.read(d_out, factors.factors.q_read);
+            const TileOperand d_out = TileOperand::load<Major::kOuter>(own_values),
+                              read = factors.read(d_out, factors.factors.q_read);
             factors.scale_products(sums);
             begin_products(sums, state);
             sums.add<Major::kOuter>(d_out, stage.a);
@@ -172,7 +173,8 @@ private:
         } else {
             read_state(state, sums, stage.read_keys(), step, overlapped);
             const TileOperand v = TileOperand::load<Major::kOuter>(own_values);
-            factors.add_values(sums, [&](int block, int i) { return v.blocks[block].at<Input>(i); }, factors.on_products());
+            factors.add_values(
+                sums, [&](int block, int i) { return v.blocks[block].at<Input>(i); }, factors.on_products());
             if (params_.delta_rule()) factors.solve(sums, stage.t, stage.t_low);
         }
         const TileOperand written = factors.written(sums, factors.on_writes());
@@ -191,15 +193,19 @@ private:
 
     // Loads the factors now, if there are registers for them.
     __device__ static decltype(auto) preloaded(const TokenFactors& factors) {
-        if constexpr (kGroups == 1) return factors.own(); else return factors;
+        if constexpr (kGroups == 1)
+            return factors.own();
+        else
+            return factors;
     }
 
     // A reverse step whose products follow each other as closely as they can. A shared-memory access waits for the
     // products that were issued before it, so loads come before those, and stores where nothing waits for them.
-    __device__ void advance_overlapped(State& state, int step) const {
+    template <bool kInBulk>
+    __device__ void advance_overlapped(StoreBuffer<kInBulk>& buffer, State& state, int step) const {
         Stage& stage = shared_.stages[step % kStages];
         const StepFactors<kReverse> factors = {shared_.factors[step % kStages].tokens};
-        Tile &own_values = stage.values[own_group()], *staged = shared_.kept[own_group()];
+        Tile &own_values = stage.values[own_group()], *staged = buffer.kept[own_group()];
         const TileOperand rounded[] = {state.tiles[0].rounded<Input>(), state.tiles[1].rounded<Input>()};
         wait_for_stage(step);
         const TileOperand d_out = TileOperand::load<Major::kOuter>(own_values);
