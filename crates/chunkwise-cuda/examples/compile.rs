@@ -45,7 +45,8 @@ fn check(kernel: &Kernel, arch: Arch, out: Option<&PathBuf>) -> Result<String, B
         return Err(format!("the compiler did not report on {kernel}:\n{log}").into());
     };
     // The notes numbered C75xx say that `wgmma`s were serialised, or that a wait for them was added.
-    if log.contains("warning") || kernel.tuned && (stack > 0 || log.contains("(C75")) {
+    let is_slowed = stack > 0 || log.contains("Performance Loss") || log.contains("(C75");
+    if log.contains("warning") || kernel.tuned && is_slowed {
         return Err(format!("{arch} {kernel}:\n{log}").into());
     }
     Ok(format!("{arch:7} {registers:3} registers {stack:4} B stack  {kernel}"))

@@ -331,7 +331,9 @@ mod tests {
 
     #[test]
     fn only_long_sequences_with_few_heads_may_be_split() {
-        for (rows, tokens, streams) in [(1, 32768, 32), (1, 32768, 48), (2, 4096, 8)] {
+        for (rows, tokens, streams) in
+            [(1, 32768, 32), (1, 32768, 48), (1, 32768, 64), (2, 2048, 8), (2, 4096, 8)]
+        {
             assert!(load(rows, tokens, streams).slots() > 1);
         }
         for (rows, tokens, streams) in

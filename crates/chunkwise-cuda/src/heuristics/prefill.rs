@@ -37,7 +37,7 @@ pub(crate) struct Longest {
     pub steps: usize,
 }
 
-/// On an H200, with 32 heads of 128 x 128.
+/// On a Hopper GPU, with 32 heads of 128 x 128.
 const LINK_MICROSECONDS: f32 = 1.3;
 const LAUNCHES_MICROSECONDS: f32 = 13.0;
 const SPLIT_MICROSECONDS: f32 = 17.0;

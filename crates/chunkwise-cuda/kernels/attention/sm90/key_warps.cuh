@@ -48,10 +48,10 @@ private:
             begin_products();
             sums.add<Major::kInner, Major::kInner>(stage.k(), stage.k(), false);
             commit_products();
+            finish_products(sums);
         }
 
         // The keys' sums of squares are on the diagonal of K K^T, which one of each row's four lanes holds.
-        if constexpr (kDeltaRule) finish_products(sums);
         const BlockSum own = kDeltaRule ? diagonal_of(sums, warp) : BlockSum{};
         const bool is_odd = lane & 4;
         const RowPair squares = kDeltaRule ? RowPair{{chosen(is_odd, own(1), own(0)), chosen(is_odd, own(7), own(6))}}

@@ -44,11 +44,13 @@ pub(in crate::attention) fn backward<'g>(
         Ok((stand_ins.problem(problem, ScratchLayout::PLACEHOLDER)?, stand_ins, scratch.bytes()))
     };
     let updates = problem.inputs.forward.updates;
-    let by_token = updates > 1 && Pass::takes_updates(&rewritten(1)?.0, cuda.gpu.facts());
-    let query_rows = if by_token { 1 } else { updates };
-    let (plain, stand_ins, own) = rewritten(query_rows)?;
+    let with_one_row = rewritten(1)?;
+    let shares_queries = updates > 1 && Pass::takes_updates(&with_one_row.0, cuda.gpu.facts());
+    let query_rows = if shares_queries { 1 } else { updates };
+    let (plain, stand_ins, own) =
+        if query_rows == 1 { with_one_row } else { rewritten(query_rows)? };
     let inner = Pass::new(cuda, &plain, updates / query_rows)?;
-    Ok(Box::new(Backward { cuda, stand_ins, inner, own, by_token }))
+    Ok(Box::new(Backward { cuda, stand_ins, inner, own, shares_queries }))
 }
 
 /// The gradients of q, k, v and beta, each with an axis of columns.
@@ -136,7 +138,7 @@ struct Backward<'g> {
     /// The offset of the plain call's own scratch memory.
     own: usize,
     /// Whether that call takes several updates for each row of q.
-    by_token: bool,
+    shares_queries: bool,
 }
 
 impl Backward<'_> {
@@ -161,7 +163,7 @@ impl Backward<'_> {
             unsafe { rows.run(cuda, inputs)? };
         }
         if let Some(d_q) = problem.gradients.q
-            && self.by_token
+            && self.shares_queries
             && inputs.sequences.offsets.is_some()
         {
             // SAFETY: the caller's contract.
@@ -199,7 +201,7 @@ impl Plan<AttentionBackwardProblem> for Backward<'_> {
     fn report(&self) -> Report {
         let mut report = self.stand_ins.plain.report(self.inner.report());
         // A decay per head is too small for its copy to matter.
-        report.tuned = self.by_token && report.copied.iter().all(|&name| name == "log_decay");
+        report.tuned = self.shares_queries && report.copied.iter().all(|&name| name == "log_decay");
         if self.stand_ins.d_out.is_copied() && !report.copied.contains(&"d_out") {
             report.copied.push("d_out");
         }
