@@ -89,10 +89,19 @@ fn gradients_need_no_copy_of_q(target: &Target) {
     }
 }
 
+/// A token's last update in dk is not followed by the next token's first, so dk passes through scratch memory.
+fn a_copied_gradient_is_not_reported_as_tuned(target: &Target) {
+    let mut backward = Backward::of(recipes()[0].clone().packed(&[7, 20], 3).draw());
+    backward.forms[1].layout = Layout::dense().padded(1, 8);
+    let report = backward.check(target);
+    assert!(!report.tuned || target.is_cpu(), "{report:?}");
+}
+
 chunkwise_conformance::on_every_target!(
     outputs_and_states,
     a_long_sequence_is_split_within_a_token,
     a_pool_counts_tokens,
     every_gradient,
-    gradients_need_no_copy_of_q
+    gradients_need_no_copy_of_q,
+    a_copied_gradient_is_not_reported_as_tuned
 );

@@ -200,11 +200,13 @@ impl Backward<'_> {
 impl Plan<AttentionBackwardProblem> for Backward<'_> {
     fn report(&self) -> Report {
         let mut report = self.stand_ins.plain.report(self.inner.report());
-        // A decay per head is too small for its copy to matter.
-        report.tuned = self.shares_queries && report.copied.iter().all(|&name| name == "log_decay");
         if self.stand_ins.d_out.is_copied() && !report.copied.contains(&"d_out") {
             report.copied.push("d_out");
         }
+        // A decay per head is too small for its copy to matter.
+        report.tuned = self.shares_queries
+            && report.copied.iter().all(|&name| name == "log_decay")
+            && !self.stand_ins.gradients.iter().flatten().any(StandIn::is_copied);
         report
     }
 
