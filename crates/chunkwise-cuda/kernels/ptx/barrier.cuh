@@ -86,6 +86,20 @@ __device__ inline void mbarrier_wait(Mbarrier& first, u32 first_parity, Mbarrier
         : "memory");
 }
 
+// Arrives, and waits for the end of that phase (sm_90 on).
+__device__ inline void mbarrier_sync(Mbarrier& barrier) {
+    asm volatile(
+        "{\n"
+        ".reg .b64 phase;\n"
+        ".reg .pred done;\n"
+        "mbarrier.arrive.shared::cta.b64 phase, [%0];\n"
+        "again:\n"
+        "mbarrier.try_wait.shared::cta.b64 done, [%0], phase;\n"
+        "@!done bra again;\n"
+        "}" ::"r"(shared_address(&barrier))
+        : "memory");
+}
+
 // Orders this thread's ordinary accesses to shared memory before later ones by TMA and wgmma.
 __device__ inline void async_proxy_fence() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 

@@ -72,4 +72,11 @@ __device__ inline u32 fma_pairs(u32 a, u32 b, u32 c) {
     return d;
 }
 
+// The larger magnitude in each half of two pairs of f16. A NaN is ignored.
+__device__ inline u32 max_abs_f16(u32 a, u32 b) {
+    u32 d;
+    asm("{\n.reg .b32 a, b;\nabs.f16x2 a, %1;\nabs.f16x2 b, %2;\nmax.f16x2 %0, a, b;\n}" : "=r"(d) : "r"(a), "r"(b));
+    return d;
+}
+
 }  // namespace ptx

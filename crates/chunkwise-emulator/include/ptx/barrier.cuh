@@ -5,6 +5,7 @@ CW_HOOK(named_barrier, void(u32 id, u32 threads, bool wait))
 CW_HOOK(mbarrier_init, void(void* barrier, u32 arrivals))
 CW_HOOK(mbarrier_arrive, void(void* barrier, u32 expected_bytes))
 CW_HOOK(mbarrier_try_wait, bool(void* barrier, u32 parity))
+CW_HOOK(mbarrier_parity, u32(void* barrier))
 CW_HOOK(async_proxy_fence, void())
 
 namespace ptx {
@@ -34,6 +35,11 @@ CW_INLINE void mbarrier_wait(Mbarrier& barrier, u32 parity) {
 CW_INLINE void mbarrier_wait(Mbarrier& first, u32 first_parity, Mbarrier& second, u32 second_parity, Mbarrier& third,
                              u32 third_parity) {
     mbarrier_wait(first, first_parity), mbarrier_wait(second, second_parity), mbarrier_wait(third, third_parity);
+}
+
+CW_INLINE void mbarrier_sync(Mbarrier& barrier) {
+    const u32 parity = hook_mbarrier_parity(&barrier);
+    mbarrier_arrive(barrier), mbarrier_wait(barrier, parity);
 }
 
 CW_INLINE void async_proxy_fence() { hook_async_proxy_fence(); }

@@ -59,4 +59,9 @@ inline u32 fma_pairs(u32 a, u32 b, u32 c) {
                    emulator::round_to_odd(double(second_of<T>(a)) * second_of<T>(b) + second_of<T>(c)));
 }
 
+inline u32 max_abs_f16(u32 a, u32 b) {
+    return pack<f16>(fmaxf(fabsf(first_of<f16>(a)), fabsf(first_of<f16>(b))),
+                     fmaxf(fabsf(second_of<f16>(a)), fabsf(second_of<f16>(b))));
+}
+
 }  // namespace ptx

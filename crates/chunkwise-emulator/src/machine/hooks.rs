@@ -45,6 +45,7 @@ hooks! {
     mbarrier_init(barrier: usize, arrivals: u32);
     mbarrier_arrive(barrier: usize, expected_bytes: u32);
     mbarrier_try_wait(barrier: usize, parity: u32) -> bool;
+    mbarrier_parity(barrier: usize) -> u32;
     cluster_mbarrier_arrive(barrier: usize, expected_bytes: u32, rank: u32);
     cluster_copy(target: usize, source: usize, bytes: u32, barrier: usize, rank: u32);
     cluster_send(place: usize, value: usize, bytes: u32, barrier: usize, rank: u32);

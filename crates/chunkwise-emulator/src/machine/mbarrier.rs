@@ -98,6 +98,12 @@ impl Cluster {
         }
     }
 
+    /// The parity of the current phase.
+    pub fn mbarrier_parity(&mut self, barrier: usize) -> Outcome<u32> {
+        let index = self.find_mbarrier(barrier, self.rank())?;
+        Ok(self.mbarriers[index].phase % 2)
+    }
+
     /// Tells whether the phase of that parity has ended. If not, the caller is to ask again.
     pub fn mbarrier_try_wait(&mut self, barrier: usize, parity: u32) -> Outcome<bool> {
         ensure!(parity < 2, "a parity is 0 or 1, not {parity}");

@@ -16,10 +16,12 @@ macro_rules! cases {
         cases! { $kind:
             values::conversions_round_to_nearest_even,
             values::pairs_are_multiplied_and_added_with_one_rounding,
+            values::the_larger_magnitudes_of_pairs_ignore_nan,
             values::special_functions_are_close_and_flush_subnormals,
             values::built_ins_treat_edge_values_as_cuda_does,
             threads::lanes_shuffle_vote_and_reduce,
             threads::barriers_do_not_wait_for_warps_that_ended,
+            threads::an_mbarrier_serves_round_after_round,
             threads::a_pipeline_of_roles_hands_over_every_stage,
             threads::blocks_hand_off_through_flags,
             threads::a_cluster_sends_arrives_and_multicasts,

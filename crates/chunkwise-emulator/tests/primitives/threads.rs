@@ -39,6 +39,14 @@ pub fn barriers_do_not_wait_for_warps_that_ended(rig: &Rig) {
     assert_same("threads", &out.read(), &expected);
 }
 
+pub fn an_mbarrier_serves_round_after_round(rig: &Rig) {
+    let out = rig.output::<u32>(96);
+    let params = Params::new(&[out.data], &[]);
+    rig.launch(&kernel!("threads", "rounds"), Launch::new(1, 96, 776), params);
+    let expected: Vec<_> = (0..96).map(|thread| (thread + 5 * 33) % 96).collect();
+    assert_same("numbers", &out.read(), &expected);
+}
+
 pub fn a_pipeline_of_roles_hands_over_every_stage(rig: &Rig) {
     const ROWS: usize = 7;
     let values: Vec<u16> = (0..128 * ROWS as u16).map(|i| i.wrapping_mul(7919)).collect();

@@ -54,6 +54,17 @@ pub fn pairs_are_multiplied_and_added_with_one_rounding(rig: &Rig) {
     }
 }
 
+pub fn the_larger_magnitudes_of_pairs_ignore_nan(rig: &Rig) {
+    let pair = |x: [f32; 2]| bytemuck::cast::<_, u32>(x.map(|x| f16::from_f32(x).to_bits()));
+    let cases = [
+        [[-3.0, 1.0], [2.0, -0.5], [3.0, 1.0]],
+        [[0.0, -6e-8], [f32::NEG_INFINITY, -0.0], [f32::INFINITY, 6e-8]],
+        [[f32::NAN, -2.0], [-1.0, f32::NAN], [1.0, 2.0]],
+    ];
+    let actual: Vec<u32> = map_rows(rig, "max_abs", &cases.map(|x| [pair(x[0]), pair(x[1])]), 0);
+    assert_same("pairs", &actual, &cases.map(|x| pair(x[2])));
+}
+
 pub fn special_functions_are_close_and_flush_subnormals(rig: &Rig) {
     let input: Vec<f32> = (1..200).map(|i| i as f32 * 0.37).collect();
     for (x, actual) in input.iter().zip(map_rows::<_, [f32; 4]>(rig, "special", &input, 0)) {

@@ -28,7 +28,7 @@
 // Each pass has a folder, and `common/` has what several of them use. They run in this order:
 //
 //   1. `prepare/` computes A, T and the per-token factors of every chunk, and lists the work of the next two passes.
-//      For f16 inputs, `units/` then chooses the scales of the operands.
+//      For f16 inputs, its `units.cu` then chooses the scales of the operands.
 //   2. `scan/` runs the two scans.
 //   3. `gradients/` computes dq, dk and the partial sums of the other gradients, for every chunk.
 //   4. `finish/` adds up the partial sums.
@@ -137,6 +137,7 @@ enum class Source { kQ, kK, kGate, kV, kDOut, kWritten, kDv, kCount };
 
 struct Params {
     ptx::TensorMap maps[int(Source::kCount)];
+    ptx::TensorMap state_tiles, state_rows;  // of all stored states, with boxes of a tile and of its row of blocks
     Problem problem;
     Scan scans[2];
     Tensor<4> d_keys[2];     // dq and dk, or with `splits_keys` each value head's share of them; either may be absent

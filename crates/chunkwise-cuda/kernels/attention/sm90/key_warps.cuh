@@ -15,7 +15,8 @@ public:
         }
         const auto clean = [&](int inputs) {
             stage.wait(stage.shared.keys_loaded);
-            clear_rows(stage.k(), inputs, kBarrier);
+            clear_rows(stage.k(), inputs);
+            sync();
         };
         for_each_chunk(clean, [&](int inputs) {
             prepare(inputs);
@@ -28,9 +29,7 @@ public:
     }
 
 private:
-    static constexpr int kBarrier = 1;
-
-    __device__ static void sync() { ptx::named_barrier_sync(kBarrier, kWarpgroupSize); }
+    __device__ static void sync() { ptx::named_barrier_sync(1, kWarpgroupSize); }
 
     __device__ void prepare(int inputs) const {
         const int lane = own_lane();

@@ -110,9 +110,11 @@ struct Shared {
     ptx::Mbarrier queries_summed[kQueryStages];  // by the spare warps: q is loaded, and `q_squares` written
     ptx::Mbarrier values_loaded[2];              // by TMA
     ptx::Mbarrier gated[kKeyStages];             // by the warps that read the gates
-    ptx::Mbarrier keyed[2];     // by the key warps: `KeyResults` are written, and a later chunk is scheduled
-    ptx::Mbarrier prepared[2];  // by the query or support warps: T and A are written, and `KeyResults` read
-    ptx::Mbarrier released[2];  // by the state or spare warps: the output is written, and the other tiles are free
+    ptx::Mbarrier keyed[2];         // by the key warps: `KeyResults` are written, and a later chunk is scheduled
+    ptx::Mbarrier prepared[2];      // by the query or support warps: T and A are written, and `KeyResults` read
+    ptx::Mbarrier released[2];      // by the state or spare warps: the output is written, and the other tiles are free
+    ptx::Mbarrier started;          // by the scheduling warp and the query or support warps, once
+    ptx::Mbarrier queries_cleared;  // by the query warps, in a chunk that is not whole
 
     // One thread of each of the first warps calls this.
     __device__ void init_barriers(int index) {
@@ -123,7 +125,9 @@ struct Shared {
             ptx::mbarrier_init(queries_summed[index], kWarpgroupSize);
         }
         ptx::mbarrier_init(gated[index], kGateWarps * kWarpSize);
-        if (index >= 2) {
+        if (index < 2) {
+            ptx::mbarrier_init(index == 0 ? started : queries_cleared, kWarpgroupSize + (index == 0 ? kWarpSize : 0));
+        } else {
             ptx::mbarrier_init(values_loaded[index - 2], 1);
             ptx::mbarrier_init(released[index - 2], kStateWarps * kWarpSize);
             ptx::mbarrier_init(keyed[index - 2], kWarpgroupSize);

@@ -92,7 +92,7 @@ struct PrepareWarpgroup {
     __device__ PrepareWarpgroup(const Params& params, int warp) : params(params), warp(warp) {}
 
     // The scheduling warp and all of the query or support warpgroup call it once, when the first chunks are scheduled.
-    __device__ static void meet_scheduler() { ptx::named_barrier_sync(3, kWarpSize + kWarpgroupSize); }
+    __device__ void meet_scheduler() const { ptx::mbarrier_sync(stage.shared.started); }
 
     // Called once a chunk, it keeps ptxas from holding all that follows from `warp` in registers across the loop.
     __device__ void renew_index() { warp = warp_index() % kWarpgroupWarps; }
@@ -118,8 +118,9 @@ struct PrepareWarpgroup {
         }
     }
 
-    // Zeroes the rows that TMA read past the sequence's end, since 0 x NaN is NaN.
-    __device__ void clear_rows(KeyTile& tile, int inputs, int barrier) const {
+    // Zeroes the rows that TMA read past the sequence's end, since 0 x NaN is NaN. A barrier of the warpgroup must
+    // follow.
+    __device__ void clear_rows(KeyTile& tile, int inputs) const {
         constexpr int kVecsPerRow = kSubtileColumns / 8;
         auto* vecs = reinterpret_cast<Vector<u32, 4>*>(&tile);
 #pragma unroll 4
@@ -127,7 +128,6 @@ struct PrepareWarpgroup {
             if (int(i / kVecsPerRow % kChunkLen) >= inputs) vecs[i] = {};
         }
         ptx::async_proxy_fence();
-        ptx::named_barrier_sync(barrier, kWarpgroupSize);
     }
 
     __device__ bool inverts_quickly(bool beta_above_one) const {

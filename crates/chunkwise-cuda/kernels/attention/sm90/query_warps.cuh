@@ -11,7 +11,8 @@ public:
         start();
         const auto clean = [&](int inputs) {
             stage.wait(queries_ready());
-            clear_rows(stage.q(), tokens_in(stage.chunk(), inputs), kBarrier);
+            clear_rows(stage.q(), tokens_in(stage.chunk(), inputs));
+            ptx::mbarrier_sync(stage.shared.queries_cleared);
         };
         for_each_chunk(clean, [&](int inputs) {
             const int next_inputs = prepare(inputs);
@@ -22,8 +23,6 @@ public:
     }
 
 private:
-    static constexpr int kBarrier = 2;
-
     // The warp that stores the output and loads v. The next one loads q and k. Those two must have time to spare: the
     // first two have the shortest rows of A and T, unless they read the gates or have all of a DeltaProduct's scores.
     __device__ int value_warp() const { return kUpdates == 1 && is_half_ ? 0 : 2; }

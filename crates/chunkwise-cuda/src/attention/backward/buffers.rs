@@ -9,7 +9,7 @@ use super::params::{
 };
 use super::tiled::{SLICE_CHANNELS, Tiled, is_readable, is_unfit};
 use crate::attention::params::ProblemParam;
-use crate::attention::rows::{is_mappable, map_chunks};
+use crate::attention::rows::{is_mappable, map_chunks, map_rows};
 use crate::copy::{AlignedCopy, AlignedTensor, Source, copy};
 use crate::params::TensorParam;
 use crate::{Cuda, TensorMap};
@@ -114,10 +114,18 @@ fn located(tensor: &Option<AlignedTensor>, scratch: *mut u8) -> Result<Option<St
     tensor.as_ref().map(|x| x.at(scratch)).transpose()
 }
 
+/// The states that the scans store.
+enum States {
+    /// `[arrays, slots * HV, V, K]`, padded. The arrays are those of the reverse and the forward scan, and
+    /// then the low parts of both, as far as they are needed.
+    Tiled(AlignedTensor),
+    /// The offsets for each direction.
+    Tf32([usize; 2]),
+}
+
 /// What the kernels keep for each slot of a stretch.
 pub(super) struct Arrays {
-    states: [usize; 2],
-    low_parts: [usize; 2],
+    states: States,
     records: usize,
     decayed: usize,
     partials: usize,
@@ -143,7 +151,7 @@ impl Arrays {
     ) -> Self {
         let inputs = &problem.inputs.forward;
         let (heads, key_dim, value_dim) = (inputs.value_heads, inputs.key_dim, inputs.value_dim);
-        let [key_tiles, value_tiles] = [key_dim, value_dim].map(|x| x.div_ceil(TILE_COLUMNS));
+        let key_tiles = key_dim.div_ceil(TILE_COLUMNS);
         let per_channel = inputs.decay.is_some_and(|decay| decay.per_channel);
         let mut rows = |heads: usize, columns: usize, wanted: bool| {
             let (shape, dtype) =
@@ -158,10 +166,12 @@ impl Arrays {
         let d_keys = [(); 2].map(|()| rows(heads, key_dim, tiled.is_none_or(|x| x.splits_keys)));
         let (states, partials_per_head) = match tiled {
             Some(tiled) => {
-                let state = key_tiles * value_tiles * TILE_BYTES;
+                let arrays = if tiled.sweeps { 1 } else { 2 << u32::from(tiled.refines) };
+                let [rows, columns] = tiled.state_shape(inputs);
+                let (shape, v) = ([arrays, slots * heads, rows, columns], &inputs.v);
                 let per_slice = SLICE_CHANNELS / if per_channel { 16 } else { TILE_COLUMNS };
                 (
-                    [if tiled.sweeps { 0 } else { state }, state],
+                    States::Tiled(AlignedTensor::new(&shape, v.dtype(), v.device(), scratch)),
                     per_slice * key_dim.div_ceil(SLICE_CHANNELS),
                 )
             }
@@ -169,15 +179,19 @@ impl Arrays {
                 // `KeptLayout` of `tf32/scratch.cuh`.
                 let channels = key_dim.next_multiple_of(TF32_CHANNELS);
                 let bytes = |rows: usize| rows * value_dim.next_multiple_of(16) * size_of::<f32>();
-                ([1, 2].map(|chunks| bytes(channels + chunks * CHUNK_LEN)), channels / 32)
+                let array = |chunks| {
+                    scratch.reserve(
+                        (slots * heads).saturating_mul(bytes(channels + chunks * CHUNK_LEN)),
+                    )
+                };
+                (States::Tf32([1, 2].map(array)), channels / 32)
             }
         };
         let mut array = |bytes: usize, wanted: bool| {
             scratch.reserve((slots * heads).saturating_mul(if wanted { bytes } else { 0 }))
         };
         Self {
-            low_parts: [(); 2].map(|()| array(states[1], tiled.is_some_and(|x| x.refines))),
-            states: states.map(|bytes| array(bytes, true)),
+            states,
             records: array(RECORD_BYTES, tiled.is_some()),
             decayed: array(3 * key_tiles * TILE_BYTES, tiled.is_some() && per_channel),
             partials: array(partials_per_head * PARTIAL_BYTES, true),
@@ -224,6 +238,23 @@ impl Arrays {
                 *map = map_chunks(cuda, tensor)?;
             }
         }
+        let mut state_maps = [TensorMap([0; 16]); 2];
+        let [states, low_parts] = match &self.states {
+            States::Tiled(states) => {
+                let all = states.at(scratch)?;
+                if self.uses_tma && is_mappable(&all) {
+                    let by_rows = all.transpose(1, 2)?;
+                    state_maps = [map_chunks(cuda, &by_rows)?, map_rows(cuda, &by_rows, 16)?];
+                }
+                let array = |index: usize| {
+                    all.data().wrapping_add(index * all.strides()[0] * all.dtype().size())
+                };
+                [[1, 0].map(array), [3, 2].map(array)]
+            }
+            States::Tf32(offsets) => {
+                [offsets.map(|x| scratch.wrapping_add(x)), [std::ptr::null_mut(); 2]]
+            }
+        };
         let scan =
             |direction: usize, [first, last, values, results]: [Option<Strided>; 4]| ScanParam {
                 first_state: TensorParam::new(&first),
@@ -232,11 +263,12 @@ impl Arrays {
                 leaving: TensorParam::new(None),
                 values: TensorParam::new(&values),
                 results: TensorParam::new(&results),
-                states: scratch.wrapping_add(self.states[direction]),
-                low_parts: scratch.wrapping_add(self.low_parts[direction]),
+                states: states[direction],
+                low_parts: low_parts[direction],
             };
         Ok(Params {
             maps,
+            state_maps,
             problem: ProblemParam::new(cuda, &forward, None),
             scans: [
                 scan(0, [forward.states.source, None, v, Some(written)]),

@@ -47,6 +47,8 @@ pub(super) struct ListsParam {
 pub(super) struct Params {
     /// Of q, k, a decay per channel, v, do, W and dv.
     pub maps: [TensorMap; 7],
+    /// Of all stored states, with boxes of 64 rows and of 16.
+    pub state_maps: [TensorMap; 2],
     pub problem: ProblemParam,
     pub scans: [ScanParam; 2],
     pub d_keys: [TensorParam<4>; 2],

@@ -114,7 +114,6 @@ impl<'g> Pass<'g> {
         queue(tiled.prepare(), 1 + tiled.prepare_blocks(inputs, slots))?;
         if tiled.is_scaled() {
             let sequences = if params.marks { 1 } else { inputs.sequences.count };
-            queue(tiled.bounds(), chunks)?;
             queue(tiled.units(), 2 * sequences * inputs.value_heads)?;
         }
         queue(tiled.scan(), lists.scan_count as usize * tiled.blocks_per_scan(inputs))?;

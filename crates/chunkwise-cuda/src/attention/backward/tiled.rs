@@ -165,7 +165,7 @@ impl Tiled {
         Self { updates, ..self }
     }
 
-    /// Whether operands are kept in units, which `bounds.cu` and `units.cu` choose.
+    /// Whether operands are kept in units, which `units.cu` chooses.
     pub fn is_scaled(&self) -> bool {
         self.input == DType::F16
     }
@@ -205,19 +205,10 @@ impl Tiled {
         slots * inputs.key_heads * group.div_ceil(self.prepared_heads())
     }
 
-    pub fn bounds(&self) -> Step {
-        let name = "attention_backward_bounds";
-        self.step(
-            Kernel::new::<Params>(name, "attention/backward/units/bounds.cu"),
-            2 * WARPGROUP,
-            32,
-        )
-    }
-
     pub fn units(&self) -> Step {
         let name = "attention_backward_units";
         self.step(
-            Kernel::new::<Params>(name, "attention/backward/units/units.cu"),
+            Kernel::new::<Params>(name, "attention/backward/prepare/units.cu"),
             2 * WARPGROUP,
             32,
         )
@@ -265,6 +256,12 @@ impl Tiled {
         )
     }
 
+    /// The rows and columns of a stored state, as in `StoredState` of `common/record.cuh`.
+    pub fn state_shape(&self, inputs: &AttentionInputs) -> [usize; 2] {
+        let [rows, columns] = if self.wgmma { [1, 8] } else { [TILE_COLUMNS; 2] };
+        [inputs.value_dim.next_multiple_of(rows), inputs.key_dim.next_multiple_of(columns)]
+    }
+
     pub fn uses_tma(&self) -> bool {
         self.wgmma
     }
@@ -282,7 +279,7 @@ impl Tiled {
 pub(super) fn samples(arch: Arch) -> Vec<Step> {
     let [heads, channels] = [false, true].map(|x| Tiled::usual(x, Facts::typical(arch)));
     let f16 = Tiled { input: DType::F16, rounds_keys: true, ..heads };
-    let mut steps = vec![f16.bounds(), f16.units(), heads.refine()];
+    let mut steps = vec![f16.units(), heads.refine()];
     steps.extend([heads, channels, f16].iter().flat_map(|x| [x.prepare(), x.gradients()]));
     let mut scans =
         vec![(heads, 2), (channels, 2), (f16, 2), (Tiled { refines: true, ..heads }, 2)];

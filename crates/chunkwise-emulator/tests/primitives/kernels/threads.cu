@@ -36,6 +36,25 @@ extern "C" __global__ void barriers(const __grid_constant__ Params params) {
     params.buffer<Vec128>(0)[thread] = {{other, shared[96], blockDim.x, gridDim.x}};
 }
 
+// Five times, each of 96 threads takes the number of the thread 33 further on.
+struct Rounds {
+    u32 numbers[2][96];
+    ptx::Mbarrier written;
+};
+
+extern "C" __global__ void rounds(const __grid_constant__ Params params) {
+    Rounds& shared = ptx::shared_memory<Rounds>();
+    u32 number = threadIdx.x;
+    if (number == 0) ptx::mbarrier_init(shared.written, 96);
+    __syncthreads();
+    for (int round = 0; round < 5; ++round) {
+        shared.numbers[round % 2][threadIdx.x] = number;
+        ptx::mbarrier_sync(shared.written);
+        number = shared.numbers[round % 2][(threadIdx.x + 33) % 96];
+    }
+    params.buffer<u32>(0)[threadIdx.x] = number;
+}
+
 // Warpgroup 0 loads rows of 128 values into a ring. Warpgroup 1 sums them, and passes each
 // running sum to warpgroup 2, which sums those.
 struct Pipeline {

@@ -21,6 +21,11 @@ extern "C" __global__ void fma_pairs(const __grid_constant__ Params params) {
         params.numbers[0] ? ptx::fma_pairs<bf16>(in[0], in[1], in[2]) : ptx::fma_pairs<f16>(in[0], in[1], in[2]);
 }
 
+extern "C" __global__ void max_abs(const __grid_constant__ Params params) {
+    const u32* in = params.buffer<u32>(0) + 2 * blockIdx.x;
+    params.buffer<u32>(1)[blockIdx.x] = ptx::max_abs_f16(in[0], in[1]);
+}
+
 extern "C" __global__ void special(const __grid_constant__ Params params) {
     const float x = params.buffer<float>(0)[blockIdx.x];
     const Vector<float, 4> results = {{ptx::exp2(x), ptx::log2(x), ptx::reciprocal(x), ptx::reciprocal_sqrt(x)}};

@@ -85,6 +85,18 @@ public:
         }
     }
 
+    // Loads `count` tiles of a state along K, from tile `first` on.
+    __device__ void add(Tile* tiles, int count, const StoredState& state, int value_tile, int first) {
+        if constexpr (kWgmma) {
+            in_bulk(count * sizeof(Tile), [&] {
+#pragma unroll
+                for (int i = 0; i < count; ++i) state.load(tiles[i], value_tile, first + i, barrier_);
+            });
+        } else {
+            add(tiles, count, state.tiles(value_tile) + first, tiles_of(params_.problem.key_dim) - first);
+        }
+    }
+
     // `bytes` is a multiple of 16, and without kWgmma at most 16 times kThreads.
     __device__ void add_bytes(void* target, const void* source, u32 bytes) {
         if constexpr (kWgmma) {

@@ -29,7 +29,7 @@ struct KeptUnits {
 // With f16 inputs: upper bounds from which `units.cu` chooses the units. Lengths of q and k include the norms and the
 // scale. Arrays are for each `Direction`.
 struct Bounds {
-    float q, k;        // lengths
+    float k;           // its length
     float a_unit;      // the unit of A
     float values[2];   // any element of v, and of do
     float growth[2];   // what the chunk adds to the length of a column of the state, before any decay
@@ -82,11 +82,42 @@ __device__ inline GlobalTile* decayed_tiles(const Params& params, u32 place, Dec
 
 enum Part { kHigh, kLow };
 
-// The stored tiles, along K, for one tile of a state's value columns.
-__device__ inline GlobalTile* state_tiles(const Params& params, Direction direction, u32 place, int value_tile,
-                                          Part part = kHigh) {
-    const Scan& scan = params.scans[direction];
-    const u32 before = place * tiles_of(params.problem.value_dim) + value_tile;
-    return static_cast<GlobalTile*>(part == kHigh ? scan.states : scan.low_parts) +
-           before * tiles_of(params.problem.key_dim);
-}
+// One part of a state that a scan has stored, transposed. With kWgmma it is a matrix whose rows are padded to 16 bytes,
+// which TMA moves. Otherwise it is whole tiles.
+struct StoredState {
+    const Params& params;
+    Direction direction;
+    u32 place;
+    Part part = kHigh;
+
+    __device__ static u32 elements(const Problem& problem) {
+        if constexpr (kWgmma) return problem.value_dim * ceil_div<u32>(problem.key_dim, 8) * 8;
+        return tiles_of(problem.value_dim) * tiles_of(problem.key_dim) * kTileColumns * kTileColumns;
+    }
+
+    __device__ Input* data() const {
+        const Scan& scan = params.scans[direction];
+        return static_cast<Input*>(part == kHigh ? scan.states : scan.low_parts) +
+               u64(place) * elements(params.problem);
+    }
+
+    // Without kWgmma: the tiles along K, for one tile of value columns.
+    __device__ GlobalTile* tiles(int value_tile) const {
+        return reinterpret_cast<GlobalTile*>(data()) + value_tile * tiles_of(params.problem.key_dim);
+    }
+
+    // With kWgmma, one lane starts these two copies. What lies outside the state is loaded as zeros, and not stored.
+    __device__ void load(Tile& tile, int value_tile, int key_tile, ptx::Mbarrier& barrier) const {
+        const int at[] = {kTileColumns * key_tile, kTileColumns * value_tile, int(place), array()};
+        ptx::tma_load(&tile, params.state_tiles, at, barrier);
+    }
+
+    __device__ void store_row(Tile& tile, int value_tile, int key_tile, int row) const {
+        const int at[] = {kTileColumns * key_tile, kTileColumns * value_tile + kBlock * row, int(place), array()};
+        ptx::tma_store(params.state_rows, at, tile.at(kBlock * row, 0));
+    }
+
+private:
+    // The arrays that a call may lack come last.
+    __device__ int array() const { return 2 * part + (direction == kForward); }
+};

@@ -23,12 +23,9 @@ public:
             batch.add(&stage.d_out, 1, Source::kDOut, head, tile_);
             batch.add(&stage.d_v, 1, Source::kDv, head, tile_);
             batch.add(&stage.written, 1, Source::kWritten, head, tile_);
-            const auto add_states = [&](Tile* tiles, Direction direction) {
-                const GlobalTile* kept = state_tiles(params, direction, params.place_of(task.chunk.slot, head), tile_);
-                batch.add(tiles, kKeyTiles, kept + task.first_tile, tiles_of(params.problem.key_dim) - task.first_tile);
-            };
-            add_states(stage.state, kForward);
-            add_states(stage.d_state, kReverse);
+            const u32 place = params.place_of(task.chunk.slot, head);
+            batch.add(stage.state, kKeyTiles, StoredState{params, kForward, place}, tile_, task.first_tile);
+            batch.add(stage.d_state, kKeyTiles, StoredState{params, kReverse, place}, tile_, task.first_tile);
             // The tiles of q and k are in use until the previous task ends, and a load from DRAM would then be too
             // late. So they are prefetched into L2 here.
             if (kStages == 1 || head_ + tile_ > 0) return;
@@ -173,7 +170,8 @@ public:
             PairSums pairs(warp_, TileSums());
             sum_columns(number, head, sums, pairs);
             pairs.read_meta(params_, shared_.meta);
-            const float unit = pairs.store(group() == 0 ? tiles.scores : tiles.kkt, shared_.own, i == 0);
+            const float unit =
+                pairs.store(group() == 0 ? tiles.scores : tiles.kkt, shared_.own, i == 0, [] { __syncthreads(); });
             if constexpr (kPerChannel) {
                 Channels(params_, shared_, task, tiles.gate[group()], gradients).run(sums);
             } else {

@@ -21,12 +21,12 @@ extern "C" __global__ void __launch_bounds__(kThreads)
     const Problem& problem = params.problem;
     const u32 place = blockIdx.x;
     if (params.chunk_in(place / u32(problem.value_heads)).inputs == 0) return;
-    const int count = tiles_of(problem.key_dim) * tiles_of(problem.value_dim) * kTileColumns * kTileColumns;
+    const int count = StoredState::elements(problem);
     float sum = 0.0f;
 #pragma unroll 2
     for (int first = 8 * threadIdx.x; first < count; first += 8 * kThreads) {
         const auto load = [&](Direction direction, Part part) {
-            return Eight::load(reinterpret_cast<const Input*>(state_tiles(params, direction, place, 0, part)) + first);
+            return Eight::load(StoredState{params, direction, place, part}.data() + first);
         };
         const Eight state = load(kForward, kHigh), state_low = load(kForward, kLow);
         const Eight gradient = load(kReverse, kHigh), gradient_low = load(kReverse, kLow);

@@ -144,8 +144,9 @@ public:
     }
 
     // Applies the norms, beta and the decay, which gives the gradients of the raw q.k or k.k, and stores those. Returns
-    // their unit. With f16 inputs that takes a barrier of both warpgroups.
-    __device__ float store(Tile& target, OwnPairs& own_pairs, bool is_first_head) {
+    // their unit. With f16 inputs that takes `sync()`, a barrier of both warpgroups.
+    template <class Sync>
+    __device__ float store(Tile& target, OwnPairs& own_pairs, bool is_first_head, Sync sync) {
         const int ahead = row_in_block(0) - column_in_block(0);
         float own[2] = {}, largest = 0.0f;
         const auto keep = [&](int block, auto value) {
@@ -179,17 +180,15 @@ public:
         if constexpr (!kScaled) return 1.0f;
         largest = largest_of_lanes(largest);
         if (lane_index() == 0) own_pairs.largest[thread_index() / kWarpSize] = largest;
-        ptx::named_barrier_sync(kPairsBarrier, 2 * kWarpgroupSize);
+        sync();
         const float unit = unit_for(largest_of_lanes(own_pairs.largest[lane_index() % (2 * kTileBlocks)]));
         TileOperand::of([&](int block, int i) {
             return sums_(block, i) * inverse_of(unit);
-        }).store<Major::kInner>(target);
+        }).template store<Major::kInner>(target);
         return unit;
     }
 
 private:
-    static constexpr int kPairsBarrier = 2;
-
     __device__ int token(int half) const { return kBlock * row_ + row_in_block(2 * half); }
 
     __device__ void store_own(const float (&own)[2], OwnPairs& own_pairs, bool is_first_head) const {

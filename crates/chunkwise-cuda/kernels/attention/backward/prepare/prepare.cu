@@ -5,6 +5,7 @@
 // and k. Each warp has one row of blocks of A and T. One more block comes first, and runs `schedule.cuh`.
 //
 // Options: kPerChannel; kRoundsKeys, for q and k in f32.
+#include "attention/backward/prepare/largest.cuh"
 #include "attention/backward/prepare/pairs.cuh"
 #include "attention/backward/prepare/schedule.cuh"
 #include "attention/common/decay.cuh"
@@ -25,7 +26,8 @@ struct Shared {
     HeadGates gates[kHeads];
     TokenFactors q_norm, k_norm, own;
     TokenFactors q_length, k_length;  // with f16 inputs: after the norms and the scale
-    u32 first_place, heads;           // kept here to spare registers
+    LargestValues largest[kHeads];    // with f16 inputs
+    u32 first_place, heads, inputs;   // kept here to spare registers
 };
 static_assert(sizeof(Shared) <= kSharedBytes && sizeof(Scheduling) <= kSharedBytes);
 
@@ -80,19 +82,52 @@ __device__ inline float unit_of_a(Shared& shared) {
     return unit_for(largest_of(shared.q_length) * largest_of(shared.k_length));
 }
 
+__device__ inline DecayFactors factors_of(const Params& params, Shared& shared, HeadGates& gates, int token) {
+    auto factors =
+        DecayFactors::of(params.problem.scale * shared.q_norm[token], shared.k_norm[token],
+                         kScaled ? 1.0f : gates.beta[token], gates.log2_decay[token], gates.log2_decay[kChunkLen - 1]);
+    // The norm of a vector of zeros is large and multiplies nothing, so it must not decide a unit.
+    if (kScaled && shared.q_length[token] == 0.0f) factors.q_read = 0.0f;
+    if (kScaled && shared.k_length[token] == 0.0f) factors.k_read = factors.carry = 0.0f;
+    return factors;
+}
+
+// With f16 inputs, one warp stores the `Bounds` of each direction. `value` is the largest magnitude in v or in do.
+__device__ inline void store_bounds(const Params& params, Shared& shared, HeadGates& gates, Direction direction,
+                                    float value, Bounds& bounds) {
+    const bool is_forward = direction == kForward;
+    float weights = 0.0f, decayed = 0.0f, factor = 0.0f;
+#pragma unroll
+    for (int first = 0; first < kChunkLen; first += kWarpSize) {
+        const u32 token = first + lane_index();
+        const DecayFactors factors = factors_of(params, shared, gates, token);
+        const float through = gates.log2_decay[token], last = gates.log2_decay[kChunkLen - 1];
+        const float weight = token >= shared.inputs ? 0.0f : is_forward ? fabsf(gates.beta[token]) : 1.0f;
+        weights += weight;
+        decayed += weight * ptx::exp2(is_forward ? last - through : through);
+        const bool has_key = factors.carry != 0.0f || (params.delta_rule() && factors.k_read != 0.0f);
+        const float write = has_key ? weight * shared.k_norm[token] : 0.0f;
+        factor = fmaxf(factor, is_forward ? write : fabsf(factors.q_read));
+    }
+    weights = sum_lanes(weights), decayed = sum_lanes(decayed), factor = largest_of_lanes(factor);
+    const float length = largest_of(is_forward ? shared.k_length : shared.q_length), a_unit = unit_of_a(shared);
+    if (lane_index() > 0) return;
+    bounds.values[direction] = value;
+    bounds.growth[direction] = weights * (value * length);
+    bounds.carried[direction] = decayed * (value * length);
+    if (is_forward) {
+        bounds.k = length, bounds.write = factor;
+    } else {
+        bounds.a_unit = a_unit, bounds.q_read = factor;
+    }
+}
+
 __device__ inline void store_factors(const Params& params, Shared& shared, HeadGates& gates, int token,
                                      Record& record) {
     const float q_norm = shared.q_norm[token], k_norm = shared.k_norm[token], beta = gates.beta[token];
-    const float through = gates.log2_decay[token], last = gates.log2_decay[kChunkLen - 1];
-    auto factors = DecayFactors::of(params.problem.scale * q_norm, k_norm, kScaled ? 1.0f : beta, through, last);
-    if constexpr (kScaled) {
-        // The norm of a vector of zeros is large and multiplies nothing, so it must not decide a unit.
-        if (shared.q_length[token] == 0.0f) factors.q_read = 0.0f;
-        if (shared.k_length[token] == 0.0f) factors.k_read = factors.carry = 0.0f;
-        record.factors.beta[token] = beta;
-        const float longest[] = {largest_of(shared.q_length), largest_of(shared.k_length), unit_of_a(shared)};
-        if (token == 0) record.bounds.q = longest[0], record.bounds.k = longest[1], record.bounds.a_unit = longest[2];
-    }
+    const float through = gates.log2_decay[token];
+    const DecayFactors factors = factors_of(params, shared, gates, token);
+    if constexpr (kScaled) record.factors.beta[token] = beta;
     record.factors.q_read[token] = factors.q_read;
     record.factors.k_read[token] = params.delta_rule() ? factors.k_read : 0.0f;
     record.factors.carry[token] = factors.carry;
@@ -201,8 +236,13 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     if (threadIdx.x == 0) {
         shared.first_place = params.place_of(slot, first_head);
         shared.heads = heads;
+        shared.inputs = chunk.inputs;
     }
     if (warp < heads) read_gates(params, chunk, first_head + warp, shared.gates[warp]);
+    if constexpr (kScaled) {
+#pragma unroll 1
+        for (int head = 0; head < heads; ++head) shared.largest[head].find(params, chunk, first_head + head);
+    }
     pairs.find(shared.tiles, reinterpret_cast<float*>(&shared.diagonal[warp]));
     find_norms(params, chunk, pairs.own, warp, shared);
 #pragma unroll 1
@@ -214,7 +254,12 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
         weigh(params, shared, gates, pairs, warp, record());
         // ptxas would keep all that follows from `warp` in registers, and spill, so here it seems to vary.
         if (params.delta_rule()) invert(params, shared, gates, ptx::opaque(warp + kWarps * head) % kWarps, record());
-        if (warp < 2) store_factors(params, shared, gates, kWarpSize * warp + lane_index(), record());
+        if (warp < 2) {
+            store_factors(params, shared, gates, kWarpSize * warp + lane_index(), record());
+        } else if constexpr (kScaled) {
+            const Direction direction = Direction(warp - 2);
+            store_bounds(params, shared, gates, direction, shared.largest[head].of(direction), record().bounds);
+        }
     }
     if constexpr (kPerChannel && kWgmma) finish_stores();
 }

@@ -82,17 +82,18 @@ private:
 
 // Where a consumer warpgroup stores its states. It is worked out once, since each step would wait for it.
 struct alignas(16) KeptStates {
-    GlobalTile* first;  // of step 0
-    int stride;         // from step to step
-    int first_step;     // that is stored
+    u32 first_place;  // of step 0
+    int stride;       // from step to step
+    int first_step;   // that is stored
+    int value_tile;
+
+    __device__ u32 place(int step) const { return first_place + step * stride; }
 
     __device__ static KeptStates of(const Params& params, const Task& task, int group) {
         const Problem& problem = params.problem;
-        const int tile = task.first_tile + group,
-                  per_slot = problem.value_heads * tiles_of(problem.value_dim) * tiles_of(problem.key_dim);
-        return {state_tiles(params, task.direction, params.place_of(task.chunk_at(0).slot, task.head), tile),
-                task.direction == kReverse ? -per_slot : per_slot,
-                task.keeps && tile < tiles_of(problem.value_dim) ? task.warm_up : task.steps};
+        const int tile = task.first_tile + group, heads = problem.value_heads;
+        return {params.place_of(task.chunk_at(0).slot, task.head), task.direction == kReverse ? -heads : heads,
+                task.keeps && tile < tiles_of(problem.value_dim) ? task.warm_up : task.steps, tile};
     }
 };
 

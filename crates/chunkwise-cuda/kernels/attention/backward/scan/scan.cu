@@ -88,30 +88,38 @@ private:
         if (kStages > 1 && is_copier()) copies.store_results(steps_ - 1);
     }
 
+    // Calls `use(i)` for each of the kTilesAtOnce tiles from `first` on that K reaches.
+    template <class Use>
+    __device__ void for_each_tile(int first, Use use) const {
+#pragma unroll
+        for (int i = 0; i < kTilesAtOnce; ++i) {
+            if (first + i == 0 || first + i < tiles_of(params_.problem.key_dim)) use(i);
+        }
+    }
+
+    // One lane starts storing its warp's rows of those tiles.
+    __device__ void store_staged(Tile* staged, const KeptStates& states, int first, int step, Part part) const {
+        const StoredState target = {params_, kDirection, states.place(step), part};
+        for_each_tile(first,
+                      [&](int i) { target.store_row(staged[i], states.value_tile, first + i, warp_in_group()); });
+    }
+
     // Stores tiles of the state from `first` on, for the kernel that finds the gradients.
     template <bool kInBulk>
     __device__ void keep(StoreBuffer<kInBulk>& buffer, const TileOperand* rounded, int first, int step,
                          Part part) const {
         const KeptStates states = shared_.kept_states[own_group()];
         if (step < states.first_step) return;
-        GlobalTile* tiles = states.first + (step * states.stride + first);
-        if (part == kLow)
-            tiles += state_tiles(params_, kDirection, 0, 0, kLow) - state_tiles(params_, kDirection, 0, 0);
-        const auto for_each_tile = [&](auto use) {
-#pragma unroll
-            for (int i = 0; i < kTilesAtOnce; ++i) {
-                if ((kKeyTiles == 2 && i == 0) || first + i < tiles_of(params_.problem.key_dim)) use(i);
-            }
-        };
         if constexpr (kInBulk) {
             Tile* staged = buffer.kept[own_group()];
             finish_stores();
 #pragma unroll
             for (int i = 0; i < kTilesAtOnce; ++i) rounded[i].store<Major::kInner>(staged[i]);
-            start_stores([&] { for_each_tile([&](int i) { tiles[i].store_row(staged[i], warp_in_group()); }); });
+            start_stores([&] { store_staged(staged, states, first, step, part); });
         } else {
-            for_each_tile([&](int i) {
-                PackedBlock* row = tiles[i].blocks[warp_in_group()];
+            GlobalTile* tiles = StoredState{params_, kDirection, states.place(step), part}.tiles(states.value_tile);
+            for_each_tile(first, [&](int i) {
+                PackedBlock* row = tiles[first + i].blocks[warp_in_group()];
 #pragma unroll
                 for (int block = 0; block < kTileBlocks; ++block) row[block].store(rounded[i].blocks[block]);
             });
@@ -240,11 +248,7 @@ private:
         commit_products();
         sums.rounded<Input>().store<Major::kOuter>(own_values);
         start_stores([&] {
-#pragma unroll
-            for (int i = 0; i < 2; ++i) {
-                if (step >= states.first_step && (i == 0 || i < tiles_of(params_.problem.key_dim)))
-                    states.first[step * states.stride + i].store_row(staged[i], warp_in_group());
-            }
+            if (step >= states.first_step) store_staged(staged, states, 0, step, kHigh);
         });
         finish_products(state);
     }

@@ -23,6 +23,7 @@ struct Shared {
     OwnPairs own;
     TokenFactors along[2][kGroups];  // q.dq and k.dk in each tile
     LoadBarrier keys_loaded, values_loaded, gradients_loaded, queries_loaded;
+    ptx::Mbarrier measured;  // by the consumers, with f16 inputs: `OwnPairs::largest` is written
     SweepTask task;
     Tickets tickets;
 };

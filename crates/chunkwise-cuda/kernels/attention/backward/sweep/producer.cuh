@@ -60,11 +60,12 @@ private:
         request(shared_.values_loaded, index,
                 [&](Batch& batch) { batch.add(shared_.values, kValueTiles, Source::kV, head_, 0); });
         request(shared_.gradients_loaded, index, [&](Batch& batch) {
-            constexpr int kStateTiles = kValueTiles * kKeyTiles;
             batch.pass();
             batch.add(shared_.d_out, kValueTiles, Source::kDOut, head_, 0);
             batch.add(shared_.d_v, kValueTiles, Source::kDv, head_, 0);
-            batch.add(shared_.d_state[0], kStateTiles, state_tiles(params_, kReverse, place(index), 0), kStateTiles);
+#pragma unroll
+            for (int i = 0; i < kValueTiles; ++i)
+                batch.add(shared_.d_state[i], kKeyTiles, StoredState{params_, kReverse, place(index)}, i, 0);
         });
     }
 

@@ -98,7 +98,8 @@ private:
             sums.add_reads(shared_.d_out[i], shared_.d_v[i], shared_.state[i][own], i > 0);
         commit_products();
         finish_products<1>(pairs);
-        const float unit = pairs.store(shared_.pairs[own], shared_.own, true);
+        const float unit =
+            pairs.store(shared_.pairs[own], shared_.own, true, [&] { ptx::mbarrier_sync(shared_.measured); });
         begin_products(sums.writes);
 #pragma unroll
         for (int i = 0; i < kValueTiles; ++i) sums.add_writes(shared_.values[i], shared_.d_state[i][own], i > 0);
@@ -170,6 +171,7 @@ extern "C" __global__ void __launch_bounds__(kAllThreads, 1)
         shared.values_loaded.init();
         shared.gradients_loaded.init();
         shared.queries_loaded.init();
+        ptx::mbarrier_init(shared.measured, kGroups * kWarpgroupSize);
         shared.tickets.init();
         shared.exchange.init();
     }
