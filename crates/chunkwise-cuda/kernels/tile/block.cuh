@@ -101,6 +101,14 @@ struct Operand {
     }
 };
 
+// The elementwise product of two blocks of bf16, rounded once.
+__device__ inline Operand times(const Operand& a, const Operand& b) {
+    Operand product;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) product.pairs[i] = ptx::fma_pairs<bf16>(a.pairs[i], b.pairs[i], 0);
+    return product;
+}
+
 // The right operand of a product: the quarters of a block in the order top left, top right, bottom left,
 // bottom right, where the summed axis runs along the columns.
 struct RightOperand {

@@ -20,9 +20,11 @@ struct GateConstants {
     float bias;
 };
 
-// The derivatives of the log-decay with respect to the raw value, which equals that for the bias, and to a_log.
-struct GateSlopes {
+// The gradients of a raw value, which equals its part of the bias's, and of a_log.
+struct GateGradients {
     float raw, a_log;
+
+    __device__ void operator+=(GateGradients other) { raw += other.raw, a_log += other.a_log; }
 };
 
 enum class GateKind { kNone, kSoftplus, kBounded };
@@ -73,7 +75,7 @@ struct Gating {
     }
 
     __device__ float log2_decay(float raw, GateConstants gate) const {
-        return larger(weight(gate) * curve(raw, gate), kMinLog2Decay);
+        return ptx::max_or_nan(weight(gate) * curve(raw, gate), kMinLog2Decay);
     }
 
     // The derivative of dt with respect to x, which is 0 where dt is limited.
@@ -84,18 +86,20 @@ struct Gating {
         return sigmoid(x);
     }
 
-    // The slopes are 0 where the decay is clamped, so that nothing of the state survives. The incoming gradient is then
-    // rounding noise, and the true slopes may be infinite.
-    __device__ GateSlopes slopes(float raw, GateConstants gate) const {
-        const float decay = log2_decay(raw, gate), x = raw + gate.bias;
-        GateSlopes slopes = {1.0f, 0.0f};
+    // Takes the log-decay's `gradient` through the gate. The results are 0 where the decay is clamped, so that nothing
+    // of the state survives. That gradient is then rounding noise, and the true slopes may be infinite. Infinite
+    // factors are made finite, so that their products with 0 stay 0.
+    __device__ GateGradients gradients(float gradient, float raw, GateConstants gate) const {
+        const float unclamped = weight(gate) * curve(raw, gate);
+        const float kept = unclamped <= kMinLog2Decay ? 0.0f : gradient, rate = fminf(gate.rate, 0x1p120f);
         if constexpr (kKind == GateKind::kBounded) {
-            const float sigma = curve(raw, gate), slope = lower_bound * gate.rate * sigma * (1.0f - sigma);
-            slopes = {slope, slope == 0.0f ? 0.0f : slope * x};
+            const float sigma = curve(raw, gate), x = fmaxf(fminf(raw + gate.bias, 0x1p100f), -0x1p100f);
+            const float through = kept * fmaf(-sigma, sigma, sigma) * (lower_bound * rate);
+            return {through, through * x};
         } else if constexpr (kKind == GateKind::kSoftplus) {
-            slopes = {-gate.rate * dt_slope(x), decay == 0.0f ? 0.0f : kLn2 * decay};
+            return {kept * -rate * dt_slope(raw + gate.bias), kept * (kLn2 * fmaxf(unclamped, kMinLog2Decay))};
         }
-        return decay > kMinLog2Decay ? slopes : GateSlopes{};
+        return {kept, 0.0f};
     }
 };
 

@@ -39,10 +39,10 @@ extern "C" __global__ void __launch_bounds__(kThreads, 8) attention_gate_gradien
                     if (p.d_dt.present()) d_dt += *p.d_dt.at<float>(p.d_dt.offset(token.row, token.index, head, part));
                 }
                 const float raw = token.raw_decay(gates, head, channel);
-                const GateSlopes slopes =
-                    with_gating<Accuracy::kFull>(gates, [&](auto gating) { return gating.slopes(raw, constants); });
-                d_raw = d_log * slopes.raw + d_dt * gates.value_scale_slope(raw, constants);
-                d_a_log += d_log * slopes.a_log;
+                const GateGradients through = with_gating<Accuracy::kFull>(
+                    gates, [&](auto gating) { return gating.gradients(d_log, raw, constants); });
+                d_raw = through.raw + d_dt * gates.value_scale_slope(raw, constants);
+                d_a_log += through.a_log;
             }
             if (p.d_raw.present()) p.d_raw.store(p.d_raw.offset(token.row, token.index, head, channel), d_raw);
             sum += d_raw;

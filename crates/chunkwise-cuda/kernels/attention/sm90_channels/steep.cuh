@@ -7,14 +7,6 @@
 #pragma once
 #include "attention/sm90_channels/decays.cuh"
 
-// The elementwise product, rounded once.
-__device__ inline Operand times(const Operand& a, const Operand& b) {
-    Operand product;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) product.pairs[i] = ptx::fma_pairs<bf16>(a.pairs[i], b.pairs[i], 0);
-    return product;
-}
-
 // Where the column's token is later than the row's, they are garbage.
 struct PairSums {
     BlockSum scores, kkt;

@@ -82,18 +82,30 @@ private:
         if (exists && gates.beta.present()) beta_ = gates.beta.fetch(offset(gates.beta, kBetas, gates.beta.stride[3]));
     }
 
-    __device__ void store_normalised(const Tensor<4>& tensor, Quad (&quads)[kKeyQuads], float scale, bool exists,
-                                     KeyRows& rows) const {
+    // Returns the sum of their squares.
+    __device__ static float widen(const Tensor<4>& tensor, Quad (&quads)[kKeyQuads]) {
         float squares = 0.0f;
 #pragma unroll
         for (Quad& quad : quads) {
             quad.widen(tensor);
             squares = quad.dot(quad, squares);
         }
-        const float norm = problem_.norm_factor(sum_lanes<1, 16>(squares));
+        return squares;
+    }
+
+    __device__ void store_normalised(Stage& stage, bool exists) {
+        // Even lanes find the norm of q, and odd ones that of k.
+        const float of_q = kReadsQueries ? widen(problem_.q, q_) : 0.0f, of_k = widen(problem_.k, k_);
+        const bool is_odd = threadIdx.x % 2;
+        const float squares = (is_odd ? of_k : of_q) + __shfl_xor_sync(kFullWarp, is_odd ? of_q : of_k, 1);
+        const float norm = problem_.norm_factor(sum_lanes<2, 16>(squares)), own = exists ? norm : 0.0f;
+        const float other = __shfl_xor_sync(kFullWarp, own, 1);
 #pragma unroll
-        for (int n = 0; n < kKeyQuads; ++n)
-            (quads[n] * (exists ? scale * norm : 0.0f)).store(&rows[token()][column(n)]);
+        for (int n = 0; n < kKeyQuads; ++n) {
+            if constexpr (kReadsQueries)
+                (q_[n] * (problem_.scale * (is_odd ? other : own))).store(&stage.q[token()][column(n)]);
+            (k_[n] * (is_odd ? own : other)).store(&stage.k[token()][column(n)]);
+        }
     }
 
     // These two apply the gate. `decays` is whether the token does.
@@ -133,8 +145,7 @@ private:
     // Stores what `fetch` has loaded, after the norms and the gates. Returns the token's beta.
     __device__ float store_inputs(Stage& stage, const Step& step, float rate) {
         const bool exists = token() < step.inputs;
-        if constexpr (kReadsQueries) store_normalised(problem_.q, q_, problem_.scale, exists, stage.q);
-        store_normalised(problem_.k, k_, 1.0f, exists, stage.k);
+        store_normalised(stage, exists);
         store_decay(stage, shared_.exchange, exists && step.update(token()).is_first(), rate);
 #pragma unroll
         for (int n = 0; n < kValueQuads; ++n) {
@@ -197,14 +208,24 @@ private:
         constexpr int kShares = Exchange<false>::kShares, kChannels = kKeyDim / kShares;
         const int with_keys = thread() / kWarpSize / kShares, share = thread() / kWarpSize % kShares;
         if (!kReadsQueries && !with_keys) return;
-        KeyRows& other = with_keys ? stage.k : stage.q;
         float sums[2][4] = {};
+        const auto multiply = [&](auto add) {
 #pragma unroll 4
-        for (int first = 0; first < kChannels; first += 8) {
-            const int channel = kChannels * share + first;
-            const Left keys = Left::load_paired(&stage.k[0][channel], kKeyStride);
-#pragma unroll
-            for (int half = 0; half < 2; ++half) keys.add_paired(sums[half], &other[8 * half][channel], kKeyStride);
+            for (int first = 0; first < kChannels; first += 8) {
+                const int channel = kChannels * share + first;
+                const Left keys = Left::load_paired(&stage.k[0][channel], kKeyStride);
+                add(keys, channel, 0), add(keys, channel, 1);
+            }
+        };
+        if (with_keys) {
+            // The left operand holds the right one's values too.
+            multiply([&](const Left& keys, int, int half) {
+                multiply_add(sums[half], keys.parts, keys.parts[half], keys.parts[half + 2]);
+            });
+        } else {
+            multiply([&](const Left& keys, int channel, int half) {
+                keys.add_paired(sums[half], &stage.q[8 * half][channel], kKeyStride);
+            });
         }
 #pragma unroll
         for (int n = 0; n < 8; n += 2) {

@@ -169,7 +169,7 @@ impl Arrays {
                 let arrays = if tiled.sweeps { 1 } else { 2 << u32::from(tiled.refines) };
                 let [rows, columns] = tiled.state_shape(inputs);
                 let (shape, v) = ([arrays, slots * heads, rows, columns], &inputs.v);
-                let per_slice = SLICE_CHANNELS / if per_channel { 16 } else { TILE_COLUMNS };
+                let per_slice = if per_channel { 1 } else { SLICE_CHANNELS / TILE_COLUMNS };
                 (
                     States::Tiled(AlignedTensor::new(&shape, v.dtype(), v.device(), scratch)),
                     per_slice * key_dim.div_ceil(SLICE_CHANNELS),

@@ -9,8 +9,8 @@ use crate::{Arch, Cuda, Kernel, Launch};
 pub(super) const TF32_NAME: &str = "attention_backward_tf32";
 /// The channels of one block of `tf32/gradients.cu`.
 pub(super) const TF32_CHANNELS: usize = 64;
-/// The chunks that a block of `finish.cu` has at a time.
-pub(super) const FINISHED_CHUNKS: usize = 32;
+/// The heads of a block of `finish.cu`.
+pub(super) const FINISHED_HEADS: usize = 8;
 
 pub(super) struct Step {
     pub kernel: Kernel,
@@ -74,9 +74,10 @@ impl Step {
     }
 
     pub fn finish() -> Self {
+        const SHARED_BYTES: usize = 5 << 10;
         let name = "attention_backward_finish";
         let kernel = Kernel::new::<FinishParams>(name, "attention/backward/finish/finish.cu");
-        Self::new(kernel, 128, 0)
+        Self::new(kernel.int("kSharedBytes", SHARED_BYTES), 32 * FINISHED_HEADS, SHARED_BYTES)
     }
 }
 

@@ -4,7 +4,7 @@ use chunkwise_core::attention::{AttentionBackwardProblem, AttentionInputs};
 use chunkwise_core::{Error, Plan, Report, Result, ScratchLayout, Strided};
 
 use super::buffers::{Arrays, StandIns};
-use super::kernels::{FINISHED_CHUNKS, Step, TF32_CHANNELS, TF32_NAME};
+use super::kernels::{FINISHED_HEADS, Step, TF32_CHANNELS, TF32_NAME};
 use super::lists::Lists;
 use super::params::{CHUNK_LEN, FinishParams, KeysParams, Params};
 use super::stretches::{Stretches, slots_of};
@@ -190,7 +190,7 @@ impl<'g> Pass<'g> {
         let params = FinishParams { backward, results: results.map(per_token), head_sums, is_last };
         // Offsets without a sequence have no slots, but still leave padding to be zeroed.
         let chunks = if slots > 0 { slots } else { inputs.sequences.tokens.div_ceil(CHUNK_LEN) };
-        let blocks = (chunks * inputs.value_heads).div_ceil(FINISHED_CHUNKS);
+        let blocks = chunks * inputs.value_heads.div_ceil(FINISHED_HEADS);
         // SAFETY: the caller's contract.
         unsafe { Step::finish().launch(cuda, blocks, 1, &params) }
     }

@@ -235,7 +235,7 @@ impl Tiled {
 
     pub fn gradients(&self) -> Step {
         let (stage, keys) = (7, if self.per_channel { 10 } else { 6 });
-        let bytes = |tiles: usize| tiles * TILE_BYTES + (4 << 10);
+        let bytes = |tiles: usize| tiles * TILE_BYTES + (6 << 10);
         let (stages, shared_bytes) = match bytes(2 * stage + keys) {
             both if both <= self.room => (2, both),
             _ => (1, bytes(stage.max(keys))),

@@ -1,11 +1,10 @@
 // The last step of the backward pass: adds up the `PartialSums`s, takes them through the gate and the sigmoid, and
 // zeroes the gradients of padding.
 //
-// Grid: any. Four lanes take one chunk of one value head. A warp so covers eight neighbouring heads, whose values for a
-// token lie in one 32-byte sector.
+// Grid: one block per (slot, eight value heads), whose f32 values for a token are one 32-byte sector. Each warp has one
+// head. All blocks share the padding, so there may be further ones.
 #include "attention/backward/problem.cuh"
 #include "common/launch.cuh"
-#include "common/packed.cuh"
 #include "tile/block.cuh"
 
 // The gradients that have a time axis.
@@ -19,148 +18,140 @@ struct FinishParams {
 };
 static_assert(sizeof(FinishParams) == kParamBytes);
 
-constexpr int kLanes = 4, kTokens = kChunkLen / kLanes;
+constexpr int kHeads = kThreads / kWarpSize;
 
-// Calls `run(task)` for this warp's tasks.
-template <class Run>
-__device__ inline void for_each_task(i64 tasks, Run run) {
-    const i64 warps = i64(gridDim.x) * (kThreads / kWarpSize);
-#pragma unroll 1
-    for (i64 task = i64(blockIdx.x) * (kThreads / kWarpSize) + threadIdx.x / kWarpSize; task < tasks; task += warps)
-        run(task);
-}
+// A lane's two neighbouring tokens.
+using Pair = Vector<float, 2>;
 
-// A lane's run of a chunk's tokens. All lanes make the same calls, whether or not they have tokens.
-class Run {
+// A gate's raw values for the block's heads, and then its gradient in their place. In global memory, a token's values
+// for those heads lie together.
+class GateRows {
 public:
-    __device__ Run(const FinishParams& params, u32 place)
-        : params_(params), gates_(params.backward.problem.gates), first_(lane_index() % kLanes * kTokens) {
-        const Params& backward = params.backward;
-        slot_ = place / u32(backward.problem.value_heads);
-        head_ = place % u32(backward.problem.value_heads);
-        if (slot_ < backward.slots) chunk_ = backward.chunk_in(slot_);
-        partials_ = backward.partials + place * backward.partials_per_head;
-        parts_ = chunk_.inputs > 0 ? backward.partials_per_head : 0;
+    using Requested = Vector<Fetched, 2>;
+
+    // The whole block calls these three.
+    __device__ static Requested request(const Tensor<4>& tensor, const Chunk& chunk, int first_head, int heads) {
+        Requested bits = {};
+        for_each(tensor, chunk, first_head, heads, [&](int i, i64 offset) { bits.at[i] = tensor.fetch(offset); });
+        return bits;
     }
 
-    __device__ void finish() const {
-        const Params& backward = params_.backward;
-        if (params_.results[kBeta].present()) finish_beta();
-        GateSlopes sums = {};
-        if (backward.per_channel) {
-            for (int part = first_ / kTokens; part < parts_; part += kLanes) {
-                sums = {sums.raw + partials_[part].whole[1], sums.a_log + partials_[part].whole[0]};
-            }
-        } else if (gates_.log_decay.present()) {
-            sums = finish_decay();
-        }
-        sums = {sum_lanes<1, kLanes>(sums.raw), sum_lanes<1, kLanes>(sums.a_log)};
-        if (slot_ >= backward.slots) return;
-        if (params_.head_sums != nullptr && first_ == 0) {
-            float* of_slot = params_.head_sums + 2 * i64(slot_) * backward.problem.value_heads;
-            of_slot[head_] = sums.raw;
-            of_slot[backward.problem.value_heads + head_] = sums.a_log;
-        }
-        if (backward.bias_sums == nullptr || chunk_.inputs > 0) return;
-        for (int channel = first_ / kTokens; channel < backward.problem.key_dim; channel += kLanes) {
-            backward.bias_sums_of(slot_, head_)[channel] = 0.0f;
-        }
+    __device__ void receive(const Tensor<4>& tensor, const Requested& bits) {
+#pragma unroll
+        for (int i = 0; i < 2; ++i) own(i) = tensor.decode(bits.at[i]);
     }
+
+    __device__ void store(const Tensor<4>& tensor, const Chunk& chunk, int first_head, int heads) {
+        for_each(tensor, chunk, first_head, heads, [&](int i, i64 offset) { tensor.store(offset, own(i)); });
+    }
+
+    // This lane's tokens of its warp's head.
+    __device__ Pair& of_warp() { return reinterpret_cast<Pair*>(rows_[threadIdx.x / kWarpSize])[lane_index()]; }
 
 private:
-    using Values = float[kTokens];
+    __device__ static int token(int i) { return threadIdx.x / kHeads + kWarpSize * i; }
+    __device__ float& own(int i) { return rows_[threadIdx.x % kHeads][token(i)]; }
 
-    __device__ bool has(int i) const { return first_ + i < chunk_.inputs; }
-
-    // Calls `use(i, element)` for each token that exists.
     template <class Use>
-    __device__ void for_each(const Tensor<4>& tensor, Use use) const {
-        tensor.visit(tensor.offset(chunk_.row, chunk_.token + first_, head_), [&](auto* first) {
+    __device__ static void for_each(const Tensor<4>& tensor, const Chunk& chunk, int first_head, int heads, Use use) {
+        const int head = first_head + threadIdx.x % kHeads;
+        if (!tensor.present() || head >= heads) return;
 #pragma unroll
-            for (int i = 0; i < kTokens; ++i) {
-                if (has(i)) use(i, first + i * tensor.stride[1]);
-            }
-        });
-    }
-
-    __device__ void load(const Tensor<4>& tensor, Values& values) const {
-        for_each(tensor, [&](int i, auto* element) { values[i] = ptx::to_float(*element); });
-    }
-
-    __device__ void store(Result result, const Values& values) const {
-        if (!params_.results[result].present()) return;
-        for_each(params_.results[result], [&](int i, auto* element) { store_rounded(element, values[i]); });
-    }
-
-    // Adds this run of a `PartialSums`'s numbers.
-    __device__ void add(const float (&numbers)[kChunkLen], Values& sums) const {
-#pragma unroll
-        for (int quad = 0; quad < kTokens; quad += 4) {
-            const auto four = Packed<f32, 4>::load(numbers + first_ + quad);
-#pragma unroll
-            for (int i = 0; i < 4; ++i) sums[quad + i] += has(quad + i) ? four[i] : 0.0f;
+        for (int i = 0; i < 2; ++i) {
+            if (token(i) < chunk.inputs) use(i, tensor.offset(u32(chunk.row), u32(chunk.token + token(i)), u32(head)));
         }
     }
 
-    __device__ void finish_beta() const {
-        Values logits = {}, sums = {};
-        if (gates_.beta_is_logit) load(gates_.beta, logits);
-#pragma unroll 2
-        for (int part = 0; part < parts_; ++part) add(partials_[part].beta, sums);
-#pragma unroll
-        for (int i = 0; i < kTokens; ++i) sums[i] *= gates_.beta_slope(logits[i]);
-        store(kBeta, sums);
-    }
-
-    // For a decay per head. Returns this lane's part of the gradients of the bias and of a_log.
-    __device__ GateSlopes finish_decay() const {
-        Values raw = {}, steps = {};
-        load(gates_.log_decay, raw);
-        float whole = 0.0f;
-#pragma unroll 2
-        for (int part = 0; part < parts_; ++part) {
-            add(partials_[part].decay, steps);
-            const auto four = Packed<f32, 4>::load(partials_[part].whole);
-            whole += (four[0] + four[1]) + (four[2] + four[3]);
-        }
-#pragma unroll
-        for (int i = kTokens - 2; i >= 0; --i) steps[i] += steps[i + 1];
-#pragma unroll
-        for (int lane = kLanes - 1; lane > 0; --lane) {
-            const float later = __shfl_sync(kFullWarp, steps[0], lane, kLanes);
-            whole += first_ < lane * kTokens ? later : 0.0f;
-        }
-        const GateConstants constants = gates_.constants(head_, 0);
-        GateSlopes sums = {};
-        with_gating(gates_, [&](auto gating) {
-#pragma unroll
-            for (int i = 0; i < kTokens; ++i) {
-                const GateSlopes slopes = gating.slopes(raw[i], constants);
-                const float d_decay = whole + steps[i];
-                steps[i] = d_decay * slopes.raw;
-                if (has(i)) sums = {sums.raw + steps[i], sums.a_log + d_decay * slopes.a_log};
-            }
-        });
-        store(kDecay, steps);
-        return sums;
-    }
-
-    const FinishParams& params_;
-    const Gates& gates_;
-    int first_;
-    u32 slot_;
-    int head_;
-    Chunk chunk_ = {};
-    const PartialSums* partials_;
-    int parts_;
+    alignas(8) float rows_[kHeads][kChunkLen + 4];
 };
+
+struct Shared {
+    GateRows beta, decay;
+};
+static_assert(sizeof(Shared) <= kSharedBytes);
+
+// One head's `PartialSums`, added up by a warp.
+struct HeadSums {
+    Pair beta = {}, decay = {};  // garbage past the chunk's end
+    float whole = 0.0f;          // lane l adds up element l % 4
+
+    __device__ HeadSums(const Params& params, u32 place, bool exists) {
+        const PartialSums* partials = params.partials + place * params.partials_per_head;
+        const auto add = [](Pair& sum, const float* numbers) {
+            const Pair own = reinterpret_cast<const Pair*>(numbers)[lane_index()];
+            sum = {{sum.at[0] + own.at[0], sum.at[1] + own.at[1]}};
+        };
+#pragma unroll 2
+        for (int part = 0; part < (exists ? params.partials_per_head : 0); ++part) {
+            add(beta, partials[part].beta);
+            if (!params.per_channel) add(decay, partials[part].decay);
+            whole += partials[part].whole[lane_index() % 4];
+        }
+    }
+};
+
+// For a decay per head: replaces the raw values by their gradients. Returns those of the bias and of a_log.
+__device__ inline GateGradients finish_decay(const Gates& gates, GateConstants constants, const HeadSums& sums,
+                                             int inputs, Pair& values) {
+    const auto has = [&](int i) { return 2 * lane_index() + i < inputs; };
+    const float second = has(1) ? sums.decay.at[1] : 0.0f, both = (has(0) ? sums.decay.at[0] : 0.0f) + second;
+    // Lanes are reversed for the prefix sum, which then runs from the chunk's end.
+    const int mirror = kWarpSize - 1 - lane_index();
+    const float onwards = __shfl_sync(kFullWarp, prefix_sum(__shfl_sync(kFullWarp, both, mirror)), mirror);
+    const float next = __shfl_down_sync(kFullWarp, onwards, 1), whole = sum_lanes<1, 4>(sums.whole);
+    const float d_decay[] = {whole + onwards, whole + (mirror > 0 ? next + second : second)};
+    GateGradients totals = {};
+    with_gating(gates, [&](auto gating) {
+#pragma unroll
+        for (int i = 0; i < 2; ++i) {
+            const GateGradients own = gating.gradients(d_decay[i], values.at[i], constants);
+            values.at[i] = own.raw;
+            if (has(i)) totals += own;
+        }
+    });
+    return {sum_lanes(totals.raw), sum_lanes(totals.a_log)};
+}
+
+__device__ inline void finish_chunk(const FinishParams& params, u32 slot, int first_head) {
+    Shared& shared = ptx::shared_memory<Shared>();
+    const Params& backward = params.backward;
+    const Gates& gates = backward.problem.gates;
+    const int heads = backward.problem.value_heads, head = first_head + threadIdx.x / kWarpSize;
+    const Chunk chunk = backward.chunk_in(slot);
+    const bool per_head = !backward.per_channel && gates.log_decay.present();
+    const auto logits = GateRows::request(gates.beta, chunk, first_head, gates.beta_is_logit ? heads : 0);
+    const auto raw = GateRows::request(gates.log_decay, chunk, first_head, per_head ? heads : 0);
+    const HeadSums sums(backward, backward.place_of(slot, head), head < heads && chunk.inputs > 0);
+    const GateConstants constants = gates.constants(smaller(head, heads - 1), 0);
+    shared.beta.receive(gates.beta, logits);
+    shared.decay.receive(gates.log_decay, raw);
+    __syncthreads();
+    Pair& beta = shared.beta.of_warp();
+#pragma unroll
+    for (int i = 0; i < 2; ++i) beta.at[i] = sums.beta.at[i] * gates.beta_slope(beta.at[i]);
+    GateGradients totals = {};
+    if (backward.per_channel) totals = {__shfl_sync(kFullWarp, sums.whole, 1), __shfl_sync(kFullWarp, sums.whole, 0)};
+    if (per_head) totals = finish_decay(gates, constants, sums, chunk.inputs, shared.decay.of_warp());
+    __syncthreads();
+    shared.beta.store(params.results[kBeta], chunk, first_head, heads);
+    if (per_head) shared.decay.store(params.results[kDecay], chunk, first_head, heads);
+    if (head >= heads) return;
+    if (params.head_sums != nullptr && lane_index() < 2)
+        params.head_sums[(2 * i64(slot) + lane_index()) * heads + head] = lane_index() == 0 ? totals.raw : totals.a_log;
+    if (backward.bias_sums == nullptr || chunk.inputs > 0) return;
+#pragma unroll 1
+    for (int channel = lane_index(); channel < backward.problem.key_dim; channel += kWarpSize)
+        backward.bias_sums_of(slot, head)[channel] = 0.0f;
+}
 
 __device__ inline void zero_padding(const FinishParams& params) {
     const Problem& problem = params.backward.problem;
     const Sequences& sequences = problem.sequences;
     const i64 before = sequences.boundary(0), end = larger(sequences.boundary(sequences.count), before);
     const int heads = problem.value_heads;
-    for_each_task((before + sequences.tokens - end) * heads, [&](i64 task) {
+    const i64 tasks = (before + sequences.tokens - end) * heads, warps = i64(gridDim.x) * kHeads;
+#pragma unroll 1
+    for (i64 task = i64(blockIdx.x) * kHeads + threadIdx.x / kWarpSize; task < tasks; task += warps) {
         const i64 index = task / heads;
         const int token = int(index < before ? index : index - before + end), head = int(task % heads);
 #pragma unroll 1
@@ -172,16 +163,14 @@ __device__ inline void zero_padding(const FinishParams& params) {
             for (int column = lane_index(); tensor.present() && column < columns; column += kWarpSize)
                 tensor.store(tensor.offset(0, token, head, column), 0.0f);
         }
-    });
+    }
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads, 4)
+extern "C" __global__ void __launch_bounds__(kThreads, 5)
     attention_backward_finish(const __grid_constant__ FinishParams params) {
     follow_earlier_kernels();
     if (params.is_last) params.backward.problem.check.run_in_blocks(gridDim.x);
-    constexpr u32 kRuns = kWarpSize / kLanes;
-    const u32 places = params.backward.slots * params.backward.problem.value_heads;
-    for_each_task(ceil_div<u32>(places, kRuns),
-                  [&](u32 task) { Run(params, kRuns * task + lane_index() / kLanes).finish(); });
+    const u32 per_slot = ceil_div<u32>(params.backward.problem.value_heads, kHeads), slot = blockIdx.x / per_slot;
+    if (slot < params.backward.slots) finish_chunk(params, slot, blockIdx.x % per_slot * kHeads);
     if (params.is_last && params.backward.problem.sequences.packed()) zero_padding(params);
 }

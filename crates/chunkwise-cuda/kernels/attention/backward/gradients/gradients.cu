@@ -8,6 +8,7 @@
 //
 // Options: kPerChannel, kRoundsKeys, kStages, kWgmma.
 #include "attention/backward/gradients/channels.cuh"
+#include "attention/backward/gradients/epilogue.cuh"
 #include "attention/backward/gradients/heads.cuh"
 #include "common/launch.cuh"
 
@@ -86,28 +87,16 @@ __device__ inline void add_head(const Params& params, Shared& shared, const Task
     d_k.for_each([&](float& total, int block, int i) { total += head.unscaled(sums.reads(block, i)); });
 }
 
-// The epilogue. It adds each token's pair with itself, takes the gradients through the norms, and stores them. 16 lanes
-// share one row.
 template <class AnyTiles>
 __device__ inline void store_gradients(const Params& params, Shared& shared, AnyTiles& tiles, const Task& task,
                                        const KeyGradients& gradients) {
-    using Eight = Packed<Input, 8>;
-    constexpr int kAcross = kKeyTiles * kTileColumns / 8, kDown = kThreads / kAcross, kPasses = kChunkLen / kDown;
-    const int top = thread_index() / kAcross, left = thread_index() % kAcross * 8;
-    const auto read = [&](Tile* source, int pass) {
-        return Eight::load(source[left / kTileColumns].at(top + kDown * pass, left % kTileColumns));
-    };
-    Eight own[kPasses], other[kPasses];
-#pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) {
-        own[pass] = read(tiles.q, pass);
-        other[pass] = read(tiles.k, pass);
-    }
+    const Epilogue epilogue(tiles);
     __syncthreads();
     constexpr Major kMajor = kPerChannel ? Major::kOuter : Major::kInner;
     gradients.q.store<kMajor>(tiles.q[group_index()]);
     gradients.k.store<kMajor>(tiles.k[group_index()]);
     if constexpr (kPerChannel) {
+        store_channel_sums(params, shared, task);
 #pragma unroll
         for (int i = 0; i < kKeyTiles; ++i) {
             if (params.d_channels.present())
@@ -115,37 +104,7 @@ __device__ inline void store_gradients(const Params& params, Shared& shared, Any
         }
     }
     __syncthreads();
-    const Chunk chunk = params.splits_keys ? task.chunk.in_scratch() : task.chunk;
-    const int head = params.heads_per_task == 1 ? task.first_head : task.key_head,
-              column = kTileColumns * task.first_tile + left;
-    // For q, and then with the two exchanged, for k.
-#pragma unroll 1
-    for (int is_k = 0; is_k < 2; ++is_k) {
-        const Tensor<4>& tensor = params.d_keys[is_k];
-        Tile* own_tiles = is_k ? tiles.k : tiles.q;
-        TokenFactors& norms = is_k ? shared.meta.k_norm : shared.meta.q_norm;
-        const i64 first = tensor.offset(chunk.row, chunk.token + top, head) + column;
-#pragma unroll
-        for (int pass = 0; pass < kPasses; ++pass) {
-            const int token = top + kDown * pass;
-            const float pair = shared.own.sum[token], norm = params.projects ? norms[token] : 0.0f;
-            float gradient[8], along = 0.0f;
-            read(own_tiles, pass).widen(gradient);
-#pragma unroll
-            for (int i = 0; i < 8; ++i) {
-                gradient[i] = fmaf(pair, other[pass][i], gradient[i]);
-                along = fmaf(gradient[i], own[pass][i], along);
-            }
-            along = sum_lanes<1, kAcross>(along * norm) * norm;
-#pragma unroll
-            for (int i = 0; i < 8; ++i) gradient[i] = fmaf(-along, own[pass][i], gradient[i]);
-            store_keys(tensor, first + kDown * pass * tensor.stride[1], Eight::rounded(gradient),
-                       token < task.chunk.inputs && column < params.problem.key_dim);
-            const Eight done = own[pass];
-            own[pass] = other[pass];
-            other[pass] = done;
-        }
-    }
+    epilogue.store(params, shared, task);
 }
 
 class Worker {
@@ -173,7 +132,7 @@ public:
             const float unit =
                 pairs.store(group() == 0 ? tiles.scores : tiles.kkt, shared_.own, i == 0, [] { __syncthreads(); });
             if constexpr (kPerChannel) {
-                Channels(params_, shared_, task, tiles.gate[group()], gradients).run(sums);
+                differentiate_channels(params_, shared_, tiles, task, sums, gradients);
             } else {
                 add_head(params_, shared_, task, head, group(), unit, sums, d_q, d_k);
             }

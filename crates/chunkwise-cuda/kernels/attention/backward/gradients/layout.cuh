@@ -67,11 +67,18 @@ struct alignas(16) Task {
     }
 };
 
+// With a decay per channel: a warp's sums over its channels.
+struct WarpSums {
+    float written[kChunkLen];  // k beta dw, wherever dbeta needs it
+    float gate[2];             // as `PartialSums::whole`
+};
+
 struct Shared : Tiles<kStages> {
     TokenMeta meta;
     OwnPairs own;
     LoadBarrier loaded[kStages], keys_loaded;
     GateConstants constants[kPerChannel ? kKeyTiles * kTileColumns : 1];
+    WarpSums warp_sums[kPerChannel ? kWarps : 1];
     Task tasks[4];  // a ring, which runs ahead of the loads
 
     static constexpr u32 kTasksAhead = 3;

@@ -71,12 +71,17 @@ __device__ inline float diagonal_of(const BlockSum& sum, int half) {
     return thread_index() / 4 % 2 ? right : left;
 }
 
+// Whether beta is large enough for dv to have kept its bits.
+__device__ inline bool dv_gives_d_beta(TokenMeta& meta, int token) {
+    return kScaled || fabsf(meta.write[token]) > kMinBeta * meta.k_norm[token];
+}
+
 // The partial sum of dbeta over some channels, given their sum of k beta dw. Between correlated keys the terms of that
 // sum cancel, and their roundings do not. So wherever dv has kept its bits, the first partial sum is dv.W / beta
 // instead, and the others are 0.
 __device__ inline float beta_partial(TokenMeta& meta, OwnPairs& own, int token, float sum, bool is_first) {
     const float k_norm = meta.k_norm[token], write = meta.write[token];
-    if (kScaled || fabsf(write) > kMinBeta * k_norm) return is_first ? own.d_beta[token] : 0.0f;
+    if (dv_gives_d_beta(meta, token)) return is_first ? own.d_beta[token] : 0.0f;
     return (is_first ? sum + own.term[token] : sum) * k_norm * ptx::reciprocal(write);
 }
 

@@ -2,7 +2,7 @@
 // up to the diagonal.
 #pragma once
 #include "attention/backward/common/record.cuh"
-#include "attention/common/levels.cuh"
+#include "attention/common/anchored.cuh"
 #include "common/packed.cuh"
 
 static_assert(!(kPerChannel && kScaled), "a decay per channel needs the range of bf16");
@@ -84,7 +84,7 @@ public:
     // The loads of the first tiles have been started. `spare` is this warp's own scratch memory for one block of f32.
     template <class Tiles>
     __device__ void find(Tiles& tiles, float* spare) {
-        Levels<true> levels;
+        Anchored<true> diagonal;
 #pragma unroll 1
         for (int first = 0; first < tiles_of(params_.problem.key_dim); first += kTilesAtOnce) {
             if (first > 0) {
@@ -95,7 +95,7 @@ public:
             ptx::cp_async_wait<0>();
             __syncthreads();
             if constexpr (kPerChannel) {
-                decay_within_block(tiles, levels);
+                decay_within_block(tiles, diagonal);
                 __syncthreads();
                 reload_kkt(tiles, first > 0);
                 add_decayed(tiles, first);
@@ -105,8 +105,12 @@ public:
             }
         }
         if constexpr (kPerChannel) {
-            const PairProducts paired = levels.sums();
-            own = {unpaired(paired.scores, spare), unpaired(paired.kkt, spare), unpaired(paired.queries, spare)};
+#pragma unroll
+            for (int i = 0; i < 8; ++i) {
+                if (row_in_block(i) == column_in_block(i)) diagonal.kkt.values[i] = diagonal.k_squares(i);
+            }
+            own = {unpaired(diagonal.scores, spare), unpaired(diagonal.kkt, spare),
+                   unpaired(diagonal.q_squares, spare)};
         }
     }
 
@@ -182,48 +186,80 @@ private:
         }
     }
 
+    // The base-2 log-decays of a block of channels.
     template <class Tiles>
-    __device__ void read_decays(Tiles& tiles, int block, float (&decays)[8]) const {
+    __device__ LogDecays read_logs(Tiles& tiles, int block) const {
+        // As in `LogDecays`, value `i` has one of two channels and one of four tokens.
+        const int channel = kBlock * block + row_in_block(0), first = kBlock * warp_;
+        const auto token = [&](int i) { return first + token_at(column_in_block(i % 2 + i / 2 % 2 * 4)); };
+        float raw[8];
         if (GateTile::is_wide(params_)) {
 #pragma unroll
-            for (int i = 0; i < 8; ++i) {
-                decays[i] = *tiles.gate.wide_at(kBlock * warp_ + token_at(row_in_block(i)),
-                                                kBlock * block + column_in_block(i));
-            }
+            for (int i = 0; i < 8; ++i) raw[i] = *tiles.gate.wide_at(token(i), channel + i / 4 * 8);
         } else {
             PairedRows rows = {tiles.gate.halves[0]};
-            const Operand raw = Operand::load(rows, kBlock * warp_, kBlock * block);
+            Operand narrow;
+            ptx::load_matrices<ptx::Orientation::kTransposed>(
+                narrow.pairs, rows.at(first + addressed_row(), kBlock * block + addressed_column()));
 #pragma unroll
-            for (int i = 0; i < 8; ++i) decays[i] = raw.at(i);
+            for (int i = 0; i < 8; ++i) raw[i] = narrow.at(i);
         }
-        const auto bias = tiles.bias.of_block(block);
-        const float rate = tiles.rate;
-        with_gating(params_.problem.gates, [&](auto gating) {
-            // Tokens past the chunk's end have the raw value 0, and do not decay.
-            float weights[2];
-#pragma unroll
-            for (int odd = 0; odd < 2; ++odd) {
-                const bool exists = token_at(row_in_block(2 * odd)) < chunk_.inputs - kBlock * warp_;
-                weights[odd] = exists ? gating.weight({rate, 0.0f}) : 0.0f;
-            }
-#pragma unroll
-            for (int i = 0; i < 8; ++i)
-                decays[i] = ptx::exp2(weights[i / 2 % 2] * gating.curve(decays[i], {rate, bias(i)}));
+        const float rate = tiles.rate, bias[] = {tiles.bias[channel], tiles.bias[channel + 8]};
+        return with_gating(params_.problem.gates, [&](auto gating) {
+            const float weight = gating.weight({rate, 0.0f}, kLog2E / LogDecays::kUnit);
+            return LogDecays::of([&](int i) { return weight * gating.curve(raw[i], {rate, bias[i / 4]}); });
         });
     }
 
+    // Adds a block of channels whose decay leaves the range of `Anchored`.
+    __device__ DecayedBlock add_steep(const Operand& q, const Operand& k, const LogDecays& logs,
+                                      Anchored<true>& diagonal) const {
+        const BlockSum single =
+            logs.sums(LogDecays::selection(own_tokens(), [](int i, int j) { return j == i; }), 0.0f);
+        float decays[8];
+#pragma unroll
+        for (int i = 0; i < 8; ++i) decays[i] = ptx::exp2(single(i));
+        Levels<true> levels;
+        const DecayedBlock decayed = levels.add<bf16>(q, k, decays);
+        const PairProducts sums = levels.sums();
+#pragma unroll
+        for (int i = 0; i < 8; ++i) {
+            diagonal.scores.values[i] += sums.scores(i), diagonal.kkt.values[i] += sums.kkt(i);
+            diagonal.q_squares.values[i] += sums.queries(i), diagonal.k_squares.values[i] += sums.kkt(i);
+        }
+        return decayed;
+    }
+
+    __device__ int own_tokens() const { return chunk_.inputs - kBlock * warp_; }
+
     template <class Tiles>
-    __device__ void decay_within_block(Tiles& tiles, Levels<true>& levels) const {
-        PairedRows q = {tiles.q[0]}, k = {tiles.k[0]}, carried = {tiles.carried};
+    __device__ void decay_within_block(Tiles& tiles, Anchored<true>& diagonal) const {
+        PairedRows q_rows = {tiles.q[0]}, k_rows = {tiles.k[0]}, carried = {tiles.carried};
+        const Operand prefixes = LogDecays::selection(own_tokens(), [](int i, int j) { return j <= i; });
 #pragma unroll 1
         for (int block = 0; block < kTileBlocks; ++block) {
             const int row = kBlock * warp_, column = kBlock * block;
-            float decays[8];
-            read_decays(tiles, block, decays);
-            const DecayedBlock decayed =
-                levels.add<bf16>(Operand::load(q, row, column), Operand::load(k, row, column), decays);
-            decayed.q.store(q, row, column);
-            decayed.k.store(k, row, column);
+            const Operand q = Operand::load(q_rows, row, column), k = Operand::load(k_rows, row, column);
+            const LogDecays logs = read_logs(tiles, block);
+            const BlockSum through = logs.sums(prefixes, kLog2Lift);
+            ColumnFactors<kTileColumns>::OfBlock total;
+            float widest = 0.0f;
+#pragma unroll
+            for (int i = 0; i < 4; ++i) {
+                // The last four lanes have the last token.
+                const float sum = __shfl_sync(kFullWarp, through(i % 2 + i / 2 * 4 + 2), lane_index() | 28) - kLog2Lift;
+                total.four.at[i] = ptx::exp2(sum), widest = fmaxf(widest, fabsf(sum));
+            }
+            DecayedBlock decayed;
+            if (__builtin_expect(__all_sync(kFullWarp, widest < -kMinAnchoredLog2), true)) {
+                decayed = diagonal.add<bf16>(q, k, through, total);
+                const Operand drop = Operand::of([](int) { return 1.0f / kLift; });
+                decayed.q = times(decayed.q, drop), decayed.k = times(decayed.k, drop);
+            } else {
+                decayed = add_steep(q, k, logs, diagonal);
+            }
+            decayed.q.store(q_rows, row, column);
+            decayed.k.store(k_rows, row, column);
             decayed.carried.store(carried, row, column);
             if (lane_index() < 4) tiles.totals[warp_].groups[block][lane_index()].four = decayed.total;
         }

@@ -261,20 +261,18 @@ private:
         float raw[kBlock] = {};
         for_each(gates.log_decay, [&](int i, auto* element) { raw[i] = ptx::to_float(*element); });
         const GateConstants constants = shared_.constants[channel()];
-        GateSlopes own = {}, sums = {};
+        GateGradients own = {}, sums = {};
         with_gating<Accuracy::kFull>(gates, [&](auto gating) {
 #pragma unroll
             for (int i = 0; i < kBlock; ++i) {
-                const GateSlopes slopes = gating.slopes(raw[i], constants);
-                const float d_decay = steps[i] + later;
-                steps[i] = d_decay * slopes.raw;
-                if (i < inputs) own = {own.raw + steps[i], fmaf(d_decay, slopes.a_log, own.a_log)};
+                const GateGradients gradients = gating.gradients(steps[i] + later, raw[i], constants);
+                steps[i] = gradients.raw;
+                if (i < inputs) own += gradients;
             }
         });
         if (params_.d_channels.present())
             for_each(params_.d_channels, [&](int i, auto* element) { store_rounded(element, steps[i]); });
-        exchange(1, own.raw, own.a_log,
-                 [&](int, float d_raw, float d_a_log) { sums = {sums.raw + d_raw, sums.a_log + d_a_log}; });
+        exchange(1, own.raw, own.a_log, [&](int, float d_raw, float d_a_log) { sums += {d_raw, d_a_log}; });
         if (block() > 0) return;
         const float totals[] = {sum_lanes(sums.a_log), sum_lanes(sums.raw)};
         if (lane_index() < 2) partial().whole[lane_index()] = lane_index() == 0 ? totals[0] : totals[1];
