@@ -21,6 +21,7 @@ chunkwise_conformance::on_every_target!(
     grouped_heads,
     enough_sequences_to_fill_a_gpu,
     a_sweep_s_hand_off_changes_no_bit,
+    even_sequences_that_fill_a_gpu,
     fused_norm_gate_and_sigmoid,
     packed_sequences_with_empty_ones_and_padding,
     a_long_sequence,
@@ -29,6 +30,7 @@ chunkwise_conformance::on_every_target!(
     the_decay_gradient_survives_strong_decay,
     a_fixed_decay_s_gradient_sees_unrounded_states,
     decays_per_channel_at_the_edge_of_mild,
+    mild_and_steep_channels_side_by_side,
     absent_states_and_upstream_of_stride_zero,
     drawn_mixtures_of_options,
     offsets_out_of_range_are_clamped,
@@ -130,6 +132,26 @@ fn enough_sequences_to_fill_a_gpu(target: &Target) {
     let wanted = GRADIENTS.map(|name| name != "d_log_decay");
     let report = Backward::of(fixed.packed(&lengths, 5).draw()).check_some(target, wanted);
     assert_eq!(report.kernel, "attention_backward_sweep");
+}
+
+/// Hopper's reverse scan then prepares its own chunks, unless offsets turn out to be uneven.
+fn even_sequences_that_fill_a_gpu(target: &Target) {
+    let target = &target.with_sm_count(3);
+    let Some(facts) = target.facts().filter(|facts| facts.uses_wgmma()) else { return };
+    let heads = (facts.sm_count as usize).div_ceil(6) * 2;
+    let model = Recipe { heads: [heads / 2, heads], dims: [72, 76], fused: true, ..one_head(0) };
+    let plain = Recipe { fused: false, delta: false, ..model.clone() };
+    for (recipe, max_beta) in [
+        (Recipe { batch: 3, tokens: 256, dims: [128, 128], ..model.clone() }, 1.0),
+        (model.clone().packed(&[330, 0, 200, 193], 5), 2.0),
+        (Recipe { dtype: F16, ..model.clone() }.packed(&[330, 0, 270, 1], 0), 2.0),
+        (Recipe { batch: 3, tokens: 200, dtype: F16, ..plain }, 1.0),
+        (Recipe { dtype: F16, ..model }.packed(&[600, 9, 70], 0), 1.0),
+    ] {
+        let mut case = recipe.draw();
+        case.call.beta_sigmoid_scale = case.call.beta_sigmoid_scale.and(Some(max_beta));
+        assert_eq!(Backward::of(case).check(target).kernel, "attention_backward_sweep");
+    }
 }
 
 /// Two long sequences have more heads than there are SMs, so their sweeps are cut into heads and tails.
@@ -257,16 +279,33 @@ fn a_fixed_decay_s_gradient_sees_unrounded_states(target: &Target) {
 /// A GPU divides by a decay where 8 tokens stay above 2^-60. Small gradients and a beta of 0 must
 /// survive that.
 fn decays_per_channel_at_the_edge_of_mild(target: &Target) {
-    for (choices, size) in [(&[-5.1][..], 1e-6), (&[-5.1, -4.0, -0.1], 1e6), (&[-5.6, -4.8], 1.0)] {
+    let edges = [(&[-5.1][..], 1e-6), (&[-5.1, -4.0, -0.1], 1e6), (&[-5.6, -4.8], 1.0)];
+    // A beta of 0 takes its chunk off the path for mild decays.
+    for ((choices, size), factor) in edges.into_iter().flat_map(|x| [(x, 0.0), (x, 1.0)]) {
         let mut case = Recipe { decay: Decay::PerChannel, ..one_head(100) }.draw();
         let random = &mut Random::new(3);
         case.call.log_decay = case.call.log_decay.map(|x| x.map(|_| random.pick(choices)));
-        case.call.beta = case.call.beta.map(|x| x.map(|beta| random.pick(&[beta, 0.0])));
+        case.call.beta = case.call.beta.map(|x| x.map(|beta| random.pick(&[beta, factor * beta])));
         let mut backward = Backward::of(case);
         backward.d_out = backward.d_out.map(|x| x * size);
         backward.d_final_state = backward.d_final_state.map(|x| x * size);
         backward.check(target);
     }
+}
+
+/// A GPU chooses its path for each 16 channels. A sequence of one token has no mild one to hide its errors.
+fn mild_and_steep_channels_side_by_side(target: &Target) {
+    let recipe = Recipe { decay: Decay::PerChannel, ..one_head(0) };
+    let mut case = recipe.clone().packed(&[100, 5], 0).draw();
+    let steep = |at: &[usize]| at[3] % 48 == 7 && at[1] % 40 < 20;
+    case.call.log_decay = case
+        .call
+        .log_decay
+        .map(|x| Array::from_fn(x.shape(), |at| if steep(at) { -9.0 } else { x.at(at)[0] }));
+    Backward::of(case).check(target);
+    let mut case = recipe.packed(&[1, 1, 2], 0).draw();
+    case.call.log_decay = case.call.log_decay.map(|x| x.map(|_| -20.0));
+    Backward::of(case).check(target);
 }
 
 /// As `o.sum().backward()` has it.
@@ -382,11 +421,16 @@ fn same_bits_alone_and_under_any_schedule(target: &Target) {
 }
 
 fn batch_invariant_gradients_ignore_the_neighbours(target: &Target) {
-    let target = &target.with_sm_count(4);
-    let recipe = Recipe { fused: true, ..one_head(0) };
-    let mut packed = Backward::of(recipe.packed(&[9, 70, 1, 0, 0, 3], 0).draw());
-    packed.case.batch_invariant = true;
-    assert_same_gradients_alone(&packed, 1, 9..79, target);
+    let target = &target.with_sm_count(6);
+    // The batch gets wider scans than the sequence alone.
+    let mut lengths = vec![9, 70, 1, 0, 0, 3];
+    lengths.resize(target.facts().map_or(0, |facts| facts.sm_count as usize / 4).max(6), 0);
+    for dims in [[128, 128], [24, 150]] {
+        let recipe = Recipe { fused: true, dims, ..one_head(0) };
+        let mut packed = Backward::of(recipe.packed(&lengths, 0).draw());
+        packed.case.batch_invariant = true;
+        assert_same_gradients_alone(&packed, 1, 9..79, target);
+    }
 }
 
 /// One `sequence` of a packed call, which has those `tokens`, gets the same bits in a call of its own.

@@ -3,7 +3,7 @@
 #pragma once
 #include "tile/block.cuh"
 
-// A block as the sum of two bf16 blocks.
+// A block as the sum of two bf16 blocks. In the quick form, `low` is the whole block in f16 instead.
 struct SplitOperand {
     Operand high, low;
 
@@ -11,12 +11,6 @@ struct SplitOperand {
     __device__ static SplitOperand of(Value value) {
         const Operand high = Operand::of(value);
         return {high, Operand::of([&](int i) { return value(i) - high.at(i); })};
-    }
-
-    // In the quick form `low` is the whole block in f16 instead.
-    template <class Value>
-    __device__ static SplitOperand of(Value value, bool quick) {
-        return quick ? SplitOperand{Operand::of(value), Operand::of<f16>(value)} : of(value);
     }
 };
 

@@ -101,6 +101,18 @@ struct RowSums {
     __device__ float& operator()(int block, int i) { return values[8 * block + i]; }
     __device__ float operator()(int block, int i) const { return values[8 * block + i]; }
 
+    // One of four blocks, by an index that is known only at run time.
+    __device__ BlockSum block_at(int index) const {
+        static_assert(kBlocks == 4);
+        BlockSum block;
+#pragma unroll
+        for (int i = 0; i < 8; ++i) {
+            block.values[i] = chosen(index & 2, chosen(index & 1, values[24 + i], values[16 + i]),
+                                     chosen(index & 1, values[8 + i], values[i]));
+        }
+        return block;
+    }
+
     template <class T = bf16>
     __device__ RowOperand<kBlocks, T> rounded() const {
         return RowOperand<kBlocks, T>::of([&](int block, int i) { return values[8 * block + i]; });

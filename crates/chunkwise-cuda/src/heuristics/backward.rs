@@ -35,6 +35,16 @@ pub(crate) fn cluster_occupancy(blocks: usize) -> f32 {
     if blocks > 2 { 0.9 } else { 1.0 }
 }
 
+/// The share of all chunks above which a sequence is cut for the sweep, where `at_once` sequences fill
+/// the GPU.
+pub(crate) fn max_sweep_share(at_once: f32) -> f32 {
+    1.1 / at_once
+}
+
+/// The fewest chunks of the mean sequence for which the reverse scan prepares them itself. A block then
+/// waits longer for its first chunk.
+pub(crate) const MIN_FUSED_CHUNKS: usize = 4;
+
 /// The most sequences that are cut for the sweep, and the most cuts, where `at_once` sequences fill the
 /// GPU. A piece takes at least that share of the remaining `slots`, and four. Room that stays unused
 /// costs blocks that start and end at once.

@@ -33,8 +33,8 @@
 //   3. `gradients/` computes dq, dk and the partial sums of the other gradients, for every chunk.
 //   4. `finish/` adds up the partial sums.
 //
-// On Hopper, `sweep/` can replace the forward scan and pass 3. `tf32/` replaces passes 1 to 3 where 16-bit operands
-// are too coarse.
+// On Hopper, `sweep/` can replace the forward scan and pass 3, and `fused_scan/` then pass 1 and the reverse scan.
+// `tf32/` replaces passes 1 to 3 where 16-bit operands are too coarse.
 //
 // With several updates a token, each update counts as a token here. Only q, do and dq keep a row for each real token,
 // in the kernels that have the option kUpdates.
@@ -120,14 +120,21 @@ struct alignas(16) Work {
     Portion portion;
 };
 
+// Whether `fused_scan/` replaces the first pass and the scans. The device chooses from the lengths.
+enum class Fusing : u32 { kNever, kAlways, kChosen };
+
 // The lists that `prepare/schedule.cuh` makes.
 struct Lists {
     Work *scans, *sweeps;
     int* checkpoint_after;  // for each slot: the checkpoint that takes the forward scan's state after it, or -1
     float* checkpoints;     // for each checkpoint and head, a state in the layout of the registers
-    u32* counter;  // of the sweep's tickets, followed by a flag for each checkpoint and head that is handed off
+    u32* counter;    // of the sweep's tickets, followed by a flag for each checkpoint and head that is handed off
+    bool* is_fused;  // the choice for `Fusing::kChosen`
+    Fusing fusing;
     u32 scan_count, sweep_count;
     u32 max_cut_sequences, max_checkpoints;
+    u32 min_fused_chunks;     // of the mean sequence
+    float max_share;          // of all chunks, above which a sequence is cut for the sweep
     float sequences_at_once;  // how many sequences' sweeps fill the GPU
     float scans_at_once;      // the same for both scans, or 0 where they must not be split
 };
@@ -158,9 +165,14 @@ struct Params {
     bool projects;     // whether the norms' gradients are taken on chip
     bool mapped;       // whether there are `maps`
     bool marks;        // whether only the state at the stretch's end is wanted
+    bool schedules;    // whether this launch of `prepare.cu` makes the lists
     bool splits_keys;  // whether `d_keys` are in scratch memory, from where `keys.cu` finishes them
 
     __device__ bool delta_rule() const { return problem.gates.beta.present(); }
+
+    __device__ bool is_fused() const {
+        return lists.fusing == Fusing::kChosen ? *lists.is_fused : lists.fusing == Fusing::kAlways;
+    }
 
     // A chunk's position in one of the tensors that are read.
     __device__ Chunk within(Source source, const Chunk& chunk) const {

@@ -51,7 +51,7 @@ private:
         }
 
         // The keys' sums of squares are on the diagonal of K K^T, which one of each row's four lanes holds.
-        const BlockSum own = kDeltaRule ? diagonal_of(sums, warp) : BlockSum{};
+        const BlockSum own = kDeltaRule ? sums.block_at(warp) : BlockSum{};
         const bool is_odd = lane & 4;
         const RowPair squares = kDeltaRule ? RowPair{{chosen(is_odd, own(1), own(0)), chosen(is_odd, own(7), own(6))}}
                                            : squares_of(stage.k(), lane);

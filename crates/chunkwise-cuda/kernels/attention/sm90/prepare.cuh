@@ -20,17 +20,6 @@ struct RowPair {
     __device__ float operator()(int i) const { return at[i / 2 % 2]; }
 };
 
-// The block of `sums` that is on the diagonal.
-__device__ inline BlockSum diagonal_of(const ChunkSums& sums, int warp) {
-    BlockSum block;
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-        block.values[i] =
-            chosen(warp & 2, chosen(warp & 1, sums(3, i), sums(2, i)), chosen(warp & 1, sums(1, i), sums(0, i)));
-    }
-    return block;
-}
-
 // The factors on the products of a warp's rows with k: the column's beta and norm, and the decay from column to row.
 // Left of the diagonal, that decay is cut at the end of the column's block, into one factor of the column and one of
 // the row. Neither is above 1.

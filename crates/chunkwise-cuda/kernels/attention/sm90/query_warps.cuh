@@ -83,7 +83,7 @@ private:
     __device__ void store_scores(const ChunkSums& sums, const PairWeights& weights, RowPair norms, int lane) const {
         const KeyResults& keys = stage.keys();
         const RowOfBlocks scores(stage.a(), warp, lane);
-        const Operand own = Operand::of<Input>(weights.on_diagonal(diagonal_of(sums, warp), norms, keys));
+        const Operand own = Operand::of<Input>(weights.on_diagonal(sums.block_at(warp), norms, keys));
         weights.store_left<Input>(sums, norms, keys,
                                   [&](int column, const Operand& left) { scores.store(column, left); });
         const int lead = row_in_block(0, lane) - column_in_block(0, lane);

@@ -293,6 +293,7 @@ impl Arrays {
             projects: !splits_keys && forward.norm_eps.is_some(),
             mapped,
             marks: false,
+            schedules: true,
             splits_keys,
         })
     }

@@ -3,15 +3,18 @@
 use chunkwise_core::ScratchLayout;
 use chunkwise_core::attention::AttentionInputs;
 
-use super::params::{ListsParam, TILE_BYTES};
+use super::params::{CHUNK_LEN, Fusing, ListsParam, TILE_BYTES};
 use super::tiled::Tiled;
 use crate::Facts;
-use crate::heuristics::backward::{cluster_occupancy, sweep_cuts};
+use crate::heuristics::backward::{
+    MIN_FUSED_CHUNKS, cluster_occupancy, max_sweep_share, sweep_cuts,
+};
 
 /// The size of a `Work`.
 const WORK_BYTES: usize = 16;
 
 pub(super) struct Lists {
+    fusing: Fusing,
     scan_count: usize,
     sweep_count: usize,
     max_cut_sequences: usize,
@@ -19,7 +22,7 @@ pub(super) struct Lists {
     sequences_at_once: f32,
     scans_at_once: f32,
     /// In the order of [`ListsParam`].
-    offsets: [usize; 5],
+    offsets: [usize; 6],
 }
 
 impl Lists {
@@ -48,6 +51,10 @@ impl Lists {
         let further_parts = (scans_at_once.ceil() as usize).saturating_sub(1).min(slots);
         let scan_count = sequences + forward_scans + 2 * further_parts;
         let sweep_count = if tiled.sweeps { sequences + max_checkpoints } else { 0 };
+        let fusing = match tiled.can_fuse() && !inputs.batch_invariant {
+            true => fusing_for(inputs, slots, max_sweep_share(sequences_at_once)),
+            false => Fusing::Never,
+        };
         // A checkpoint has four tiles of f32.
         let checkpoints = max_checkpoints * inputs.value_heads * 8 * TILE_BYTES;
         let bytes = [
@@ -56,8 +63,10 @@ impl Lists {
             slots * size_of::<i32>(),
             checkpoints,
             (1 + max_checkpoints * inputs.value_heads) * size_of::<u32>(),
+            size_of::<bool>(),
         ];
         Self {
+            fusing,
             scan_count,
             sweep_count,
             max_cut_sequences,
@@ -70,7 +79,7 @@ impl Lists {
 
     /// A scan that only `marks` the end of a stretch is a list of one.
     pub fn param(&self, marks: bool, scratch: *mut u8) -> ListsParam {
-        let [scans, sweeps, checkpoint_after, checkpoints, counter] =
+        let [scans, sweeps, checkpoint_after, checkpoints, counter, is_fused] =
             self.offsets.map(|x| scratch.wrapping_add(x));
         ListsParam {
             scans,
@@ -78,6 +87,10 @@ impl Lists {
             checkpoint_after,
             checkpoints,
             counter,
+            is_fused,
+            fusing: if marks { Fusing::Never } else { self.fusing },
+            min_fused_chunks: MIN_FUSED_CHUNKS as u32,
+            max_share: max_sweep_share(self.sequences_at_once),
             scan_count: if marks { 1 } else { self.scan_count as u32 },
             sweep_count: self.sweep_count as u32,
             max_cut_sequences: self.max_cut_sequences as u32,
@@ -85,5 +98,19 @@ impl Lists {
             sequences_at_once: self.sequences_at_once,
             scans_at_once: self.scans_at_once,
         }
+    }
+}
+
+/// For stretches of that many `slots`. It follows `fusing_pays` in `schedule.cuh` as far as the host
+/// knows the lengths.
+fn fusing_for(inputs: &AttentionInputs, slots: usize, max_share: f32) -> Fusing {
+    let sequences = &inputs.sequences;
+    let chunks = sequences.tokens.div_ceil(CHUNK_LEN);
+    let are_enough = |count: usize| count as f32 * max_share >= 1.0;
+    match sequences.offsets {
+        _ if chunks < MIN_FUSED_CHUNKS => Fusing::Never,
+        Some(_) if are_enough(sequences.count) => Fusing::Chosen,
+        None if slots.is_multiple_of(chunks) && are_enough(slots / chunks) => Fusing::Always,
+        _ => Fusing::Never,
     }
 }

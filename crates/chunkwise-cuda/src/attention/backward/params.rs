@@ -25,6 +25,17 @@ pub(super) struct ScanParam {
     pub low_parts: *mut u8,
 }
 
+/// Whether `fused_scan.cu` runs in place of `prepare.cu` and `scan.cu`.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[repr(u32)]
+pub(super) enum Fusing {
+    #[default]
+    Never,
+    Always,
+    /// By the device, from the lengths.
+    Chosen,
+}
+
 /// `Lists`.
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
@@ -34,10 +45,14 @@ pub(super) struct ListsParam {
     pub checkpoint_after: *mut u8,
     pub checkpoints: *mut u8,
     pub counter: *mut u8,
+    pub is_fused: *mut u8,
+    pub fusing: Fusing,
     pub scan_count: u32,
     pub sweep_count: u32,
     pub max_cut_sequences: u32,
     pub max_checkpoints: u32,
+    pub min_fused_chunks: u32,
+    pub max_share: f32,
     pub sequences_at_once: f32,
     pub scans_at_once: f32,
 }
@@ -69,6 +84,7 @@ pub(super) struct Params {
     pub projects: bool,
     pub mapped: bool,
     pub marks: bool,
+    pub schedules: bool,
     pub splits_keys: bool,
 }
 

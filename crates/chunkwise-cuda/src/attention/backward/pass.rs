@@ -6,7 +6,7 @@ use chunkwise_core::{Error, Plan, Report, Result, ScratchLayout, Strided};
 use super::buffers::{Arrays, StandIns};
 use super::kernels::{FINISHED_HEADS, Step, TF32_CHANNELS, TF32_NAME};
 use super::lists::Lists;
-use super::params::{CHUNK_LEN, FinishParams, KeysParams, Params};
+use super::params::{CHUNK_LEN, FinishParams, Fusing, KeysParams, Params};
 use super::stretches::{Stretches, slots_of};
 use super::sums::Sums;
 use super::tiled::{GRADIENTS_NAME, SLICE_CHANNELS, SWEEP_NAME, Tiled};
@@ -107,21 +107,32 @@ impl<'g> Pass<'g> {
         let (chunks, group) = (slots * inputs.value_heads, params.heads_per_task as usize);
         // SAFETY: validation proved the shapes and that nothing written overlaps, the kernels bound
         // the offsets, and `new` reserved an entry of each array for every slot and head.
-        let queue_in = |cluster, step: Step, blocks| unsafe {
+        let queue_with = |params: &Params, cluster, step: Step, blocks| unsafe {
             step.launch(&self.cuda, blocks, cluster, params)
         };
-        let queue = |step, blocks| queue_in(1, step, blocks);
-        queue(tiled.prepare(), 1 + tiled.prepare_blocks(inputs, slots))?;
+        let queue = |step, blocks| queue_with(params, 1, step, blocks);
+        if lists.fusing != Fusing::Never {
+            let sequences = inputs.sequences.count.min(slots);
+            queue(tiled.prepare(), 1)?;
+            queue(tiled.fused_scan(), sequences * inputs.value_heads)?;
+        }
+        if lists.fusing != Fusing::Always {
+            let params = Params { schedules: lists.fusing == Fusing::Never, ..*params };
+            queue_with(&params, 1, tiled.prepare(), 1 + tiled.prepare_blocks(inputs, slots))?;
+        }
         if tiled.is_scaled() {
             let sequences = if params.marks { 1 } else { inputs.sequences.count };
             queue(tiled.units(), 2 * sequences * inputs.value_heads)?;
         }
-        queue(tiled.scan(), lists.scan_count as usize * tiled.blocks_per_scan(inputs))?;
+        if lists.fusing != Fusing::Always {
+            queue(tiled.scan(), lists.scan_count as usize * tiled.blocks_per_scan(inputs))?;
+        }
         if params.marks {
             return Ok(());
         }
         if tiled.sweeps {
-            return queue_in(
+            return queue_with(
+                params,
                 group,
                 tiled.sweep(group),
                 lists.sweep_count as usize * inputs.value_heads,

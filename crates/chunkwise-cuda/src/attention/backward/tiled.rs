@@ -228,6 +228,18 @@ impl Tiled {
         Step { threads: (warpgroups + usize::from(has_producers)) * WARPGROUP, ..step }
     }
 
+    /// Whether `fused_scan.cu` can stand in for `prepare.cu` and the reverse scan.
+    pub fn can_fuse(&self) -> bool {
+        self.sweeps && self.value_tiles == 2 && !self.rounds_keys && self.updates == 1
+    }
+
+    pub fn fused_scan(&self) -> Step {
+        let name = "attention_backward_fused_scan";
+        let kernel = Kernel::new::<Params>(name, "attention/backward/fused_scan/fused_scan.cu")
+            .int("kKeyTiles", self.key_tiles);
+        Step { threads: 4 * WARPGROUP, ..self.step(kernel, 32, self.room) }
+    }
+
     /// The blocks of one scan of one sequence.
     pub fn blocks_per_scan(&self, inputs: &AttentionInputs) -> usize {
         inputs.value_heads * inputs.value_dim.div_ceil(self.scan.warpgroups * TILE_COLUMNS)
@@ -287,6 +299,7 @@ pub(super) fn samples(arch: Arch) -> Vec<Step> {
     if heads.wgmma {
         scans.extend([(heads, 1), (channels, 1), (heads, 3)]);
         steps.extend((1..=SWEEP_HEADS).map(|group| heads.sweep(group)).chain([f16.sweep(2)]));
+        steps.extend([heads.fused_scan(), f16.fused_scan()]);
         let product = Tiled { value_tiles: 1, updates: 3, ..heads };
         steps.extend([product.prepare(), product.sweep(1), Tiled { updates: 2, ..heads }.sweep(2)]);
         scans.push((product, 1));

@@ -162,3 +162,25 @@ private:
     bool mapped_;
     u32 turns_ = 0, bytes_ = 0;
 };
+
+// Stores kCount tiles of a chunk's W or dv. With kInBulk a warp does that by TMA where it can, which needs a
+// `finish_stores`.
+template <int kCount, bool kInBulk>
+__device__ inline void store_scan_results(const Params& params, Direction direction, Tile* tiles, Chunk chunk, int head,
+                                          int first_tile) {
+    const Source results = direction == kReverse ? Source::kDv : Source::kWritten;
+    chunk = params.within(results, chunk);
+    if constexpr (kInBulk) {
+        if (params.mapped && chunk.inputs == kChunkLen) {
+            if (!ptx::elect_one()) return;
+#pragma unroll
+            for (int i = 0; i < kCount; ++i)
+                store_tile(tiles[i], params.maps[int(results)],
+                           {kTileColumns * (first_tile + i), chunk.token, head, chunk.row});
+            return;
+        }
+    }
+    const Rows rows(params.scans[direction].results, chunk, head, params.problem.value_dim);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) rows.store(tiles[i], first_tile + i);
+}

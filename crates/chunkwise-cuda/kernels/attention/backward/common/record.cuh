@@ -26,13 +26,13 @@ struct KeptUnits {
     float state, solved;
 };
 
-// With f16 inputs: upper bounds from which `units.cu` chooses the units. Lengths of q and k include the norms and the
-// scale. Arrays are for each `Direction`.
+// With f16 inputs: upper bounds from which `units.cuh` chooses the units. Lengths include the norms and the scale.
+// Arrays are for each `Direction`.
 struct Bounds {
     float k;           // its length
     float a_unit;      // the unit of A
     float values[2];   // any element of v, and of do
-    float growth[2];   // what the chunk adds to the length of a column of the state, before any decay
+    float growth[2];   // what the chunk adds to the length of a column of the state, for `values` of 1 and no decay
     float carried[2];  // the same after the decay
     float write;       // beta times k's norm
     float q_read;

@@ -94,7 +94,7 @@ struct StepFactors {
 
     __device__ float decay() const { return kScaled ? scales().decay : factors.decay; }
 
-    // The factors that `add_values` and `written` take. A caller may load them into registers first.
+    // The factors that `add_values` and `start_writes` take. A caller may load them into registers first.
     __device__ const TokenFactors& on_products() const {
         return kDirection == kForward ? factors.k_read : factors.carry;
     }
@@ -111,16 +111,22 @@ struct StepFactors {
         });
     }
 
-    // The same in two steps, between which A^T do is added to `sums`.
-    __device__ void scale_products(TileSums& sums) const {
-        const float scale = scales().state * inverse_of(scales().values);
-        sums.for_each([&](float& sum, int block, int i) {
-            sum *= kScaled ? factors.carry.of_block(block)(i) * scale : factors.carry.of_block(block)(i);
-        });
+    // That `add_values` in a reverse step.
+    __device__ void add_pairs(TileSums& sums, Tile& d_out, Tile& a) const {
+        TileSums pairs{Unset()};
+        begin_products();
+        pairs.add<Major::kOuter, Major::kOuter>(d_out, a, false);
+        commit_products();
+        finish_products(pairs);
+        add_values(sums, pairs, on_products());
     }
 
-    __device__ void scale_values(TileSums& sums) const {
-        if constexpr (kScaled) sums.for_each([scale = scales().values](float& sum, int, int) { sum *= scale; });
+    // Starts adding the product of do with the queries to the state's gradient.
+    __device__ void start_reads(State& state, Tile& d_out, Tile* q) const {
+        const TileOperand left = read(TileOperand::load<Major::kOuter>(d_out), factors.q_read);
+        begin_products(state);
+        state.add(left, q);
+        commit_products();
     }
 
     // Multiplies by T, which is stored without its unit diagonal: that term is the unrounded value that the
@@ -148,14 +154,17 @@ struct StepFactors {
         finish_products(sums);
     }
 
-    // W or dv, as they multiply the keys that are written to the state.
+    // Starts adding the product of W or dv with the keys to the state.
     template <class Factors>
-    __device__ TileOperand written(const TileSums& sums, const Factors& keys) const {
+    __device__ void start_writes(State& state, const TileSums& sums, Tile* keys, const Factors& on_keys) const {
         const float scale = scales().written;
-        return TileOperand::of([&](int block, int i) {
-            const float factor = keys.of_block(block)(i);
+        const TileOperand written = TileOperand::of([&](int block, int i) {
+            const float factor = on_keys.of_block(block)(i);
             return sums(block, i) * (kScaled ? factor * factors.beta.of_block(block)(i) * scale : factor);
         });
+        begin_products(state);
+        state.add(written, keys);
+        commit_products();
     }
 
     // do, as it multiplies the queries.

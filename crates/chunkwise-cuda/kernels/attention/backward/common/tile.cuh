@@ -114,11 +114,13 @@ public:
         }
     }
 
-    // Asks L2 for a tile, a row a thread.
+    // Asks L2 for a tile, with one request for each row.
     __device__ void prefetch(int index) const {
-        const int pass = thread_index() % kAcross;
-        if (pass < kChunkLen / kDown && kDown * pass < rows_ && kRowBytes * index < bytes_) {
-            ptx::prefetch(first_ + kRowBytes * index + pass * step_);
+#pragma unroll
+        for (int first = 0; first < kChunkLen / kDown; first += kAcross) {
+            const int pass = first + thread_index() % kAcross;
+            if (pass < kChunkLen / kDown && kDown * pass < rows_ && kRowBytes * index < bytes_)
+                ptx::prefetch(first_ + kRowBytes * index + pass * step_);
         }
     }
 

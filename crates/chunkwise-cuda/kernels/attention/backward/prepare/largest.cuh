@@ -1,62 +1,53 @@
-// For f16 inputs: finds the largest magnitudes in a chunk of v and of do, which takes one more reading of both.
+// For f16 inputs: finds the largest magnitudes in a chunk of v and of do, which takes one more reading of them.
 #pragma once
 #include "attention/backward/common/record.cuh"
 #include "common/packed.cuh"
 
-// Of one head. It lives in shared memory.
-class LargestValues {
-public:
-    // The whole block calls this. The loads of both tensors are in flight together.
-    __device__ void find(const Params& params, const Chunk& chunk, int head) {
-        const int columns = params.problem.value_dim, top = thread_index() / kAcross;
-        u32 largest[2] = {};
+// The largest magnitude in the pairs of f16 that a warp's lanes hold.
+__device__ inline float largest_of_pairs(u32 pair) {
+    return largest_of_lanes(fmaxf(ptx::first_of<f16>(pair), ptx::second_of<f16>(pair)));
+}
+
+// Returns that of this warp's part of v, and if kTensors is 2 also that of do. kThreads threads call this.
+template <int kTensors>
+__device__ inline Vector<float, kTensors> largest_values(const Params& params, const Chunk& chunk, int head) {
+    constexpr int kAcross = 16, kDown = kThreads / kAcross, kAtOnce = 4 * kTensors;
+    const int columns = params.problem.value_dim;
+    u32 largest[kTensors] = {};
 #pragma unroll 1
-        for (int column = thread_index() % kAcross * 8; column < columns; column += 8 * kAcross) {
-            Packed<f16, 8> loaded[2][kPasses] = {};
+    for (int column = copier_index() % kAcross * 8; column < columns; column += 8 * kAcross) {
+#pragma unroll 1
+        for (int top = copier_index() / kAcross; top < chunk.inputs; top += kAtOnce * kDown) {
+            Packed<f16, 8> loaded[kTensors][kAtOnce] = {};
 #pragma unroll
-            for (int direction = 0; direction < 2; ++direction) {
-                const Tensor<4>& tensor = params.scans[direction].values;
+            for (int n = 0; n < kTensors; ++n) {
+                const Tensor<4>& tensor = params.scans[n].values;
                 const f16* first = tensor.at<f16>(tensor.offset(chunk.row, chunk.token + top, head) + column);
                 const i64 step = kDown * tensor.stride[1];
-                if (column + 8 > columns) {
-                    largest[direction] = with_rest(largest[direction], first, step, chunk.inputs - top, columns - column);
+                const int rows = smaller(chunk.inputs - top, kAtOnce * kDown);
+                if (column + 8 <= columns) {
+#pragma unroll
+                    for (int i = 0; i < kAtOnce; ++i) {
+                        if (kDown * i < rows) loaded[n][i] = Packed<f16, 8>::load(first + i * step);
+                    }
                     continue;
                 }
-#pragma unroll
-                for (int pass = 0; pass < kPasses; ++pass) {
-                    if (kDown * pass < chunk.inputs - top) loaded[direction][pass] = Packed<f16, 8>::load(first + pass * step);
+                // The last columns are fewer than a vector's.
+#pragma unroll 1
+                for (int row = 0; row < rows; row += kDown, first += step) {
+#pragma unroll 1
+                    for (int i = 0; column + i < columns; ++i) largest[n] = ptx::max_abs_f16(largest[n], first[i].bits);
                 }
             }
 #pragma unroll
-            for (int i = 0; i < 2 * kPasses; ++i) {
-                for (u32 pair : loaded[i % 2][i / 2].words) largest[i % 2] = ptx::max_abs_f16(largest[i % 2], pair);
+            for (int i = 0; i < kTensors * kAtOnce; ++i) {
+                u32& own = largest[i % kTensors];
+                for (u32 pair : loaded[i % kTensors][i / kTensors].words) own = ptx::max_abs_f16(own, pair);
             }
         }
+    }
+    Vector<float, kTensors> results;
 #pragma unroll
-        for (int direction = 0; direction < 2; ++direction) {
-            const u32 pair = largest[direction];
-            const float of_warp = largest_of_lanes(fmaxf(ptx::first_of<f16>(pair), ptx::second_of<f16>(pair)));
-            if (lane_index() == 0) of_warps_[direction][thread_index() / kWarpSize] = of_warp;
-        }
-    }
-
-    // Of v, or of do. A whole warp calls this, after a barrier of the block.
-    __device__ float of(Direction direction) const {
-        return largest_of_lanes(of_warps_[direction][lane_index() % kWarps]);
-    }
-
-private:
-    static constexpr int kAcross = 16, kDown = kThreads / kAcross, kPasses = kChunkLen / kDown;
-
-    // Takes in the last `columns` of this thread's rows, which are fewer than a vector's.
-    __device__ static u32 with_rest(u32 largest, const f16* first, i64 step, int rows, int columns) {
-#pragma unroll 1
-        for (; rows > 0; rows -= kDown, first += step) {
-#pragma unroll 1
-            for (int i = 0; i < columns; ++i) largest = ptx::max_abs_f16(largest, first[i].bits);
-        }
-        return largest;
-    }
-
-    float of_warps_[2][kWarps];
-};
+    for (int n = 0; n < kTensors; ++n) results.at[n] = largest_of_pairs(largest[n]);
+    return results;
+}

@@ -1,7 +1,7 @@
 // Q K^T and K K^T of a chunk, with a decay per channel if there is one. Each of four warps computes one row of blocks,
 // up to the diagonal.
 #pragma once
-#include "attention/backward/common/record.cuh"
+#include "attention/backward/prepare/weights.cuh"
 #include "attention/common/anchored.cuh"
 #include "common/packed.cuh"
 
@@ -37,11 +37,8 @@ struct PairedRows {
     }
 };
 
-class Pairs {
+class Pairs : public PairRow {
 public:
-    PairProducts own;  // the block on the diagonal
-    BlockSum scores[kTileBlocks - 1], kkt[kTileBlocks - 1];
-
     // `warp` is the row of blocks.
     __device__ Pairs(const Params& params, const Chunk& chunk, u32 slot, int head, int warp)
         : params_(params), chunk_(chunk), place_(params.place_of(slot, head)), head_(head), warp_(warp) {}

@@ -26,7 +26,7 @@ public:
     // The whole block calls this, on an object in shared memory.
     __device__ void run(const Params& params) {
         const Lists& lists = params.lists;
-        if (threadIdx.x == 0) total_ = long_count_ = scans_ = sweeps_ = 0;
+        if (threadIdx.x == 0) total_ = long_count_ = scans_ = sweeps_ = sequences_ = 0;
         for (u32 i = threadIdx.x; i < lists.scan_count; i += kThreads) lists.scans[i] = {Work::kNone};
         for (u32 i = threadIdx.x; i < lists.sweep_count; i += kThreads) lists.sweeps[i] = {Work::kNone};
         for (u32 i = threadIdx.x; lists.sweep_count > 0 && i < params.slots; i += kThreads)
@@ -38,7 +38,10 @@ public:
             if (threadIdx.x == 0 && piece.exists) lists.scans[0] = {piece.sequence, 0, piece.count(), kForward};
             return;
         }
-        for_each_sequence(params, [&](Entry entry) { atomicAdd(&total_, entry.count); });
+        for_each_sequence(params, [&](Entry entry) {
+            atomicAdd(&total_, entry.count);
+            if (entry.count > 0) atomicAdd(&sequences_, 1);
+        });
         for_each_sequence(params, [&](Entry entry) {
             // Only offsets that overlap, and so overflow the total, can give more.
             if (is_long(entry)) found_[smaller<u32>(atomicAdd(&long_count_, 1), kThreads - 1)] = entry;
@@ -106,16 +109,30 @@ private:
         if (index < params.lists.sweep_count) params.lists.sweeps[index] = work;
     }
 
+    // Whether a sequence has more than its share of the sweep's time, and enough to be cut.
+    __device__ bool is_too_long(const Params& params, int count) const {
+        return count > params.lists.max_share * total_ && count >= 2 * kMinSweepPiece;
+    }
+
+    // Whether the sequences are whole, even enough for each to have one block for each head, and long enough.
+    __device__ bool fusing_pays(const Params& params) const {
+        const auto is_whole = [&](u32 slot) {
+            const Piece piece = params.piece_of(params.sequence_in(slot));
+            return !piece.has_earlier && !piece.has_later;
+        };
+        return !(long_count() > 0 && is_too_long(params, sorted_[0].count)) &&
+               total_ >= params.lists.min_fused_chunks * sequences_ && is_whole(0) && is_whole(params.slots - 1);
+    }
+
     // Lists the long sequences that the sweep takes whole, and sets `found_[i].count` to the chunks of the others.
     // Returns the chunks that are not listed yet.
     __device__ float list_whole_sweeps(const Params& params) {
-        const float limit = 1.1f * total_ / params.lists.sequences_at_once;
         float listed = 0.0f;
         int cut = 0;
 #pragma unroll 1
         for (int i = 0; i < long_count(); ++i) {
             const int count = sorted_[i].count;
-            const bool cuts = count > limit && count >= 2 * kMinSweepPiece && cut < params.lists.max_cut_sequences;
+            const bool cuts = !is_fused_ && is_too_long(params, count) && cut < params.lists.max_cut_sequences;
             found_[i].count = cuts ? count : 0;
             cut += cuts;
             if (!cuts) listed += count;
@@ -185,8 +202,10 @@ private:
 
     __device__ void list_long_sequences(const Params& params) {
         const Lists& lists = params.lists;
+        is_fused_ = lists.fusing == Fusing::kChosen ? fusing_pays(params) : lists.fusing == Fusing::kAlways;
+        *lists.is_fused = is_fused_;
         if (lists.sweep_count > 0) list_pieces(params, list_whole_sweeps(params));
-        const float per_chunk = fminf(lists.scans_at_once / total_, 1.0f / kMinScanPart);
+        const float per_chunk = is_fused_ ? 0.0f : fminf(lists.scans_at_once / total_, 1.0f / kMinScanPart);
 #pragma unroll 1
         for (int i = 0; i < long_count(); ++i) {
             const Entry entry = sorted_[i];
@@ -200,4 +219,6 @@ private:
     Entry found_[kThreads], sorted_[kThreads];
     int ramp_;  // the chunks of the longest tail
     u32 total_, long_count_, scans_, sweeps_;
+    u32 sequences_;  // that have chunks
+    bool is_fused_;
 };

@@ -48,27 +48,11 @@ struct StageCopies {
         });
     }
 
-    // Stores a step's W or dv. A producer does that by TMA where it can, which needs a `finish_stores`.
     __device__ void store_results(int step) const {
-        constexpr Source kResults = kReversed ? Source::kDv : Source::kWritten;
         const Task& task = shared.task;
         if (!task.keeps_step(step) || (!kReversed && !params.delta_rule())) return;
-        const Chunk chunk = params.within(kResults, task.chunk_at(step));
-        Tile* tiles = shared.stages[step % kStages].values;
-        if (kHasProducers && params.mapped && chunk.inputs == kChunkLen) {
-            if constexpr (kHasProducers) {
-                if (!ptx::elect_one()) return;
-#pragma unroll
-                for (int group = 0; group < kGroups; ++group) {
-                    const int column = kTileColumns * (task.first_tile + group);
-                    store_tile(tiles[group], params.maps[int(kResults)], {column, chunk.token, task.head, chunk.row});
-                }
-            }
-            return;
-        }
-        const Rows rows(params.scans[kDirection].results, chunk, task.head, params.problem.value_dim);
-#pragma unroll
-        for (int group = 0; group < kGroups; ++group) rows.store(tiles[group], task.first_tile + group);
+        store_scan_results<kGroups, kHasProducers>(params, kDirection, shared.stages[step % kStages].values,
+                                                   task.chunk_at(step), task.head, task.first_tile);
     }
 
     // A producer warp's loop. It has one stage to itself, so it can wait for all of that stage's copies.

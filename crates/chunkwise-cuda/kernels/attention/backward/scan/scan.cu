@@ -168,16 +168,9 @@ private:
         TileSums sums{Unset()};
         if constexpr (kReversed) {
             read_state(state, sums, stage.carried_keys(), step, overlapped);
-            const TileOperand d_out = TileOperand::load<Major::kOuter>(own_values),
-                              read = factors.read(d_out, factors.factors.q_read);
-            factors.scale_products(sums);
-            begin_products(sums, state);
-            sums.add<Major::kOuter>(d_out, stage.a);
-            state.add(read, stage.q);
-            commit_products();
-            finish_products(sums, state);
-            factors.scale_values(sums);
+            factors.add_pairs(sums, own_values, stage.a);
             if (params_.delta_rule()) factors.solve(sums, stage.t, stage.t_low);
+            factors.start_reads(state, own_values, stage.q);
         } else {
             read_state(state, sums, stage.read_keys(), step, overlapped);
             const TileOperand v = TileOperand::load<Major::kOuter>(own_values);
@@ -185,10 +178,7 @@ private:
                 sums, [&](int block, int i) { return v.blocks[block].at<Input>(i); }, factors.on_products());
             if (params_.delta_rule()) factors.solve(sums, stage.t, stage.t_low);
         }
-        const TileOperand written = factors.written(sums, factors.on_writes());
-        begin_products(state);
-        state.add(written, kReversed ? stage.read_keys() : stage.carried_keys());
-        commit_products();
+        factors.start_writes(state, sums, kReversed ? stage.read_keys() : stage.carried_keys(), factors.on_writes());
         int checkpoint = -1;
         if (task().keeps) {
             sums.rounded<Input>().store<Major::kOuter>(own_values);
@@ -242,10 +232,7 @@ private:
         const KeptStates states = shared_.kept_states[own_group()];
         if (params_.delta_rule()) factors.solve(sums, stage.t, stage.t_low);
         finish_products(state);
-        const TileOperand written = factors.written(sums, k_read);
-        begin_products(state);
-        state.add(written, stage.read_keys());
-        commit_products();
+        factors.start_writes(state, sums, stage.read_keys(), k_read);
         sums.rounded<Input>().store<Major::kOuter>(own_values);
         start_stores([&] {
             if (step >= states.first_step) store_staged(staged, states, 0, step, kHigh);
@@ -276,7 +263,7 @@ __device__ inline void set_up(const Params& params, Shared& shared) {
     }
     follow_earlier_kernels();
     if (warp_index() == 0) {
-        const Task task = Task::of(params, blockIdx.x);
+        const Task task = params.is_fused() ? Task{} : Task::of(params, blockIdx.x);
         if (threadIdx.x == 0) shared.task = task;
         if (threadIdx.x < kGroups) shared.kept_states[threadIdx.x] = KeptStates::of(params, task, threadIdx.x);
     }

@@ -79,10 +79,7 @@ private:
         const TileOperand v = TileOperand::load<Major::kOuter>(values);
         factors.add_values(sums, [&](int block, int i) { return v.blocks[block].at<Input>(i); }, factors.on_products());
         if (params_.delta_rule()) factors.solve(sums, shared_.t, shared_.pairs[0]);
-        const TileOperand written = factors.written(sums, factors.on_writes());
-        begin_products(state);
-        state.add(written, keys);
-        commit_products();
+        factors.start_writes(state, sums, keys, factors.on_writes());
         sums.rounded<Input>().store<Major::kOuter>(values);
     }
 
