@@ -31,6 +31,7 @@ chunkwise_conformance::on_every_target!(
     a_fixed_decay_s_gradient_sees_unrounded_states,
     decays_per_channel_at_the_edge_of_mild,
     mild_and_steep_channels_side_by_side,
+    keys_too_long_for_f16,
     absent_states_and_upstream_of_stride_zero,
     drawn_mixtures_of_options,
     offsets_out_of_range_are_clamped,
@@ -305,6 +306,16 @@ fn mild_and_steep_channels_side_by_side(target: &Target) {
     Backward::of(case).check(target);
     let mut case = recipe.packed(&[1, 1, 2], 0).draw();
     case.call.log_decay = case.call.log_decay.map(|x| x.map(|_| -20.0));
+    Backward::of(case).check(target);
+}
+
+fn keys_too_long_for_f16(target: &Target) {
+    let mut case = one_head(130).draw();
+    for token in [20, 129] {
+        case.call.k.at_mut(&[0, token]).iter_mut().for_each(|x| *x *= 1e7);
+        case.call.beta.as_mut().unwrap().at_mut(&[0, token])[0] *= 1e-11;
+    }
+    case.call.k.at_mut(&[0, 20]).iter_mut().for_each(|x| *x *= 0.03);
     Backward::of(case).check(target);
 }
 

@@ -63,6 +63,19 @@ pub fn later_tokens_leave_earlier_bits_alone(target: &Target) {
     }
 }
 
+/// Without the norm, Hopper solves a chunk in f16 up to its first key that is longer than 1.
+pub fn long_keys_leave_earlier_bits_alone(target: &Target) {
+    let mut case = Recipe { heads: [1, 1], ..Recipe::default() }.draw();
+    let before = case.check(target).out;
+    for (token, length) in [(127, 1.3), (101, 1e7), (80, 30.0), (64, 1e3), (9, 1e7)] {
+        let call = &mut case.call;
+        call.k.at_mut(&[0, token]).iter_mut().for_each(|x| *x *= length);
+        call.beta.as_mut().unwrap().at_mut(&[0, token])[0] /= length * length;
+        let after = case.check(target).out;
+        assert_same_bits("output", &after.slice(1, 0..token), &before.slice(1, 0..token));
+    }
+}
+
 pub fn same_bits_under_any_schedule(target: &Target) {
     let [model, _, per_channel, ..] = variants();
     let long = Recipe { heads: [1, 1], tokens: 200, ..model.clone() };

@@ -76,6 +76,7 @@ chunkwise_conformance::on_every_target!(
     known_answers,
     a_nan_stays_in_its_sequence,
     later_tokens_leave_earlier_bits_alone,
+    long_keys_leave_earlier_bits_alone,
     same_bits_under_any_schedule,
     batch_invariant_bits_ignore_the_neighbours,
     a_named_form_survives_its_cuts,

@@ -37,6 +37,17 @@ public:
         }
     }
 
+    // One column, whose index is known only at run time.
+    __device__ void get_column(int member, int index, float (&column)[kVector]) {
+        if constexpr (kChannelRows) {
+#pragma unroll
+            for (int i = 0; i < kVector; ++i)
+                column[i] = ptx::to_float(values_[(member * kVector + i) * kStateLen + index]);
+        } else {
+            run(member, index).widen(column);
+        }
+    }
+
     __device__ void put(int member, State& state) {
 #pragma unroll
         for (int index = 0; index < kStateLen; ++index) {

@@ -4,6 +4,7 @@
 // Grid: one block per (group of sequences, tile of channels). Its warps share the weights, and each takes one sequence.
 // States are staged in shared memory, so that a warp's accesses cover whole cache lines, and so that it has read its
 // slot before it writes any slot.
+#include "common/launch.cuh"
 #include "conv/edges.cuh"
 #include "conv/state_tile.cuh"
 #include "ptx/cp_async.cuh"
@@ -54,23 +55,6 @@ __device__ inline void request(T (&target)[kLen], const T* source, int len) {
     }
 }
 
-__device__ inline void shift_in(State& state, const Token& token) {
-    slide(state);
-    token.widen(state[kStateLen - 1]);
-}
-
-// Drops the newest `count` columns. Zeros enter at the oldest end.
-__device__ inline void shift_right(State& state, int count) {
-#pragma unroll 1
-    for (int i = 0; i < count; ++i) {
-#pragma unroll
-        for (int column = kStateLen - 1; column >= 0; --column) {
-#pragma unroll
-            for (int c = 0; c < kVector; ++c) state[column][c] = column > 0 ? state[larger(column - 1, 0)][c] : 0;
-        }
-    }
-}
-
 // A warp's work.
 struct Decoder {
     const EdgeParams& params;
@@ -110,20 +94,20 @@ struct Decoder {
         return parts;
     }
 
-    __device__ void load(int member, Filter<kVector>& filter, State& state) const {
+    __device__ void load(int member, Filter<kVector>& filter) const {
         filter.load(params.inputs, channel + member * kVector, shared.weight + member * kVector * kWidth);
-        storage.start.get(member, state);
     }
 
-    // Writes a token's output, and moves the state past it.
-    __device__ void advance(const Filter<kVector>& filter, State& state, const Parts& parts, i64 position,
-                            int member) const {
+    // Writes a token's output, and moves a window of the latest inputs past it.
+    template <int kLen>
+    __device__ void advance(const Filter<kVector>& filter, float (&window)[kLen][kVector], const Parts& parts,
+                            i64 position, int member) const {
         const Token token = parts.input();
         float y[kVector];
 #pragma unroll
         for (int c = 0; c < kVector; ++c) {
             y[c] = activate(filter.sum(c, kPlain, [&](int tap) {
-                return tap == kWidth - 1 ? token[c] : state[kStateLen - (kWidth - 1) + tap][c];
+                return tap == kWidth - 1 ? token[c] : window[kLen - (kWidth - 1) + tap][c];
             }));
             if constexpr (kOutputGate) y[c] = __fmul_rn(y[c], parts.at[kOutputGatePart][c]);
         }
@@ -133,7 +117,8 @@ struct Decoder {
             for (int c = 0; c < kVector; ++c) y[c] = __fadd_rn(y[c], added[c]);
         }
         Token::rounded(y).store(token_in(params.out, position, member));
-        shift_in(state, token);
+        slide(window);
+        token.widen(window[kLen - 1]);
     }
 
     __device__ void write_zeros(i64 position) const {
@@ -153,7 +138,8 @@ struct Decoder {
         for_each_member([&](int member) {
             Filter<kVector> filter;
             State state;
-            load(member, filter, state);
+            load(member, filter);
+            storage.start.get(member, state);
             advance(filter, state, first_parts(member), 0, member);
             storage.stored.put(member, state);
         });
@@ -161,7 +147,6 @@ struct Decoder {
     }
 
     __device__ void run_any(const Columns<i64>& columns) const {
-        const int forgotten = kStateLen - columns.read;
         const States<3>& states = params.states;
         const bool is_padding = states.is_padding(sequence);
         const i64 count = params.outputs(span, slot, is_padding);
@@ -171,15 +156,20 @@ struct Decoder {
         } else if (count > 0) {
             for_each_member([&](int member) {
                 Filter<kVector> filter;
-                State state;
-                load(member, filter, state);
-                shift_right(state, forgotten);
+                load(member, filter);
+                constexpr int kReach = larger(kWidth - 1, 1);
+                float window[kReach][kVector] = {};
+#pragma unroll
+                for (int back = 1; back < kWidth; ++back) {
+                    if (const int column = columns.column_of(-back); column >= 0)
+                        storage.start.get_column(member, column, window[kReach - back]);
+                }
                 Parts next = first_parts(member);
 #pragma unroll 1
                 for (i64 position = 0; position < count; ++position) {
                     const Parts token = next;
                     if (position + 1 < count) next = parts(position + 1, member);
-                    advance(filter, state, token, position, member);
+                    advance(filter, window, token, position, member);
                 }
             });
         }
@@ -187,19 +177,22 @@ struct Decoder {
         for (i64 index = 0; index < states.stores; ++index) {
             const i64 target = params.store_slot(columns, sequence, index, span.len);
             if (target == kNoSlot) continue;
-            const i64 end = columns.position_of(kStateLen, params.store_after(columns, sequence, index, span.len));
-            const int fresh = smaller(end, i64(kStateLen));
+            const i64 first = columns.position_of(0, params.store_after(columns, sequence, index, span.len));
+            // The columns up to `old` come from the starting state, and those from there up to `end` from the tokens.
+            const int old = clamped<i64>(-first, 0, kStateLen), end = clamped<i64>(span.len - first, 0, kStateLen);
+            const int shift = old > 0 ? columns.column_of(first) : 0;
             for_each_member([&](int member) {
-                State state;
-                storage.start.get(member, state);
-                shift_right(state, forgotten);
-#pragma unroll 1
-                for (int i = 0; i < fresh; ++i) slide(state);
+                Parts tokens[kStateLen] = {};
 #pragma unroll
-                for (int back = 1; back <= kStateLen; ++back) {
-                    if (back > fresh) continue;
-                    const Parts token = end - back < span.len ? parts(end - back, member, 1 + kInputGate) : Parts{};
-                    token.input().widen(state[kStateLen - back]);
+                for (int column = 0; column < kStateLen; ++column) {
+                    if (column >= old && column < end) tokens[column] = parts(first + column, member, 1 + kInputGate);
+                }
+                State state;
+#pragma unroll
+                for (int column = 0; column < kStateLen; ++column) {
+                    tokens[column].input().widen(state[column]);
+                    if (column < old && column + shift >= 0)
+                        storage.start.get_column(member, column + shift, state[column]);
                 }
                 storage.stored.put(member, state);
             });
@@ -249,6 +242,7 @@ __device__ inline void run_block(const EdgeParams& params, i64 group, i64 channe
 
 extern "C" __global__ void __launch_bounds__(kWarps* kWarpSize, kBlocksPerSm)
     conv_step(const __grid_constant__ EdgeParams params) {
+    follow_earlier_kernels();
     if (blockIdx.x < params.check_blocks) return params.check.run_in_blocks(params.check_blocks);
     const u64 tiles = ceil_div(u64(params.inputs.channels), u64(kTile));
     const u64 tasks = tiles * ceil_div(u64(params.inputs.sequences.count), u64(kWarps));

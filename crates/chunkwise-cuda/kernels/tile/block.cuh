@@ -63,6 +63,15 @@ struct Operand {
         return block;
     }
 
+    // The same to f16, where what is too large becomes the largest finite value.
+    template <class Value>
+    __device__ static Operand finite_f16(Value value) {
+        Operand block;
+#pragma unroll
+        for (int i = 0; i < 4; ++i) block.pairs[i] = ptx::pack_finite_f16(value(2 * i), value(2 * i + 1));
+        return block;
+    }
+
     template <class T = bf16>
     __device__ float at(int i) const {
         return i % 2 == 0 ? ptx::first_of<T>(pairs[i / 2]) : ptx::second_of<T>(pairs[i / 2]);

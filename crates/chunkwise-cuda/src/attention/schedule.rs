@@ -139,13 +139,12 @@ impl Load {
         self.facts.sm_count as usize
     }
 
-    /// The slots for summaries, or 0 if no offsets would make a split pay for its launches.
+    /// The slots for summaries, or 0 if a split is unlikely to pay for its launches.
     fn slots(&self) -> usize {
         let most = self.rows * self.steps / self.costs.min_segment as usize + 1;
         let slots = summary_slots(self.streams, self.facts).min(most);
         let Self { rows, sequences, streams, steps, costs, facts } = *self;
-        let longest =
-            Longest { count: rows, others: sequences.saturating_sub(rows), streams, steps };
+        let longest = Longest::likely(rows, sequences, streams, steps);
         if costs.split_pays(longest, slots, facts) { slots } else { 0 }
     }
 
@@ -341,6 +340,13 @@ mod tests {
         {
             assert_eq!(load(rows, tokens, streams).slots(), 0);
         }
+    }
+
+    #[test]
+    fn packed_sequences_need_more_tokens_to_be_split() {
+        assert!(load(1, 2048, 8).slots() > 1);
+        assert_eq!(Load { sequences: 2, ..load(1, 2048, 8) }.slots(), 0);
+        assert!(Load { sequences: 2, ..load(1, 4096, 8) }.slots() > 1);
     }
 
     #[test]

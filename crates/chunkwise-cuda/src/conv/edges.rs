@@ -141,6 +141,7 @@ impl Edges {
         let check = IndexCheck::new(cuda, &inputs.sequences, &inputs.states);
         let check_blocks = check.blocks(32 * WARPS) as u32;
         let launch = Launch { blocks: check_blocks + self.launch.blocks, ..self.launch };
+        let launch = if self.kernel.tuned { launch.early(cuda.gpu.facts()) } else { launch };
         let params = Params {
             inputs: InputsParam::new(inputs, dtype),
             out: TensorParam::new(&problem.out),

@@ -26,15 +26,29 @@ pub(crate) struct Costs {
     pub min_summary_cut: u32,
 }
 
-/// The sequences of a call, if its offsets made them as long as they can be.
+/// The longest sequences that a call is likely to have, one in each row.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Longest {
     pub count: usize,
-    /// The further sequences, which are then empty.
+    /// The further sequences, which count as empty.
     pub others: usize,
     /// Of a sequence.
     pub streams: usize,
     pub steps: usize,
+}
+
+impl Longest {
+    /// For `rows` of that many `steps`. Where a row is packed, the launches of a split are lost if its
+    /// lengths turn out even. So this takes the mean length of the longer of two random parts.
+    pub fn likely(rows: usize, sequences: usize, streams: usize, steps: usize) -> Self {
+        let others = sequences.saturating_sub(rows);
+        Self {
+            count: rows,
+            others,
+            streams,
+            steps: if others > 0 { steps - steps / 4 } else { steps },
+        }
+    }
 }
 
 /// On a Hopper GPU, with 32 heads of 128 x 128.

@@ -6,10 +6,13 @@
 //     T[i][j] = (sum over k from j + 1 to i of T[i][k] N[k][j]) D[j]^-1
 //
 // Operands are split into two bf16 parts, which keeps 16 bits and all of f32's range. A repeated key with beta near 2
-// needs the bits, and keys that are not normalised need the range. Where neither can occur, one f16 part is enough and
+// needs the bits, and long keys need the range. Where neither can occur, one f16 part is enough and
 // takes a third of the products. The code calls that the "quick" form.
 #pragma once
 #include "tile/split.cuh"
+
+// A key whose sum of squares is above this is "long". A key that was normalised and then rounded is not.
+constexpr float kMaxQuickSquares = 1.0625f;
 
 struct InverseScratch {
     static constexpr int kBlocks = 4;
@@ -66,7 +69,8 @@ struct InverseScratch {
         }
 
         // `set` and `invert` in the quick form, for a block in f16, on tensor cores. It starts from the inverses of 2 x
-        // 2 blocks, and merges neighbouring ones three times.
+        // 2 blocks, and merges neighbouring ones three times. A row's result does not depend on later rows, if those
+        // are finite.
         __device__ void set_inverse_quickly(const Operand& n, int lane = lane_index()) {
             constexpr u32 kOne = 0x3c00;
             const u32 row = u32(lane) / 4, pair = u32(lane) % 4;
@@ -91,7 +95,7 @@ struct InverseScratch {
             const auto multiply = [](u32 first, u32 second, u32 first_by, u32 second_by) {
                 float sums[4] = {};
                 add_narrow_product<f16>(sums, {first, 0, 0, second}, first_by, second_by);
-                return Vector<u32, 2>{{ptx::pack<f16>(sums[0], sums[1]), ptx::pack<f16>(sums[2], sums[3])}};
+                return Vector<u32, 2>{{ptx::pack_finite_f16(sums[0], sums[1]), ptx::pack_finite_f16(sums[2], sums[3])}};
             };
             const auto inner =
                 multiply(ptx::transpose_matrix(right[0]), ptx::transpose_matrix(right[1]), middle[0], middle[1]);

@@ -9,6 +9,9 @@ constexpr int kWarps = kThreads / kWarpSize;
 constexpr int kMaxCandidates = 2 * kMaxSms;
 // The estimates assume that the slowest head of a typical layer needs this many steps to forget.
 constexpr u32 kTypicalMemory = 48;
+// A split must be estimated to gain this factor. With less, it loses on heads that hardly decay: by 20% on an H100, for
+// 48 heads and 8192 tokens.
+constexpr float kMinGain = 1.15f;
 
 // The sum of one value and the maximum of another over the block. All threads call it, and each call needs a struct of
 // its own.
@@ -193,7 +196,7 @@ private:
         // shortcuts leave a third of the work.
         if (params.may_skip && !params.per_channel)
             summaries = (summaries + larger<float>(even / 3, smaller(steps, kTypicalMemory))) / 2;
-        return summaries * costs.summary + (chain - 1) * costs.link + outputs + costs.overhead;
+        return kMinGain * (summaries * costs.summary + (chain - 1) * costs.link + outputs + costs.overhead);
     }
 
     Reduction reductions_[2];

@@ -56,6 +56,7 @@ private:
         const RowPair squares = kDeltaRule ? RowPair{{chosen(is_odd, own(1), own(0)), chosen(is_odd, own(7), own(6))}}
                                            : squares_of(stage.k(), lane);
         const RowPair norms = norms_of(squares, inputs, lane);
+        if (kMayCorrect && !params.problem.normalize) count_short_keys(squares, lane);
         if (lane % 4 == lane / 8) {
 #pragma unroll
             for (int half = 0; half < 2; ++half) {
@@ -73,31 +74,32 @@ private:
         }
         if constexpr (kDeltaRule) {
             sync();
-            store_system(sums, own, beta_above_one, lane);
+            if (__builtin_expect(!inverts_quickly(beta_above_one), false)) return store_split_system(sums, own, lane);
+            store_quick_system(sums, own, lane);
         }
     }
 
-    // Stores this warp's blocks of N left of the diagonal, and the inverse of the one on it.
-    __device__ void store_system(const ChunkSums& sums, const BlockSum& own, bool beta_above_one, int lane) const {
+    // `store_split_system` in the quick form. A long key leaves finite garbage in its row and in later ones.
+    __device__ void store_quick_system(const ChunkSums& sums, const BlockSum& own, int lane) const {
         KeyResults& keys = stage.keys();
         const PairWeights weights(stage.gates(), warp, lane);
-        const RowPair norms = RowPair::of(keys.k_norm, warp, lane), rows = {{-norms.at[0], -norms.at[1]}};
-        InverseScratch::Diagonal& diagonal = keys.diagonal[warp];
-        if (__builtin_expect(inverts_quickly(beta_above_one), true)) {
-            const Operand block = Operand::of<f16>(weights.on_diagonal(own, rows, keys));
-            weights.store_left<f16>(sums, rows, keys, [&](int column, const Operand& left) {
-                keys.below.at(warp, column).store({{}, left}, true, lane);
-            });
-            diagonal.set_inverse_quickly(block, lane);
-        } else {
-            diagonal.set(weights.on_diagonal(own, rows, keys));
+        const RowPair rows = RowPair::of(keys.k_norm, warp, lane).negated();
+        const auto round = [](const BlockSum& block) { return Operand::finite_f16(block); };
+        const Operand block = round(weights.on_diagonal(own, rows, keys));
+        weights.store_left(sums, rows, keys, round, [&](int column, const Operand& left) {
+            keys.below.at(warp, column).store({{}, left}, true, lane);
+        });
+        keys.diagonal[warp].set_inverse_quickly(block, lane);
+    }
+
+    // `squares` are right in the lanes that hold the diagonal.
+    __device__ void count_short_keys(RowPair squares, int lane) const {
+        u32 count = kBlock;
 #pragma unroll
-            for (int column = 0; column < kChunkBlocks - 1; ++column) {
-                if (column < warp)
-                    keys.below.at(warp, column)
-                        .store(SplitOperand::of(weights.off_diagonal(sums, column, rows, keys)), false, lane);
-            }
-            diagonal.invert();
+        for (int half = 1; half >= 0; --half) {
+            if (lane % 4 == lane / 8 && squares.at[half] > kMaxQuickSquares) count = row_in_block(2 * half, lane);
         }
+        count = kBlock - __reduce_max_sync(kFullWarp, kBlock - count);
+        if (lane == 0) reinterpret_cast<u8*>(&stage.keys().short_keys)[warp] = count;
     }
 };

@@ -44,6 +44,9 @@ __device__ inline int tokens_in(const Chunk& chunk, int count) {
 constexpr bool kScaled = kSame<Input, f16>;
 constexpr float kScoreLift = 0x1p13f;
 
+// Whether keys without the norms take the quick form of the inverse, whose rows are corrected from a long key on.
+constexpr bool kMayCorrect = kDeltaRule && kOutputs && !kScaled;
+
 using KeyTile = SwizzledTile<Input, kChunkLen, kKeyDim>;
 using ValueTile = SwizzledTile<Input, kChunkLen, kSliceColumns>;
 using PairTile = SwizzledTile<Input, kChunkLen, kChunkLen>;
@@ -64,6 +67,7 @@ struct KeyResults {
     TokenFactors k_norm;
     TokenFactors write;          // beta times k's norm
     TokenFactors decayed_write;  // the same times the decay to the end of the token's block
+    u32 short_keys;  // without the norms: a byte for each block, which counts its keys before the first long one
 };
 
 // The per-token factors that the state warpgroups apply.
@@ -110,11 +114,11 @@ struct Shared {
     ptx::Mbarrier queries_summed[kQueryStages];  // by the spare warps: q is loaded, and `q_squares` written
     ptx::Mbarrier values_loaded[2];              // by TMA
     ptx::Mbarrier gated[kKeyStages];             // by the warps that read the gates
-    ptx::Mbarrier keyed[2];         // by the key warps: `KeyResults` are written, and a later chunk is scheduled
-    ptx::Mbarrier prepared[2];      // by the query or support warps: T and A are written, and `KeyResults` read
-    ptx::Mbarrier released[2];      // by the state or spare warps: the output is written, and the other tiles are free
-    ptx::Mbarrier started;          // by the scheduling warp and the query or support warps, once
-    ptx::Mbarrier queries_cleared;  // by the query warps, in a chunk that is not whole
+    ptx::Mbarrier keyed[2];     // by the key warps: `KeyResults` are written, and a later chunk is scheduled
+    ptx::Mbarrier prepared[2];  // by the query or support warps: T and A are written, and `KeyResults` read
+    ptx::Mbarrier released[2];  // by the state or spare warps: the output is written, and the other tiles are free
+    ptx::Mbarrier started;      // by the scheduling warp and the query or support warps, once
+    ptx::Mbarrier query_warps;  // by the query warps, which meet only in rare chunks
 
     // One thread of each of the first warps calls this.
     __device__ void init_barriers(int index) {
@@ -126,7 +130,7 @@ struct Shared {
         }
         ptx::mbarrier_init(gated[index], kGateWarps * kWarpSize);
         if (index < 2) {
-            ptx::mbarrier_init(index == 0 ? started : queries_cleared, kWarpgroupSize + (index == 0 ? kWarpSize : 0));
+            ptx::mbarrier_init(index == 0 ? started : query_warps, kWarpgroupSize + (index == 0 ? kWarpSize : 0));
         } else {
             ptx::mbarrier_init(values_loaded[index - 2], 1);
             ptx::mbarrier_init(released[index - 2], kStateWarps * kWarpSize);

@@ -16,6 +16,8 @@ struct RowPair {
         return {{factors.of_row(warp, 0, lane), factors.of_row(warp, 1, lane)}};
     }
 
+    __device__ RowPair negated() const { return {{-at[0], -at[1]}}; }
+
     // That of value `i` of the lane's eight.
     __device__ float operator()(int i) const { return at[i / 2 % 2]; }
 };
@@ -54,16 +56,21 @@ public:
         return block;
     }
 
-    // Calls `store(column, block)` for the blocks left of the diagonal, rounded to T. A warp that has any computes
-    // all, so that no branch separates their loads.
-    template <class T, class Store>
-    __device__ void store_left(const ChunkSums& sums, RowPair rows, const KeyResults& keys, Store store) const {
+    // Calls `store(column, round(block))` for the blocks left of the diagonal. A warp that has any computes all, so
+    // that no branch separates their loads.
+    template <class Round, class Store>
+    __device__ void store_left(const ChunkSums& sums, RowPair rows, const KeyResults& keys, Round round,
+                               Store store) const {
         if (warp_ == 0) return;
-        const auto blocks = RowOperand<kChunkBlocks - 1, T>::of(
-            [&](int column, int i) { return off_diagonal(sums, column, rows, keys)(i); });
+        Operand blocks[kChunkBlocks - 1];
 #pragma unroll
         for (int column = 0; column < kChunkBlocks - 1; ++column) {
-            if (column < warp_) store(column, blocks.blocks[column]);
+            blocks[column] = round(off_diagonal(sums, column, rows, keys));
+            ptx::pin(blocks[column].pairs);
+        }
+#pragma unroll
+        for (int column = 0; column < kChunkBlocks - 1; ++column) {
+            if (column < warp_) store(column, blocks[column]);
         }
     }
 
@@ -119,8 +126,25 @@ struct PrepareWarpgroup {
         ptx::async_proxy_fence();
     }
 
+    // The query warpgroup corrects the rows from a long key on. A summary has no warps for that.
     __device__ bool inverts_quickly(bool beta_above_one) const {
-        return !kScaled & params.problem.normalize & !beta_above_one;
+        return !kScaled & (kOutputs | params.problem.normalize) & !beta_above_one;
+    }
+
+    // Stores this warp's blocks of N left of the diagonal, and the inverse of the one on it, in two parts each. `sums`
+    // is K K^T, and `own` its block on the diagonal.
+    __device__ void store_split_system(const ChunkSums& sums, const BlockSum& own, int lane) const {
+        KeyResults& keys = stage.keys();
+        const PairWeights weights(stage.gates(), warp, lane);
+        const RowPair rows = RowPair::of(keys.k_norm, warp, lane).negated();
+        keys.diagonal[warp].set(weights.on_diagonal(own, rows, keys));
+#pragma unroll
+        for (int column = 0; column < kChunkBlocks - 1; ++column) {
+            if (column < warp)
+                keys.below.at(warp, column)
+                    .store(SplitOperand::of(weights.off_diagonal(sums, column, rows, keys)), false, lane);
+        }
+        keys.diagonal[warp].invert();
     }
 
     // The norms of this lane's rows, or 0 past the chunk's end.

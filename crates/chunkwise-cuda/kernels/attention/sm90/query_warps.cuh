@@ -12,7 +12,7 @@ public:
         const auto clean = [&](int inputs) {
             stage.wait(queries_ready());
             clear_rows(stage.q(), tokens_in(stage.chunk(), inputs));
-            ptx::mbarrier_sync(stage.shared.queries_cleared);
+            ptx::mbarrier_sync(stage.shared.query_warps);
         };
         for_each_chunk(clean, [&](int inputs) {
             const int next_inputs = prepare(inputs);
@@ -76,16 +76,46 @@ private:
         const int next_inputs = stage.shifted(1).chunk().extent.inputs;
         renew_index();
         if constexpr (kDeltaRule) store_row_of_t(warp, beta_above_one, lane);
+        if (kMayCorrect && !params.problem.normalize && !beta_above_one) {
+            const u32 short_keys = stage.keys().short_keys;
+            if (__builtin_expect(__any_sync(kFullWarp, short_keys != 0x01010101 * kBlock), false))
+                correct_rows(short_keys);
+        }
         publish();
         return next_inputs;
+    }
+
+    // Computes T again in two parts, and stores its rows from the first long key on. The earlier rows keep their bits.
+    __device__ void correct_rows(u32 short_keys) const {
+        const int lane = own_lane();
+        KeyResults& keys = stage.keys();
+        ptx::mbarrier_sync(stage.shared.query_warps);
+        ChunkSums sums(Unset{});
+        begin_products();
+        sums.add<Major::kInner, Major::kInner>(stage.k(), stage.k(), false);
+        commit_products();
+        finish_products(sums);
+        store_split_system(sums, sums.block_at(warp), lane);
+        ptx::mbarrier_sync(stage.shared.query_warps);
+        const bool follows_long_key = ((short_keys ^ 0x01010101 * kBlock) & ((1u << 8 * warp) - 1)) != 0;
+        const int kept_rows = follows_long_key ? 0 : short_keys >> 8 * warp & 0xff;
+        invert_row(warp, keys.diagonal, keys.below, lane, [&](int column, const SplitOperand& parts) {
+            Operand block = Operand::load(stage.t_high(), kBlock * warp, kBlock * column);
+#pragma unroll
+            for (int i = 0; i < 4; ++i) {
+                if (row_in_block(2 * i, lane) >= kept_rows) block.pairs[i] = parts.high.pairs[i];
+            }
+            RowOfBlocks(stage.t_high(), warp, lane).store(column, block);
+        });
     }
 
     __device__ void store_scores(const ChunkSums& sums, const PairWeights& weights, RowPair norms, int lane) const {
         const KeyResults& keys = stage.keys();
         const RowOfBlocks scores(stage.a(), warp, lane);
         const Operand own = Operand::of<Input>(weights.on_diagonal(sums.block_at(warp), norms, keys));
-        weights.store_left<Input>(sums, norms, keys,
-                                  [&](int column, const Operand& left) { scores.store(column, left); });
+        weights.store_left(
+            sums, norms, keys, [](const BlockSum& block) { return Operand::of<Input>(block); },
+            [&](int column, const Operand& left) { scores.store(column, left); });
         const int lead = row_in_block(0, lane) - column_in_block(0, lane);
         const u32 keep = lead > 0 ? ~0u : lead == 0 ? 0xffff : 0;
         scores.store(warp, {{own.pairs[0] & keep, own.pairs[1], 0, own.pairs[3] & keep}});

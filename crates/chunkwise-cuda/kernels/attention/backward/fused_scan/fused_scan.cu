@@ -51,7 +51,7 @@ __device__ inline void prepare(const Params& params, Shared& shared, int step) {
     shared.scratch.find_norms(params.problem, inputs, pairs.own, warp);
     wait_for_step(shared.released, step - Shared::kStages);
     sync();
-    const Weights weights = {params, shared.scratch, at_step(shared.gates, step)};
+    const Weights weights(params, shared.scratch, at_step(shared.gates, step));
     weights.weigh(pairs, warp, [&](int column, const Operand& block) {
         block.store(at_step(shared.a, step), kBlock * warp, kBlock * column);
     });
@@ -83,7 +83,13 @@ __device__ inline void advance(const Params& params, Shared& shared, State& stat
 #pragma unroll
         for (int i = 0; i < kKeyTiles; ++i) target.store_row(staged[i], group_index(), i, warp_in_group());
     });
+    // The sweep's units need a bound on v. The consumers have the most time to read it.
+    float largest = 0.0f;
+    if constexpr (kScaled)
+        largest =
+            largest_values<1, kGroups * kWarpgroupSize>(params, shared.task.chunk_at(step), shared.task.head).at[0];
     wait_for_step(shared.ready, step);
+    if (kScaled && lane_index() == 0) at_step(shared.largest_values, step)[thread_index() / kWarpSize] = largest;
     const StepFactors<kReverse> factors = {at_step(shared.factors, step)};
     TileSums sums{Unset()};
     begin_products();
@@ -111,7 +117,7 @@ __device__ inline void consume(const Params& params, Shared& shared, int steps) 
     state.load(params.problem, scan.first_state, task.piece.sequence, task.head, group_index(), 1.0f);
     if (kScaled && steps > 0) {
         const float largest = fmaxf(largest_in_warp(state.tiles[0].values), largest_in_warp(state.tiles[1].values));
-        if (lane_index() == 0) shared.largest[thread_index() / kWarpSize] = largest;
+        if (lane_index() == 0) shared.largest_state[thread_index() / kWarpSize] = largest;
         ptx::mbarrier_arrive(shared.measured);
         state.decay([factor = inverse_of(shared.first_bound().unit)](int, int) { return factor; });
     }
@@ -150,7 +156,6 @@ extern "C" __global__ void __launch_bounds__(kAllThreads, 1)
         const Producer producer = {params, shared};
         const int job = warp % kWarpgroupWarps;
         if (job < Shared::kStages) return producer.move_values(job);
-        if (job == Shared::kStages) return producer.load_keys();
-        if constexpr (kScaled) producer.measure_values();
+        if (job == Shared::kStages) producer.load_keys();
     }
 }

@@ -33,8 +33,10 @@ struct Shared {
 
     // With f16 inputs.
     Bounds bounds[kStages];
-    StateBound running;                        // after the latest step that has its units
-    float largest[kGroups * kWarpgroupWarps];  // in each consumer warp's part of the first state
+    StateBound running;  // after the latest step that has its units
+    // The largest magnitudes in each consumer warp's part of the first state, and of a chunk of v.
+    using OfWarps = float[kGroups * kWarpgroupWarps];
+    OfWarps largest_state, largest_values[kStages];
 
     LoadBarrier keys_loaded[kKeyStages], values_loaded[kStages];
     ptx::Mbarrier gated[kKeyStages];  // key producer -> prepare warps: the gates and any `cp.async` copies have arrived
@@ -43,7 +45,7 @@ struct Shared {
     ptx::Mbarrier
         released[kStages];  // consumers -> value producer and prepare warps: dv is written, and the rest is free
     ptx::Mbarrier keys_released[kKeyStages];  // consumers -> key producer
-    ptx::Mbarrier measured;                   // by the consumers, once: `largest` is written
+    ptx::Mbarrier measured;                   // by the consumers, once: `largest_state` is written
 
     // By one thread, before a barrier of the block.
     __device__ void init_barriers() {
@@ -61,10 +63,14 @@ struct Shared {
         ptx::mbarrier_init(measured, kGroups * kWarpgroupSize);
     }
 
-    // With f16 inputs. The whole warp calls it.
+    // With f16 inputs. The whole warp calls these two.
+    __device__ static float largest_of(const OfWarps& parts) {
+        return largest_of_lanes(parts[lane_index() % (kGroups * kWarpgroupWarps)]);
+    }
+
     __device__ StateBound first_bound() {
         ptx::mbarrier_wait(measured, 0);
-        return StateBound::of(largest_of_lanes(largest[lane_index() % (kGroups * kWarpgroupWarps)]));
+        return StateBound::of(largest_of(largest_state));
     }
 };
 static_assert(sizeof(Shared) <= kSharedBytes);

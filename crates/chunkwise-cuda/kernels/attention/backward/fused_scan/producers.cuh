@@ -1,4 +1,4 @@
-// The producer warps of `fused_scan.cu`. Each does one of these jobs.
+// The producer warps of `fused_scan.cu`. Each does one of these two jobs.
 #pragma once
 #include "attention/backward/fused_scan/layout.cuh"
 #include "attention/backward/prepare/largest.cuh"
@@ -34,12 +34,22 @@ struct Producer {
                 wait_for_step(shared.released, done);
                 store_scan_results<kGroups, true>(params, kReverse, shared.values[stage], task.chunk_at(done),
                                                   task.head, 0);
+                if constexpr (kScaled) {
+                    const float largest = Shared::largest_of(shared.largest_values[stage]);
+                    if (lane_index() == 0)
+                        params.records[task.place_at(params, done)].bounds.values[kForward] = largest;
+                }
                 finish_stores();
             }
             if (step >= task.steps) break;
             Batch::request(params, shared.values_loaded[stage], task.chunk_at(step), 0, [&](Batch& batch) {
                 batch.add(shared.values[stage], kGroups, Source::kDOut, task.head, 0);
             });
+            if constexpr (kScaled) {
+                const Rows v(params.scans[kForward].values, task.chunk_at(step), task.head, params.problem.value_dim);
+#pragma unroll
+                for (int tile = 0; tile < kGroups; ++tile) v.prefetch(tile);
+            }
             ptx::cp_async_wait<0>();
             ptx::async_proxy_fence();
             shared.values_loaded[stage].wait(step / Shared::kStages);
@@ -47,22 +57,6 @@ struct Producer {
             wait_for_step(shared.prepared, step);
             if constexpr (kScaled) choose_units(step, largest);
             ptx::mbarrier_arrive(shared.ready[stage]);
-        }
-    }
-
-    // With f16 inputs: finds the largest magnitude in each chunk of v, for the units of the sweep.
-    __device__ void measure_values() const {
-        const Task& task = shared.task;
-#pragma unroll 1
-        for (int step = 0; step < task.steps; ++step) {
-            if (step + 1 < task.steps) {
-                const Rows next(params.scans[kForward].values, task.chunk_at(step + 1), task.head,
-                                params.problem.value_dim);
-#pragma unroll
-                for (int tile = 0; tile < kGroups; ++tile) next.prefetch(tile);
-            }
-            const float largest = largest_values<1>(params, task.chunk_at(step), task.head).at[0];
-            if (lane_index() == 0) params.records[task.place_at(params, step)].bounds.values[kForward] = largest;
         }
     }
 

@@ -22,10 +22,14 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= kSharedBytes && sizeof(Scheduling) <= kSharedBytes);
 
+// A warp's row of blocks. Lower rows of the triangle are more work, so the assignment rotates by block to balance the
+// SM's four warp schedulers.
+__device__ inline int own_row() { return (warp_index() + blockIdx.x) % kWarps; }
+
 __device__ inline void store_record(const Params& params, Shared& shared, const PairRow& pairs, u32 head, int warp) {
     // It is looked up for each use, which spares registers.
     const auto record = [&]() -> Record& { return params.records[shared.first_place + head]; };
-    const Weights weights = {params, shared.scratch, shared.gates[head]};
+    const Weights weights(params, shared.scratch, shared.gates[head]);
     weights.weigh(pairs, warp, [&](int column, const Operand& block) { record().a.at(warp, column).store(block); });
     if (warp < 2) {
         weights.store_token(kWarpSize * warp + lane_index(), record().meta, record().factors);
@@ -37,8 +41,8 @@ __device__ inline void store_record(const Params& params, Shared& shared, const 
     }
     if (!params.delta_rule()) return;
     __syncthreads();
-    // ptxas would keep all that follows from `warp` in registers, and spill, so here it seems to vary.
-    const int row = ptx::opaque(warp + kWarps * head) % kWarps;
+    // ptxas would keep all that follows from `warp` in registers, and spill.
+    const int row = own_row();
     weights.invert(row, [&, &target = record()](Part part, int column, const Operand& block) {
         (part == kHigh ? target.t : target.t_low).at(row, column).store(block);
     });
@@ -60,9 +64,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     const int first_head = task / per_group * group + within, heads = smaller<u32>(group - within, kHeads);
     const Chunk chunk = params.chunk_in(slot);
     if (chunk.inputs == 0) return;
-    // Lower rows of the triangle are more work, so the assignment rotates by block to balance the SM's four warp
-    // schedulers.
-    const int warp = (warp_index() + blockIdx.x) % kWarps;
+    const int warp = own_row();
     Pairs pairs(params, chunk, slot, first_head, warp);
     pairs.request(shared.tiles, 0);
     if (threadIdx.x == 0) {
@@ -73,7 +75,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     if (warp < heads) shared.gates[warp].read(params, chunk, first_head + warp);
 #pragma unroll 1
     for (int head = 0; kScaled && head < heads; ++head) {
-        const auto largest = largest_values<2>(params, chunk, first_head + head);
+        const auto largest = largest_values<2, kThreads>(params, chunk, first_head + head);
         if (lane_index() == 0)
             shared.largest[head][kForward][warp] = largest.at[0], shared.largest[head][kReverse][warp] = largest.at[1];
     }
@@ -82,7 +84,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
 #pragma unroll 1
     for (u32 head = 0; head < shared.heads; ++head) {
         __syncthreads();
-        store_record(params, shared, pairs, head, warp);
+        store_record(params, shared, pairs, head, own_row());
     }
     if constexpr (kPerChannel && kWgmma) finish_stores();
 }

@@ -40,11 +40,12 @@ struct WeightScratch {
     InverseScratch::Below below;
     TokenFactors q_norm, k_norm, own;
     TokenFactors q_length, k_length;  // with f16 inputs: after the norms and the scale
+    u32 long_keys;                    // a byte for each warp, which is 0 if none of its keys is long
 
     // A barrier must follow.
     __device__ void find_norms(const Problem& problem, int inputs, const PairProducts& products, int warp) {
-        if (lane_index() % 4 != lane_index() / 8) return;
-        const bool second = row_in_block(0) % 2;
+        const bool has_diagonal = lane_index() % 4 == lane_index() / 8, second = row_in_block(0) % 2;
+        bool is_long = false;
 #pragma unroll
         for (int i = 0; i < 8; i += 6) {
             const auto on_diagonal = [&](const BlockSum& sum) {
@@ -53,6 +54,8 @@ struct WeightScratch {
             };
             const int token = kBlock * warp + row_in_block(i);
             const float q_squares = on_diagonal(products.queries), k_squares = on_diagonal(products.kkt);
+            if (!has_diagonal) break;
+            is_long |= !problem.normalize && k_squares > kMaxQuickSquares;
             q_norm[token] = token < inputs ? problem.norm_factor(q_squares) : 0.0f;
             k_norm[token] = token < inputs ? problem.norm_factor(k_squares) : 0.0f;
             own[token] = on_diagonal(products.scores);
@@ -64,14 +67,17 @@ struct WeightScratch {
                 k_length[token] = length(k_squares) * k_norm[token];
             }
         }
+        is_long = __any_sync(kFullWarp, is_long);
+        if (lane_index() == 0) reinterpret_cast<u8*>(&long_keys)[warp] = is_long;
     }
 };
 
 // Whole warps call each member function.
-struct Weights {
-    const Params& params;
-    WeightScratch& scratch;
-    HeadGates& gates;
+class Weights {
+public:
+    // It follows the barrier after `find_norms`.
+    __device__ Weights(const Params& params, WeightScratch& scratch, HeadGates& gates)
+        : params(params), scratch(scratch), gates(gates) {}
 
     // Calls `store_a(column, block)` for this warp's row of A, and leaves that of N in shared memory, with the inverse
     // of its diagonal block. A barrier must come between this and `invert`.
@@ -101,7 +107,6 @@ struct Weights {
         const auto with_beta = [&](float x, int block, int i) {
             return kScaled ? x * gates.beta.of_block(block)(i) : x;
         };
-        const bool quick = inverts_quickly();
 #pragma unroll
         for (int block = 0; block < kTileBlocks - 1; ++block) {
             if (block >= warp) break;
@@ -111,7 +116,7 @@ struct Weights {
             const auto kkt = [&](int i) {
                 return with_beta(pairs.kkt[block](i) * weights(i) * k_norm[i / 2 % 2], block, i);
             };
-            if (quick) {
+            if (quick_) {
                 scratch.below.at(warp, block).store({{}, Operand::of<f16>(kkt)}, true);
             } else {
                 scratch.below.at(warp, block).store(SplitOperand::of(kkt));
@@ -124,7 +129,7 @@ struct Weights {
                 }));
         if (!params.delta_rule()) return;
         const auto kkt = [&](int i) { return with_beta(pairs.own.kkt(i) * weights(i) * k_norm[i / 2 % 2], warp, i); };
-        if (quick) return scratch.diagonal[warp].set_inverse_quickly(Operand::of<f16>(kkt));
+        if (quick_) return scratch.diagonal[warp].set_inverse_quickly(Operand::of<f16>(kkt));
         scratch.diagonal[warp].set(kkt);
         scratch.diagonal[warp].invert();
     }
@@ -132,7 +137,7 @@ struct Weights {
     // Calls `store_t(part, column, block)` for this warp's row of T.
     template <class StoreT>
     __device__ void invert(int warp, StoreT store_t) const {
-        if (inverts_quickly()) {
+        if (quick_) {
             return invert_row_quickly(warp, scratch.diagonal, scratch.below, lane_index(),
                                       [&](int column, const Operand& block) { store_t(kHigh, column, block); });
         }
@@ -201,8 +206,6 @@ struct Weights {
     }
 
 private:
-    __device__ bool inverts_quickly() const { return !kScaled && params.problem.normalize && !gates.beta_above_one; }
-
     // The largest of a number for each token, none of which is negative.
     __device__ static float largest_of(TokenFactors& numbers) {
         return largest_of_lanes(fmaxf(numbers[lane_index()], numbers[kWarpSize + lane_index()]));
@@ -220,4 +223,9 @@ private:
         if (kScaled && scratch.k_length[token] == 0.0f) factors.k_read = factors.carry = 0.0f;
         return factors;
     }
+
+    const Params& params;
+    WeightScratch& scratch;
+    HeadGates& gates;
+    bool quick_ = !kScaled && scratch.long_keys == 0 && !gates.beta_above_one;
 };
