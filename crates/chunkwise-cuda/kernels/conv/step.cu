@@ -4,10 +4,10 @@
 // Grid: one block per (group of sequences, tile of channels). Its warps share the weights, and each takes one sequence.
 // States are staged in shared memory, so that a warp's accesses cover whole cache lines, and so that it has read its
 // slot before it writes any slot.
-#include "common/launch.cuh"
 #include "conv/edges.cuh"
 #include "conv/state_tile.cuh"
 #include "ptx/cp_async.cuh"
+#include "ptx/dependent.cuh"
 
 static_assert(sizeof(EdgeParams) == kParamBytes);
 static_assert(kStateLen >= kWidth - 1);
@@ -33,10 +33,13 @@ __device__ inline const Tensor<3>& tensor_of_part(const Inputs& inputs, int part
     return part == 0 ? inputs.x : part == kInputGatePart ? inputs.input_gate : inputs.output_gate;
 }
 
+// A state's spare columns are for drafts. That many tokens, and one more, are staged with the state.
+constexpr int kStagedTokens = smaller(kStateLen - (kWidth - 1) + 1, kMaxStagedTokens);
+
 struct WarpStorage {
     StateTile start;
     StateTile stored;
-    alignas(16) T first_token[kParts][kTile];
+    alignas(16) T tokens[kStagedTokens][kParts][kTile];
 };
 
 struct Shared {
@@ -76,21 +79,19 @@ struct Decoder {
         return tensor.at<T>(tensor.offset(span.row, span.start + position) + channel) + member * kVector;
     }
 
+    __device__ Token staged(int position, int part, int member) const {
+        return Token::load(storage.tokens[position][part] + member * kVector);
+    }
+
     // The first `count` parts of a token.
     __device__ Parts parts(i64 position, int member, int count = kParts) const {
         Parts parts = {};
 #pragma unroll
         for (int part = 0; part < count; ++part) {
-            parts.at[part] = Token::load(token_in(tensor_of_part(params.inputs, part), position, member));
+            parts.at[part] = position < kStagedTokens
+                                 ? staged(int(position), part, member)
+                                 : Token::load(token_in(tensor_of_part(params.inputs, part), position, member));
         }
-        return parts;
-    }
-
-    __device__ Parts first_parts(int member) const {
-        Parts parts;
-#pragma unroll
-        for (int part = 0; part < kParts; ++part)
-            parts.at[part] = Token::load(storage.first_token[part] + member * kVector);
         return parts;
     }
 
@@ -140,7 +141,7 @@ struct Decoder {
             State state;
             load(member, filter);
             storage.start.get(member, state);
-            advance(filter, state, first_parts(member), 0, member);
+            advance(filter, state, parts(0, member), 0, member);
             storage.stored.put(member, state);
         });
         store(target);
@@ -164,7 +165,7 @@ struct Decoder {
                     if (const int column = columns.column_of(-back); column >= 0)
                         storage.start.get_column(member, column, window[kReach - back]);
                 }
-                Parts next = first_parts(member);
+                Parts next = parts(0, member);
 #pragma unroll 1
                 for (i64 position = 0; position < count; ++position) {
                     const Parts token = next;
@@ -218,10 +219,12 @@ __device__ inline void run_block(const EdgeParams& params, i64 group, i64 channe
     storage.start.for_each_vec(
         states.source, decoder.slot, channel, wanted == sequence && decoder.slot != kNoSlot ? channels : 0,
         [](S* here, const S* there, bool exists) { ptx::cp_async(here, there, exists ? 16 : 0); });
+#pragma unroll 1
+    for (int position = 0; position < smaller<i64>(span.len, kStagedTokens); ++position) {
 #pragma unroll
-    for (int part = 0; part < kParts; ++part) {
-        request<kWarpSize>(storage.first_token[part], decoder.token_in(tensor_of_part(inputs, part), 0, 0),
-                           decoder.span.len > 0 ? channels : 0);
+        for (int part = 0; part < kParts; ++part)
+            request<kWarpSize>(storage.tokens[position][part],
+                               decoder.token_in(tensor_of_part(inputs, part), position, 0), channels);
     }
     request<kWarps * kWarpSize>(shared.weight, inputs.weight.at<T>(channel * kWidth),
                                 inputs.dense_weight ? channels * kWidth : 0);
@@ -242,7 +245,11 @@ __device__ inline void run_block(const EdgeParams& params, i64 group, i64 channe
 
 extern "C" __global__ void __launch_bounds__(kWarps* kWarpSize, kBlocksPerSm)
     conv_step(const __grid_constant__ EdgeParams params) {
-    follow_earlier_kernels();
+    if constexpr (kArch >= 90) {
+        ptx::wait_for_earlier_kernels();
+        // A prefill kernel's few blocks are slower if they start on whichever SMs become free first.
+        if (params.alone) ptx::allow_next_kernel();
+    }
     if (blockIdx.x < params.check_blocks) return params.check.run_in_blocks(params.check_blocks);
     const u64 tiles = ceil_div(u64(params.inputs.channels), u64(kTile));
     const u64 tasks = tiles * ceil_div(u64(params.inputs.sequences.count), u64(kWarps));

@@ -24,11 +24,17 @@ struct Params {
     out_is_mapped: bool,
 }
 
-fn kernel(input: DType, delta_rule: bool, updates: usize, purpose: Purpose) -> Kernel {
+fn kernel(
+    input: DType,
+    [delta_rule, normalize]: [bool; 2],
+    updates: usize,
+    purpose: Purpose,
+) -> Kernel {
     Kernel::new::<Params>(Hopper::NAME, "attention/sm90/forward.cu")
         .alias("Input", input)
         .flag("kWgmma", true)
         .flag("kDeltaRule", delta_rule)
+        .flag("kNormalize", normalize)
         .flag("kOutputs", purpose == Purpose::Outputs)
         .int("kUpdates", updates)
         .int("kThreads", THREADS)
@@ -38,14 +44,16 @@ fn kernel(input: DType, delta_rule: bool, updates: usize, purpose: Purpose) -> K
 }
 
 /// Every pair of options.
-pub(super) fn catalogue() -> [Kernel; 6] {
+pub(super) fn catalogue() -> [Kernel; 8] {
     [
-        kernel(DType::BF16, true, 1, Purpose::Outputs),
-        kernel(DType::F16, true, 1, Purpose::Outputs),
-        kernel(DType::BF16, false, 1, Purpose::Outputs),
-        kernel(DType::BF16, true, 3, Purpose::Outputs),
-        kernel(DType::BF16, true, 1, Purpose::Summaries),
-        kernel(DType::F16, false, 1, Purpose::Summaries),
+        kernel(DType::BF16, [true, true], 1, Purpose::Outputs),
+        kernel(DType::BF16, [true, false], 1, Purpose::Outputs),
+        kernel(DType::F16, [true, true], 1, Purpose::Outputs),
+        kernel(DType::BF16, [false, false], 1, Purpose::Outputs),
+        kernel(DType::BF16, [true, true], 3, Purpose::Outputs),
+        kernel(DType::BF16, [true, true], 1, Purpose::Summaries),
+        kernel(DType::BF16, [true, false], 3, Purpose::Summaries),
+        kernel(DType::F16, [false, true], 1, Purpose::Summaries),
     ]
 }
 
@@ -95,7 +103,8 @@ impl ChunkKernel for Hopper {
             schedule: pass.schedule,
             out_is_mapped: pass.out_is_vectorized,
         };
-        let kernel = kernel(inputs.v.dtype(), inputs.rule.is_delta(), inputs.updates, pass.purpose);
+        let options = [inputs.rule.is_delta(), inputs.norm_eps.is_some()];
+        let kernel = kernel(inputs.v.dtype(), options, inputs.updates, pass.purpose);
         let launch = Launch::new(pass.blocks, THREADS as u32, SHARED_BYTES as u32);
         // SAFETY: the caller's contract, and the kernel bounds the offsets and slots.
         unsafe { cuda.launch(&kernel, &launch.early(cuda.gpu.facts()), &params) }

@@ -86,7 +86,7 @@ impl Variant {
         let stage = 3 * keys + values + STEP_LEN * (2 * STEP_LEN + 8) + 2 * self.key_dim + 8;
         let partials = 128 * (STEP_LEN + 4) + 128 / self.columns * STEP_LEN * (self.columns + 4);
         let exchange = 8 * if self.per_channel { self.key_dim } else { STEP_LEN * STEP_LEN + 2 };
-        (stages * stage + exchange + self.key_dim + partials + values + 20) * size_of::<f32>()
+        (stages * stage + exchange + self.key_dim + partials + values + 28) * size_of::<f32>()
     }
 
     fn stages(&self) -> usize {

@@ -77,7 +77,8 @@ impl StepStates {
 
     fn shared_bytes(&self, variant: Variant) -> usize {
         let states = 2 * WARPS * self.len * self.dtype.size();
-        let tokens = WARPS * (1 + variant.gates());
+        let staged = (self.len + 2 - variant.width).min(FEW_TOKENS);
+        let tokens = WARPS * staged * (1 + variant.gates());
         self.tile() * (states + (tokens + variant.width) * variant.dtype.size())
     }
 
@@ -90,6 +91,7 @@ impl StepStates {
             .int("kVector", self.vector())
             .int("kTile", self.tile())
             .int("kWarps", WARPS)
+            .int("kMaxStagedTokens", FEW_TOKENS)
             .int("kBlocksPerSm", if self.len <= 8 { 4 } else { 3 })
             .int("kSharedBytes", self.shared_bytes(variant))
     }

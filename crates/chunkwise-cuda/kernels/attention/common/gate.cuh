@@ -132,6 +132,18 @@ struct GatesOf {
         return {rate_of(a_log.load(a_log.offset(head))), bias};
     }
 
+    // `constants` in two steps, so that other work can overlap the loads' latency.
+    __device__ Vector<Fetched, 2> fetch_constants(int head, int channel) const {
+        Vector<Fetched, 2> bits = {};
+        if (a_log.present()) bits.at[0] = a_log.fetch(a_log.offset(head));
+        if (dt_bias.present()) bits.at[1] = dt_bias.fetch(dt_bias.offset(head, channel));
+        return bits;
+    }
+
+    __device__ GateConstants decode_constants(const Vector<Fetched, 2>& bits) const {
+        return {rate_of(a_log.decode(bits.at[0])), dt_bias.decode(bits.at[1])};
+    }
+
     __device__ static float rate_of(float a_log) { return ptx::exp2(kLog2E * a_log); }
 
     // The natural log-decay for a value of `log_decay`, at full accuracy and without the clamp.

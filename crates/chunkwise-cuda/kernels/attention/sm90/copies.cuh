@@ -35,6 +35,7 @@ public:
 private:
     // The first 32 bytes of a `Chunk`, which its own fields would load one by one.
     using Words = Vector<u32, 4>;
+    static_assert(sizeof(Progress) == sizeof(Words) && sizeof(Extent) == 8);
     __device__ int update() const { return progress_.at[0]; }
     __device__ int token() const { return progress_.at[0] / kUpdates; }
     __device__ bool exists() const { return progress_.at[3] & 0xff; }

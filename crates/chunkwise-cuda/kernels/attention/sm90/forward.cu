@@ -23,8 +23,8 @@
 // (`support_warps.cuh`) takes the query warpgroup's place. In a block with half a slice, the second state warpgroup is
 // spare (`spare_warps.cuh`). `layout.cuh` says who signals each barrier.
 //
-// Options: Input (bf16 or f16), kDeltaRule, kUpdates for each token, and kOutputs (off for the summaries of a split
-// call, which need no q).
+// Options: Input (bf16 or f16), kDeltaRule, kNormalize, kUpdates for each token, and kOutputs (off for the summaries of
+// a split call, which need no q).
 #include "attention/sm90/key_warps.cuh"
 #include "attention/sm90/query_warps.cuh"
 #include "attention/sm90/spare_warps.cuh"

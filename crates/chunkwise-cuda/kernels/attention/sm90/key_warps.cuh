@@ -56,7 +56,7 @@ private:
         const RowPair squares = kDeltaRule ? RowPair{{chosen(is_odd, own(1), own(0)), chosen(is_odd, own(7), own(6))}}
                                            : squares_of(stage.k(), lane);
         const RowPair norms = norms_of(squares, inputs, lane);
-        if (kMayCorrect && !params.problem.normalize) count_short_keys(squares, lane);
+        if constexpr (kMayCorrect) count_short_keys(squares, lane);
         if (lane % 4 == lane / 8) {
 #pragma unroll
             for (int half = 0; half < 2; ++half) {

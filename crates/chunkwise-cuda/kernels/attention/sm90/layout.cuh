@@ -45,7 +45,8 @@ constexpr bool kScaled = kSame<Input, f16>;
 constexpr float kScoreLift = 0x1p13f;
 
 // Whether keys without the norms take the quick form of the inverse, whose rows are corrected from a long key on.
-constexpr bool kMayCorrect = kDeltaRule && kOutputs && !kScaled;
+constexpr bool kMayCorrect = kDeltaRule && kOutputs && !kNormalize;
+static_assert(kNormalize || !kScaled);
 
 using KeyTile = SwizzledTile<Input, kChunkLen, kKeyDim>;
 using ValueTile = SwizzledTile<Input, kChunkLen, kSliceColumns>;

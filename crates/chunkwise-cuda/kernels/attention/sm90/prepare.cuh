@@ -128,7 +128,7 @@ struct PrepareWarpgroup {
 
     // The query warpgroup corrects the rows from a long key on. A summary has no warps for that.
     __device__ bool inverts_quickly(bool beta_above_one) const {
-        return !kScaled & (kOutputs | params.problem.normalize) & !beta_above_one;
+        return !kScaled && (kOutputs || kNormalize) && !beta_above_one;
     }
 
     // Stores this warp's blocks of N left of the diagonal, and the inverse of the one on it, in two parts each. `sums`
@@ -154,7 +154,7 @@ struct PrepareWarpgroup {
         for (int half = 0; half < 2; ++half) {
             const float norm = ptx::reciprocal_sqrt(squares.at[half] + params.problem.norm_eps);
             const bool exists = row_in_block(0, lane) < inputs - kBlock * warp - 8 * half;
-            norms.at[half] = chosen(exists, chosen(params.problem.normalize, norm, 1.0f), 0.0f);
+            norms.at[half] = chosen(exists, kNormalize ? norm : 1.0f, 0.0f);
         }
         return norms;
     }
@@ -162,7 +162,7 @@ struct PrepareWarpgroup {
     // The sums of squares of this lane's rows. Runs of four bf16 are summed in bf16, whose errors average out well
     // below the output's own rounding. This uses no tensor cores, where it would queue behind the other products.
     __device__ RowPair squares_of(KeyTile& tile, u32 lane) const {
-        if (!params.problem.normalize) return {};
+        if (!kNormalize) return {};
         // Each of a row's four lanes takes two neighbouring vectors of a subtile, which avoids bank conflicts.
         const u32 first =
             ptx::shared_address(tile.subtile[0][kBlock * warp]) + lane / 4 * 128 + (lane % 4 * 2 ^ lane / 4) * 16;

@@ -76,7 +76,7 @@ private:
         const int next_inputs = stage.shifted(1).chunk().extent.inputs;
         renew_index();
         if constexpr (kDeltaRule) store_row_of_t(warp, beta_above_one, lane);
-        if (kMayCorrect && !params.problem.normalize && !beta_above_one) {
+        if (kMayCorrect && !beta_above_one) {
             const u32 short_keys = stage.keys().short_keys;
             if (__builtin_expect(__any_sync(kFullWarp, short_keys != 0x01010101 * kBlock), false))
                 correct_rows(short_keys);

@@ -71,6 +71,12 @@ struct alignas(16) Stage {
 
 enum Input { kQueries, kKeys, kValues, kDecays, kBetas, kInputs };
 
+// A head's tokens in one of those tensors.
+struct alignas(16) HeadRows {
+    u8* first;
+    i64 stride_bytes;
+};
+
 // What the prepare warps pass to each other, with a decay per channel and without.
 template <bool>
 struct alignas(16) Exchange {
@@ -95,7 +101,7 @@ struct Shared {
     HeadSlice slice;               // kept here to spare registers
     int output_token, output_len;  // of `outputs`
     float rate;                    // the gate's
-    i64 offsets[kInputs];          // of the head's first token in each tensor
+    HeadRows rows[kInputs];
 };
 static_assert(sizeof(Shared) <= kSharedBytes);
 

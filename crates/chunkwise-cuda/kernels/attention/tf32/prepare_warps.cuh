@@ -16,7 +16,7 @@ public:
         const int channel = smaller<int>(thread(), problem_.key_dim - 1);
         const GateConstants constants = problem_.gates.constants(shared_.slice.head, channel);
         if (thread() < kKeyDim) shared_.bias[thread()] = constants.bias;
-        if (thread() == 0) find_offsets(), shared_.rate = constants.rate;
+        if (thread() == 0) find_rows(), shared_.rate = constants.rate;
         Barriers::prepare_warps();
         Step step = steps.next();
         fetch(step);
@@ -45,67 +45,62 @@ private:
     __device__ static int token() { return thread() / 16; }
     __device__ static int column(int quad) { return 64 * quad + threadIdx.x % 16 * 4; }
 
-    __device__ void find_offsets() const {
+    __device__ static i64 in_bytes(const Tensor<4>& tensor, i64 elements) {
+        return elements * (tensor.dtype == DType::kF32 ? 4 : 2);
+    }
+
+    __device__ void find_rows() const {
         const auto [sequence, row, head, first_column] = shared_.slice;
-        shared_.offsets[kQueries] = problem_.q.offset(row, 0, head / problem_.group);
-        shared_.offsets[kKeys] = problem_.k.offset(row, 0, head / problem_.group);
-        shared_.offsets[kValues] = values_.offset(row, 0, head);
-        shared_.offsets[kDecays] = problem_.gates.log_decay.offset(row, 0, head);
-        shared_.offsets[kBetas] = problem_.gates.beta.offset(row, 0, head);
+        const auto find = [&, row = row](Input input, const Tensor<4>& tensor, int own_head) {
+            shared_.rows[input] = {tensor.at<u8>(in_bytes(tensor, tensor.offset(row, 0, own_head))),
+                                   in_bytes(tensor, tensor.stride[1])};
+        };
+        find(kQueries, problem_.q, head / problem_.group), find(kKeys, problem_.k, head / problem_.group);
+        find(kValues, values_, head), find(kDecays, problem_.gates.log_decay, head),
+            find(kBetas, problem_.gates.beta, head);
     }
 
     // Starts the loads of this thread's inputs. Tokens past the step's end get 0.
     __device__ void fetch(const Step& step) {
         const Gates& gates = problem_.gates;
         const bool exists = step.exists && token() < step.inputs;
-        const auto offset = [&](const Tensor<4>& tensor, Input input, i64 update_stride = 0) {
-            return shared_.offsets[input] + step.update(token()).offset(tensor.stride[1], update_stride);
+        // The tensor, moved so that it starts at this thread's token.
+        const auto own_row = [&](Tensor<4> tensor, Input input, i64 update_stride = 0) {
+            const HeadRows rows = shared_.rows[input];
+            tensor.data = rows.first + step.update(token()).offset(rows.stride_bytes, in_bytes(tensor, update_stride));
+            return tensor;
         };
-        const auto fetch_row = [&](const Tensor<4>& tensor, Input input, Quad(&quads)[kKeyQuads]) {
-            const i64 first = offset(tensor, input, input == kKeys ? problem_.k_update_stride : 0);
+        const auto fetch_keys = [&](const Tensor<4>& row, Quad(&quads)[kKeyQuads]) {
 #pragma unroll
             for (int n = 0; n < kKeyQuads; ++n)
-                quads[n] = Quad::fetch(tensor, first, column(n), exists ? problem_.key_dim : 0);
+                quads[n] = Quad::fetch(row, 0, column(n), exists ? problem_.key_dim : 0);
         };
-        if constexpr (kReadsQueries) fetch_row(problem_.q, kQueries, q_);
-        fetch_row(problem_.k, kKeys, k_);
-        if constexpr (kPerChannel) fetch_row(gates.log_decay, kDecays, gate_);
-        const i64 first = offset(values_, kValues, problem_.v_update_stride);
+        if constexpr (kReadsQueries) fetch_keys(own_row(problem_.q, kQueries), q_);
+        fetch_keys(own_row(problem_.k, kKeys, problem_.k_update_stride), k_);
+        if constexpr (kPerChannel) fetch_keys(own_row(gates.log_decay, kDecays), gate_);
+        const Tensor<4> values = own_row(values_, kValues, problem_.v_update_stride);
 #pragma unroll
         for (int n = 0; n < kValueQuads; ++n) {
             const int len = exists && column(n) < kColumns ? problem_.value_dim : 0;
-            v_[n] = Quad::fetch(values_, first, shared_.slice.first_column + column(n), len);
+            v_[n] = Quad::fetch(values, 0, shared_.slice.first_column + column(n), len);
         }
         decay_ = beta_ = {};
-        if (!kPerChannel && exists && gates.log_decay.present())
-            decay_ = gates.log_decay.fetch(offset(gates.log_decay, kDecays));
-        if (exists && gates.beta.present()) beta_ = gates.beta.fetch(offset(gates.beta, kBetas, gates.beta.stride[3]));
+        if (!kPerChannel && exists && gates.log_decay.present()) decay_ = own_row(gates.log_decay, kDecays).fetch(0);
+        if (exists && gates.beta.present()) beta_ = own_row(gates.beta, kBetas, gates.beta.stride[3]).fetch(0);
     }
 
-    // Returns the sum of their squares.
-    __device__ static float widen(const Tensor<4>& tensor, Quad (&quads)[kKeyQuads]) {
+    __device__ void store_normalised(const Tensor<4>& tensor, Quad (&quads)[kKeyQuads], float scale, bool exists,
+                                     KeyRows& rows) const {
         float squares = 0.0f;
 #pragma unroll
         for (Quad& quad : quads) {
             quad.widen(tensor);
             squares = quad.dot(quad, squares);
         }
-        return squares;
-    }
-
-    __device__ void store_normalised(Stage& stage, bool exists) {
-        // Even lanes find the norm of q, and odd ones that of k.
-        const float of_q = kReadsQueries ? widen(problem_.q, q_) : 0.0f, of_k = widen(problem_.k, k_);
-        const bool is_odd = threadIdx.x % 2;
-        const float squares = (is_odd ? of_k : of_q) + __shfl_xor_sync(kFullWarp, is_odd ? of_q : of_k, 1);
-        const float norm = problem_.norm_factor(sum_lanes<2, 16>(squares)), own = exists ? norm : 0.0f;
-        const float other = __shfl_xor_sync(kFullWarp, own, 1);
+        const float norm = problem_.norm_factor(sum_lanes<1, 16>(squares));
 #pragma unroll
-        for (int n = 0; n < kKeyQuads; ++n) {
-            if constexpr (kReadsQueries)
-                (q_[n] * (problem_.scale * (is_odd ? other : own))).store(&stage.q[token()][column(n)]);
-            (k_[n] * (is_odd ? own : other)).store(&stage.k[token()][column(n)]);
-        }
+        for (int n = 0; n < kKeyQuads; ++n)
+            (quads[n] * (exists ? scale * norm : 0.0f)).store(&rows[token()][column(n)]);
     }
 
     // These two apply the gate. `decays` is whether the token does.
@@ -145,7 +140,8 @@ private:
     // Stores what `fetch` has loaded, after the norms and the gates. Returns the token's beta.
     __device__ float store_inputs(Stage& stage, const Step& step, float rate) {
         const bool exists = token() < step.inputs;
-        store_normalised(stage, exists);
+        if constexpr (kReadsQueries) store_normalised(problem_.q, q_, problem_.scale, exists, stage.q);
+        store_normalised(problem_.k, k_, 1.0f, exists, stage.k);
         store_decay(stage, shared_.exchange, exists && step.update(token()).is_first(), rate);
 #pragma unroll
         for (int n = 0; n < kValueQuads; ++n) {
@@ -208,24 +204,14 @@ private:
         constexpr int kShares = Exchange<false>::kShares, kChannels = kKeyDim / kShares;
         const int with_keys = thread() / kWarpSize / kShares, share = thread() / kWarpSize % kShares;
         if (!kReadsQueries && !with_keys) return;
+        KeyRows& other = with_keys ? stage.k : stage.q;
         float sums[2][4] = {};
-        const auto multiply = [&](auto add) {
 #pragma unroll 4
-            for (int first = 0; first < kChannels; first += 8) {
-                const int channel = kChannels * share + first;
-                const Left keys = Left::load_paired(&stage.k[0][channel], kKeyStride);
-                add(keys, channel, 0), add(keys, channel, 1);
-            }
-        };
-        if (with_keys) {
-            // The left operand holds the right one's values too.
-            multiply([&](const Left& keys, int, int half) {
-                multiply_add(sums[half], keys.parts, keys.parts[half], keys.parts[half + 2]);
-            });
-        } else {
-            multiply([&](const Left& keys, int channel, int half) {
-                keys.add_paired(sums[half], &stage.q[8 * half][channel], kKeyStride);
-            });
+        for (int first = 0; first < kChannels; first += 8) {
+            const int channel = kChannels * share + first;
+            const Left keys = Left::load_paired(&stage.k[0][channel], kKeyStride);
+#pragma unroll
+            for (int half = 0; half < 2; ++half) keys.add_paired(sums[half], &other[8 * half][channel], kKeyStride);
         }
 #pragma unroll
         for (int n = 0; n < 8; n += 2) {

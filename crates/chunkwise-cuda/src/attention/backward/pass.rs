@@ -111,10 +111,16 @@ impl<'g> Pass<'g> {
             step.launch(&self.cuda, blocks, cluster, params)
         };
         let queue = |step, blocks| queue_with(params, 1, step, blocks);
-        if lists.fusing != Fusing::Never {
-            let sequences = inputs.sequences.count.min(slots);
-            queue(tiled.prepare(), 1)?;
-            queue(tiled.fused_scan(), sequences * inputs.value_heads)?;
+        match lists.fusing {
+            Fusing::Never => {}
+            Fusing::Always => {
+                let rows = slots / inputs.sequences.tokens.div_ceil(CHUNK_LEN);
+                queue(tiled.fused_scan(), rows * inputs.value_heads + 1)?;
+            }
+            Fusing::Chosen => {
+                queue(tiled.prepare(), 1)?;
+                queue(tiled.fused_scan(), inputs.sequences.count.min(slots) * inputs.value_heads)?;
+            }
         }
         if lists.fusing != Fusing::Always {
             let params = Params { schedules: lists.fusing == Fusing::Never, ..*params };

@@ -225,7 +225,10 @@ impl Tiled {
                 .flag("kKeepsLowParts", self.refines);
         let copying = if has_producers { 32 } else { warpgroups.min(2) * WARPGROUP };
         let step = self.step(kernel, copying, self.scan_bytes());
-        Step { threads: (warpgroups + usize::from(has_producers)) * WARPGROUP, ..step }
+        // Narrow blocks are bound by their SMs' bandwidth. They are slower if they start on whichever SMs
+        // become free first: by a quarter on an H100, for 32 heads and 32768 tokens.
+        let follows = warpgroups > 1;
+        Step { threads: (warpgroups + usize::from(has_producers)) * WARPGROUP, follows, ..step }
     }
 
     /// Whether `fused_scan.cu` can stand in for `prepare.cu` and the reverse scan.
@@ -247,7 +250,7 @@ impl Tiled {
 
     pub fn gradients(&self) -> Step {
         let (stage, keys) = (7, if self.per_channel { 10 } else { 6 });
-        let bytes = |tiles: usize| tiles * TILE_BYTES + (6 << 10);
+        let bytes = |tiles: usize| tiles * TILE_BYTES + (8 << 10);
         let (stages, shared_bytes) = match bytes(2 * stage + keys) {
             both if both <= self.room => (2, both),
             _ => (1, bytes(stage.max(keys))),

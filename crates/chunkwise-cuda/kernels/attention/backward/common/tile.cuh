@@ -202,28 +202,11 @@ struct GateTile {
         return reinterpret_cast<float*>(halves[channel / 32].at(token, channel % 32 * 2));
     }
 
-    // Calls `move(rows, tile, index)` for each tile in use.
-    template <class Move>
-    __device__ void for_each(const Params& params, const Tensor<4>& tensor, const Chunk& chunk, int head, int index,
-                             Move move) {
-        const bool wide = is_wide(params);
-        const Rows rows(tensor, chunk, head, params.problem.key_dim, wide ? 4 : 2);
-        move(rows, halves[0], index << wide);
-        if (wide) move(rows, halves[1], 2 * index + 1);
-    }
-
-    __device__ void request(const Params& params, const Chunk& chunk, int head, int index) {
-        for_each(params, params.problem.gates.log_decay, chunk, head, index,
-                 [](const Rows& rows, Tile& tile, int at) { rows.request(tile, at); });
-    }
-
-    __device__ void prefetch(const Params& params, const Chunk& chunk, int head, int index) {
-        for_each(params, params.problem.gates.log_decay, chunk, head, index,
-                 [](const Rows& rows, Tile&, int at) { rows.prefetch(at); });
-    }
-
+    // Stores tile `index` of the gradient's channels.
     __device__ void store(const Params& params, const Chunk& chunk, int head, int index) {
-        for_each(params, params.d_channels, chunk, head, index,
-                 [](const Rows& rows, Tile& tile, int at) { rows.store(tile, at); });
+        const bool wide = is_wide(params);
+        const Rows rows(params.d_channels, chunk, head, params.problem.key_dim, wide ? 4 : 2);
+        rows.store(halves[0], index << wide);
+        if (wide) rows.store(halves[1], 2 * index + 1);
     }
 };

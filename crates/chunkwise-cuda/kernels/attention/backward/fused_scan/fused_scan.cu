@@ -3,14 +3,16 @@
 // further time. A step's latency is higher than in `scan.cu`, so this is for batches whose whole sequences fill the
 // GPU.
 //
-// Grid: one block per (entry of the list of scans, value head). K and V are two tiles each. A chunk passes through
-// three roles in turn, and `layout.cuh` says who signals each barrier.
+// Grid: one block per (sequence, value head). Packed sequences come in the order of the list of scans. The rows of a
+// batch need no list, so one more block runs `schedule.cuh` for the sweep. K and V are two tiles each. A chunk passes
+// through three roles in turn, and `layout.cuh` says who signals each barrier.
 //
 //   1. The producer warps (`producers.cuh`) load it.
 //   2. The prepare warpgroup computes A, T and the factors, as `prepare.cu` does. It also stores what the sweep reads.
 //   3. Two consumer warpgroups take their tiles of value columns through it, as in `scan.cu`.
 #include "attention/backward/common/state.cuh"
 #include "attention/backward/fused_scan/producers.cuh"
+#include "attention/backward/prepare/schedule.cuh"
 #include "common/launch.cuh"
 
 constexpr int kConsumerRegisters = 168, kPrepareRegisters = 120;
@@ -130,13 +132,19 @@ __device__ inline void consume(const Params& params, Shared& shared, int steps) 
 
 extern "C" __global__ void __launch_bounds__(kAllThreads, 1)
     attention_backward_fused_scan(const __grid_constant__ Params params) {
+    const bool is_listed = params.lists.fusing == Fusing::kChosen;
+    if (!is_listed && blockIdx.x == gridDim.x - 1) {
+        follow_earlier_kernels();
+        return ptx::shared_memory<Scheduling<kAllThreads>>().run(params);
+    }
     Shared& shared = ptx::shared_memory<Shared>();
 #pragma unroll 1
     for (int stage = 0; stage < Shared::kStages; ++stage)
         clear(shared.a[stage]), clear(shared.t[stage]), clear(shared.t_low[stage]);
     if (threadIdx.x == 0) shared.init_barriers();
     follow_earlier_kernels();
-    const u32 heads = params.problem.value_heads, sequence = params.lists.scans[blockIdx.x / heads].sequence;
+    const u32 heads = params.problem.value_heads, index = blockIdx.x / heads;
+    const u32 sequence = is_listed ? params.lists.scans[index].sequence : params.sequence_in(0) + index;
     if (sequence == Work::kNone || !params.is_fused()) return;
     if (threadIdx.x == 0) {
         const Piece piece = params.piece_of(sequence);

@@ -148,19 +148,20 @@ private:
     __device__ void overlap_with_products(u32 number, int head) {
         const Task& task = shared_.task(number);
         if constexpr (kStages > 1) request_keys(params_, shared_, shared_.keys, task, head, warp_);
-        if (head != task.first_head) return;
-        if (thread_index() == kThreads - 1) shared_.plan(params_, number + Shared::kTasksAhead);
-        if (kPerChannel && thread_index() < kKeyTiles * kTileColumns) {
-            const int channel =
-                smaller<int>(kTileColumns * task.first_tile + thread_index(), params_.problem.key_dim - 1);
-            shared_.constants[thread_index()] = params_.problem.gates.constants(head, channel);
-        }
+        if (head == task.first_head && warp_ == kWarps - 1) shared_.tasks.plan_through(params_, number + Tasks::kAhead);
     }
 
     // With two stages, each step commits two `cp.async` groups: first the head's q and k or an empty group, and then a
     // stage.
     __device__ void sum_columns(u32 number, int head, KeySums& sums, PairSums& pairs) {
         const int tile_count = tiles_of(params_.problem.value_dim);
+        const Gates& gates = params_.problem.gates;
+        Vector<Fetched, 2> constants = {};
+        if constexpr (kPerChannel) {
+            const int channel =
+                kTileColumns * shared_.task(number).first_tile + thread_index() % (kKeyTiles * kTileColumns);
+            constants = gates.fetch_constants(head, smaller(channel, params_.problem.key_dim - 1));
+        }
 #pragma unroll 1
         for (int tile = 0; tile < tile_count; ++tile) {
             const int index = steps_ % kStages;
@@ -190,6 +191,8 @@ private:
                                record.meta.units[kReverse].solved);
             }
             finish_products(sums, pairs);
+            if (kPerChannel && tile == tile_count - 1 && thread_index() < kKeyTiles * kTileColumns)
+                shared_.constants[thread_index()] = gates.decode_constants(constants);
             if constexpr (kStages > 1) {
                 if (tile_count == 1) ptx::cp_async_wait<0>();
                 ptx::cp_async_wait<2>();
@@ -216,9 +219,8 @@ private:
 extern "C" __global__ void __launch_bounds__(kThreads, 1) attention_backward(const __grid_constant__ Params params) {
     Shared& shared = ptx::shared_memory<Shared>();
     follow_earlier_kernels();
+    if (warp_index() == 0) shared.tasks.start(params);
     if (threadIdx.x == 0) {
-#pragma unroll 1
-        for (u32 number = 0; number < Shared::kTasksAhead; ++number) shared.plan(params, number);
         for (LoadBarrier& load_barrier : shared.loaded) load_barrier.init();
         shared.keys_loaded.init();
     }

@@ -43,28 +43,55 @@ struct Tiles<1> {
 
 // A chunk, a slice of the channels, and the value heads whose dq and dk are summed. A block takes every `gridDim.x`-th.
 struct alignas(16) Task {
-    u32 index;
     Chunk chunk;
     int first_head, key_head;
     int first_tile;  // of the channels
 
     __device__ bool exists() const { return chunk.inputs > 0; }
     __device__ int own_tile() const { return first_tile + group_index(); }
+};
 
-    // The first of this block's tasks from `index` on.
-    __device__ static Task from(const Params& params, u32 index) {
-        const u32 slices = ceil_div<u32>(tiles_of(params.problem.key_dim), kKeyTiles);
-        const u32 per_slot = u32(params.problem.value_heads) / u32(params.heads_per_task) * slices;
+// The block's tasks in order, in a ring that runs ahead of the loads. One warp finds them, up to 32 at a time.
+class Tasks {
+public:
+    static constexpr u32 kAhead = 3;
+
+    __device__ Task& operator[](u32 number) { return ring_[number % kRing]; }
+
+    // A barrier of the block must follow these two.
+    __device__ void start(const Params& params) {
+        if (lane_index() == 0) count_ = 0, next_index_ = blockIdx.x;
+        __syncwarp();
+        plan_through(params, kAhead - 1);
+    }
+
+    // After the last task come ones that do not exist.
+    __device__ void plan_through(const Params& params, u32 number) {
 #pragma unroll 1
-        for (;; index += gridDim.x) {
-            const u32 slot = index / per_slot, within = index % per_slot;
-            if (slot >= params.slots) return {};
-            const Chunk chunk = params.chunk_in(slot);
-            if (chunk.inputs == 0) continue;
+        while (count_ <= number) {
+            const u32 slices = ceil_div<u32>(tiles_of(params.problem.key_dim), kKeyTiles);
+            const u32 per_slot = u32(params.problem.value_heads) / u32(params.heads_per_task) * slices;
+            const u32 index = next_index_ + lane_index() * gridDim.x, slot = index / per_slot,
+                      within = index % per_slot;
+            const Chunk chunk = slot < params.slots ? params.chunk_in(slot) : Chunk{};
             const u32 head = within / slices * params.heads_per_task;
-            return {index, chunk, int(head), int(head / u32(params.problem.group)), int(within % slices) * kKeyTiles};
+            const bool is_listed = chunk.inputs > 0 || slot >= params.slots;
+            const u32 listed = __ballot_sync(kFullWarp, is_listed);
+            if (is_listed) {
+                (*this)[count_ + __popc(listed & ((1u << lane_index()) - 1))] = {
+                    chunk, int(head), int(head / u32(params.problem.group)), int(within % slices) * kKeyTiles};
+            }
+            __syncwarp();
+            if (lane_index() == 0) count_ += __popc(listed), next_index_ += kWarpSize * gridDim.x;
+            __syncwarp();
         }
     }
+
+private:
+    static constexpr u32 kRing = 2 * kWarpSize;
+
+    Task ring_[kRing];
+    u32 count_, next_index_;
 };
 
 // With a decay per channel: a warp's sums over its channels.
@@ -79,17 +106,8 @@ struct Shared : Tiles<kStages> {
     LoadBarrier loaded[kStages], keys_loaded;
     GateConstants constants[kPerChannel ? kKeyTiles * kTileColumns : 1];
     WarpSums warp_sums[kPerChannel ? kWarps : 1];
-    Task tasks[4];  // a ring, which runs ahead of the loads
+    Tasks tasks;
 
-    static constexpr u32 kTasksAhead = 3;
-
-    __device__ Task& task(u32 number) { return tasks[number % 4]; }
-
-    // Computes task `number`. One thread calls this, for each number in order.
-    __device__ void plan(const Params& params, u32 number) {
-        const bool is_past_end = number > 0 && !task(number - 1).exists();
-        task(number) =
-            is_past_end ? Task{} : Task::from(params, number == 0 ? blockIdx.x : task(number - 1).index + gridDim.x);
-    }
+    __device__ Task& task(u32 number) { return tasks[number]; }
 };
 static_assert(sizeof(Shared) <= kSharedBytes);

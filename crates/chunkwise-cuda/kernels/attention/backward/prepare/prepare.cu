@@ -3,7 +3,7 @@
 //
 // Grid: one block of four warps per (slot, key head, up to kHeads of its value heads), which share the products of q
 // and k. Each warp has one row of blocks of A and T. One more block comes first, and runs `schedule.cuh`. Where
-// `fused_scan/` may run, that block has a launch of its own.
+// the lengths decide whether `fused_scan/` runs, that block has a launch of its own.
 //
 // Options: kPerChannel; kRoundsKeys, for q and k in f32.
 #include "attention/backward/prepare/largest.cuh"
@@ -16,15 +16,38 @@ static_assert(kWarps == kTileBlocks && kHeads <= kWarps);
 struct Shared {
     PairTiles tiles;
     WeightScratch scratch;
+    LoadBarrier loaded;
     HeadGates gates[kHeads];
     float largest[kHeads][2][kWarps];  // with f16 inputs: in each warp's part of v and of do
-    u32 first_place, heads, inputs;    // kept here to spare registers
+    // These are kept here to spare registers.
+    Chunk chunk;
+    int first_head;
+    u32 first_place, heads;
 };
-static_assert(sizeof(Shared) <= kSharedBytes && sizeof(Scheduling) <= kSharedBytes);
+static_assert(sizeof(Shared) <= kSharedBytes && sizeof(Scheduling<kThreads>) <= kSharedBytes);
 
 // A warp's row of blocks. Lower rows of the triangle are more work, so the assignment rotates by block to balance the
 // SM's four warp schedulers.
 __device__ inline int own_row() { return (warp_index() + blockIdx.x) % kWarps; }
+
+// Reads the constants of a gate per channel, if there is one. Their loads are in flight while `read_tokens()` runs.
+template <class Tiles, class ReadTokens>
+__device__ inline void read_gates(const Params& params, Tiles& tiles, int head, ReadTokens read_tokens) {
+    if constexpr (kPerChannel) {
+        const Gates& gates = params.problem.gates;
+        const auto fetch = [&](int i) {
+            return gates.fetch_constants(head, smaller<int>(kThreads * i + threadIdx.x, params.problem.key_dim - 1));
+        };
+        static_assert(kMaxKeyDim == 2 * kThreads);
+        const Vector<Fetched, 2> bits[] = {fetch(0), fetch(1)};
+        read_tokens();
+#pragma unroll
+        for (int i = 0; i < 2; ++i) tiles.bias[kThreads * i + threadIdx.x] = gates.decode_constants(bits[i]).bias;
+        if (threadIdx.x == 0) tiles.rate = gates.decode_constants(bits[0]).rate;
+    } else {
+        read_tokens();
+    }
+}
 
 __device__ inline void store_record(const Params& params, Shared& shared, const PairRow& pairs, u32 head, int warp) {
     // It is looked up for each use, which spares registers.
@@ -34,7 +57,7 @@ __device__ inline void store_record(const Params& params, Shared& shared, const 
     if (warp < 2) {
         weights.store_token(kWarpSize * warp + lane_index(), record().meta, record().factors);
         if constexpr (kScaled) {
-            weights.store_bounds(Direction(warp), shared.inputs, record().bounds);
+            weights.store_bounds(Direction(warp), shared.chunk.inputs, record().bounds);
             const float largest = largest_of_lanes(shared.largest[head][warp][lane_index() % kWarps]);
             if (lane_index() == 0) record().bounds.values[warp] = largest;
         }
@@ -52,7 +75,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     attention_backward_prepare(const __grid_constant__ Params params) {
     follow_earlier_kernels();
     if (blockIdx.x == 0) {
-        if (params.schedules) ptx::shared_memory<Scheduling>().run(params);
+        if (params.schedules) ptx::shared_memory<Scheduling<kThreads>>().run(params);
         return;
     }
     if (params.is_fused()) return;
@@ -65,14 +88,17 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     const Chunk chunk = params.chunk_in(slot);
     if (chunk.inputs == 0) return;
     const int warp = own_row();
-    Pairs pairs(params, chunk, slot, first_head, warp);
-    pairs.request(shared.tiles, 0);
     if (threadIdx.x == 0) {
+        shared.loaded.init();
+        shared.chunk = chunk, shared.first_head = first_head, shared.heads = heads;
         shared.first_place = params.place_of(slot, first_head);
-        shared.heads = heads;
-        shared.inputs = chunk.inputs;
     }
-    if (warp < heads) shared.gates[warp].read(params, chunk, first_head + warp);
+    __syncthreads();
+    Pairs pairs(params, shared.loaded, shared.chunk, shared.first_head, warp);
+    pairs.request(shared.tiles, 0);
+    read_gates(params, shared.tiles, first_head, [&] {
+        if (warp < heads) shared.gates[warp].read(params, chunk, first_head + warp);
+    });
 #pragma unroll 1
     for (int head = 0; kScaled && head < heads; ++head) {
         const auto largest = largest_values<2, kThreads>(params, chunk, first_head + head);
@@ -80,7 +106,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
             shared.largest[head][kForward][warp] = largest.at[0], shared.largest[head][kReverse][warp] = largest.at[1];
     }
     pairs.find(shared.tiles, reinterpret_cast<float*>(&shared.scratch.diagonal[warp]));
-    shared.scratch.find_norms(params.problem, chunk.inputs, pairs.own, warp);
+    shared.scratch.find_norms(params.problem, shared.chunk.inputs, pairs.own, warp);
 #pragma unroll 1
     for (u32 head = 0; head < shared.heads; ++head) {
         __syncthreads();

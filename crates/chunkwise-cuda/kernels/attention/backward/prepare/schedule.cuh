@@ -1,5 +1,5 @@
-// Lists the work of the scans and of the sweep, from the lengths on the device. One block of `prepare.cu` does this.
-// The next kernels have a block for each entry and head, and the GPU starts those in order as SMs become free.
+// Lists the work of the scans and of the sweep, from the lengths on the device. One block of the first kernel does
+// this. The next kernels have a block for each entry and head, and the GPU starts those in order as SMs become free.
 //
 // Long sequences come first, so that short work fills the end. A sequence with more than its share of the GPU's time is
 // cut for the sweep, into pieces that shrink as in guided self-scheduling. A forward scan then stores a checkpoint for
@@ -21,17 +21,19 @@ constexpr int kMaxSingleWave = 40;
 constexpr int kMinRamp = 12;
 constexpr float kMinHandOffLoad = 0.875f;
 
+template <int kBlockThreads>
 class Scheduling {
 public:
     // The whole block calls this, on an object in shared memory.
     __device__ void run(const Params& params) {
         const Lists& lists = params.lists;
         if (threadIdx.x == 0) total_ = long_count_ = scans_ = sweeps_ = sequences_ = 0;
-        for (u32 i = threadIdx.x; i < lists.scan_count; i += kThreads) lists.scans[i] = {Work::kNone};
-        for (u32 i = threadIdx.x; i < lists.sweep_count; i += kThreads) lists.sweeps[i] = {Work::kNone};
-        for (u32 i = threadIdx.x; lists.sweep_count > 0 && i < params.slots; i += kThreads)
+        for (u32 i = threadIdx.x; i < lists.scan_count; i += kBlockThreads) lists.scans[i] = {Work::kNone};
+        for (u32 i = threadIdx.x; i < lists.sweep_count; i += kBlockThreads) lists.sweeps[i] = {Work::kNone};
+        for (u32 i = threadIdx.x; lists.sweep_count > 0 && i < params.slots; i += kBlockThreads)
             lists.checkpoint_after[i] = -1;
-        for (u32 i = threadIdx.x; i <= params.place_of(lists.max_checkpoints, 0); i += kThreads) lists.counter[i] = 0;
+        for (u32 i = threadIdx.x; i <= params.place_of(lists.max_checkpoints, 0); i += kBlockThreads)
+            lists.counter[i] = 0;
         __syncthreads();
         if (params.marks) {
             const Piece piece = params.piece_of(params.sequence_in(params.slots));
@@ -44,7 +46,7 @@ public:
         });
         for_each_sequence(params, [&](Entry entry) {
             // Only offsets that overlap, and so overflow the total, can give more.
-            if (is_long(entry)) found_[smaller<u32>(atomicAdd(&long_count_, 1), kThreads - 1)] = entry;
+            if (is_long(entry)) found_[smaller<u32>(atomicAdd(&long_count_, 1), kBlockThreads - 1)] = entry;
         });
         sort();
         if (threadIdx.x == 0) list_long_sequences(params);
@@ -64,15 +66,15 @@ private:
     };
 
     // So there are fewer long sequences than threads.
-    __device__ bool is_long(Entry entry) const { return u64(entry.count) * kThreads > total_; }
+    __device__ bool is_long(Entry entry) const { return u64(entry.count) * kBlockThreads > total_; }
 
-    __device__ int long_count() const { return smaller<u32>(long_count_, kThreads); }
+    __device__ int long_count() const { return smaller<u32>(long_count_, kBlockThreads); }
 
     // Calls `use` for each sequence in the stretch, and ends with a barrier.
     template <class Use>
     __device__ static void for_each_sequence(const Params& params, Use use) {
 #pragma unroll 1
-        for (u32 sequence = threadIdx.x; sequence < params.problem.sequences.count; sequence += kThreads) {
+        for (u32 sequence = threadIdx.x; sequence < params.problem.sequences.count; sequence += kBlockThreads) {
             const Piece piece = params.piece_of(sequence);
             if (piece.exists) use(Entry{sequence, piece.count()});
         }
@@ -216,7 +218,7 @@ private:
         }
     }
 
-    Entry found_[kThreads], sorted_[kThreads];
+    Entry found_[kBlockThreads], sorted_[kBlockThreads];
     int ramp_;  // the chunks of the longest tail
     u32 total_, long_count_, scans_, sweeps_;
     u32 sequences_;  // that have chunks

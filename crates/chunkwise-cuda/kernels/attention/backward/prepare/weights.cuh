@@ -16,7 +16,8 @@ struct HeadGates {
         GateReader<kChunkLen> decay_reader, beta_reader;
         if (!kPerChannel) decay_reader.fetch(gates.log_decay, chunk.row, chunk.token, head, chunk.inputs);
         beta_reader.fetch(gates.beta, chunk.row, chunk.token, head, chunk.inputs);
-        const auto through = decay_reader.log2_decays(gates, gates.constants(head, 0), kPerChannel ? 0 : chunk.inputs);
+        GateReader<kChunkLen>::Values through = {};
+        if (!kPerChannel) through = decay_reader.log2_decays(gates, gates.constants(head, 0), chunk.inputs);
         const auto betas = beta_reader.betas(gates, kChunkLen, params.delta_rule());
 #pragma unroll
         for (int i = 0; i < 2; ++i) {

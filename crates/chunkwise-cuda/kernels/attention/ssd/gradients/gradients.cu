@@ -43,41 +43,42 @@ __device__ inline void store_d_key(const Params& p, const Task& task, const Tens
     }
 }
 
-// Side 0 is dq, and side 1 is dk.
-template <int kSide>
-__device__ inline void run_key_warps(const Params& p, const Task& task, Shared& shared, Pipeline pipeline) {
+// Side 0 is dq, and side 1 is dk. Both run the same code, since the instruction cache has no room for two copies.
+__device__ inline void run_key_warps(const Params& p, const Task& task, Shared& shared, Pipeline pipeline, int side) {
     pipeline.start();
     TileSums totals[kKeyTiles];
     pipeline.for_each_slice([&](Stage& stage, Factors& factors, SliceSums& sums) {
-        auto& row_factors = kSide == 0 ? factors.from_start : factors.to_end;
+        auto& row_factors = side == 0 ? factors.from_start : factors.to_end;
         const float own[2] = {row_factors[own_row(0)], row_factors[own_row(1)]};
         float dots[2] = {};
 #pragma unroll
         for (int tile = 0; tile < kKeyTiles; ++tile) {
             TileSums product(Unset{});
             begin_products(product);
-            product.add<Major::kInner, Major::kOuter>(stage.tokens[kSide], stage.states[kSide][tile], false);
+            product.add<Major::kInner, Major::kOuter>(stage.tokens[side], stage.states[side][tile], false);
             commit_products();
-            const TileOperand rows = TileOperand::load<Major::kInner>(shared.keys[kSide][tile]);
+            const TileOperand rows = TileOperand::load<Major::kInner>(shared.keys[side][tile]);
             finish_products(product);
             product.for_each([&](float x, int block, int i) {
                 totals[tile](block, i) = fmaf(x, own[i / 2 % 2], totals[tile](block, i));
                 dots[i / 2 % 2] = fmaf(x, rows.blocks[block].at<Input>(i), dots[i / 2 % 2]);
             });
         }
-        write_row_sums(dots, sums.through_state[kSide]);
+        write_row_sums(dots, sums.through_state[side]);
         sum_states(stage, sums);
     });
     Pipeline::sync();
-    constexpr Major kSummed = kSide == 0 ? Major::kInner : Major::kOuter;
 #pragma unroll
     for (int tile = 0; tile < kKeyTiles; ++tile) {
+        // Each side takes the left operand in its own orientation.
+        const auto d_scores = side == 0 ? TileOperand::load<Major::kInner>(shared.d_scores)
+                                        : TileOperand::load<Major::kOuter>(shared.d_scores);
         begin_products(totals[tile]);
-        totals[tile].template add<kSummed, Major::kOuter>(shared.d_scores, shared.keys[1 - kSide][tile]);
+        totals[tile].add<Major::kOuter>(d_scores, shared.keys[1 - side][tile]);
         commit_products();
         finish_products(totals[tile]);
-        store_d_key(p, task, p.d_keys[kSide], task.first_channel() + tile * kSubtileColumns, totals[tile],
-                    shared.stages[0].states[kSide][tile]);
+        store_d_key(p, task, p.d_keys[side], task.first_channel() + tile * kSubtileColumns, totals[tile],
+                    shared.stages[0].states[side][tile]);
     }
 }
 
@@ -174,10 +175,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) attention_ssd_gradient
         return Helper(p, task, shared).run(pipeline);
     }
     ptx::grow_registers<kMainRegisters>();
-    if (group == 0) {
-        run_key_warps<0>(p, task, shared, pipeline);
-    } else if (group == 1) {
-        run_key_warps<1>(p, task, shared, pipeline);
+    if (group < 2) {
+        run_key_warps(p, task, shared, pipeline, group);
     } else {
         run_score_warps(p, shared, pipeline);
     }

@@ -78,7 +78,7 @@ private:
     Shared& shared;
     const Job job = Job(warp_index() % kWarpgroupWarps);
     GateReader<kChunkLen> reader;
-    Fetched a_log = {}, dt_bias = {};
+    Vector<Fetched, 2> constants = {};
 
     __device__ void start_loads() const {
         for (ptx::Mbarrier& loaded : shared.loaded) ptx::mbarrier_init(loaded, 1);
@@ -114,14 +114,11 @@ private:
         const Gates& gates = p.problem.gates;
         const int head = p.slices.head(task.first_slice + step);
         reader.fetch(gates.log_decay, task.row, task.first, head, task.len);
-        if (gates.a_log.present()) a_log = gates.a_log.fetch(gates.a_log.offset(head));
-        if (gates.dt_bias.present()) dt_bias = gates.dt_bias.fetch(gates.dt_bias.offset(head));
+        constants = gates.fetch_constants(head, 0);
     }
 
     __device__ void fill_factors(int step) {
-        const Gates& gates = p.problem.gates;
-        const GateConstants constants = {gates.rate_of(gates.a_log.decode(a_log)), gates.dt_bias.decode(dt_bias)};
-        shared.factors[step % 3].fill(p.problem, reader, constants, task.len);
+        shared.factors[step % 3].fill(p.problem, reader, p.problem.gates.decode_constants(constants), task.len);
         if (step + 1 < task.slices) fetch_gates(step + 1);
     }
 };
