@@ -28,6 +28,7 @@ chunkwise_conformance::on_every_target!(
     stretches_that_take_turns_at_the_scratch_memory,
     empty_calls,
     the_decay_gradient_survives_strong_decay,
+    a_lone_token_s_decay_gradient_is_bounded_by_its_terms,
     a_fixed_decay_s_gradient_sees_unrounded_states,
     decays_per_channel_at_the_edge_of_mild,
     mild_and_steep_channels_side_by_side,
@@ -147,10 +148,18 @@ fn even_sequences_that_fill_a_gpu(target: &Target) {
         (model.clone().packed(&[330, 0, 200, 193], 5), 2.0),
         (Recipe { dtype: F16, ..model.clone() }.packed(&[330, 0, 270, 1], 0), 2.0),
         (Recipe { batch: 3, tokens: 200, dtype: F16, ..plain }, 1.0),
-        (Recipe { dtype: F16, ..model }.packed(&[600, 9, 70], 0), 1.0),
+        (Recipe { dtype: F16, ..model.clone() }.packed(&[600, 9, 70], 0), 1.0),
     ] {
         let mut case = recipe.draw();
         case.call.beta_sigmoid_scale = case.call.beta_sigmoid_scale.and(Some(max_beta));
+        assert_eq!(Backward::of(case).check(target).kernel, "attention_backward_sweep");
+    }
+    for recipe in [
+        Recipe { batch: 3, tokens: 200, ..model.clone() },
+        Recipe { dtype: F16, ..model }.packed(&[330, 0, 270, 40], 0),
+    ] {
+        let mut case = recipe.draw();
+        (case.q.dtype, case.k.dtype) = (F32, F32);
         assert_eq!(Backward::of(case).check(target).kernel, "attention_backward_sweep");
     }
 }
@@ -242,6 +251,13 @@ fn empty_calls(target: &Target) {
     for (lengths, padding) in [(&[][..], 0), (&[], 70), (&[0, 0], 0), (&[0], 70)] {
         Backward::of(recipe.clone().packed(lengths, padding).draw()).check(target);
     }
+}
+
+/// In this draw, that gradient cancels to a thirtieth of its terms.
+fn a_lone_token_s_decay_gradient_is_bounded_by_its_terms(target: &Target) {
+    let recipe = Recipe { dims: [72, 76], dtype: F16, fused: true, ..Recipe::default() };
+    let backward = Backward::of(recipe.packed(&[330, 0, 270, 1], 0).draw());
+    Backward { has_lone_token: true, ..backward }.check(target);
 }
 
 fn the_decay_gradient_survives_strong_decay(target: &Target) {

@@ -21,6 +21,9 @@ pub struct Backward {
     pub forms: [Form; 9],
     /// Whether there are runs of nearly equal tokens, over which most gradients cancel.
     pub has_runs: bool,
+    /// Whether a sequence has one token. Its decay's gradient is then the sum of the products of the
+    /// starting state and the final state's gradient, which may cancel by chance.
+    pub has_lone_token: bool,
 }
 
 impl Backward {
@@ -33,6 +36,7 @@ impl Backward {
             forms: [q, k, v, log_decay, beta, state, gate, gate, gate]
                 .map(|x| Form::dense(x.dtype)),
             has_runs: false,
+            has_lone_token: false,
             case,
         }
     }
@@ -104,7 +108,7 @@ impl Backward {
                 tolerance = tolerance.over_runs(name == "d_log_decay");
             }
             let terms = match name {
-                "d_log_decay" if summed => &d.terms.log_decay,
+                "d_log_decay" if summed || self.has_lone_token => &d.terms.log_decay,
                 "d_beta" if self.has_runs => &d.terms.beta,
                 "d_a_log" => &d.terms.a_log,
                 "d_dt_bias" => &d.terms.dt_bias,

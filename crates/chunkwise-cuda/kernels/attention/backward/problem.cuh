@@ -165,7 +165,7 @@ struct Params {
     bool projects;     // whether the norms' gradients are taken on chip
     bool mapped;       // whether there are `maps`
     bool marks;        // whether only the state at the stretch's end is wanted
-    bool schedules;    // whether this launch of `prepare.cu` makes the lists
+    bool chooses;      // whether this launch of `prepare.cu` makes the choice of `Fusing::kChosen`
     bool splits_keys;  // whether `d_keys` are in scratch memory, from where `keys.cu` finishes them
 
     __device__ bool delta_rule() const { return problem.gates.beta.present(); }

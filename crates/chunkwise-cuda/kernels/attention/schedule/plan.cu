@@ -51,8 +51,11 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2) attention_plan(const _
     if (threadIdx.x == 0) shared.split.clear();
     shared.order.clear();
     __syncthreads();
-    follow_earlier_kernels();
+    // Without offsets or a pool the choice reads no global memory, so it overlaps the end of the previous kernel.
+    const bool reads_tables = params.problem.sequences.packed() || params.problem.states.pooled;
+    if (reads_tables) follow_earlier_kernels();
     if (params.slots > 0) shared.split.choose(params);
+    if (!reads_tables) follow_earlier_kernels();
     if (blockIdx.x == 1) return list_pieces(params, shared.split);
     if (blockIdx.x > 1) return survey_pieces(params, shared);
 #pragma unroll 1

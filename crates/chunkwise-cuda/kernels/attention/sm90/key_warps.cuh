@@ -74,8 +74,11 @@ private:
         }
         if constexpr (kDeltaRule) {
             sync();
-            if (__builtin_expect(!inverts_quickly(beta_above_one), false)) return store_split_system(sums, own, lane);
-            store_quick_system(sums, own, lane);
+            if (__builtin_expect(inverts_quickly(beta_above_one), true)) {
+                store_quick_system(sums, own, lane);
+            } else {
+                store_split_system(sums, own, lane);
+            }
         }
     }
 

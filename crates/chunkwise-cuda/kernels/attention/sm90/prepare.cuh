@@ -126,9 +126,10 @@ struct PrepareWarpgroup {
         ptx::async_proxy_fence();
     }
 
-    // The query warpgroup corrects the rows from a long key on. A summary has no warps for that.
+    // The query warpgroup corrects the rows from a long key on. A summary has no warps for that. If the optimiser
+    // sees the flag, it puts the rare form's instructions in the middle of the usual ones.
     __device__ bool inverts_quickly(bool beta_above_one) const {
-        return !kScaled && (kOutputs || kNormalize) && !beta_above_one;
+        return !kScaled && (kOutputs || kNormalize) && ptx::opaque(u32(!beta_above_one)) != 0;
     }
 
     // Stores this warp's blocks of N left of the diagonal, and the inverse of the one on it, in two parts each. `sums`

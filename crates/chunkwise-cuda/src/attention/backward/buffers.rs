@@ -293,7 +293,7 @@ impl Arrays {
             projects: !splits_keys && forward.norm_eps.is_some(),
             mapped,
             marks: false,
-            schedules: true,
+            chooses: false,
             splits_keys,
         })
     }

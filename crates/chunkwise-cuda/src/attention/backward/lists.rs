@@ -52,7 +52,15 @@ impl Lists {
         let scan_count = sequences + forward_scans + 2 * further_parts;
         let sweep_count = if tiled.sweeps { sequences + max_checkpoints } else { 0 };
         let fusing = match tiled.can_fuse() && !inputs.batch_invariant {
-            true => fusing_for(inputs, slots, max_sweep_share(sequences_at_once)),
+            true => {
+                let packed = inputs.sequences.offsets.map(|_| inputs.sequences.count);
+                fusing_for(
+                    inputs.sequences.tokens,
+                    packed,
+                    slots,
+                    max_sweep_share(sequences_at_once),
+                )
+            }
             false => Fusing::Never,
         };
         // A checkpoint has four tiles of f32.
@@ -101,16 +109,32 @@ impl Lists {
     }
 }
 
-/// For stretches of that many `slots`. It follows `fusing_pays` in `schedule.cuh` as far as the host
-/// knows the lengths.
-fn fusing_for(inputs: &AttentionInputs, slots: usize, max_share: f32) -> Fusing {
-    let sequences = &inputs.sequences;
-    let chunks = sequences.tokens.div_ceil(CHUNK_LEN);
+/// For stretches of that many `slots`, and rows of that many `tokens` that may be `packed` with some
+/// sequences. It follows `choose_fusing` in `schedule.cuh` as far as the host knows the lengths.
+fn fusing_for(tokens: usize, packed: Option<usize>, slots: usize, max_share: f32) -> Fusing {
+    let chunks = tokens.div_ceil(CHUNK_LEN);
     let are_enough = |count: usize| count as f32 * max_share >= 1.0;
-    match sequences.offsets {
+    match packed {
         _ if chunks < MIN_FUSED_CHUNKS => Fusing::Never,
-        Some(_) if are_enough(sequences.count) => Fusing::Chosen,
+        Some(count) if are_enough(count) => Fusing::Chosen,
         None if slots.is_multiple_of(chunks) && are_enough(slots / chunks) => Fusing::Always,
         _ => Fusing::Never,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_scan_is_fused_only_for_enough_whole_sequences() {
+        let fusing = |tokens, packed, slots| fusing_for(tokens, packed, slots, 0.25);
+        assert_eq!(fusing(4096, None, 8 * 64), Fusing::Always);
+        assert_eq!(fusing(4096, None, 3 * 64), Fusing::Never);
+        assert_eq!(fusing(4096, None, 8 * 64 - 1), Fusing::Never, "a stretch ends inside a row");
+        assert_eq!(fusing(64, None, 512), Fusing::Never);
+        assert_eq!(fusing(0, None, 0), Fusing::Never);
+        assert_eq!(fusing(32768, Some(8), 520), Fusing::Chosen);
+        assert_eq!(fusing(32768, Some(3), 515), Fusing::Never);
     }
 }

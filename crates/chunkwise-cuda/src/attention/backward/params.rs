@@ -84,7 +84,7 @@ pub(super) struct Params {
     pub projects: bool,
     pub mapped: bool,
     pub marks: bool,
-    pub schedules: bool,
+    pub chooses: bool,
     pub splits_keys: bool,
 }
 

@@ -111,6 +111,12 @@ impl<'g> Pass<'g> {
             step.launch(&self.cuda, blocks, cluster, params)
         };
         let queue = |step, blocks| queue_with(params, 1, step, blocks);
+        if lists.fusing == Fusing::Chosen {
+            queue_with(&Params { chooses: true, ..*params }, 1, tiled.prepare(), 1)?;
+        }
+        if lists.fusing != Fusing::Always || tiled.rounds_keys {
+            queue(tiled.prepare(), 1 + tiled.prepare_blocks(inputs, slots))?;
+        }
         match lists.fusing {
             Fusing::Never => {}
             Fusing::Always => {
@@ -118,13 +124,8 @@ impl<'g> Pass<'g> {
                 queue(tiled.fused_scan(), rows * inputs.value_heads + 1)?;
             }
             Fusing::Chosen => {
-                queue(tiled.prepare(), 1)?;
                 queue(tiled.fused_scan(), inputs.sequences.count.min(slots) * inputs.value_heads)?;
             }
-        }
-        if lists.fusing != Fusing::Always {
-            let params = Params { schedules: lists.fusing == Fusing::Never, ..*params };
-            queue_with(&params, 1, tiled.prepare(), 1 + tiled.prepare_blocks(inputs, slots))?;
         }
         if tiled.is_scaled() {
             let sequences = if params.marks { 1 } else { inputs.sequences.count };

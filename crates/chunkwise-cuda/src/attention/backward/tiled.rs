@@ -233,7 +233,7 @@ impl Tiled {
 
     /// Whether `fused_scan.cu` can stand in for `prepare.cu` and the reverse scan.
     pub fn can_fuse(&self) -> bool {
-        self.sweeps && self.value_tiles == 2 && !self.rounds_keys && self.updates == 1
+        self.sweeps && self.value_tiles == 2 && self.updates == 1
     }
 
     pub fn fused_scan(&self) -> Step {

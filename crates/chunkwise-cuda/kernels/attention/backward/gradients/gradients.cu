@@ -28,11 +28,10 @@ public:
             batch.add(stage.state, kKeyTiles, StoredState{params, kForward, place}, tile_, task.first_tile);
             batch.add(stage.d_state, kKeyTiles, StoredState{params, kReverse, place}, tile_, task.first_tile);
             // The tiles of q and k are in use until the previous task ends, and a load from DRAM would then be too
-            // late. So they are prefetched into L2 here.
-            if (kStages == 1 || head_ + tile_ > 0) return;
+            // late. So they are prefetched into L2 here. With a decay per channel, that costs more than it gains.
+            if (kStages == 1 || kPerChannel || head_ + tile_ > 0) return;
             batch.prefetch(kKeyTiles, Source::kQ, task.key_head, task.first_tile);
             batch.prefetch(kKeyTiles, Source::kK, task.key_head, task.first_tile);
-            if constexpr (kPerChannel) batch.prefetch(kKeyTiles, Source::kGate, head, task.first_tile);
         });
         if (++tile_ == tiles_of(params.problem.value_dim)) {
             tile_ = 0;

@@ -3,7 +3,8 @@
 //
 // Grid: one block of four warps per (slot, key head, up to kHeads of its value heads), which share the products of q
 // and k. Each warp has one row of blocks of A and T. One more block comes first, and runs `schedule.cuh`. Where
-// the lengths decide whether `fused_scan/` runs, that block has a launch of its own.
+// the lengths decide whether `fused_scan/` runs, such a block has an earlier launch of its own. If that kernel runs,
+// this one only rounds q and k from f32.
 //
 // Options: kPerChannel; kRoundsKeys, for q and k in f32.
 #include "attention/backward/prepare/largest.cuh"
@@ -75,10 +76,12 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     attention_backward_prepare(const __grid_constant__ Params params) {
     follow_earlier_kernels();
     if (blockIdx.x == 0) {
-        if (params.schedules) ptx::shared_memory<Scheduling<kThreads>>().run(params);
+        auto& scheduling = ptx::shared_memory<Scheduling<kThreads>>();
+        // The fused scan needs the lists, and the other blocks of this kernel do not.
+        if (params.chooses ? scheduling.choose_fusing(params) : !params.is_fused()) scheduling.run(params);
         return;
     }
-    if (params.is_fused()) return;
+    if (!kRoundsKeys && params.is_fused()) return;
     Shared& shared = ptx::shared_memory<Shared>();
     const u32 group = params.problem.group, per_group = ceil_div<u32>(group, kHeads);
     const u32 per_slot = params.problem.value_heads / group * per_group;
@@ -96,6 +99,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     __syncthreads();
     Pairs pairs(params, shared.loaded, shared.chunk, shared.first_head, warp);
     pairs.request(shared.tiles, 0);
+    if (kRoundsKeys && params.is_fused()) return;
     read_gates(params, shared.tiles, first_head, [&] {
         if (warp < heads) shared.gates[warp].read(params, chunk, first_head + warp);
     });

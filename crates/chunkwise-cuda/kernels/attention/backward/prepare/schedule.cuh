@@ -24,10 +24,27 @@ constexpr float kMinHandOffLoad = 0.875f;
 template <int kBlockThreads>
 class Scheduling {
 public:
-    // The whole block calls this, on an object in shared memory.
+    // The whole block calls these two, on an object in shared memory. This one makes the choice of `Fusing::kChosen`.
+    // Fusing pays if the sequences are whole, even enough for each to have one block for each head, and long enough.
+    __device__ bool choose_fusing(const Params& params) {
+        if (threadIdx.x == 0) total_ = longest_ = sequences_ = cut_count_ = 0;
+        __syncthreads();
+        for_each_piece(params, [&](const Piece& piece) {
+            atomicAdd(&total_, piece.count());
+            atomicMax(&longest_, u32(piece.count()));
+            if (piece.count() > 0) atomicAdd(&sequences_, 1);
+            if (piece.has_earlier || piece.has_later) atomicAdd(&cut_count_, 1);
+        });
+        const bool pays =
+            cut_count_ == 0 && !is_too_long(params, longest_) && total_ >= params.lists.min_fused_chunks * sequences_;
+        if (threadIdx.x == 0) *params.lists.is_fused = pays;
+        __syncthreads();
+        return pays;
+    }
+
     __device__ void run(const Params& params) {
         const Lists& lists = params.lists;
-        if (threadIdx.x == 0) total_ = long_count_ = scans_ = sweeps_ = sequences_ = 0;
+        if (threadIdx.x == 0) total_ = long_count_ = scans_ = sweeps_ = 0;
         for (u32 i = threadIdx.x; i < lists.scan_count; i += kBlockThreads) lists.scans[i] = {Work::kNone};
         for (u32 i = threadIdx.x; i < lists.sweep_count; i += kBlockThreads) lists.sweeps[i] = {Work::kNone};
         for (u32 i = threadIdx.x; lists.sweep_count > 0 && i < params.slots; i += kBlockThreads)
@@ -40,10 +57,7 @@ public:
             if (threadIdx.x == 0 && piece.exists) lists.scans[0] = {piece.sequence, 0, piece.count(), kForward};
             return;
         }
-        for_each_sequence(params, [&](Entry entry) {
-            atomicAdd(&total_, entry.count);
-            if (entry.count > 0) atomicAdd(&sequences_, 1);
-        });
+        for_each_sequence(params, [&](Entry entry) { atomicAdd(&total_, entry.count); });
         for_each_sequence(params, [&](Entry entry) {
             // Only offsets that overlap, and so overflow the total, can give more.
             if (is_long(entry)) found_[smaller<u32>(atomicAdd(&long_count_, 1), kBlockThreads - 1)] = entry;
@@ -72,13 +86,18 @@ private:
 
     // Calls `use` for each sequence in the stretch, and ends with a barrier.
     template <class Use>
-    __device__ static void for_each_sequence(const Params& params, Use use) {
+    __device__ static void for_each_piece(const Params& params, Use use) {
 #pragma unroll 1
         for (u32 sequence = threadIdx.x; sequence < params.problem.sequences.count; sequence += kBlockThreads) {
             const Piece piece = params.piece_of(sequence);
-            if (piece.exists) use(Entry{sequence, piece.count()});
+            if (piece.exists) use(piece);
         }
         __syncthreads();
+    }
+
+    template <class Use>
+    __device__ static void for_each_sequence(const Params& params, Use use) {
+        for_each_piece(params, [&](const Piece& piece) { use(Entry{u32(piece.sequence), piece.count()}); });
     }
 
     __device__ void sort() {
@@ -114,16 +133,6 @@ private:
     // Whether a sequence has more than its share of the sweep's time, and enough to be cut.
     __device__ bool is_too_long(const Params& params, int count) const {
         return count > params.lists.max_share * total_ && count >= 2 * kMinSweepPiece;
-    }
-
-    // Whether the sequences are whole, even enough for each to have one block for each head, and long enough.
-    __device__ bool fusing_pays(const Params& params) const {
-        const auto is_whole = [&](u32 slot) {
-            const Piece piece = params.piece_of(params.sequence_in(slot));
-            return !piece.has_earlier && !piece.has_later;
-        };
-        return !(long_count() > 0 && is_too_long(params, sorted_[0].count)) &&
-               total_ >= params.lists.min_fused_chunks * sequences_ && is_whole(0) && is_whole(params.slots - 1);
     }
 
     // Lists the long sequences that the sweep takes whole, and sets `found_[i].count` to the chunks of the others.
@@ -204,8 +213,7 @@ private:
 
     __device__ void list_long_sequences(const Params& params) {
         const Lists& lists = params.lists;
-        is_fused_ = lists.fusing == Fusing::kChosen ? fusing_pays(params) : lists.fusing == Fusing::kAlways;
-        *lists.is_fused = is_fused_;
+        is_fused_ = params.is_fused();
         if (lists.sweep_count > 0) list_pieces(params, list_whole_sweeps(params));
         const float per_chunk = is_fused_ ? 0.0f : fminf(lists.scans_at_once / total_, 1.0f / kMinScanPart);
 #pragma unroll 1
@@ -221,6 +229,7 @@ private:
     Entry found_[kBlockThreads], sorted_[kBlockThreads];
     int ramp_;  // the chunks of the longest tail
     u32 total_, long_count_, scans_, sweeps_;
-    u32 sequences_;  // that have chunks
+    // For `choose_fusing`: the chunks of the longest sequence, and the sequences that have chunks or are not whole.
+    u32 longest_, sequences_, cut_count_;
     bool is_fused_;
 };
