@@ -1,26 +1,23 @@
 // A warp's product of f32 operands on tensor cores. TF32 has 11 bits and the range of f32, so no operand needs scaling.
-// With kSplit each operand is taken in two parts, and the three leading products keep about 20 bits. The two small ones
-// need only 8 bits of their factors, so they share one product in bf16.
+// With kSplit each operand is taken in two parts, and the three leading products give nearly the accuracy of f32.
+// The two small products must not be merged into one in bf16: a repeated key with beta near 2 then misses f32's bound.
 #pragma once
-#include "ptx/convert.cuh"
-#include "ptx/mma.cuh"
 #include "ptx/tf32.cuh"
 #include "ptx/warp.cuh"
 
 template <bool kSplit>
 struct Tf32 {
-    u32 high;
-    float low;
+    u32 high, low;
 
     __device__ static Tf32 of(float x) {
         const u32 high = ptx::round_to_tf32(x);
-        return {high, kSplit ? x - __uint_as_float(high) : 0.0f};
+        return {high, kSplit ? ptx::round_to_tf32(x - __uint_as_float(high)) : 0};
     }
 
     // What to keep in shared memory for `of_staged`. Without kSplit, that rounds once for all readers.
     __device__ static float staged(float x) { return kSplit ? x : __uint_as_float(ptx::round_to_tf32(x)); }
 
-    __device__ static Tf32 of_staged(float x) { return kSplit ? of(x) : Tf32{__float_as_uint(x), 0.0f}; }
+    __device__ static Tf32 of_staged(float x) { return kSplit ? of(x) : Tf32{__float_as_uint(x), 0}; }
 };
 
 // d += a b, for a 16 x 8 and b 8 x 8, with the operands placed as for `ptx::mma_tf32`.
@@ -28,10 +25,9 @@ template <bool kSplit>
 __device__ inline void multiply_add(float (&d)[4], const Tf32<kSplit> (&a)[4], Tf32<kSplit> b0, Tf32<kSplit> b1) {
     const u32 high[4] = {a[0].high, a[1].high, a[2].high, a[3].high};
     if constexpr (kSplit) {
-        // Each element becomes two neighbours along the summed axis.
-        const auto left = [&](int i) { return ptx::pack<bf16>(a[i].low, __uint_as_float(a[i].high)); };
-        const auto right = [](Tf32<kSplit> b) { return ptx::pack<bf16>(__uint_as_float(b.high), b.low); };
-        ptx::mma<bf16>(d, {left(0), left(1), left(2), left(3)}, right(b0), right(b1));
+        const u32 low[4] = {a[0].low, a[1].low, a[2].low, a[3].low};
+        ptx::mma_tf32(d, low, b0.high, b1.high);
+        ptx::mma_tf32(d, high, b0.low, b1.low);
     }
     ptx::mma_tf32(d, high, b0.high, b1.high);
 }
