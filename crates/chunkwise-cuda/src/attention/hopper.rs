@@ -24,37 +24,48 @@ struct Params {
     out_is_mapped: bool,
 }
 
-fn kernel(
+/// The kernel's compile-time options.
+#[derive(Clone, Copy)]
+struct Variant {
     input: DType,
-    [delta_rule, normalize]: [bool; 2],
+    delta_rule: bool,
+    normalize: bool,
     updates: usize,
     purpose: Purpose,
-) -> Kernel {
-    Kernel::new::<Params>(Hopper::NAME, "attention/sm90/forward.cu")
-        .alias("Input", input)
-        .flag("kWgmma", true)
-        .flag("kDeltaRule", delta_rule)
-        .flag("kNormalize", normalize)
-        .flag("kOutputs", purpose == Purpose::Outputs)
-        .int("kUpdates", updates)
-        .int("kThreads", THREADS)
-        .int("kSharedBytes", SHARED_BYTES)
-        .int("kChunkLen", CHUNK_LEN)
-        .int("kSliceColumns", COLUMNS)
 }
 
-/// Every pair of options.
+impl Variant {
+    fn kernel(self) -> Kernel {
+        Kernel::new::<Params>(Hopper::NAME, "attention/sm90/forward.cu")
+            .alias("Input", self.input)
+            .flag("kWgmma", true)
+            .flag("kDeltaRule", self.delta_rule)
+            .flag("kNormalize", self.normalize)
+            .flag("kOutputs", self.purpose == Purpose::Outputs)
+            .int("kUpdates", self.updates)
+            .int("kThreads", THREADS)
+            .int("kSharedBytes", SHARED_BYTES)
+            .int("kChunkLen", CHUNK_LEN)
+            .int("kSliceColumns", COLUMNS)
+    }
+}
+
+/// The usual variants, and each value of each option.
 pub(super) fn catalogue() -> [Kernel; 8] {
+    let (input, purpose) = (DType::BF16, Purpose::Outputs);
+    let outputs = Variant { input, delta_rule: true, normalize: true, updates: 1, purpose };
+    let summaries = Variant { purpose: Purpose::Summaries, ..outputs };
     [
-        kernel(DType::BF16, [true, true], 1, Purpose::Outputs),
-        kernel(DType::BF16, [true, false], 1, Purpose::Outputs),
-        kernel(DType::F16, [true, true], 1, Purpose::Outputs),
-        kernel(DType::BF16, [false, false], 1, Purpose::Outputs),
-        kernel(DType::BF16, [true, true], 3, Purpose::Outputs),
-        kernel(DType::BF16, [true, true], 1, Purpose::Summaries),
-        kernel(DType::BF16, [true, false], 3, Purpose::Summaries),
-        kernel(DType::F16, [false, true], 1, Purpose::Summaries),
+        outputs,
+        Variant { normalize: false, ..outputs },
+        Variant { input: DType::F16, ..outputs },
+        Variant { delta_rule: false, normalize: false, ..outputs },
+        Variant { updates: 3, ..outputs },
+        summaries,
+        Variant { normalize: false, updates: 3, ..summaries },
+        Variant { input: DType::F16, delta_rule: false, ..summaries },
     ]
+    .map(Variant::kernel)
 }
 
 /// Whether the kernel should solve a problem that chunked kernels take.
@@ -103,10 +114,15 @@ impl ChunkKernel for Hopper {
             schedule: pass.schedule,
             out_is_mapped: pass.out_is_vectorized,
         };
-        let options = [inputs.rule.is_delta(), inputs.norm_eps.is_some()];
-        let kernel = kernel(inputs.v.dtype(), options, inputs.updates, pass.purpose);
+        let variant = Variant {
+            input: inputs.v.dtype(),
+            delta_rule: inputs.rule.is_delta(),
+            normalize: inputs.norm_eps.is_some(),
+            updates: inputs.updates,
+            purpose: pass.purpose,
+        };
         let launch = Launch::new(pass.blocks, THREADS as u32, SHARED_BYTES as u32);
         // SAFETY: the caller's contract, and the kernel bounds the offsets and slots.
-        unsafe { cuda.launch(&kernel, &launch.early(cuda.gpu.facts()), &params) }
+        unsafe { cuda.launch(&variant.kernel(), &launch.early(cuda.gpu.facts()), &params) }
     }
 }
