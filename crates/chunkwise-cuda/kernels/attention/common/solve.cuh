@@ -32,10 +32,13 @@ struct InverseScratch {
             }
         }
 
-        // Multiplies the row vector `x` by the inverse.
+        // Multiplies the row vector `x` by the inverse. With kFewRegisters a whole warp calls it, and a barrier keeps
+        // the compiler from starting all loads at once.
+        template <bool kFewRegisters = false>
         __device__ void substitute(float (&x)[kBlock]) const {
 #pragma unroll
             for (int k = kBlock - 1; k > 0; --k) {
+                if (kFewRegisters && k == 12) __syncwarp();
 #pragma unroll
                 for (int quad = (k - 1) / 4; quad >= 0; --quad) {
                     const Vector<float, 4> n = rows[k][quad];
@@ -49,20 +52,21 @@ struct InverseScratch {
 
         // Each half of the warp finds all 16 rows of the inverse, one per lane and times that lane's `factor`. The
         // first half returns their left eight values, and the second their right ones. N may then be overwritten.
+        template <bool kFewRegisters = false>
         __device__ SplitOperand inverse_row(float factor) const {
             const int row = lane_index() % kBlock;
             float x[kBlock];
 #pragma unroll
             for (int j = 0; j < kBlock; ++j) x[j] = j == row ? factor : 0.0f;
             __syncwarp();
-            substitute(x);
+            substitute<kFewRegisters>(x);
             __syncwarp();
             const bool is_left = lane_index() < kBlock;
             return SplitOperand::of([&](int i) { return chosen(is_left, x[i], x[8 + i]); });
         }
 
         __device__ void invert() {
-            const auto [high, low] = inverse_row(1.0f);
+            const auto [high, low] = inverse_row<true>(1.0f);
             inverse.high[lane_index()] = {{high.pairs[0], high.pairs[1], high.pairs[2], high.pairs[3]}};
             inverse.low[lane_index()] = {{low.pairs[0], low.pairs[1], low.pairs[2], low.pairs[3]}};
             __syncwarp();

@@ -23,6 +23,8 @@ public:
     }
 
 private:
+    static constexpr u32 kAllShort = 0x01010101 * kBlock;  // as `KeyResults::short_keys`
+
     // The warp that stores the output and loads v. The next one loads q and k. Those two must have time to spare: the
     // first two have the shortest rows of A and T, unless they read the gates or have all of a DeltaProduct's scores.
     __device__ int value_warp() const { return kUpdates == 1 && is_half_ ? 0 : 2; }
@@ -77,16 +79,14 @@ private:
         renew_index();
         if constexpr (kDeltaRule) store_row_of_t(warp, beta_above_one, lane);
         if (kMayCorrect && !beta_above_one) {
-            const u32 short_keys = stage.keys().short_keys;
-            if (__builtin_expect(__any_sync(kFullWarp, short_keys != 0x01010101 * kBlock), false))
-                correct_rows(short_keys);
+            if (__builtin_expect(__any_sync(kFullWarp, stage.keys().short_keys != kAllShort), false)) correct_rows();
         }
         publish();
         return next_inputs;
     }
 
     // Computes T again in two parts, and stores its rows from the first long key on. The earlier rows keep their bits.
-    __device__ void correct_rows(u32 short_keys) const {
+    __device__ void correct_rows() const {
         const int lane = own_lane();
         KeyResults& keys = stage.keys();
         ptx::mbarrier_sync(stage.shared.query_warps);
@@ -97,7 +97,8 @@ private:
         finish_products(sums);
         store_split_system(sums, sums.block_at(warp), lane);
         ptx::mbarrier_sync(stage.shared.query_warps);
-        const bool follows_long_key = ((short_keys ^ 0x01010101 * kBlock) & ((1u << 8 * warp) - 1)) != 0;
+        const u32 short_keys = keys.short_keys;
+        const bool follows_long_key = ((short_keys ^ kAllShort) & ((1u << 8 * warp) - 1)) != 0;
         const int kept_rows = follows_long_key ? 0 : short_keys >> 8 * warp & 0xff;
         invert_row(warp, keys.diagonal, keys.below, lane, [&](int column, const SplitOperand& parts) {
             Operand block = Operand::load(stage.t_high(), kBlock * warp, kBlock * column);

@@ -18,33 +18,30 @@ public:
     __device__ void request_next(const Params& params, Shared& shared, int index, int warp) {
         const Task task = shared.task(number_);
         if (!task.exists()) return ptx::cp_async_commit();
-        const int head = task.first_head + head_;
+        const int head = task.first_head + place_ / kMaxTiles, tile = place_ % kMaxTiles;
         Stage& stage = shared.stages[index];
         Batch::request(params, shared.loaded[index], task.chunk, warp, [&](Batch& batch) {
-            batch.add(&stage.d_out, 1, Source::kDOut, head, tile_);
-            batch.add(&stage.d_v, 1, Source::kDv, head, tile_);
-            batch.add(&stage.written, 1, Source::kWritten, head, tile_);
+            batch.add(&stage.d_out, 1, Source::kDOut, head, tile);
+            batch.add(&stage.d_v, 1, Source::kDv, head, tile);
+            batch.add(&stage.written, 1, Source::kWritten, head, tile);
             const u32 place = params.place_of(task.chunk.slot, head);
-            batch.add(stage.state, kKeyTiles, StoredState{params, kForward, place}, tile_, task.first_tile);
-            batch.add(stage.d_state, kKeyTiles, StoredState{params, kReverse, place}, tile_, task.first_tile);
+            batch.add(stage.state, kKeyTiles, StoredState{params, kForward, place}, tile, task.first_tile);
+            batch.add(stage.d_state, kKeyTiles, StoredState{params, kReverse, place}, tile, task.first_tile);
             // The tiles of q and k are in use until the previous task ends, and a load from DRAM would then be too
             // late. So they are prefetched into L2 here. With a decay per channel, that costs more than it gains.
-            if (kStages == 1 || kPerChannel || head_ + tile_ > 0) return;
+            if (kStages == 1 || kPerChannel || place_ > 0) return;
             batch.prefetch(kKeyTiles, Source::kQ, task.key_head, task.first_tile);
             batch.prefetch(kKeyTiles, Source::kK, task.key_head, task.first_tile);
         });
-        if (++tile_ == tiles_of(params.problem.value_dim)) {
-            tile_ = 0;
-            if (++head_ == params.heads_per_task) {
-                head_ = 0;
-                ++number_;
-            }
-        }
+        place_ += tile + 1 < tiles_of(params.problem.value_dim) ? 1 : kMaxTiles - tile;
+        if (place_ / kMaxTiles == params.heads_per_task) place_ = 0, ++number_;
     }
 
 private:
+    static constexpr u32 kMaxTiles = 16;  // of V
+
     u32 number_ = 0;  // of the task
-    int head_ = 0, tile_ = 0;
+    u32 place_ = 0;   // its head and the tile of value columns, which share a register
 };
 
 // Starts loading what a head needs once its value columns are summed.
