@@ -59,9 +59,10 @@ def measure(
     batches = [x for x in product(sequences, lengths) if x[0] * x[1] * heads[1] <= MAX_HEAD_TOKENS]
     most = max(count * length for count, length in batches)
     inputs = Attention("gdn", 1, most, *heads, decay_factor=DECAYS[decay]).draw()
-    # The previous series ended at the GPU's power limit, which lowers its clock for a moment.
-    torch.cuda.synchronize()
-    time.sleep(0.25)
+    if torch.get_default_device().type == "cuda":
+        # The previous series ended at the GPU's power limit, which lowers its clock for a moment.
+        torch.cuda.synchronize()
+        time.sleep(0.25)
     for count, length in batches:
         arguments: dict[str, Any] = {
             name: value[:, : count * length] if torch.is_tensor(value) else value
