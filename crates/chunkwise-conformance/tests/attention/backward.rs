@@ -21,6 +21,7 @@ chunkwise_conformance::on_every_target!(
     grouped_heads,
     enough_sequences_to_fill_a_gpu,
     a_sweep_s_hand_off_changes_no_bit,
+    a_sweep_s_checkpoints_keep_all_history_that_counts,
     even_sequences_that_fill_a_gpu,
     fused_norm_gate_and_sigmoid,
     packed_sequences_with_empty_ones_and_padding,
@@ -177,6 +178,25 @@ fn a_sweep_s_hand_off_changes_no_bit(target: &Target) {
         let mut packed = Backward::of(recipe.packed(&[770, 800], 0).draw());
         packed.case.batch_invariant = true;
         assert_same_gradients_alone(&packed, 1, 770..1570, target);
+    }
+}
+
+/// The sweep of one sequence is cut into pieces. The first head forgets quickly everywhere, the second
+/// only before the last cuts, and the third only before the first ones.
+fn a_sweep_s_checkpoints_keep_all_history_that_counts(target: &Target) {
+    if !target.facts().is_some_and(|facts| facts.uses_wgmma()) {
+        return;
+    }
+    for dtype in [BF16, F16] {
+        let mut case = Recipe { heads: [3, 3], dims: [72, 16], dtype, ..one_head(1000) }.draw();
+        let call = &mut case.call;
+        let is_fast = |at: &[usize]| [true, at[1] >= 520, at[1] < 520][at[2]];
+        let rate = |at: &[usize]| if is_fast(at) { -0.15 } else { -1e-3 };
+        call.log_decay = call.log_decay.as_ref().map(|x| Array::from_fn(x.shape(), rate));
+        call.beta = call.beta.as_ref().map(|x| x.map(|x| x / 8.0));
+        call.norm_eps = Some(1e-6);
+        let report = Backward::of(case).check(&target.with_sm_count(12));
+        assert_eq!(report.kernel, "attention_backward_sweep");
     }
 }
 

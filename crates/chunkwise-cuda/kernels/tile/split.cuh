@@ -34,19 +34,13 @@ struct StoredBlock {
     }
 };
 
-// A split block from which each lane loads a right operand that is summed down the block's rows.
+// A split block in which each lane has its part of a right operand that is summed down the block's rows.
 struct RightBlock {
     Vector<u32, 4> high[kWarpSize], low[kWarpSize];
 
     __device__ void store(const SplitOperand& block) {
         const int lane = lane_index();
         high[lane] = transposed(block.high), low[lane] = transposed(block.low);
-    }
-
-    __device__ Operand load(bool is_low) const {
-        const u32 lane = threadIdx.x % kWarpSize;
-        const Vector<u32, 4> part = is_low ? low[lane] : high[lane];
-        return {{part.at[0], part.at[1], part.at[2], part.at[3]}};
     }
 
 private:

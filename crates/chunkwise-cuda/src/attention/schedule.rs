@@ -88,28 +88,22 @@ fn plan_kernel(updates: usize) -> Kernel {
         .int("kSharedBytes", PLAN_SHARED_BYTES)
 }
 
-/// The pieces whose M the link holds in shared memory.
-fn link_stages(key_dim: usize, delta_rule: bool) -> usize {
-    if delta_rule && key_dim <= 128 { 2 } else { 0 }
-}
-
 /// The size of the link's `Shared`.
-fn link_shared_bytes(key_dim: usize, delta_rule: bool) -> usize {
-    let blocks = (link_stages(key_dim, delta_rule) * key_dim / LINK_COLUMNS).max(1);
-    (2 * size_of::<f32>() + blocks * size_of::<u16>()) * LINK_COLUMNS * key_dim
+fn link_shared_bytes(key_dim: usize) -> usize {
+    2 * size_of::<f32>() * LINK_COLUMNS * key_dim
 }
 
-fn link_kernel(key_dim: usize, delta_rule: bool) -> Kernel {
+fn link_kernel(key_dim: usize, delta_rule: bool, teams: usize) -> Kernel {
     Kernel::new::<Params>("attention_link", "attention/schedule/link.cu")
         .int("kKeyDim", key_dim)
         .flag("kDeltaRule", delta_rule)
-        .int("kStages", link_stages(key_dim, delta_rule))
-        .int("kSharedBytes", link_shared_bytes(key_dim, delta_rule))
+        .int("kTeams", teams)
+        .int("kSharedBytes", link_shared_bytes(key_dim))
 }
 
 pub(super) fn catalogue() -> impl Iterator<Item = Kernel> {
-    let links = PADDED_KEY_DIMS.into_iter().map(|key_dim| link_kernel(key_dim, true));
-    links.chain([link_kernel(128, false), plan_kernel(1)])
+    let links = PADDED_KEY_DIMS.into_iter().map(|key_dim| link_kernel(key_dim, true, 1));
+    links.chain([link_kernel(128, true, 2), link_kernel(128, false, 1), plan_kernel(1)])
 }
 
 /// Whether the tickets of a call can be numbered in 31 bits, whatever the kernel's slices.
@@ -309,12 +303,18 @@ impl Schedule {
             let sequences = self.load.sequences.min(self.slots / 2);
             let tasks = sequences * heads * inputs.value_dim.div_ceil(LINK_COLUMNS);
             // A block is bound by its SM's bandwidth, so where each can have an SM it claims one.
-            let alone = if tasks <= sm_count { facts.shared_bytes / 2 + 1 } else { 0 };
-            let (threads, bytes) =
-                (2 * padded as u32, alone.max(link_shared_bytes(padded, delta_rule) as u32));
-            let link = Launch::new(tasks.min(2 * sm_count), threads, bytes).early(facts);
+            // It then has the registers for a second team.
+            let is_alone = tasks <= sm_count;
+            let teams = if is_alone && delta_rule && padded <= 128 { 2 } else { 1 };
+            let bytes = if is_alone {
+                facts.shared_bytes / 2 + 1
+            } else {
+                link_shared_bytes(padded) as u32
+            };
+            let link = Launch::new(tasks.min(2 * sm_count), (2 * teams * padded) as u32, bytes);
+            let kernel = link_kernel(padded, delta_rule, teams);
             // SAFETY: as above, and it reads only summaries that were just written.
-            unsafe { cuda.launch(&link_kernel(padded, delta_rule), &link, &params)? };
+            unsafe { cuda.launch(&kernel, &link.early(facts), &params)? };
         }
         run(Purpose::Outputs, problem, outputs, sm_count)
     }

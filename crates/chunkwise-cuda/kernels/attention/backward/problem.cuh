@@ -113,10 +113,12 @@ struct alignas(16) Work {
 
     u32 sequence;  // or kNone
     int begin, end;
-    int tag;  // a scan's `Direction`, or the checkpoint that a sweep starts from, or -1
+    int tag;       // a scan's `Direction`, or the checkpoint that a sweep starts from, or -1
+    int last_cut;  // for a forward scan that only makes the checkpoint at `end`: the sequence's last such `end`, or
+                   // else 0
     // For a sweep that is cut in two:
     Portion portion;
-    u32 hand_off;  // its number among those, which is also the checkpoint that takes the state at the cut
+    u16 hand_off;  // its number among those, which is also the checkpoint that takes the state at the cut
     Ramp ramp;
 };
 static_assert(sizeof(Work) == 32, "the host reserves these");

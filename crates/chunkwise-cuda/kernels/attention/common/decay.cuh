@@ -61,6 +61,12 @@ public:
     // The same with Mamba-2's limits on dt. `scales` gets the factor on each token's values, or 0 past the chunk's end.
     __device__ Values limited_log2_decays(const Gates& gates, GateConstants constants, int inputs, Values& scales,
                                           u32 first = 0) const {
+        return running_sums(own_log2_decays(gates, constants, inputs, scales, first));
+    }
+
+    // Those of the single tokens.
+    __device__ Values own_log2_decays(const Gates& gates, GateConstants constants, int inputs, Values& scales,
+                                      u32 first) const {
         Values own;
         with_gating(gates, [&](auto gating) {
 #pragma unroll
@@ -71,7 +77,7 @@ public:
                 scales.at[i] = token(i) >= inputs ? 0.0f : gates.scales_values ? kLn2 * curve : 1.0f;
             }
         });
-        return running_sums(own);
+        return own;
     }
 
 private:

@@ -2,23 +2,23 @@
 //
 // Grid: any. A block takes (split sequence, value head, 16 columns of the state) tasks in turn. The state is
 // transposed, and each warp computes one 16 x 16 block of it. The warps exchange their blocks through shared memory,
-// with one barrier for a piece. Each lane loads its own part of M, two pieces ahead if shared memory suffices.
+// with one barrier for a piece. Each lane loads its own part of N and M into registers. With two teams of warps, which
+// take alternate pieces, one loads and stores while the other multiplies.
 //
 // Operands are split into two bf16 parts, so the sums keep 16 bits. For bf16 results, only the products with M's
 // diagonal blocks need the low parts: the others' rounding errors do not add up from piece to piece.
 //
-// Options: kKeyDim, the K that the rows of summaries are padded to; kDeltaRule; kStages, for M, 0 or 2.
+// Options: kKeyDim, the K that the rows of summaries are padded to; kDeltaRule; kTeams, 1 or 2.
 #include "attention/schedule/layout.cuh"
-#include "ptx/cp_async.cuh"
+#include "ptx/barrier.cuh"
 #include "tile/split.cuh"
 
 constexpr int kKeyBlocks = kKeyDim / kBlock;
-constexpr int kThreads = kKeyBlocks * kWarpSize;
-constexpr bool kLoadsAhead = !kDeltaRule || kStages > 0;
+constexpr int kThreads = kTeams * kKeyBlocks * kWarpSize;
+static_assert(kDeltaRule || kTeams == 1);
 
 struct Shared {
-    StoredBlock states[2][kKeyBlocks];
-    Vector<u32, 4> weights[larger(kStages * kKeyBlocks, 1)][kThreads];  // each thread's own, for each stage and block
+    StoredBlock states[2][kKeyBlocks];  // before even and odd pieces
 };
 static_assert(sizeof(Shared) == kSharedBytes);
 
@@ -26,39 +26,24 @@ static_assert(sizeof(Shared) == kSharedBytes);
 class Linker {
 public:
     __device__ Linker(const Params& params, int head, int first_column)
-        : problem_(params.problem), exact_map_(params.exact_map), warp_(warp_index()), first_column_(first_column) {
-        const i64 per_head = i64(params.summary_columns) * kKeyDim;
-        per_slot_ = per_head * problem_.value_heads;
-        summaries_ = params.summaries + head * per_head;
+        : problem_(params.problem), exact_map_(params.exact_map), first_column_(first_column) {
+        const u32 per_head = params.summary_columns * kKeyDim;
+        per_slot_ = u64(per_head) * problem_.value_heads;
+        summaries_ = params.summaries + u64(per_head) * head;
     }
 
     // Links the pieces in the slots from `first` to `end`. The slot before them holds the state that they start from.
-    __device__ void link(int first, int end) const {
-        BlockSum state = cleaned(load(first - 1, first_column_, 1));
-        Summary next;
-        if constexpr (kLoadsAhead) next = load_summary(first);
-#pragma unroll
-        for (int stage = 0; stage < kStages; ++stage) request_weights(first + stage, end);
-#pragma unroll(kDeltaRule ? 1 : 4)
-        for (int slot = first; slot < end; ++slot) {
-            const Summary own = kLoadsAhead ? next : load_summary(slot);
-            if constexpr (kLoadsAhead) next = load_summary(smaller(slot + 1, end - 1));
-            if constexpr (kDeltaRule) {
-                state = multiply(state, own, slot, end);
-            } else {
-#pragma unroll
-                for (int i = 0; i < 8; ++i) state.values[i] *= own.decay(i);
-            }
-#pragma unroll
-            for (int i = 0; i < 8; ++i) state.values[i] += own.from_zeros(i);
-            state = cleaned(state);
-            store(slot, state);
+    __device__ void link(u32 first, u32 end) const {
+        if constexpr (kDeltaRule) {
+            link_maps(first, end);
+        } else {
+            link_decays(first, end);
         }
-        if constexpr (kDeltaRule) __syncthreads();
     }
 
     // Copies the state that a sequence starts from into a slot.
-    __device__ void copy_start(u32 sequence, int head, int slot) const {
+    __device__ void copy_start(u32 sequence, int head, u32 slot) const {
+        if (team_ > 0) return;
         const Tensor<4>& source = problem_.states.source;
         BlockSum state;
         if (const i64 start = problem_.states.named_start(sequence); start != kNoSlot) {
@@ -67,24 +52,81 @@ public:
                                    problem_.key_dim - kBlock * warp_};
             window.for_each(source, state.values, [](float& value, auto* element) { value = ptx::to_float(*element); });
         }
-        store(slot, state);
+        store(summary_in(slot), state);
     }
 
 private:
     using Pair = Vector<float, 2>;
 
-    // Values `i` and `i + 1` of this lane's eight. The block's rows are `step` columns of the summary apart.
-    __device__ Pair& pair(int slot, int column, int step, int i) const {
-        const int own = (column + step * row_in_block(0, lane_)) * kKeyDim + kBlock * warp_ + column_in_block(0, lane_);
-        return *reinterpret_cast<Pair*>(summaries_ + slot * per_slot_ + own +
-                                        (i / 2 % 2 * step * 8 * kKeyDim + i / 4 * 8));
+    // What this warp needs of a piece, with the delta rule.
+    struct Summary {
+        BlockSum from_zeros;  // its block of N
+        // The high parts of the weights in M of each block of the old state, in this warp's block of the new one. They
+        // are 0 in K's padding.
+        Operand weights[kKeyBlocks];
+        SplitOperand own_weights;  // both parts of those of its own block
+    };
+
+    __device__ void link_decays(u32 first, u32 end) const {
+        const auto both = [&](u32 slot) {
+            float* summary = summary_in(smaller(slot, end - 1));
+            return Vector<BlockSum, 2>{{load(summary, first_map_column(problem_), 0), load(summary, first_column_, 1)}};
+        };
+        BlockSum state = load(summary_in(first - 1), first_column_, 1);
+        Vector<BlockSum, 2> next = both(first);
+#pragma unroll 4
+        for (u32 slot = first; slot < end; ++slot) {
+            const auto [decay, from_zeros] = next.at;
+            next = both(slot + 1);
+#pragma unroll
+            for (int i = 0; i < 8; ++i) state.values[i] = fmaf(state(i), decay(i), from_zeros(i));
+            state = cleaned(state);
+            store(summary_in(slot), state);
+        }
     }
 
-    __device__ BlockSum load(int slot, int column, int step) const {
+    // A turn of the loop stores one piece's result and finds that of the team's next one. The last team begins with the
+    // state before the first piece as its result.
+    __device__ void link_maps(u32 first, u32 end) const {
+        StoredBlock(&states)[2][kKeyBlocks] = ptx::shared_memory<Shared>().states;
+        const bool begins = team_ == kTeams - 1;
+        BlockSum state;
+        if (begins) state = load(summary_in(first - 1), first_column_, 1);
+        Summary own;
+#pragma unroll 1
+        for (u32 slot = first + team_;; slot += kTeams) {
+            const bool is_first = slot < first + kTeams;
+            if (!is_first) store(summary_in(slot - kTeams), state);
+            if (slot < end) own = summary_of(summary_in(slot));
+            if (is_first && begins) states[first % 2][warp_].store(SplitOperand::of(cleaned(state)), false, lane_);
+            // There is a barrier before each piece, and one after the last.
+            if (kTeams > 1 && is_first && begins) meet();
+            if (slot > end) break;
+            meet();
+            if (slot == end) break;
+            state = cleaned(multiply(states[slot % 2], own, summary_in(slot)));
+            states[(slot + 1) % 2][warp_].store(SplitOperand::of(state), false, lane_);
+            if constexpr (kTeams > 1) meet();
+        }
+        // The next run may start from the other team's last result.
+        if constexpr (kTeams > 1) meet();
+    }
+
+    __device__ static void meet() { ptx::named_barrier_sync(1, kThreads); }
+
+    __device__ float* summary_in(u32 slot) const { return summaries_ + slot * per_slot_; }
+
+    // Values `i` and `i + 1` of this lane's eight. The block's rows are `step` columns of the summary apart.
+    __device__ Pair& pair(float* summary, int column, int step, int i) const {
+        const u32 own = (column + step * row_in_block(0, lane_)) * kKeyDim + kBlock * warp_ + column_in_block(0, lane_);
+        return *reinterpret_cast<Pair*>(summary + own + (i / 2 % 2 * step * 8 * kKeyDim + i / 4 * 8));
+    }
+
+    __device__ BlockSum load(float* summary, int column, int step) const {
         BlockSum block;
 #pragma unroll
         for (int i = 0; i < 8; i += 2) {
-            const Pair both = pair(slot, column, step, i);
+            const Pair both = pair(summary, column, step, i);
             block.values[i] = both.at[0], block.values[i + 1] = both.at[1];
         }
         return block;
@@ -93,101 +135,49 @@ private:
     // No summary has written the padding. That of the columns reaches no other column, and that of K is zeroed.
     __device__ BlockSum cleaned(BlockSum block) const {
 #pragma unroll
-        for (int i = 0; i < 8; ++i)
-            block.values[i] = kBlock * warp_ + column_in_block(i, lane_) < problem_.key_dim ? block(i) : 0.0f;
+        for (int i = 0; i < 8; ++i) block.values[i] = i / 4 * 8 + i % 2 < own_channels_ ? block(i) : 0.0f;
         return block;
     }
 
-    __device__ void store(int slot, const BlockSum& block) const {
+    __device__ void store(float* summary, const BlockSum& block) const {
 #pragma unroll
-        for (int i = 0; i < 8; i += 2) pair(slot, first_column_, 1, i) = {{block(i), block(i + 1)}};
+        for (int i = 0; i < 8; i += 2) pair(summary, first_column_, 1, i) = {{block(i), block(i + 1)}};
     }
 
-    // What this warp needs of a piece, beside the high parts of M's weights.
-    struct Summary {
-        BlockSum from_zeros;  // its block of N
-        BlockSum decay;       // M, without the delta rule
-        Operand own_low;      // with it, the low parts of the weights of its own block in the old state
-    };
-
-    __device__ int block_after(int distance) const {
-        // With wide keys, there are no registers to keep every block's addresses from piece to piece.
-        return u32((kStages > 0 ? warp_ : ptx::opaque(threadIdx.x) / kWarpSize) + distance) % kKeyBlocks;
+    // This lane's part of the weights of a block of the old state.
+    __device__ Operand load_weights(const float* summary, int block, bool is_low) const {
+        using Words = Vector<u32, 4>;
+        if (block >= weighted_blocks_) return {};
+        const Words* own = reinterpret_cast<const Words*>(summary) + first_weights_;
+        const Words words = own[block * kKeyBlocks * (sizeof(RightBlock) / sizeof(Words)) + is_low * kWarpSize];
+        return {{words.at[0], words.at[1], words.at[2], words.at[3]}};
     }
 
-    // The weights in M of that block of the old state, in this warp's block of the new one. They are 0 in K's padding.
-    __device__ bool has_weights(int block) const { return kBlock * larger(block, warp_) < problem_.key_dim; }
-
-    __device__ const RightBlock& weights_of(int slot, int block) const {
-        const float* map = summaries_ + slot * per_slot_ + first_map_column(problem_) * kKeyDim;
-        return reinterpret_cast<const RightBlock*>(map)[has_weights(block) ? warp_ + kKeyBlocks * block : 0];
-    }
-
-    __device__ Operand load_weights(int slot, int block, bool is_low) const {
-        return has_weights(block) ? weights_of(slot, block).load(is_low) : Operand{};
-    }
-
-    __device__ static Vector<u32, 4>& staged(u32 slot, int distance) {
-        return ptx::shared_memory<Shared>().weights[slot % larger(kStages, 1) * kKeyBlocks + distance][threadIdx.x];
-    }
-
-    // Starts loading the high parts of the weights of each `block_after`. In registers they could be only one piece
-    // ahead, since a wait for one load into registers is also one for later loads.
-    __device__ void request_weights(int slot, int end) const {
+    __device__ Summary summary_of(float* summary) const {
+        Summary own = {load(summary, first_column_, 1)};
+        own.own_weights = {load_weights(summary, warp_, false), load_weights(summary, warp_, true)};
 #pragma unroll
-        for (int i = 0; i < kKeyBlocks && slot < end; ++i) {
-            const int block = block_after(i);
-            ptx::cp_async(&staged(slot, i), &weights_of(slot, block).high[lane_], has_weights(block) ? 16 : 0);
+        for (int block = 0; block < kKeyBlocks; ++block) own.weights[block] = load_weights(summary, block, false);
+        return own;
+    }
+
+    // Returns this warp's block of M times the state, plus N.
+    __device__ BlockSum multiply(const StoredBlock* states, const Summary& own, const float* summary) const {
+        BlockSum sums[2] = {own.from_zeros};
+        const SplitOperand parts = states[warp_].load<ptx::Orientation::kAsStored>(false, lane_);
+        sums[0].add(parts.high, own.own_weights.low);
+        sums[1].add(parts.low, own.own_weights.high);
+#pragma unroll
+        for (int block = 0; block < kKeyBlocks; ++block) {
+            Operand high;
+            ptx::load_matrices<ptx::Orientation::kAsStored>(high.pairs, &states[block].high[lane_]);
+            sums[block % 2].add(high, own.weights[block]);
         }
-        ptx::cp_async_commit();
-    }
-
-    __device__ void take_weights(Operand (&weights)[kKeyBlocks], int slot) const {
-        if constexpr (kStages > 0) ptx::cp_async_wait<larger(kStages - 1, 0)>();
-#pragma unroll
-        for (int i = 0; i < kKeyBlocks; ++i) {
-            if constexpr (kStages > 0) {
-                const Vector<u32, 4> words = staged(slot, i);
-                weights[i] = {{words.at[0], words.at[1], words.at[2], words.at[3]}};
-            } else {
-                weights[i] = load_weights(slot, block_after(i), false);
-            }
-        }
-    }
-
-    __device__ Summary load_summary(int slot) const {
-        Summary summary = {load(slot, first_column_, 1)};
-        if constexpr (kDeltaRule) {
-            summary.own_low = load_weights(slot, warp_, true);
-        } else {
-            summary.decay = load(slot, first_map_column(problem_), 0);
-        }
-        return summary;
-    }
-
-    // Returns this warp's block of M times the state.
-    __device__ BlockSum multiply(const BlockSum& state, const Summary& summary, int slot, int end) const {
-        Operand weights[kKeyBlocks];
-        take_weights(weights, slot);
-        StoredBlock* states = ptx::shared_memory<Shared>().states[slot % 2];
-        const SplitOperand own = SplitOperand::of(state);
-        states[warp_].store(own);
-        __syncthreads();
-        if constexpr (kStages > 0) request_weights(slot + kStages, end);
-        Operand highs[kKeyBlocks] = {own.high};
-#pragma unroll
-        for (int i = 1; i < kKeyBlocks; ++i)
-            ptx::load_matrices<ptx::Orientation::kAsStored>(highs[i].pairs, &states[block_after(i)].high[lane_]);
-        BlockSum sums[2];
-        sums[0].add(own.high, summary.own_low);
-        sums[1].add(own.low, weights[0]);
-#pragma unroll
-        for (int i = 0; i < kKeyBlocks; ++i) sums[i % 2].add(highs[i], weights[i]);
 #pragma unroll 2
         for (int block = 0; exact_map_ && block < kKeyBlocks; ++block) {
-            const SplitOperand left = states[block].load<ptx::Orientation::kAsStored>();
+            const SplitOperand left = states[block].load<ptx::Orientation::kAsStored>(false, lane_);
             const auto other = [&](bool is_low) {
-                return block == warp_ ? Operand{} : load_weights(slot, block, is_low);
+                return block == warp_ ? Operand{} : load_weights(summary, block, is_low);
             };
             sums[0].add(left.high, other(true));
             sums[1].add(left.low, other(false));
@@ -199,12 +189,18 @@ private:
 
     const Problem& problem_;
     bool exact_map_;
-    int warp_, first_column_, lane_ = threadIdx.x % kWarpSize;
-    i64 per_slot_;
+    int team_ = u32(warp_index()) / kKeyBlocks, warp_ = u32(warp_index()) % kKeyBlocks;  // the latter within the team
+    int first_column_, lane_ = threadIdx.x % kWarpSize;
+    int own_channels_ = problem_.key_dim - kBlock * warp_ - column_in_block(0, lane_);  // from this lane's first on
+    int weighted_blocks_ = kBlock * warp_ < problem_.key_dim ? ceil_div<u32>(problem_.key_dim, kBlock) : 0;
+    // In vectors from a summary's start.
+    u32 first_weights_ =
+        (first_map_column(problem_) * kKeyDim * sizeof(float) + warp_ * sizeof(RightBlock)) / 16 + lane_;
+    u64 per_slot_;
     float* summaries_;  // this head's in slot 0
 };
 
-extern "C" __global__ void __launch_bounds__(kThreads, kKeyDim > 128 ? 1 : 2)
+extern "C" __global__ void __launch_bounds__(kThreads, kThreads > 256 ? 1 : 2)
     attention_link(const __grid_constant__ Params params) {
     follow_earlier_kernels();
     const Problem& problem = params.problem;

@@ -18,14 +18,13 @@ public:
 #pragma unroll 1
         for (int seen = 0; seen < len; seen += kWarpSize * run_len) {
             // A piece is whole steps, so each run lies wholly inside it or wholly before it.
-            const int left = len - seen, end = piece.token + piece.begin + left, warp = warp_index();
+            const int left = len - seen - kOwnRuns * run_len * warp_index(), end = piece.token + piece.begin + left;
+            float* own_sums = sums_ + kOwnRuns * warp_index();
             __syncthreads();
             if (params.per_channel) {
-                const int later_tokens = kOwnRuns * kChannelRun * warp;
-                sum_slowest_channels(problem, row, head, end - later_tokens, left - later_tokens,
-                                     sums_ + kOwnRuns * warp);
+                sum_slowest_channels(problem, row, head, end, left, own_sums);
             } else {
-                sum_steps(problem.gates, row, head, end - kStep * warp, left - kStep * warp, sums_ + warp);
+                sum_steps(problem.gates, row, head, end, left, own_sums);
             }
             __syncthreads();
             const float through = later + prefix_sum(sums_[lane_index()]);
@@ -46,25 +45,20 @@ private:
     static constexpr int kOwnRuns = kWarpSize / kWarps, kChannelRun = 4, kMaxChannelTokens = 1024;
 
     // These two write the base-2 log-decay of a warp's runs, the latest first. Those end at token `end`, and only the
-    // `left` tokens before that count. Here the warps take the runs in turn.
+    // `left` tokens before that count.
     __device__ static void sum_steps(const Gates& gates, int row, int head, int end, int left, float* sums) {
-        GateReader<kStep, kUpdates> readers[kOwnRuns];
-        const auto first = [&](int run) { return end - (run * kWarps + 1) * kStep; };
-        const auto inputs = [&](int run) { return run * kWarps * kStep < left ? kStep : 0; };
-#pragma unroll
-        for (int run = 0; run < kOwnRuns; ++run)
-            readers[run].fetch(gates.log_decay, row, first(run), head, inputs(run));
-        const GateConstants constants = gates.constants(head, 0);
-#pragma unroll 1
-        for (int run = 0; run < kOwnRuns; ++run) {
-            Vector<float, 2> scales;
-            const float sum = inputs(run) > 0
-                                  ? readers[0].limited_log2_decays(gates, constants, kStep, scales, first(run)).at[1]
-                                  : 0.0f;
-            if (lane_index() == kWarpSize - 1) sums[run * kWarps] = sum;
-#pragma unroll
-            for (int i = 1; i < kOwnRuns; ++i) readers[i - 1] = readers[i];
-        }
+        using Reader = GateReader<kOwnRuns * kStep, kUpdates>;
+        constexpr int kRunLanes = kWarpSize / kOwnRuns;
+        const int inputs = clamped(left, 0, kOwnRuns * kStep);
+        Reader reader;
+        reader.fetch(gates.log_decay, row, end - inputs, head, inputs);
+        Reader::Values scales;
+        float sum = 0.0f;
+        for (float own : reader.own_log2_decays(gates, gates.constants(head, 0), inputs, scales, end - inputs).at)
+            sum += own;
+        // The runs that do not count have sums of 0, and wrap around to the last places.
+        sum = sum_lanes<1, kRunLanes>(sum);
+        if (lane_index() % kRunLanes == 0) sums[u32(inputs / kStep - 1 - lane_index() / kRunLanes) % kOwnRuns] = sum;
     }
 
     // The delta rule mixes channels, so each token counts with its own slowest one.

@@ -47,7 +47,7 @@ impl Lists {
         let room = |wanted: f32| if tiled.sweeps { (wanted as usize).min(slots / 4) } else { 0 };
         let (max_cuts, max_hand_offs) = (room(sequences_at_once), room(sequences_at_once.ceil()));
         let max_checkpoints = max_cuts + max_hand_offs;
-        let forward_scans = if tiled.sweeps { max_cuts.min(sequences) } else { sequences };
+        let forward_scans = if tiled.sweeps { max_cuts } else { sequences };
         let further_parts = (scans_at_once.ceil() as usize).saturating_sub(1).min(slots);
         let scan_count = sequences + forward_scans + 2 * further_parts;
         let sweep_count = if tiled.sweeps { sequences + max_checkpoints } else { 0 };

@@ -31,45 +31,53 @@ public:
     template <class List>
     __device__ static void request(const Params& params, LoadBarrier& load_barrier, const Chunk& chunk, int warp,
                                    List list) {
-        const auto with_maps = [&](bool mapped) {
-            Batch batch(params, load_barrier, chunk, warp, mapped);
-            list(batch);
-            batch.close();
-        };
-        // One branch around all the copies keeps the TMA path short.
-        if (kWgmma && params.mapped && chunk.inputs == kChunkLen) {
-            with_maps(true);
-        } else {
-            with_maps(false);
+        const bool mapped = kWgmma && params.mapped && chunk.inputs == kChunkLen;
+        Batch batch(params, load_barrier, chunk, warp, mapped, kNotPicking);
+        list(batch);
+        // Rows that TMA cannot load are rare on Hopper, so one loop has the code for all of them.
+#pragma unroll 1
+        for (u32 index = 0; kWgmma && !mapped && index < batch.runs_; ++index) {
+            Batch picking(params, load_barrier, chunk, warp, false, index % kNotPicking);
+            list(picking);
+            batch.request_rows(picking.picked_);
         }
+        batch.close();
     }
 
     // `count` tiles of one head, from tile `first` on.
     __device__ void add(Tile* tiles, int count, Source source, int head, int first, int element_bytes = 2) {
-        const int columns = source < Source::kV ? params_.problem.key_dim : params_.problem.value_dim;
-        if (kUpdates > 1 && (source == Source::kQ || source == Source::kDOut))
-            return TokenRows(tensor(source), chunk_, head, columns, source == Source::kQ).request(tiles, count, first);
-        const Chunk chunk = params_.within(source, chunk_);
-        if (mapped_) {
-            return in_bulk(count * sizeof(Tile), [&] {
-#pragma unroll
-                for (int i = 0; i < count; ++i) {
-                    const int at[] = {(first + i) * (2 * kTileColumns / element_bytes), chunk.token, head, chunk.row};
-                    ptx::tma_load(tiles + i, params_.maps[int(source)], at, barrier_);
-                }
+        if (kUpdates > 1 && (source == Source::kQ || source == Source::kDOut)) {
+            return call([&] {
+                TokenRows(tensor(source), chunk_, head, columns(source), source == Source::kQ)
+                    .request(tiles, count, first);
             });
         }
-        const Rows rows(tensor(source), chunk, head, columns, element_bytes);
+        const Run run = {tiles, count, source, head, first, element_bytes};
+        if constexpr (!kWgmma) return request_rows(run);
+        if (runs_++ <= pick_) picked_ = run;
+        in_bulk(mapped_, count * sizeof(Tile), [&] {
+            const Chunk chunk = params_.within(source, chunk_);
 #pragma unroll
-        for (int i = 0; i < count; ++i) rows.request(tiles[i], first + i);
+            for (int i = 0; i < kMaxRun && i < count; ++i) {
+                const int at[] = {(first + i) * (kTileColumns >> element_bytes / 4), chunk.token, head, chunk.row};
+                ptx::tma_load(tiles + i, params_.maps[int(source)], at, barrier_);
+            }
+        });
+    }
+
+    __device__ void add(Tile& tile, const Triangle& triangle) {
+        call([&] { triangle.request(tile); });
+    }
+
+    // `list` may run several times. This runs `task` once.
+    template <class Task>
+    __device__ void call(Task task) {
+        if (pick_ == kNotPicking) task();
     }
 
     __device__ void add(GateTile& gate, int head, int index) {
-        if (GateTile::is_wide(params_)) {
-            add(gate.halves, 2, Source::kGate, head, 2 * index, 4);
-        } else {
-            add(gate.halves, 1, Source::kGate, head, index);
-        }
+        const int halves = GateTile::is_wide(params_) ? 2 : 1;
+        add(gate.halves, halves, Source::kGate, head, halves * index, 2 * halves);
     }
 
     // Loads `count` tiles from scratch memory. Only the first `existing`, at least one, are read, and the others become
@@ -77,18 +85,18 @@ public:
     __device__ void add(Tile* tiles, int count, const GlobalTile* kept, int existing) {
         if constexpr (kWgmma) {
             const u32 bytes = smaller(existing, count) * sizeof(Tile);
-            in_bulk(bytes, [&] { ptx::bulk_load(tiles, kept, bytes, barrier_); });
+            in_bulk(true, bytes, [&] { ptx::bulk_load(tiles, kept, bytes, barrier_); });
         }
 #pragma unroll
         for (int i = kWgmma ? 1 : 0; i < count; ++i) {
-            if (!kWgmma || i >= existing) kept[i].request(tiles[i], !kWgmma && i < existing);
+            if (!kWgmma || i >= existing) call([&] { kept[i].request(tiles[i], !kWgmma && i < existing); });
         }
     }
 
     // Loads `count` tiles of a state along K, from tile `first` on.
     __device__ void add(Tile* tiles, int count, const StoredState& state, int value_tile, int first) {
         if constexpr (kWgmma) {
-            in_bulk(count * sizeof(Tile), [&] {
+            in_bulk(true, count * sizeof(Tile), [&] {
 #pragma unroll
                 for (int i = 0; i < count; ++i) state.load(tiles[i], value_tile, first + i, barrier_);
             });
@@ -100,7 +108,7 @@ public:
     // `bytes` is a multiple of 16, and without kWgmma at most 16 times kThreads.
     __device__ void add_bytes(void* target, const void* source, u32 bytes) {
         if constexpr (kWgmma) {
-            in_bulk(bytes, [&] { ptx::bulk_load(target, source, bytes, barrier_); });
+            in_bulk(true, bytes, [&] { ptx::bulk_load(target, source, bytes, barrier_); });
         } else if (const u32 own = copier_index(); own < bytes / sizeof(Vec128)) {
             ptx::cp_async(static_cast<Vec128*>(target) + own, static_cast<const Vec128*>(source) + own);
         }
@@ -117,8 +125,7 @@ public:
 
     // Prefetches `count` times 64 columns into L2, if TMA will load them.
     __device__ void prefetch(int count, Source source, int head, int first) {
-        if (!mapped_) return;
-        in_bulk(0, [&] {
+        in_bulk(mapped_, 0, [&] {
             const Chunk chunk = params_.within(source, chunk_);
             const int width = source == Source::kGate && GateTile::is_wide(params_) ? kTileColumns / 2 : kTileColumns;
 #pragma unroll 1
@@ -129,8 +136,32 @@ public:
     }
 
 private:
-    __device__ Batch(const Params& params, LoadBarrier& load_barrier, const Chunk& chunk, int warp, bool mapped)
-        : params_(params), barrier_(load_barrier.barrier), chunk_(chunk), warp_(warp), mapped_(kWgmma && mapped) {}
+    static constexpr u32 kNotPicking = 16;  // more than a batch has runs
+    static constexpr int kMaxRun = kMaxKeyDim / kTileColumns;
+
+    // The arguments of the first `add`.
+    struct Run {
+        Tile* tiles;
+        int count;
+        Source source;
+        int head, first, element_bytes;
+    };
+
+    // Unless `pick` is kNotPicking, the batch starts no copy, and only picks out the run of that number.
+    __device__ Batch(const Params& params, LoadBarrier& load_barrier, const Chunk& chunk, int warp, bool mapped,
+                     u32 pick)
+        : params_(params), barrier_(load_barrier.barrier), chunk_(chunk), warp_(warp), mapped_(mapped), pick_(pick) {}
+
+    __device__ int columns(Source source) const {
+        return source < Source::kV ? params_.problem.key_dim : params_.problem.value_dim;
+    }
+
+    __device__ void request_rows(const Run& run) const {
+        const Rows rows(tensor(run.source), params_.within(run.source, chunk_), run.head, columns(run.source),
+                        run.element_bytes);
+#pragma unroll(kWgmma ? 1 : kMaxRun)
+        for (int i = 0; i < kMaxRun && i < run.count; ++i) rows.request(run.tiles[i], run.first + i);
+    }
 
     __device__ const Tensor<4>& tensor(Source source) const {
         if (source == Source::kQ) return params_.problem.q;
@@ -140,10 +171,10 @@ private:
         return source < Source::kWritten ? scan.values : scan.results;
     }
 
-    // Calls `issue()` in one elected lane, if this warp is next in the round-robin.
+    // Calls `issue()` in one elected lane, if it is `wanted` and this warp is next in the round-robin.
     template <class Issue>
-    __device__ void in_bulk(u32 bytes, Issue issue) {
-        if (kWarps > 1 && turns_++ % kWarps != warp_) return;
+    __device__ void in_bulk(bool wanted, u32 bytes, Issue issue) {
+        if (!kWgmma || pick_ != kNotPicking || ((kWarps > 1 && turns_++ % kWarps != warp_) | !wanted)) return;
         bytes_ += bytes;
         if (ptx::elect_one()) issue();
     }
@@ -160,7 +191,9 @@ private:
     Chunk chunk_;
     u32 warp_;
     bool mapped_;
-    u32 turns_ = 0, bytes_ = 0;
+    u32 pick_;
+    Run picked_;
+    u32 runs_ = 0, turns_ = 0, bytes_ = 0;
 };
 
 // Stores kCount tiles of a chunk's W or dv. With kInBulk a warp does that by TMA where it can, which needs a

@@ -20,22 +20,24 @@ constexpr int kConsumerRegisters = 168, kPrepareRegisters = 120;
 constexpr int kProducerRegisters = 512 - kGroups * kConsumerRegisters - kPrepareRegisters;
 
 __device__ inline PairRow multiply_keys(Tile* q, Tile* k, int warp) {
-    // Only the diagonal of Q Q^T is needed, and there are no registers for all of it.
-    BlockSum queries;
+    const auto start = [](TileSums& sums, Tile* left, Tile* right) {
 #pragma unroll
-    for (int i = 0; i < kKeyTiles * kTileBlocks; ++i) {
-        const Operand block = Operand::load(q[i / kTileBlocks], kBlock * warp, i % kTileBlocks * kBlock);
-        queries.add<Input>(block, RightOperand::of(block));
-    }
+        for (int tile = 0; tile < kKeyTiles; ++tile)
+            sums.add<Major::kInner, Major::kInner>(left[tile], right[tile], tile > 0);
+        commit_products();
+    };
+    // Only the diagonal of Q Q^T is needed, and there are no registers for all three products.
     TileSums scores{Unset()}, kkt{Unset()};
     begin_products();
-#pragma unroll
-    for (int tile = 0; tile < kKeyTiles; ++tile) {
-        scores.add<Major::kInner, Major::kInner>(q[tile], k[tile], tile > 0);
-        kkt.add<Major::kInner, Major::kInner>(k[tile], k[tile], tile > 0);
-    }
-    commit_products();
-    finish_products(scores, kkt);
+    start(kkt, q, q), start(scores, q, k);
+    finish_products(kkt, scores);
+    const BlockSum own = kkt.block_at(warp);
+    float diagonal[] = {own(0), own(1), own(6), own(7)};
+    ptx::pin(diagonal);
+    const BlockSum queries = {{diagonal[0], diagonal[1], 0.0f, 0.0f, 0.0f, 0.0f, diagonal[2], diagonal[3]}};
+    begin_products();
+    start(kkt, k, k);
+    finish_products(kkt);
     PairRow row = {{scores.block_at(warp), kkt.block_at(warp), queries}};
 #pragma unroll
     for (int i = 0; i < 8 * (kTileBlocks - 1); ++i)
@@ -51,6 +53,7 @@ __device__ inline void prepare(const Params& params, Shared& shared, int step) {
     at_step(shared.keys_loaded, step).wait(u32(step) / Shared::kKeyStages);
     const PairRow pairs = multiply_keys(at_step(shared.q, step), at_step(shared.k, step), warp);
     const int inputs = shared.task.chunk_at(step).inputs;
+    wait_for_step(shared.prepared, step - 1);
     shared.scratch.find_norms(params.problem, inputs, pairs.own, warp);
     wait_for_step(shared.released, step - Shared::kStages);
     sync();
@@ -58,11 +61,6 @@ __device__ inline void prepare(const Params& params, Shared& shared, int step) {
     weights.weigh(pairs, warp, [&](int column, const Operand& block) {
         block.store(at_step(shared.a, step), kBlock * warp, kBlock * column);
     });
-    if (warp < 2) {
-        weights.store_token(kWarpSize * warp + lane_index(), record().meta, record().factors,
-                            at_step(shared.factors, step));
-        if constexpr (kScaled) weights.store_bounds(Direction(warp), inputs, at_step(shared.bounds, step));
-    }
     sync();
     if (params.delta_rule()) {
         weights.invert(warp, [&, &target = record()](Part part, int column, const Operand& block) {
@@ -70,6 +68,12 @@ __device__ inline void prepare(const Params& params, Shared& shared, int step) {
                         kBlock * column);
             (part == kHigh ? target.t : target.t_low).at(warp, column).store(block);
         });
+    }
+    // These two warps have the shortest rows of T.
+    if (warp < 2) {
+        weights.store_token(kWarpSize * warp + lane_index(), record().meta, record().factors,
+                            at_step(shared.factors, step));
+        if constexpr (kScaled) weights.store_bounds(Direction(warp), inputs, at_step(shared.bounds, step));
     }
     ptx::async_proxy_fence();
     ptx::mbarrier_arrive(at_step(shared.prepared, step));

@@ -28,10 +28,11 @@ __device__ inline void differentiate_channels(const Params& params, Shared& shar
     const auto own_sums = [&]() -> WarpSums& { return shared.warp_sums[thread_index() / kWarpSize]; };
     MildChannels mild(warp);
     const bool is_mild = mild.applies() & !has_tiny_beta(shared.meta, inputs);
-    if (is_mild) {
-        mild.run(sums);
-    } else {
+    // In this form ptxas places the mild path's code first, for the reason that `common/code_order.cuh` gives.
+    if (__builtin_expect(__any_sync(kFullWarp, !is_mild), false)) {
         SteepChannels(warp).run(sums, own_sums().written);
+    } else {
+        mild.run(sums);
     }
     const Vector<GateGradients, 2> totals = gate.store_gradient(steps, !is_mild);
     const float a_log = sum_lanes(totals.at[0].a_log + totals.at[1].a_log);

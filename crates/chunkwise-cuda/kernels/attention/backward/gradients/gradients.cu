@@ -74,7 +74,7 @@ __device__ inline void add_head(const Params& params, Shared& shared, const Task
                        task.first_tile + group,
                        task.chunk.inputs,
                        unit};
-    head.weigh(sums);
+    head.weigh(sums, trace_share(sums.states));
     const auto q = TileOperand::load<Major::kInner>(head.q), k = TileOperand::load<Major::kInner>(head.k);
     publish_tiles();
     head.start_pairs(sums, tiles.scores, tiles.kkt);
@@ -105,11 +105,14 @@ __device__ inline void store_gradients(const Params& params, Shared& shared, Any
 
 class Worker {
 public:
-    __device__ Worker(const Params& params, Shared& shared) : params_(params), shared_(shared), warp_(warp_index()) {
+    __device__ Worker(const Params& params, Shared& shared) : params_(params), shared_(shared), warp_(warp_index()) {}
+
+    // Starts the first loads.
+    __device__ void start() {
 #pragma unroll 1
         for (int stage = 0; kStages > 1 && stage < kStages; ++stage) {
             if constexpr (!kReloadsLate) ptx::cp_async_commit();
-            loader_.request_next(params, shared, stage, warp_);
+            loader_.request_next(params_, shared_, stage, warp_);
         }
     }
 
@@ -144,13 +147,6 @@ private:
 
     __device__ int group() const { return u32(warp_) / kTileBlocks; }
 
-    // Work that waits for memory or for integer divisions. It runs while products are in flight.
-    __device__ void overlap_with_products(u32 number, int head) {
-        const Task& task = shared_.task(number);
-        if constexpr (kStages > 1) request_keys(params_, shared_, shared_.keys, task, head, warp_);
-        if (head == task.first_head && warp_ == kWarps - 1) shared_.tasks.plan_through(params_, number + Tasks::kAhead);
-    }
-
     // Reloads the stage of the latest step.
     __device__ void reload(int tile_count) {
         if (tile_count == 1) ptx::cp_async_wait<0>();
@@ -165,11 +161,6 @@ private:
         const int tile_count = tiles_of(params_.problem.value_dim);
         const Gates& gates = params_.problem.gates;
         Vector<Fetched, 2> constants = {};
-        if constexpr (kPerChannel) {
-            const int channel =
-                kTileColumns * shared_.task(number).first_tile + thread_index() % (kKeyTiles * kTileColumns);
-            constants = gates.fetch_constants(head, smaller(channel, params_.problem.key_dim - 1));
-        }
 #pragma unroll 1
         for (int tile = 0; tile < tile_count; ++tile) {
             const int index = steps_ % kStages;
@@ -189,7 +180,13 @@ private:
             pairs.add(stage.d_out, stage.d_v, stage.written, true);
             commit_products();
             if (tile == 0) {
-                overlap_with_products(number, head);
+                if constexpr (kStages > 1)
+                    request_keys(params_, shared_, shared_.keys, shared_.task(number), head, warp_);
+                if constexpr (kPerChannel) {
+                    const int channel =
+                        kTileColumns * shared_.task(number).first_tile + thread_index() % (kKeyTiles * kTileColumns);
+                    constants = gates.fetch_constants(head, smaller(channel, params_.problem.key_dim - 1));
+                }
             } else if constexpr (kStages > 1) {
                 if constexpr (kReloadsLate) loader_.request_next(params_, shared_, 1 - index, warp_);
                 ptx::cp_async_commit();
@@ -224,13 +221,22 @@ private:
 extern "C" __global__ void __launch_bounds__(kThreads, 1) attention_backward(const __grid_constant__ Params params) {
     Shared& shared = ptx::shared_memory<Shared>();
     follow_earlier_kernels();
-    if (warp_index() == 0) shared.tasks.start(params);
     if (threadIdx.x == 0) {
+        shared.tasks.init();
         for (LoadBarrier& load_barrier : shared.loaded) load_barrier.init();
         shared.keys_loaded.init();
     }
-    __syncthreads();
     Worker worker(params, shared);
 #pragma unroll 1
-    for (u32 number = 0; shared.task(number).exists(); ++number) worker.run(number, shared.keys);
+    for (u32 number = 0;;) {
+        __syncthreads();
+        if (warp_index() == 0) shared.tasks.plan_through(params, number + Tasks::kAhead);
+        __syncthreads();
+        if (number == 0) worker.start();
+#pragma unroll 1
+        for (; number + Tasks::kAhead < shared.tasks.count(); ++number) {
+            if (!shared.task(number).exists()) return;
+            worker.run(number, shared.keys);
+        }
+    }
 }

@@ -30,8 +30,8 @@ struct Head {
     // A lane's two tokens.
     __device__ static int token(int half) { return kBlock * warp_in_group() + row_in_block(0) + 8 * half; }
 
-    // Applies the tokens' factors to the products with the states.
-    __device__ void weigh(KeySums& sums) const {
+    // Applies the tokens' factors to the products with the states. `states` is this lane's share of the sum of S dS'.
+    __device__ void weigh(KeySums& sums, float states) const {
         const float last = meta.log2_decay[kChunkLen - 1];
         float q_read[2], k_read[2], carry[2];
 #pragma unroll
@@ -54,9 +54,8 @@ struct Head {
 
         // The last token's decay scales the state, and what each earlier token carries into it.
         const Vector<float, 2> carried = row_dots(sums.writes, TileOperand::load<Major::kInner>(k));
-        float states = diagonal_of(sums.states, 0) + diagonal_of(sums.states, 1);
         if constexpr (kScaled) states *= meta.units[kForward].state * meta.units[kReverse].state;
-        float whole = on_diagonal() ? ptx::exp2(last) * states : 0.0f;
+        float whole = ptx::exp2(last) * states;
 #pragma unroll
         for (int half = 0; half < 2; ++half) whole += token(half) < inputs - 1 ? unscaled(carried.at[half]) : 0.0f;
         whole = sum_lanes(whole);

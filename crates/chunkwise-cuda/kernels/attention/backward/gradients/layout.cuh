@@ -54,18 +54,17 @@ struct alignas(16) Task {
 // The block's tasks in order, in a ring that runs ahead of the loads. One warp finds them, up to 32 at a time.
 class Tasks {
 public:
-    static constexpr u32 kAhead = 3;
+    static constexpr u32 kAhead = 2;  // the most tasks that the loads are ahead
 
     __device__ Task& operator[](u32 number) { return ring_[number % kRing]; }
 
-    // A barrier of the block must follow these two.
-    __device__ void start(const Params& params) {
-        if (lane_index() == 0) count_ = 0, next_index_ = blockIdx.x;
-        __syncwarp();
-        plan_through(params, kAhead - 1);
-    }
+    // Those that have been found.
+    __device__ u32 count() const { return count_; }
 
-    // After the last task come ones that do not exist.
+    // By one thread.
+    __device__ void init() { count_ = 0, next_index_ = blockIdx.x; }
+
+    // One warp calls it, between barriers of the block. After the last task come ones that do not exist.
     __device__ void plan_through(const Params& params, u32 number) {
 #pragma unroll 1
         while (count_ <= number) {

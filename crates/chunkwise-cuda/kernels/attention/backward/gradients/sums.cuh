@@ -71,6 +71,11 @@ __device__ inline float diagonal_of(const BlockSum& sum, int half) {
     return thread_index() / 4 % 2 ? right : left;
 }
 
+// This lane's share of the sum of a block's diagonal.
+__device__ inline float trace_share(const BlockSum& sum) {
+    return on_diagonal() ? diagonal_of(sum, 0) + diagonal_of(sum, 1) : 0.0f;
+}
+
 // Whether beta is large enough for dv to have kept its bits.
 __device__ inline bool dv_gives_d_beta(TokenMeta& meta, int token) {
     return kScaled || fabsf(meta.write[token]) > kMinBeta * meta.k_norm[token];

@@ -7,7 +7,8 @@
 // however many are free. No cut changes a bit.
 //
 // Where a few scans would leave most SMs idle, they are split too. Such a part starts from zeros, far enough back for
-// its head's decay to forget the difference, or else at the sequence's end. `scan/layout.cuh` finds that place.
+// its head's decay to forget the difference, or else at the sequence's end. `scan/layout.cuh` finds that place. In
+// the same way, a forward scan that only makes checkpoints leaves out the chunks that its head has forgotten by then.
 #pragma once
 #include "attention/backward/problem.cuh"
 
@@ -163,14 +164,16 @@ private:
     }
 
     // Offsets that overlap can give more entries than the lists have room for. Those are dropped.
+    __device__ void add_scan(const Params& params, Work work) {
+        const u32 index = atomicAdd(&scans_, 1);
+        if (index < params.lists.scan_count) params.lists.scans[index] = work;
+    }
+
     __device__ void add_scan(const Params& params, u32 sequence, int count, int parts, Direction direction) {
         const int each = ceil_div<u32>(count, parts);
 #pragma unroll 1
-        for (int begin = 0; begin == 0 || begin < count; begin += larger(each, 1)) {
-            const u32 index = atomicAdd(&scans_, 1);
-            if (index < params.lists.scan_count)
-                params.lists.scans[index] = {sequence, begin, smaller(begin + each, count), direction};
-        }
+        for (int begin = 0; begin == 0 || begin < count; begin += larger(each, 1))
+            add_scan(params, {sequence, begin, smaller(begin + each, count), direction});
     }
 
     __device__ void add_sweep(const Params& params, Work work) {
@@ -188,7 +191,14 @@ private:
             const int parts = larger(int(entry.count * per_chunk), 1);
             const int forward = has_sweep(params) ? (entry.sweeps() - 1) * entry.each : entry.count;
             if (is_leading == is_first_pass) add_scan(params, entry.sequence, entry.count, parts, kReverse);
-            if (!is_first_pass && forward > 0) add_scan(params, entry.sequence, forward, parts, kForward);
+            if (is_first_pass || forward == 0) continue;
+            if (has_sweep(params) && per_chunk > 0.0f && parts == 1) {
+#pragma unroll 1
+                for (int cut = forward; cut > 0; cut -= entry.each)
+                    add_scan(params, {entry.sequence, cut - entry.each, cut, kForward, forward});
+            } else {
+                add_scan(params, entry.sequence, forward, parts, kForward);
+            }
         }
     }
 

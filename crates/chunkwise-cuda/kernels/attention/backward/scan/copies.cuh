@@ -40,10 +40,10 @@ struct StageCopies {
                 if constexpr (kReversed) batch.add(stage.q, kKeyTiles, Source::kQ, task.key_head, 0);
             }
             batch.add_struct(factors.tokens, record.factors);
-            if constexpr (kReversed) record.a.request(stage.a);
-            if (params.delta_rule()) record.t.request(stage.t);
-            if (beta_above_one) record.t_low.request(stage.t_low);
-            before_values();
+            if constexpr (kReversed) batch.add(stage.a, record.a);
+            if (params.delta_rule()) batch.add(stage.t, record.t);
+            if (beta_above_one) batch.add(stage.t_low, record.t_low);
+            batch.call(before_values);
             batch.add(stage.values, kGroups, kReversed ? Source::kDOut : Source::kV, task.head, task.first_tile);
         });
     }

@@ -42,10 +42,18 @@ struct Task {
     __device__ static Task of(const Params& params, u32 block) {
         const Problem& problem = params.problem;
         const u32 runs = ceil_div<u32>(tiles_of(problem.value_dim), kGroups), per_entry = problem.value_heads * runs;
-        const Work work = params.lists.scans[block / per_entry];
+        Work work = params.lists.scans[block / per_entry];
         if (work.sequence == Work::kNone) return {};
         const Piece whole = params.piece_of(work.sequence);
         const int head = block % per_entry / runs, count = whole.count();
+        if (work.last_cut > 0) {
+            // If the head remembers more than lies between two cuts, the last scan makes all checkpoints.
+            const int each = work.end - work.begin;
+            const bool remembers =
+                forgetting_steps(params, whole.first_slot + work.last_cut - 1, -1, each, head) == each;
+            if (remembers && work.end < work.last_cut) return {};
+            work.begin = remembers ? 0 : work.end - 1;
+        }
         const bool reversed = work.tag == kReverse;
         const int earlier = reversed ? count - work.end : work.begin, own = work.end - work.begin;
         const int warm_up = reversed ? forgetting_steps(params, whole.first_slot + work.end, 1, earlier, head)

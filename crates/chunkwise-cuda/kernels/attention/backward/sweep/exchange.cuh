@@ -3,6 +3,9 @@
 // This is a reduce-scatter through distributed shared memory. A consumer thread has kUnits vectors of a chunk's dq and
 // dk, and each block owns a run of them. The thread sends each vector to the owning block. That block's producer
 // warpgroup adds them up one chunk later, in the order of the heads, so blocks hardly wait for each other.
+//
+// A unit is 8 tokens and 32 channels for each warp. A consumer sends its accumulators' pairs as they lie, and the
+// producer's `ldmatrix` transposes them among each token's four lanes, into runs of 8 channels.
 #pragma once
 #include "attention/backward/gradients/sums.cuh"
 #include "ptx/cluster.cuh"
@@ -12,8 +15,8 @@ constexpr int kGroups = 2;  // of consumers
 class Exchange {
     using Eight = Packed<Input, 8>;
 
-    // A warp takes four rows of a tile at a time.
-    static constexpr u32 kPasses = kBlock / 4, kUnits = 2 * kPasses, kOwned = (kUnits + kHeads - 1) / kHeads;
+    // Of dq or dk, and of both.
+    static constexpr u32 kPasses = 4, kUnits = 2 * kPasses, kOwned = (kUnits + kHeads - 1) / kHeads;
 
 public:
     // By one thread, before `join`.
@@ -30,31 +33,30 @@ public:
         ptx::cluster_wait();
     }
 
-    // Sends this warp's rows of a tile of dq and of one of dk, for chunk `number`.
-    __device__ void send(u32 number, Tile* tiles) {
-        if constexpr (kHeads > 1) {
-            const u32 bytes = smaller(kUnits - kOwned * rank(), kOwned) * (kHeads - 1) * sizeof(receive_buffer_[0][0]);
-            if (thread_index() == 0) ptx::mbarrier_arrive_expecting(received_, bytes);
-            if (number > 0) ptx::mbarrier_wait(emptied_, (number - 1) % 2);
-        }
-        const int top = first_token(), left = channel(), thread = thread_index();
+    // Waits until the consumers may send chunk `number`.
+    __device__ void begin(u32 number) {
+        if constexpr (kHeads == 1) return;
+        const u32 bytes = smaller(kUnits - kOwned * rank(), kOwned) * (kHeads - 1) * sizeof(receive_buffer_[0][0]);
+        if (thread_index() == 0) ptx::mbarrier_arrive_expecting(received_, bytes);
+        if (number > 0) ptx::mbarrier_wait(emptied_, (number - 1) % 2);
+    }
+
+    // Sends this warp's rows of a tile of dq, or of dk.
+    __device__ void send(bool is_k, const TileOperand& tile) {
+        const u32 thread = thread_index(), own = thread / kWarpSize * kWarpSize + place_of(thread / 4 % 8, thread % 4);
 #pragma unroll
-        for (int ahead = kHeads - 1; ahead >= 0; --ahead) {
-            const u32 owner = (rank() + ahead) % kHeads;
-            Vec128 vecs[kOwned] = {};
-            for_each_unit(owner, [&](int i, u32 unit) {
-                vecs[i] = *reinterpret_cast<Vec128*>(tiles[unit / kPasses].at(top + tokens_down(unit), left));
-            });
-            for_each_unit(owner, [&](int i, u32) {
-                Vec128& place = receive_buffer_[rank()][i][thread];
-                if (ahead == 0) {
-                    place = vecs[i];
-                } else {
-                    ptx::cluster_send(place, vecs[i], received_, owner);
-                }
-            });
+        for (u32 pass = 0; pass < kPasses; ++pass) {
+            const u32 unit = kPasses * is_k + pass, owner = unit / kOwned;
+            const u32 *left = tile.blocks[pass % 2 * 2].pairs + pass / 2,
+                      *right = tile.blocks[pass % 2 * 2 + 1].pairs + pass / 2;
+            const Vec128 vec = {{left[0], left[2], right[0], right[2]}};
+            Vec128& place = receive_buffer_[rank()][unit % kOwned][own];
+            if (owner == rank()) {
+                place = vec;
+            } else {
+                ptx::cluster_send(place, vec, received_, owner);
+            }
         }
-        __syncwarp();
     }
 
     // Waits for the other blocks' vectors of chunk `number`, and stores the sums that this block owns. The producer
@@ -69,21 +71,22 @@ public:
             Eight sums[kAtOnce][kGroups];
 #pragma unroll
             for (int i = 0; i < kAtOnce * kGroups; ++i)
-                sums[i / kGroups][i % kGroups] =
-                    sum_of(unit - first + i / kGroups, kWarpgroupSize * (i % kGroups) + copier_index());
+                sums[i / kGroups][i % kGroups] = sum_of(unit - first + i / kGroups, i % kGroups);
             const Tensor<4>& tensor = params.d_keys[unit / kPasses];
-            const int token = first_token() + tokens_down(unit);
-            const i64 start = tensor.offset(chunk.row, u32(chunk.token + token), key_head) + channel();
+            const int token = kBlock * warp_in_group() + row_in_block(unit & 2);
+            const int channel = unit % 2 * 32 + lane_index() % 4 * 8;
+            u32 row = chunk.token + token;
+            bool exists = token < chunk.inputs;
+            if (kUpdates > 1 && unit < kPasses) {
+                const TokenUpdate<kUpdates> update = {row};
+                row = update.token(), exists &= update.is_last();
+            }
+            const i64 start = tensor.offset(chunk.row, row, key_head) + channel;
 #pragma unroll
             for (int i = 0; i < kAtOnce * kGroups; ++i) {
-                const int down = tokens_down(i / kGroups), column = kTileColumns * (i % kGroups);
-                i64 row = start + down * tensor.stride[1];
-                bool exists = token + down < chunk.inputs && column + channel() < params.problem.key_dim;
-                if (kUpdates > 1 && unit < kPasses) {
-                    const TokenUpdate<kUpdates> update = {u32(chunk.token + token + down)};
-                    row = tensor.offset(chunk.row, update.token(), key_head) + channel(), exists &= update.is_last();
-                }
-                store_keys(tensor, row + column, sums[i / kGroups][i % kGroups], exists);
+                const int column = i / kGroups * 32 + i % kGroups * kTileColumns;
+                store_keys(tensor, start + column, sums[i / kGroups][i % kGroups],
+                           exists && channel + column < params.problem.key_dim);
             }
         }
     }
@@ -96,21 +99,17 @@ public:
 
 private:
     __device__ static u32 rank() { return ptx::cluster_rank() % kHeads; }
-    __device__ static int first_token() { return kBlock * warp_in_group() + lane_index() / 8; }
-    __device__ static u32 tokens_down(u32 unit) { return unit % kPasses * 4; }
-    __device__ static int channel() { return lane_index() % 8 * 8; }
 
-    template <class Use>
-    __device__ static void for_each_unit(u32 owner, Use use) {
-#pragma unroll
-        for (int i = 0; i < int(kOwned); ++i) {
-            if (kUnits % kHeads == 0 || kOwned * owner + i < kUnits) use(i, kOwned * owner + i);
-        }
-    }
+    // Where the vector of a token's `lane`-th lane lies among its warp's. Neither side has bank conflicts.
+    __device__ static u32 place_of(u32 token, u32 lane) { return 8 * lane + (token ^ 2 * lane); }
 
-    __device__ Eight sum_of(int index, int thread) {
+    __device__ Eight sum_of(int index, int group) {
+        const u32 thread = copier_index(), own = thread / kWarpSize * kWarpSize + place_of(thread % 8, thread / 8 % 4);
         const auto part = [&](int head) {
-            return Eight::load(reinterpret_cast<Input*>(&receive_buffer_[head][index][thread]));
+            Eight eight;
+            ptx::load_matrices<ptx::Orientation::kAsStored>(
+                eight.words, &receive_buffer_[head][index][kWarpgroupSize * group + own]);
+            return eight;
         };
         Eight first = part(0);
         if constexpr (kHeads == 2) {

@@ -13,7 +13,7 @@ struct Shared {
     Tile q[kKeyTiles];
     Tile values[kValueTiles];  // and then W in their place
     Tile d_out[kValueTiles], d_v[kValueTiles];
-    Tile state[kGroups][kKeyTiles];  // and then dq and dk on their way out
+    Tile state[kValueTiles][kKeyTiles];
     Tile d_state[kValueTiles][kKeyTiles];
     Tile t;
     Tile pairs[kGroups];  // the gradients of Q K^T and K K^T; before those, T's low part

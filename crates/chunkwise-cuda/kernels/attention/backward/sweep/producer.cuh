@@ -49,7 +49,7 @@ private:
     __device__ void request_keys(int index) const {
         request(shared_.keys_loaded, index, [&](Batch& batch) {
             const Record& record = params_.records[place(index)];
-            if (params_.delta_rule()) record.t.request(shared_.t);
+            if (params_.delta_rule()) batch.add(shared_.t, record.t);
             batch.add(shared_.k[index % 2], kKeyTiles, Source::kK, key_head(), 0);
             batch.add_struct(shared_.factors[index % 2], record.factors);
             batch.add_struct(shared_.meta[index % 2], record.meta);

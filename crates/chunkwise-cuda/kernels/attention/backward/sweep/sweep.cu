@@ -39,8 +39,8 @@ public:
 #pragma unroll 1
             for (int index = 0; has(index); ++index) {
                 PairSums pairs(warp_, TileSums(Unset()));
-                advance(state, pairs, index);
-                differentiate(pairs, index);
+                const float states = advance(state, pairs, index);
+                differentiate(pairs, states, index);
             }
             if (kHasValues && task.to >= 0) state.store_checkpoint(params_, task.to, head_, group());
             publish();
@@ -50,8 +50,9 @@ public:
 private:
     __device__ int group() const { return u32(warp_) / kTileBlocks; }
 
-    // Leaves the state and W in shared memory, and takes the state through the chunk.
-    __device__ void advance(State& state, PairSums& pairs, int index) const {
+    // Leaves the state and W in shared memory, and takes the state through the chunk. Returns this lane's share of the
+    // sum of S dS'.
+    __device__ float advance(State& state, PairSums& pairs, int index) const {
         TileOperand rounded[kKeyTiles];
 #pragma unroll
         for (int i = 0; kHasValues && i < kKeyTiles; ++i) rounded[i] = state.tiles[i].rounded<Input>();
@@ -62,10 +63,19 @@ private:
         } else {
             shared_.values_loaded.wait(index);
         }
-        pairs.read_meta(params_, shared_.meta[index % 2]);
         shared_.gradients_loaded.wait(index);
+        BlockSum states[kKeyTiles];
+#pragma unroll
+        for (int i = 0; kHasValues && i < kKeyTiles * kTileBlocks; ++i) {
+            const int tile = i % kKeyTiles, block = i / kKeyTiles;
+            const Operand gradient =
+                TileOperand::load_block<Major::kInner>(shared_.d_state[group() % kValueTiles][tile], block);
+            states[tile].add<Input>(rounded[tile].blocks[block], RightOperand::of(gradient));
+        }
+        pairs.read_meta(params_, shared_.meta[index % 2]);
         publish();
         if constexpr (kHasValues) finish_products(state);
+        return trace_share(states[0]) + trace_share(states[1]);
     }
 
     __device__ void start_update(State& state, const TileOperand (&rounded)[kKeyTiles], int index) const {
@@ -77,7 +87,7 @@ private:
         for (int i = 0; i < kKeyTiles; ++i) sums.add<Major::kInner>(rounded[i], keys[i], i > 0);
         commit_products();
 #pragma unroll
-        for (int i = 0; i < kKeyTiles; ++i) rounded[i].store<Major::kInner>(shared_.state[group()][i]);
+        for (int i = 0; i < kKeyTiles; ++i) rounded[i].store<Major::kInner>(shared_.state[group() % kValueTiles][i]);
         finish_products(sums);
         state.decay([decay = factors.decay()](int, int) { return decay; });
         shared_.values_loaded.wait(index);
@@ -107,19 +117,17 @@ private:
         for (int i = 0; i < kValueTiles; ++i) sums.add_writes(shared_.values[i], shared_.d_state[i][own], i > 0);
         commit_products();
         finish_products(sums);
-#pragma unroll
-        for (int i = 0; i < kValueTiles; ++i) sums.add_states(shared_.state[i][own], shared_.d_state[i][own]);
         return unit;
     }
 
-    __device__ void differentiate(PairSums& pairs, int index) const {
+    __device__ void differentiate(PairSums& pairs, float states, int index) const {
         const int own = group();
         KeySums sums{Unset()};
         const float unit = sum_columns(sums, pairs);
         const Head head = {
             params_, shared_.meta[index % 2], shared_.own, shared_.q[own], shared_.k[index % 2][own], place(index),
             own,     chunks_[index].inputs,   unit};
-        head.weigh(sums);
+        head.weigh(sums, states);
         shared_.queries_loaded.wait(index);
         auto q = TileOperand::load<Major::kInner>(head.q), k = TileOperand::load<Major::kInner>(head.k);
         publish();
@@ -131,13 +139,9 @@ private:
         // q is reloaded. Otherwise the compiler keeps it converted to f32, in twice the registers.
         q = TileOperand::load<Major::kInner>(head.q);
         publish();
-        // The warp's index is recomputed. Otherwise the compiler keeps the addresses of the state's stores in registers
-        // until here.
-        Tile* staged = shared_.state[u32(warp_index()) / kTileBlocks];
-        finished(head, sums.queries, q, k, head.meta.q_norm, shared_.along[0]).template store<Major::kInner>(staged[0]);
-        finished(head, sums.reads, k, q, head.meta.k_norm, shared_.along[1]).template store<Major::kInner>(staged[1]);
-        __syncwarp();
-        shared_.exchange.send(index, staged);
+        shared_.exchange.begin(index);
+        shared_.exchange.send(false, finished(head, sums.queries, q, k, head.meta.q_norm, shared_.along[0]));
+        shared_.exchange.send(true, finished(head, sums.reads, k, q, head.meta.k_norm, shared_.along[1]));
     }
 
     // Adds each token's own pair to the gradient of `vectors`, and takes it through the norm.

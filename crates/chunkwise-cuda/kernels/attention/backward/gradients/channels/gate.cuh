@@ -1,28 +1,27 @@
 // A warp's two passes over the gate: from its raw values to the decays, and back to its gradient.
 #pragma once
 #include "attention/backward/gradients/channels/warp.cuh"
+#include "attention/common/anchored.cuh"
 #include "attention/common/gate.cuh"
 
-// An inclusive prefix sum along each row, or with kFromEnd a suffix sum, one block after the other.
-template <bool kFromEnd>
-class RunningSums {
+// An inclusive suffix sum along each row, from the last block to the first.
+class SuffixSums {
 public:
-    ChannelPair totals = {};
-
     __device__ void accumulate(float* values) {
 #pragma unroll
-        for (int step = 0; step < 4; ++step) {
-            float *pair = values + 2 * (kFromEnd ? 3 - step : step), &total = totals.at[(step + kFromEnd) % 2];
+        for (int step = 3; step >= 0; --step) {
+            float *pair = values + 2 * step, &total = totals_.at[step % 2];
             const float own = pair[0] + pair[1], neighbour = __shfl_xor_sync(kFullWarp, own, 1);
             const float others = __shfl_xor_sync(kFullWarp, own + neighbour, 2);
-            pair[kFromEnd] += fmaf(neighbour, follows_neighbour_, fmaf(others, follows_others_, total));
-            pair[!kFromEnd] += pair[kFromEnd];
+            pair[1] += fmaf(neighbour, precedes_neighbour_, fmaf(others, precedes_others_, total));
+            pair[0] += pair[1];
             total += own + neighbour + others;
         }
     }
 
 private:
-    float follows_neighbour_ = quad_lane() % 2 != kFromEnd, follows_others_ = quad_lane() / 2 != kFromEnd;
+    ChannelPair totals_ = {};
+    float precedes_neighbour_ = quad_lane() % 2 == 0, precedes_others_ = quad_lane() / 2 == 0;
 };
 
 class ChannelGate {
@@ -31,16 +30,28 @@ public:
         : params_(params), shared_(shared), tile_(tile), inputs_(inputs) {}
 
     __device__ void find_decays(ChunkDecays& decays) const {
-        TileSums& values = decays.through;
+        TileSums values{Unset()};
         read(values);
         with_own_gating([&](auto gating, const GateConstants* constants) {
-            values.for_each([&](float& x, int, int i) { x = gating.log2_decay(x, constants[row_of_value(i)]); });
+            const float weight = gating.weight(constants[0], kLog2E / LogDecays::kUnit);
+            values.for_each([&](float& x, int, int i) { x = weight * gating.curve(x, constants[row_of_value(i)]); });
         });
         clear_padding(values);
-        RunningSums<false> sums;
+        // The prefix sums are products with a triangle of ones, as in the first step of the backward pass.
+        const int lead = row_in_block(0) - column_in_block(0);
+        const u32 ones = ptx::pack<f16>(LogDecays::kUnit, LogDecays::kUnit);
+        const u32 triangle = lead > 0 ? ones : lead == 0 ? ones & 0xffff : 0;
+        float earlier[4] = {};
 #pragma unroll
-        for (int block = 0; block < kTileBlocks; ++block) sums.accumulate(&values(block, 0));
-        decays.last = sums.totals;
+        for (int block = 0; block < kTileBlocks; ++block) {
+            const Operand logs = Operand::finite_f16([&](int i) { return values(block, i); });
+            float* through = &decays.through(block, 0);
+#pragma unroll
+            for (int i = 0; i < 8; ++i) through[i] = earlier[i % 4];
+            add_product<f16>(through, logs, {triangle, 0, ones, triangle});
+            add_narrow_product<f16>(earlier, logs.pairs, ones, ones);
+        }
+        decays.last = {{earlier[0], earlier[2]}};
     }
 
     // Sums the `steps` into the log-decay's gradient, takes that through the gate, and leaves it in the gate's place.
@@ -48,7 +59,7 @@ public:
     __device__ Vector<GateGradients, 2> store_gradient(TileSums& steps, bool may_be_clamped) const {
         TileSums raw{Unset()};
         read(raw);
-        RunningSums<true> sums;
+        SuffixSums sums;
 #pragma unroll
         for (int block = kTileBlocks - 1; block >= 0; --block) sums.accumulate(&steps(block, 0));
         clear_padding(steps);
