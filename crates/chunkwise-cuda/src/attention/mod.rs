@@ -93,7 +93,7 @@ pub(crate) fn catalogue(arch: Arch) -> Vec<Kernel> {
     let mut kernels: Vec<Kernel> = recurrent::catalogue().chain(decode::catalogue()).collect();
     kernels.extend(decode_mma::catalogue());
     kernels.extend(general::catalogue(arch));
-    kernels.extend(schedule::catalogue());
+    kernels.extend(schedule::catalogue(arch));
     kernels.extend(tf32::catalogue(arch));
     kernels.extend(backward::catalogue(arch));
     kernels.extend(rewrite::catalogue());

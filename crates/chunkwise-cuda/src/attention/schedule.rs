@@ -9,7 +9,7 @@ use super::params::ProblemParam;
 use crate::heuristics::prefill::{Costs, Longest, summary_slots, too_wide_to_cut};
 use crate::params::TensorParam;
 use crate::tensor32::Divisor;
-use crate::{Cuda, Facts, Kernel, Launch};
+use crate::{Arch, Cuda, Facts, Kernel, Launch};
 
 /// `kStep`.
 const STEP: usize = 64;
@@ -90,20 +90,37 @@ fn plan_kernel(updates: usize) -> Kernel {
 
 /// The size of the link's `Shared`.
 fn link_shared_bytes(key_dim: usize) -> usize {
-    2 * size_of::<f32>() * LINK_COLUMNS * key_dim
+    2 * (size_of::<f32>() * LINK_COLUMNS * key_dim + 16)
 }
 
-fn link_kernel(key_dim: usize, delta_rule: bool, teams: usize) -> Kernel {
+fn link_kernel(key_dim: usize, delta_rule: bool, paired: bool) -> Kernel {
     Kernel::new::<Params>("attention_link", "attention/schedule/link.cu")
         .int("kKeyDim", key_dim)
         .flag("kDeltaRule", delta_rule)
-        .int("kTeams", teams)
+        .flag("kPaired", paired)
         .int("kSharedBytes", link_shared_bytes(key_dim))
 }
 
-pub(super) fn catalogue() -> impl Iterator<Item = Kernel> {
-    let links = PADDED_KEY_DIMS.into_iter().map(|key_dim| link_kernel(key_dim, true, 1));
-    links.chain([link_kernel(128, true, 2), link_kernel(128, false, 1), plan_kernel(1)])
+/// The link and its launch, for at most that many split sequences.
+fn link(inputs: &AttentionInputs, sequences: usize, facts: Facts) -> (Kernel, Launch) {
+    let (key_dim, delta_rule) = (padded_key_dim(inputs), inputs.rule.is_delta());
+    let tasks = sequences * inputs.value_heads * inputs.value_dim.div_ceil(LINK_COLUMNS);
+    let sm_count = facts.sm_count as usize;
+    // An SM has registers for 512 of its threads.
+    let paired = delta_rule && facts.largest_cluster() > 1 && tasks * key_dim <= 128 * sm_count;
+    let blocks = if paired { 2 * tasks } else { tasks.min(2 * sm_count) };
+    // A block is bound by its SM's bandwidth, so where each can have an SM it claims one.
+    let claimed = if blocks <= sm_count { facts.shared_bytes / 2 + 1 } else { 0 };
+    let bytes = claimed.max(link_shared_bytes(key_dim) as u32);
+    let launch = Launch::new(blocks, 2 * key_dim as u32, bytes).early(facts);
+    (link_kernel(key_dim, delta_rule, paired), Launch { cluster: 1 + u32::from(paired), ..launch })
+}
+
+pub(super) fn catalogue(arch: Arch) -> impl Iterator<Item = Kernel> {
+    let has_pairs = Facts::typical(arch).largest_cluster() > 1;
+    let links = PADDED_KEY_DIMS.into_iter().map(move |x| link_kernel(x, true, has_pairs));
+    let lone = has_pairs.then(|| link_kernel(128, true, false));
+    links.chain(lone).chain([link_kernel(128, false, false), plan_kernel(1)])
 }
 
 /// Whether the tickets of a call can be numbered in 31 bits, whatever the kernel's slices.
@@ -300,21 +317,9 @@ impl Schedule {
                 ..outputs
             };
             run(Purpose::Summaries, problem.without_outputs(), summarising, sm_count)?;
-            let sequences = self.load.sequences.min(self.slots / 2);
-            let tasks = sequences * heads * inputs.value_dim.div_ceil(LINK_COLUMNS);
-            // A block is bound by its SM's bandwidth, so where each can have an SM it claims one.
-            // It then has the registers for a second team.
-            let is_alone = tasks <= sm_count;
-            let teams = if is_alone && delta_rule && padded <= 128 { 2 } else { 1 };
-            let bytes = if is_alone {
-                facts.shared_bytes / 2 + 1
-            } else {
-                link_shared_bytes(padded) as u32
-            };
-            let link = Launch::new(tasks.min(2 * sm_count), (2 * teams * padded) as u32, bytes);
-            let kernel = link_kernel(padded, delta_rule, teams);
+            let (link, launch) = link(inputs, self.load.sequences.min(self.slots / 2), facts);
             // SAFETY: as above, and it reads only summaries that were just written.
-            unsafe { cuda.launch(&kernel, &link.early(facts), &params)? };
+            unsafe { cuda.launch(&link, &launch, &params)? };
         }
         run(Purpose::Outputs, problem, outputs, sm_count)
     }
@@ -330,7 +335,6 @@ fn summary_columns(inputs: &AttentionInputs) -> usize {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::Arch;
 
     fn load(rows: usize, tokens: usize, streams: usize) -> Load {
         let facts = Facts::typical(Arch::HOPPER);

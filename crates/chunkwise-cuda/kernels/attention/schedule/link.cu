@@ -1,32 +1,25 @@
 // Finds the state after each piece of the split sequences. `layout.cuh` explains it.
 //
 // Grid: any. A block takes (split sequence, value head, 16 columns of the state) tasks in turn. The state is
-// transposed, and each warp computes one 16 x 16 block of it. The warps exchange their blocks through shared memory,
-// with one barrier for a piece. Each lane loads its own part of N and M into registers. With two teams of warps, which
-// take alternate pieces, one loads and stores while the other multiplies.
+// transposed, and each warp computes one 16 x 16 block of it. Each lane loads its own part of N and M, and the warps
+// exchange their blocks through shared memory.
+//
+// A piece takes as long as an SM needs to load M. So where there are few tasks, a "pair", a cluster of two blocks,
+// takes each, and a block computes half of the channels. It then has two teams of warps, which take alternate pieces,
+// so that one loads and stores while the other multiplies.
 //
 // Operands are split into two bf16 parts, so the sums keep 16 bits. For bf16 results, only the products with M's
 // diagonal blocks need the low parts: the others' rounding errors do not add up from piece to piece.
 //
-// Options: kKeyDim, the K that the rows of summaries are padded to; kDeltaRule; kTeams, 1 or 2.
+// Options: kKeyDim, the K that the rows of summaries are padded to; kDeltaRule; kPaired.
+#include "attention/schedule/exchange.cuh"
 #include "attention/schedule/layout.cuh"
-#include "ptx/barrier.cuh"
-#include "tile/split.cuh"
-
-constexpr int kKeyBlocks = kKeyDim / kBlock;
-constexpr int kThreads = kTeams * kKeyBlocks * kWarpSize;
-static_assert(kDeltaRule || kTeams == 1);
-
-struct Shared {
-    StoredBlock states[2][kKeyBlocks];  // before even and odd pieces
-};
-static_assert(sizeof(Shared) == kSharedBytes);
 
 // One warp's sequential pass over the summaries of one head.
 class Linker {
 public:
-    __device__ Linker(const Params& params, int head, int first_column)
-        : problem_(params.problem), exact_map_(params.exact_map), first_column_(first_column) {
+    __device__ Linker(const Params& params, Exchange& exchange, int head, int first_column)
+        : problem_(params.problem), exchange_(exchange), exact_map_(params.exact_map), first_column_(first_column) {
         const u32 per_head = params.summary_columns * kKeyDim;
         per_slot_ = u64(per_head) * problem_.value_heads;
         summaries_ = params.summaries + u64(per_head) * head;
@@ -43,13 +36,13 @@ public:
 
     // Copies the state that a sequence starts from into a slot.
     __device__ void copy_start(u32 sequence, int head, u32 slot) const {
-        if (team_ > 0) return;
+        if (exchange_.team() > 0) return;
         const Tensor<4>& source = problem_.states.source;
         BlockSum state;
         if (const i64 start = problem_.states.named_start(sequence); start != kNoSlot) {
-            const Window window = {source.offset(start, head, kBlock * warp_, first_column_), source.stride[3],
+            const Window window = {source.offset(start, head, kBlock * block_, first_column_), source.stride[3],
                                    source.stride[2], problem_.value_dim - first_column_,
-                                   problem_.key_dim - kBlock * warp_};
+                                   problem_.key_dim - kBlock * block_};
             window.for_each(source, state.values, [](float& value, auto* element) { value = ptx::to_float(*element); });
         }
         store(summary_in(slot), state);
@@ -61,10 +54,10 @@ private:
     // What this warp needs of a piece, with the delta rule.
     struct Summary {
         BlockSum from_zeros;  // its block of N
-        // The high parts of the weights in M of each block of the old state, in this warp's block of the new one. They
-        // are 0 in K's padding.
+        // The high parts of the weights in M of each block of the old state, in this warp's block of the new one. The
+        // i-th belongs to block `block_ ^ i`. They are 0 in K's padding.
         Operand weights[kKeyBlocks];
-        SplitOperand own_weights;  // both parts of those of its own block
+        Operand own_low;  // the low parts of the first of those
     };
 
     __device__ void link_decays(u32 first, u32 end) const {
@@ -85,40 +78,27 @@ private:
         }
     }
 
-    // A turn of the loop stores one piece's result and finds that of the team's next one. The last team begins with the
-    // state before the first piece as its result.
     __device__ void link_maps(u32 first, u32 end) const {
-        StoredBlock(&states)[2][kKeyBlocks] = ptx::shared_memory<Shared>().states;
-        const bool begins = team_ == kTeams - 1;
-        BlockSum state;
-        if (begins) state = load(summary_in(first - 1), first_column_, 1);
-        Summary own;
 #pragma unroll 1
-        for (u32 slot = first + team_;; slot += kTeams) {
-            const bool is_first = slot < first + kTeams;
-            if (!is_first) store(summary_in(slot - kTeams), state);
-            if (slot < end) own = summary_of(summary_in(slot));
-            if (is_first && begins) states[first % 2][warp_].store(SplitOperand::of(cleaned(state)), false, lane_);
-            // There is a barrier before each piece, and one after the last.
-            if (kTeams > 1 && is_first && begins) meet();
-            if (slot > end) break;
-            meet();
-            if (slot == end) break;
-            state = cleaned(multiply(states[slot % 2], own, summary_in(slot)));
-            states[(slot + 1) % 2][warp_].store(SplitOperand::of(state), false, lane_);
-            if constexpr (kTeams > 1) meet();
+        for (u32 turn = exchange_.team(); first + turn < end; turn += kTeams) {
+            float* summary = summary_in(first + turn);
+            BlockSum state;
+            if (turn == 0) state = load(summary - per_slot_, first_column_, 1);
+            const Summary own = summary_of(summary);
+            if (turn == 0) exchange_.send(turn, cleaned(state));
+            state = cleaned(multiply(exchange_.receive(turn), own, summary));
+            if (first + turn + 1 < end) exchange_.send(turn + 1, state);
+            store(summary, state);
         }
-        // The next run may start from the other team's last result.
-        if constexpr (kTeams > 1) meet();
+        Exchange::end_run();
     }
-
-    __device__ static void meet() { ptx::named_barrier_sync(1, kThreads); }
 
     __device__ float* summary_in(u32 slot) const { return summaries_ + slot * per_slot_; }
 
     // Values `i` and `i + 1` of this lane's eight. The block's rows are `step` columns of the summary apart.
     __device__ Pair& pair(float* summary, int column, int step, int i) const {
-        const u32 own = (column + step * row_in_block(0, lane_)) * kKeyDim + kBlock * warp_ + column_in_block(0, lane_);
+        const u32 own =
+            (column + step * row_in_block(0, lane_)) * kKeyDim + kBlock * block_ + column_in_block(0, lane_);
         return *reinterpret_cast<Pair*>(summary + own + (i / 2 % 2 * step * 8 * kKeyDim + i / 4 * 8));
     }
 
@@ -146,41 +126,35 @@ private:
 
     // This lane's part of the weights of a block of the old state.
     __device__ Operand load_weights(const float* summary, int block, bool is_low) const {
-        using Words = Vector<u32, 4>;
         if (block >= weighted_blocks_) return {};
         const Words* own = reinterpret_cast<const Words*>(summary) + first_weights_;
-        const Words words = own[block * kKeyBlocks * (sizeof(RightBlock) / sizeof(Words)) + is_low * kWarpSize];
-        return {{words.at[0], words.at[1], words.at[2], words.at[3]}};
+        return operand_of(own[block * kKeyBlocks * (sizeof(RightBlock) / sizeof(Words)) + is_low * kWarpSize]);
     }
 
     __device__ Summary summary_of(float* summary) const {
         Summary own = {load(summary, first_column_, 1)};
-        own.own_weights = {load_weights(summary, warp_, false), load_weights(summary, warp_, true)};
+        own.own_low = load_weights(summary, block_, true);
 #pragma unroll
-        for (int block = 0; block < kKeyBlocks; ++block) own.weights[block] = load_weights(summary, block, false);
+        for (int i = 0; i < kKeyBlocks; ++i) own.weights[i] = load_weights(summary, block_ ^ i, false);
         return own;
     }
 
     // Returns this warp's block of M times the state, plus N.
-    __device__ BlockSum multiply(const StoredBlock* states, const Summary& own, const float* summary) const {
+    __device__ BlockSum multiply(const Inbox& state, const Summary& own, const float* summary) const {
+        const auto high = [&](int block) { return operand_of(state.high[block][lane_]); };
+        const auto low = [&](int block) { return operand_of(state.low[block][lane_]); };
         BlockSum sums[2] = {own.from_zeros};
-        const SplitOperand parts = states[warp_].load<ptx::Orientation::kAsStored>(false, lane_);
-        sums[0].add(parts.high, own.own_weights.low);
-        sums[1].add(parts.low, own.own_weights.high);
+        sums[0].add(high(block_), own.own_low);
+        sums[1].add(low(block_), own.weights[0]);
 #pragma unroll
-        for (int block = 0; block < kKeyBlocks; ++block) {
-            Operand high;
-            ptx::load_matrices<ptx::Orientation::kAsStored>(high.pairs, &states[block].high[lane_]);
-            sums[block % 2].add(high, own.weights[block]);
-        }
+        for (int i = 0; i < kKeyBlocks; ++i) sums[i % 2].add(high(block_ ^ i), own.weights[i]);
 #pragma unroll 2
         for (int block = 0; exact_map_ && block < kKeyBlocks; ++block) {
-            const SplitOperand left = states[block].load<ptx::Orientation::kAsStored>(false, lane_);
             const auto other = [&](bool is_low) {
-                return block == warp_ ? Operand{} : load_weights(summary, block, is_low);
+                return block == block_ ? Operand{} : load_weights(summary, block, is_low);
             };
-            sums[0].add(left.high, other(true));
-            sums[1].add(left.low, other(false));
+            sums[0].add(high(block), other(true));
+            sums[1].add(low(block), other(false));
         }
 #pragma unroll
         for (int i = 0; i < 8; ++i) sums[0].values[i] += sums[1](i);
@@ -188,31 +162,33 @@ private:
     }
 
     const Problem& problem_;
+    Exchange& exchange_;
     bool exact_map_;
-    int team_ = u32(warp_index()) / kKeyBlocks, warp_ = u32(warp_index()) % kKeyBlocks;  // the latter within the team
+    int block_ = exchange_.block();  // of the channels
     int first_column_, lane_ = threadIdx.x % kWarpSize;
-    int own_channels_ = problem_.key_dim - kBlock * warp_ - column_in_block(0, lane_);  // from this lane's first on
-    int weighted_blocks_ = kBlock * warp_ < problem_.key_dim ? ceil_div<u32>(problem_.key_dim, kBlock) : 0;
+    int own_channels_ = problem_.key_dim - kBlock * block_ - column_in_block(0, lane_);  // from this lane's first on
+    int weighted_blocks_ = kBlock * block_ < problem_.key_dim ? ceil_div<u32>(problem_.key_dim, kBlock) : 0;
     // In vectors from a summary's start.
     u32 first_weights_ =
-        (first_map_column(problem_) * kKeyDim * sizeof(float) + warp_ * sizeof(RightBlock)) / 16 + lane_;
+        (first_map_column(problem_) * kKeyDim * sizeof(float) + block_ * sizeof(RightBlock)) / 16 + lane_;
     u64 per_slot_;
     float* summaries_;  // this head's in slot 0
 };
 
 extern "C" __global__ void __launch_bounds__(kThreads, kThreads > 256 ? 1 : 2)
     attention_link(const __grid_constant__ Params params) {
+    Exchange exchange(params.exact_map);
     follow_earlier_kernels();
     const Problem& problem = params.problem;
     const u32 groups = ceil_div(problem.value_dim, kBlock), heads = problem.value_heads;
 #pragma unroll 1
-    for (u32 task = blockIdx.x;; task += gridDim.x) {
+    for (u32 task = blockIdx.x / kClusterBlocks;; task += gridDim.x / kClusterBlocks) {
         // Neighbouring blocks tend to share an SM, and often only a few heads have work. So they take different heads.
         const u32 head = task % heads, index = task / heads / groups;
         // The record is read beside the count, so that it takes no further round trip.
         const SplitSequence split = params.split_sequences[smaller(index, params.slots - 1)];
         if (index >= params.lists->split_count) return;
-        const Linker linker(params, head, kBlock * (task / heads % groups));
+        const Linker linker(params, exchange, head, kBlock * (task / heads % groups));
         // The first piece started from the true state, and one with a shortcut has no M, so their N is the answer.
 #pragma unroll 1
         for (int first = split.first_slot + 1, end = split.first_slot + split.pieces; first < end; first += kWarpSize) {

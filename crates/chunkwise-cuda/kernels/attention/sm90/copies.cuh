@@ -21,6 +21,7 @@ public:
     // It waits until this thread's store has read the tile.
     __device__ void load_values() const {
         ptx::Mbarrier& barrier = stage_.in(stage_.shared.values_loaded);
+        if (kMaps && column() >= params_.problem.value_dim) return ptx::mbarrier_arrive(barrier);
         ptx::mbarrier_arrive_expecting(barrier, subtiles() * ValueTile::kSubtileBytes);
         if constexpr (kOutputs) ptx::tma_store_wait<0>();
         load_tile(stage_.values(), params_.v_map, {column(), update(), head(), row()}, barrier, subtiles());

@@ -49,6 +49,9 @@ constexpr float kScoreLift = 0x1p13f;
 // With f16 inputs the query warpgroup has more work, so the key warpgroup sums q's squares if no spare one does.
 constexpr bool kKeysSumQueries = kScaled && kOutputs;
 
+// Whether some slices hold a summary's M.
+constexpr bool kMaps = kDeltaRule && !kOutputs;
+
 // Whether keys without the norms take the quick form of the inverse, whose rows are corrected from a long key on.
 constexpr bool kMayCorrect = kDeltaRule && kOutputs && !kNormalize;
 static_assert(kNormalize || !kScaled);

@@ -62,6 +62,7 @@ private:
     __device__ void run_chunks(Decays& decays) {
         const Problem& problem = params.problem;
         OutputSums out(Unset{});
+        has_values = !kMaps || stage.chunk().column < problem.value_dim;
         for (u32 fields = fields_of(stage);; ++stage.number) {
             const u32 next = step(fields & 0xff, out);
             if constexpr (!kOutputs && !kDeltaRule)
@@ -116,6 +117,12 @@ private:
         if (decay != 1.0f) {
 #pragma unroll
             for (float& value : state.values) value *= decay;
+        }
+        if (kMaps && !__all_sync(kFullWarp, has_values)) {
+            const auto k_read = stage.factors().k_read.own(lane);
+            finish_products(written);
+            scale(written, k_read, unit());
+            return beta_above_one;
         }
         stage.wait(stage.shared.values_loaded);
         Operand v[kChunkBlocks];
@@ -219,6 +226,7 @@ private:
     u32 values_offset =
         ptx::opaque(ptx::shared_address(Operand::transposed_address(stage.values(), 0, kBlock* warp_index())) -
                     ptx::shared_address(&stage.values()));
-    StatePart<kKeyBlocks, kDeltaRule && !kOutputs> state = {};
+    StatePart<kKeyBlocks, kMaps> state = {};
     StateUnit state_unit;
+    bool has_values;  // false in a slice of M, where v counts as 0
 };

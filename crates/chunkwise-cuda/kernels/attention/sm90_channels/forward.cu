@@ -53,16 +53,16 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     follow_earlier_kernels();
     if (warp_index() < kStateWarps) {
         ptx::grow_registers<kStateRegisters>();
-        const int warp = warp_index();
-        // The state warps are idle until the first chunk is prepared, and the last blocks may have no ticket at all.
-        if constexpr (kOutputs) {
-            params.problem.check.run((gridDim.x - 1 - blockIdx.x) * kStateWarps + warp, gridDim.x * kStateWarps);
-            params.problem.zero_padding(i64(blockIdx.x) * kStateWarps + warp, i64(gridDim.x) * kStateWarps);
-        }
         StateWarp(params, shared).run();
     } else {
         ptx::shrink_registers<kPrepareRegisters>();
         PrepareWarp(params, shared).run(warp_index() - kStateWarps);
+    }
+    // The prepare warps end first, and the last blocks may have no ticket at all. This code is last for the reason that
+    // `common/code_order.cuh` gives.
+    if (const u32 warp = warp_index() - kStateWarps; kOutputs && warp < kPrepareWarps) {
+        params.problem.check.run((gridDim.x - 1 - blockIdx.x) * kPrepareWarps + warp, gridDim.x * kPrepareWarps);
+        params.problem.zero_padding(blockIdx.x * kPrepareWarps + warp, gridDim.x * kPrepareWarps);
     }
     meet_other_block();
 }

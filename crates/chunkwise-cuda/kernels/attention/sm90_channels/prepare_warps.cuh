@@ -16,7 +16,9 @@ public:
         constexpr u32 kStride = kClusterBlocks * kPrepareWarps;
         const Gates& gates = params_.problem.gates;
         u32 number = kPaired ? 2 * index + ptx::cluster_rank() : index;
-        for (bool exists = request(number); exists; number += kStride) {
+        for (bool exists = kLoadsEarly && request(number);; number += kStride) {
+            if constexpr (!kLoadsEarly) exists = request(number);
+            if (!exists) break;
             const Stage stage = shared_.origin_of(number);
             const Chunk& chunk = stage.meta.chunk;
             const int inputs = chunk.extent.inputs;
@@ -38,7 +40,6 @@ public:
                 solve<kOutputs>(stage, blocks, products, own_beta, inputs);
             }
             publish(number);
-            if constexpr (!kLoadsEarly) exists = request(number + kStride);
         }
         // The state warps stop at the first chunk that does not exist.
         if (!kPaired || follows_a_chunk_) publish(number);

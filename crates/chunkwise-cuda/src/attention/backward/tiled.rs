@@ -183,7 +183,7 @@ impl Tiled {
     }
 
     pub fn prepare(&self) -> Step {
-        let bytes = if self.per_channel { 6 } else { 4 } * TILE_BYTES + (15 << 10);
+        let bytes = if self.per_channel { 7 } else { 4 } * TILE_BYTES + (15 << 10);
         // A decay per channel needs more registers, and still more for the operands of `mma.sync`.
         let resident = match (self.per_channel, self.wgmma) {
             (true, false) => 2,

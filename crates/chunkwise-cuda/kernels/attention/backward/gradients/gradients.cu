@@ -173,12 +173,26 @@ private:
             publish_tiles();
             Stage& stage = shared_.stages[index];
             Tile &state = stage.state[group()], &d_state = stage.d_state[group()];
-            sums.add_states(state, d_state);
-            begin_products(sums, pairs);
-            sums.add_reads(stage.d_out, stage.d_v, state, true);
-            sums.add_writes(stage.written, d_state, true);
-            pairs.add(stage.d_out, stage.d_v, stage.written, true);
-            commit_products();
+            const auto start = [&](auto& of_state, auto& of_gradient) {
+                begin_products(sums, pairs);
+                sums.add_reads(stage.d_out, stage.d_v, of_state, true);
+                sums.add_writes(stage.written, of_gradient, true);
+                pairs.add(stage.d_out, stage.d_v, stage.written, true);
+                commit_products();
+            };
+            TileOperand own_state, own_gradient;
+            if constexpr (kPerChannel) {
+                own_state = TileOperand::load<Major::kOuter>(state),
+                own_gradient = TileOperand::load<Major::kOuter>(d_state);
+                start(own_state, own_gradient);
+            } else {
+#pragma unroll
+                for (int block = 0; block < kTileBlocks; ++block) {
+                    sums.add_states(TileOperand::load_block<Major::kOuter>(state, block),
+                                    TileOperand::load_block<Major::kOuter>(d_state, block));
+                }
+                start(state, d_state);
+            }
             if (tile == 0) {
                 if constexpr (kStages > 1)
                     request_keys(params_, shared_, shared_.keys, shared_.task(number), head, warp_);
@@ -196,6 +210,9 @@ private:
                 store_d_values(params_, stage.d_v, task.chunk, head, tile, record.factors.beta,
                                record.meta.units[kReverse].solved);
             }
+#pragma unroll
+            for (int block = 0; kPerChannel && block < kTileBlocks; ++block)
+                sums.add_states(own_state.blocks[block], own_gradient.blocks[block]);
             finish_products(sums, pairs);
             if (kPerChannel && tile == tile_count - 1 && thread_index() < kKeyTiles * kTileColumns)
                 shared_.constants[thread_index()] = gates.decode_constants(constants);
@@ -220,7 +237,9 @@ private:
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1) attention_backward(const __grid_constant__ Params params) {
     Shared& shared = ptx::shared_memory<Shared>();
-    follow_earlier_kernels();
+    // Without offsets the tasks depend on no global memory, so the first ones are found while the scans still run.
+    const bool is_packed = params.problem.sequences.packed();
+    if (is_packed) follow_earlier_kernels();
     if (threadIdx.x == 0) {
         shared.tasks.init();
         for (LoadBarrier& load_barrier : shared.loaded) load_barrier.init();
@@ -232,7 +251,10 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) attention_backward(con
         __syncthreads();
         if (warp_index() == 0) shared.tasks.plan_through(params, number + Tasks::kAhead);
         __syncthreads();
-        if (number == 0) worker.start();
+        if (number == 0) {
+            if (!is_packed) follow_earlier_kernels();
+            worker.start();
+        }
 #pragma unroll 1
         for (; number + Tasks::kAhead < shared.tasks.count(); ++number) {
             if (!shared.task(number).exists()) return;

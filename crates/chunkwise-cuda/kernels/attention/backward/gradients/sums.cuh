@@ -21,22 +21,21 @@ struct KeySums {
     KeySums() = default;
     __device__ explicit KeySums(Unset unset) : queries(unset), reads(unset), writes(unset) {}
 
-    // These two start adding a tile of value columns. The states are transposed.
-    __device__ void add_reads(Tile& d_out, Tile& d_v, Tile& state, bool accumulate) {
+    // These two start adding a tile of value columns. The states are transposed. With a decay per channel they are the
+    // warp's channels in registers, and otherwise tiles.
+    template <class State>
+    __device__ void add_reads(Tile& d_out, Tile& d_v, State& state, bool accumulate) {
         add(queries, d_out, state, accumulate);
         add(reads, d_v, state, accumulate);
     }
 
-    __device__ void add_writes(Tile& written, Tile& d_state, bool accumulate) {
+    template <class State>
+    __device__ void add_writes(Tile& written, State& d_state, bool accumulate) {
         add(writes, written, d_state, accumulate);
     }
 
-    __device__ void add_states(Tile& state, Tile& d_state) {
-#pragma unroll
-        for (int block = 0; block < kTileBlocks; ++block) {
-            states.add<Input>(TileOperand::load_block<Major::kOuter>(state, block),
-                              RightOperand::of(TileOperand::load_block<Major::kOuter>(d_state, block)));
-        }
+    __device__ void add_states(const Operand& state, const Operand& d_state) {
+        states.add<Input>(state, RightOperand::of(d_state));
     }
 
     __device__ void pin() {
@@ -47,11 +46,11 @@ struct KeySums {
 
 private:
     __device__ static void add(TileSums& target, Tile& tokens, Tile& channels, bool accumulate) {
-        if constexpr (kPerChannel) {
-            target.add<Major::kOuter, Major::kInner>(channels, tokens, accumulate);
-        } else {
-            target.add<Major::kInner, Major::kOuter>(tokens, channels, accumulate);
-        }
+        target.add<Major::kInner, Major::kOuter>(tokens, channels, accumulate);
+    }
+
+    __device__ static void add(TileSums& target, Tile& tokens, const TileOperand& channels, bool accumulate) {
+        target.add<Major::kInner>(channels, tokens, accumulate);
     }
 };
 

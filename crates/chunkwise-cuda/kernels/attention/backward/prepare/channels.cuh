@@ -5,14 +5,11 @@
 #include "attention/common/anchored.cuh"
 
 struct ChannelTiles {
-    GateTile gate;
+    GateTile gate;                                    // two tiles of bf16, or one of f32
     Tile carried;                                     // k times the decay to the end of its block of tokens
     ColumnFactors<kTileColumns> totals[kTileBlocks];  // the decay of each block of tokens
     float bias[kMaxKeyDim];
     float rate;
-    // Between tiles, the blocks of K K^T below the diagonal are spilled here. That frees enough registers for a third
-    // thread block on the SM.
-    Vector<float, 4> spilled[kTileBlocks * (kTileBlocks - 1) / 2][2][kWarpSize];
 };
 
 // Addresses the blocks of one row of any tile. Each costs one XOR.
@@ -44,9 +41,16 @@ private:
 class ChannelPairs {
 public:
     // `warp` is the row of blocks.
-    __device__ ChannelPairs(const Params& params, ChannelTiles& tiles, Tile& q, Tile& k, int inputs, u32 place,
-                            int warp)
-        : params_(params), tiles_(tiles), q_(q), k_(k), tokens_(inputs - kBlock * warp), place_(place), warp_(warp) {}
+    __device__ ChannelPairs(const Params& params, ChannelTiles& tiles, WeightScratch& scratch, Tile* q, Tile* k,
+                            int inputs, u32 place, int warp)
+        : params_(params),
+          tiles_(tiles),
+          scratch_(scratch),
+          q_(q),
+          k_(k),
+          tokens_(inputs - kBlock * warp),
+          place_(place),
+          warp_(warp) {}
 
     // Adds a tile that has been loaded. The whole block calls this.
     __device__ void add(int tile, PairRow& row) {
@@ -62,14 +66,15 @@ public:
             start_stores([&] {
 #pragma unroll
                 for (int kind = 0; kind < kDecayedKinds; ++kind)
-                    decayed_tiles(params_, place_, Decayed(kind))[tile].store_row(staged(Decayed(kind)), warp_);
+                    decayed_tiles(params_, place_, Decayed(kind))[tile].store_row(staged(Decayed(kind), tile), warp_);
             });
         }
         spill_kkt(row);
     }
 
-    // The block on the diagonal, after the last tile. `spare` is this warp's own scratch memory for one block of f32.
-    __device__ PairProducts diagonal(float* spare) const {
+    // The block on the diagonal, after the last tile.
+    __device__ PairProducts diagonal() const {
+        float* spare = reinterpret_cast<float*>(&scratch_.diagonal[warp_]);
         BlockSum kkt = diagonal_.kkt;
 #pragma unroll
         for (int i = 0; i < 8; ++i) {
@@ -105,7 +110,7 @@ private:
         } else {
 #pragma unroll
             for (int block = 0; block < kTileBlocks; ++block) {
-                const Operand narrow = rows.load<ptx::Orientation::kTransposed>(tiles_.gate.halves[0], block);
+                const Operand narrow = rows.load<ptx::Orientation::kTransposed>(tiles_.gate.halves[tile & 1], block);
 #pragma unroll
                 for (int i = 0; i < 8; ++i) raw[block][i] = narrow.at(i);
             }
@@ -136,8 +141,9 @@ private:
     // Adds the pairs within the warp's block of tokens, and applies the decay within that block to q and k.
     __device__ void decay_within_block(int tile) {
         const BlockRow rows = paired_rows();
+        Tile &q_tile = q_[tile & 1], &k_tile = k_[tile & 1];
         const auto store = [&](int block, const Operand& q, const Operand& k, const Operand& carried) {
-            rows.store(q, q_, block), rows.store(k, k_, block), rows.store(carried, tiles_.carried, block);
+            rows.store(q, q_tile, block), rows.store(k, k_tile, block), rows.store(carried, tiles_.carried, block);
         };
         LogDecays logs[kTileBlocks];
         find_logs(tile, rows, logs);
@@ -148,7 +154,7 @@ private:
 #pragma unroll
             for (int block = 0; block < kTileBlocks; ++block) {
                 const DecayedBlock decayed =
-                    diagonal_.add<bf16>(rows.load(q_, block), rows.load(k_, block),
+                    diagonal_.add<bf16>(rows.load(q_tile, block), rows.load(k_tile, block),
                                         logs[block].sums(prefixes, kLog2Lift), totals[4 * block]);
                 store(block, times(decayed.q, drop), times(decayed.k, drop), decayed.carried);
             }
@@ -157,7 +163,7 @@ private:
         // Registers cannot be indexed at run time, so each iteration shifts the array.
 #pragma unroll 1
         for (int block = 0; block < kTileBlocks; ++block) {
-            const DecayedBlock decayed = add_steep(rows.load(q_, block), rows.load(k_, block), logs[0]);
+            const DecayedBlock decayed = add_steep(rows.load(q_tile, block), rows.load(k_tile, block), logs[0]);
             store(block, decayed.q, decayed.k, decayed.carried);
 #pragma unroll
             for (int i = 1; i < kTileBlocks; ++i) logs[i - 1] = logs[i];
@@ -192,19 +198,21 @@ private:
     }
 
     // The results are staged in these tiles. That is safe because no other warp reads this warp's rows of them.
-    __device__ Tile& staged(Decayed kind) const {
-        return kind == kReadQueries ? q_ : kind == kReadKeys ? k_ : tiles_.gate.halves[0];
+    __device__ Tile& staged(Decayed kind, u32 tile) const {
+        Tile* both = kind == kReadQueries ? q_ : kind == kReadKeys ? k_ : tiles_.gate.halves;
+        return both[tile % 2];
     }
 
     // Adds the pairs with earlier blocks of tokens, and makes the tiles that the scans read. kRow is `warp_`.
     template <int kRow>
     __device__ void add_earlier_blocks(int tile, PairRow& row) const {
         const u32 lane = lane_index();
+        Tile &q_tile = q_[tile & 1], &k_tile = k_[tile & 1];
         // The second has a `RightOperand`'s order of quarters.
         const BlockRow own(kBlock * kRow + lane % 16, lane / 16), right(lane % 8 + lane / 16 * 8, lane / 8 % 2);
         const auto keep = [&](Decayed kind, int block, const Operand& values) {
             if constexpr (kWgmma) {
-                if (kRow > 0 || kind == kCarriedKeys) own.store(values, staged(kind), block);
+                if (kRow > 0 || kind == kCarriedKeys) own.store(values, staged(kind, tile), block);
             } else {
                 decayed_tiles(params_, place_, kind)[tile].blocks[kRow][block].store(values);
             }
@@ -213,7 +221,7 @@ private:
         for (int block = 0; block < kTileBlocks; ++block) {
             const auto total = [&](int other) { return tiles_.totals[other].of_block(block, lane); };
             if constexpr (kRow > 0) {
-                const Operand q = own.load(q_, block), k = own.load(k_, block);
+                const Operand q = own.load(q_tile, block), k = own.load(k_tile, block);
                 Totals before = total(kRow - 1);
 #pragma unroll
                 for (int other = kRow - 1; other >= 0; --other) {
@@ -226,7 +234,7 @@ private:
                 }
                 keep(kReadQueries, block, decayed(q, before)), keep(kReadKeys, block, decayed(k, before));
             } else if constexpr (!kWgmma) {
-                keep(kReadQueries, block, own.load(q_, block)), keep(kReadKeys, block, own.load(k_, block));
+                keep(kReadQueries, block, own.load(q_tile, block)), keep(kReadKeys, block, own.load(k_tile, block));
             }
             Totals after = total(kTileBlocks - 1);
 #pragma unroll
@@ -239,8 +247,11 @@ private:
         }
     }
 
-    __device__ auto& spilled(int block, int half) const {
-        return tiles_.spilled[warp_ * (warp_ - 1) / 2 + block][half][lane_index()];
+    // Between tiles, the blocks of K K^T below the diagonal are spilled to where N will be. That frees enough registers
+    // for a third thread block on the SM.
+    __device__ Vector<float, 4>& spilled(int block, int half) const {
+        StoredBlock& place = scratch_.below.blocks[warp_ * (warp_ - 1) / 2 + block];
+        return reinterpret_cast<Vector<float, 4>*>(&place)[kWarpSize * half + lane_index()];
     }
 
     __device__ void spill_kkt(const PairRow& row) const {
@@ -277,8 +288,9 @@ private:
 
     const Params& params_;
     ChannelTiles& tiles_;
-    Tile &q_, &k_;
-    int tokens_;  // from the warp's first on
+    WeightScratch& scratch_;
+    Tile *q_, *k_;  // for the even and the odd tiles
+    int tokens_;    // from the warp's first on
     u32 place_;
     int warp_;
     Anchored<true> diagonal_;

@@ -7,7 +7,7 @@
 
 static_assert(!(kPerChannel && kScaled), "a decay per channel needs the range of bf16");
 
-constexpr int kTilesAtOnce = kPerChannel ? 1 : 2;
+constexpr int kTilesAtOnce = 2;
 
 template <bool kWanted>
 struct OptionalChannelTiles : ChannelTiles {};
@@ -25,59 +25,72 @@ public:
     __device__ Pairs(const Params& params, LoadBarrier& loaded, const Chunk& chunk, const int& head, int warp)
         : params_(params), loaded_(loaded), chunk_(chunk), head_(head), warp_(warp) {}
 
-    // Starts loading from tile `first` on.
-    template <class Tiles>
-    __device__ void request(Tiles& tiles, int first) const {
-        Batch::request(params_, loaded_, chunk_, warp_, [&](Batch& batch) {
-            const int later = first == 0 ? tiles_of(params_.problem.key_dim) - kTilesAtOnce : 0;
-            if constexpr (!kRoundsKeys) {
-                batch.add(tiles.q, kTilesAtOnce, Source::kQ, key_head(), first);
-                batch.add(tiles.k, kTilesAtOnce, Source::kK, key_head(), first);
-            }
-            if constexpr (kPerChannel) batch.add(tiles.gate, head_, first);
-            if (later <= 0) return;
-            if constexpr (!kRoundsKeys) {
-                batch.prefetch(later, Source::kQ, key_head(), kTilesAtOnce);
-                batch.prefetch(later, Source::kK, key_head(), kTilesAtOnce);
-            }
-            if constexpr (kPerChannel) batch.prefetch(later, Source::kGate, head_, kTilesAtOnce);
-        });
-#pragma unroll 1
-        for (int tile = 0; kRoundsKeys && tile < kTilesAtOnce; ++tile)
-            round_keys(tiles.q[tile], tiles.k[tile], first + tile);
-    }
-
-    // The loads of the first tiles have been started. `spare` is this warp's own scratch memory for one block of f32.
-    template <class Tiles>
-    __device__ void find(Tiles& tiles, float* spare) {
+    // Calls `overlapped()` once the first loads have been started, and stops if that returns false.
+    template <class Tiles, class Overlapped>
+    __device__ bool find(Tiles& tiles, WeightScratch& scratch, Overlapped overlapped) {
         if constexpr (kPerChannel) {
-            ChannelPairs pairs(params_, tiles, tiles.q[0], tiles.k[0], chunk_.inputs,
+            ChannelPairs pairs(params_, tiles, scratch, tiles.q, tiles.k, chunk_.inputs,
                                params_.place_of(chunk_.slot, head_), warp_);
-            for_each_load(tiles, [&](int tile) { pairs.add(tile, *this); });
-            own = pairs.diagonal(spare);
+            if (!for_each_tile(tiles, overlapped, [&](int tile) { pairs.add(tile, *this); })) return false;
+            own = pairs.diagonal();
+            return true;
         } else {
-            for_each_load(tiles, [&](int) { add_plain(tiles); });
+            return for_each_tile(tiles, overlapped, [&](int tile) { add_plain(tiles.q[tile & 1], tiles.k[tile & 1]); });
         }
     }
 
 private:
     __device__ int key_head() const { return u32(head_) / u32(params_.problem.group); }
 
-    // Calls `use(first tile)` whenever the next tiles have arrived.
-    template <class Tiles, class Use>
-    __device__ void for_each_load(Tiles& tiles, Use use) const {
-#pragma unroll 1
-        for (int first = 0; first < tiles_of(params_.problem.key_dim); first += kTilesAtOnce) {
-            if (first > 0) {
-                if constexpr (kPerChannel && kWgmma) finish_stores();
-                publish_tiles();
-                request(tiles, first);
+    // Of a gate in f32, there is room for only one tile.
+    __device__ bool loads_singly() const { return kPerChannel && GateTile::is_wide(params_); }
+
+    // Starts loading that tile, with the next one as far as there is room.
+    template <class Tiles>
+    __device__ void request(Tiles& tiles, int first) const {
+        const bool loads_keys = first % kTilesAtOnce == 0;
+        Batch::request(params_, loaded_, chunk_, warp_, [&](Batch& batch) {
+            const int count = tiles_of(params_.problem.key_dim), later = first == 0 ? count - kTilesAtOnce : 0;
+            if constexpr (kPerChannel) {
+                const int halves = loads_singly() ? 2 : 1;
+                batch.add(tiles.gate.halves, 2, Source::kGate, head_, halves * first, 2 * halves);
             }
-            ptx::cp_async_wait<0>();
-            loaded_.wait(first / kTilesAtOnce);
-            __syncthreads();
-            use(first);
+            if (!kRoundsKeys && loads_keys) {
+                batch.add(tiles.q, kTilesAtOnce, Source::kQ, key_head(), first);
+                batch.add(tiles.k, kTilesAtOnce, Source::kK, key_head(), first);
+            }
+            if (!kRoundsKeys && later > 0) {
+                batch.prefetch(later, Source::kQ, key_head(), kTilesAtOnce);
+                batch.prefetch(later, Source::kK, key_head(), kTilesAtOnce);
+            }
+            if (const int loaded = loads_singly() ? 1 : 2; kPerChannel && first == 0 && count > loaded)
+                batch.prefetch(count - loaded, Source::kGate, head_, loaded);
+        });
+#pragma unroll 1
+        for (int tile = 0; kRoundsKeys && loads_keys && tile < kTilesAtOnce; ++tile)
+            round_keys(tiles.q[tile], tiles.k[tile], first + tile);
+    }
+
+    // Calls `use(tile)` for each tile, when it has arrived.
+    template <class Tiles, class Overlapped, class Use>
+    __device__ bool for_each_tile(Tiles& tiles, Overlapped overlapped, Use use) const {
+#pragma unroll 1
+        for (int tile = 0; tile < tiles_of(params_.problem.key_dim); ++tile) {
+            const bool loads = loads_singly() || (tile & 1) == 0;
+            if (loads) {
+                if (tile > 0) {
+                    if constexpr (kPerChannel && kWgmma) finish_stores();
+                    publish_tiles();
+                }
+                request(tiles, tile);
+                if (tile == 0 && !overlapped()) return false;
+                ptx::cp_async_wait<0>();
+                loaded_.wait(loads_singly() ? tile : tile >> 1);
+            }
+            if (kPerChannel || loads) __syncthreads();
+            use(tile);
         }
+        return true;
     }
 
     // Rounds a tile of q and one of k from f32. The block of a key head's first value head also stores them for the
@@ -120,21 +133,18 @@ private:
         }
     }
 
-    __device__ void add_plain(PairTiles& tiles) {
-#pragma unroll 1
-        for (int tile = 0; tile < kTilesAtOnce; ++tile) {
+    __device__ void add_plain(Tile& q_tile, Tile& k_tile) {
 #pragma unroll
-            for (int column = 0; column < kTileColumns; column += kBlock) {
-                const Operand q = Operand::load(tiles.q[tile], kBlock * warp_, column);
-                const Operand k = Operand::load(tiles.k[tile], kBlock * warp_, column);
-                own.add<Input>(q, k);
+        for (int column = 0; column < kTileColumns; column += kBlock) {
+            const Operand q = Operand::load(q_tile, kBlock * warp_, column);
+            const Operand k = Operand::load(k_tile, kBlock * warp_, column);
+            own.add<Input>(q, k);
 #pragma unroll
-                for (int block = 0; block < kTileBlocks - 1; ++block) {
-                    if (block >= warp_) break;
-                    const RightOperand earlier = RightOperand::of(Operand::load(tiles.k[tile], kBlock * block, column));
-                    scores[block].add<Input>(q, earlier);
-                    kkt[block].add<Input>(k, earlier);
-                }
+            for (int block = 0; block < kTileBlocks - 1; ++block) {
+                if (block >= warp_) break;
+                const RightOperand earlier = RightOperand::of(Operand::load(k_tile, kBlock * block, column));
+                scores[block].add<Input>(q, earlier);
+                kkt[block].add<Input>(k, earlier);
             }
         }
     }

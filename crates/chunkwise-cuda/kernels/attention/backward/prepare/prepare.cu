@@ -93,18 +93,21 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     }
     __syncthreads();
     Pairs pairs(params, shared.loaded, shared.chunk, shared.first_head, warp);
-    pairs.request(shared.tiles, 0);
-    if (kRoundsKeys && params.is_fused()) return;
-    read_gates(params, shared.tiles, first_head, [&] {
-        if (warp < heads) shared.gates[warp].read(params, chunk, first_head + warp);
-    });
+    const bool is_needed = pairs.find(shared.tiles, shared.scratch, [&] {
+        if (kRoundsKeys && params.is_fused()) return false;
+        read_gates(params, shared.tiles, shared.first_head, [&] {
+            if (warp < int(shared.heads)) shared.gates[warp].read(params, shared.chunk, shared.first_head + warp);
+        });
 #pragma unroll 1
-    for (int head = 0; kScaled && head < heads; ++head) {
-        const auto largest = largest_values<2, kThreads>(params, chunk, first_head + head);
-        if (lane_index() == 0)
-            shared.largest[head][kForward][warp] = largest.at[0], shared.largest[head][kReverse][warp] = largest.at[1];
-    }
-    pairs.find(shared.tiles, reinterpret_cast<float*>(&shared.scratch.diagonal[warp]));
+        for (int head = 0; kScaled && head < int(shared.heads); ++head) {
+            const auto largest = largest_values<2, kThreads>(params, shared.chunk, shared.first_head + head);
+            if (lane_index() == 0)
+                shared.largest[head][kForward][warp] = largest.at[0],
+                shared.largest[head][kReverse][warp] = largest.at[1];
+        }
+        return true;
+    });
+    if (!is_needed) return;
     shared.scratch.find_norms(params.problem, shared.chunk.inputs, pairs.own, warp);
 #pragma unroll 1
     for (u32 head = 0; head < (kHeads == 1 ? 1 : shared.heads); ++head) {
