@@ -6,6 +6,7 @@
 // Operands go from global memory straight into the fragments of `mma.sync`. A lane's 16 bytes are not the positions
 // along the summed axis that the fragment layout assigns to it. But x and the weight are permuted in the same way, so
 // the sum is the same.
+#include "common/launch.cuh"
 #include "projection/operands.cuh"
 #include "ptx/global.cuh"
 #include "tile/mma.cuh"
@@ -22,6 +23,7 @@ constexpr int kWarps = kThreads / kWarpSize;
 constexpr int kVecLen = 8;
 constexpr int kQuadLen = 4 * kVecLen;
 constexpr int kStepLen = kDepth * kQuadLen;
+constexpr int kLineLen = 128 / sizeof(Element);
 constexpr int kMaxColumns = 8 * kMaxStrips;
 
 struct Shared {
@@ -54,6 +56,17 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) projection_stream(cons
     for (i64 first = i64(blockIdx.x) * columns; first < operands.columns; first += i64(gridDim.x) * columns) {
         i64 weight_rows[kMaxStrips];
         operands.weight_offsets(weight_rows, first + quad, 8);
+
+        if (first == i64(blockIdx.x) * columns) {
+            // The first step's weights are on their way to L2 while the previous kernel ends.
+            const int own = warp * kStepLen + quad_lane * kLineLen;
+#pragma unroll
+            for (int n = 0; n < kMaxStrips; ++n) {
+                if (n < params.strips && quad_lane * kLineLen < kStepLen && own < operands.inner)
+                    ptx::prefetch(operands.weight.at<Element>(weight_rows[n] + own));
+            }
+            follow_earlier_kernels();
+        }
 
         float sums[kTokens / 16][kMaxStrips][4] = {};
 #pragma unroll 1

@@ -38,9 +38,10 @@ struct StoredBlock {
 struct RightBlock {
     Vector<u32, 4> high[kWarpSize], low[kWarpSize];
 
-    __device__ void store(const SplitOperand& block) {
+    __device__ void store(const SplitOperand& block, bool with_low_part) {
         const int lane = lane_index();
-        high[lane] = transposed(block.high), low[lane] = transposed(block.low);
+        high[lane] = transposed(block.high);
+        if (with_low_part) low[lane] = transposed(block.low);
     }
 
 private:

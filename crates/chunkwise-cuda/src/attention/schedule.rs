@@ -77,7 +77,6 @@ struct Params {
     may_cut: bool,
     may_skip: bool,
     per_channel: bool,
-    exact_map: bool,
 }
 
 fn plan_kernel(updates: usize) -> Kernel {
@@ -106,8 +105,8 @@ fn link(inputs: &AttentionInputs, sequences: usize, facts: Facts) -> (Kernel, La
     let (key_dim, delta_rule) = (padded_key_dim(inputs), inputs.rule.is_delta());
     let tasks = sequences * inputs.value_heads * inputs.value_dim.div_ceil(LINK_COLUMNS);
     let sm_count = facts.sm_count as usize;
-    // An SM has registers for 512 of its threads.
-    let paired = delta_rule && facts.largest_cluster() > 1 && tasks * key_dim <= 128 * sm_count;
+    // Two of these blocks fit an SM.
+    let paired = delta_rule && facts.largest_cluster() > 1 && key_dim <= 128 && tasks <= sm_count;
     let blocks = if paired { 2 * tasks } else { tasks.min(2 * sm_count) };
     // A block is bound by its SM's bandwidth, so where each can have an SM it claims one.
     let claimed = if blocks <= sm_count { facts.shared_bytes / 2 + 1 } else { 0 };
@@ -117,10 +116,12 @@ fn link(inputs: &AttentionInputs, sequences: usize, facts: Facts) -> (Kernel, La
 }
 
 pub(super) fn catalogue(arch: Arch) -> impl Iterator<Item = Kernel> {
+    let links = PADDED_KEY_DIMS.into_iter().map(|key_dim| link_kernel(key_dim, true, false));
     let has_pairs = Facts::typical(arch).largest_cluster() > 1;
-    let links = PADDED_KEY_DIMS.into_iter().map(move |x| link_kernel(x, true, has_pairs));
-    let lone = has_pairs.then(|| link_kernel(128, true, false));
-    links.chain(lone).chain([link_kernel(128, false, false), plan_kernel(1)])
+    let paired = has_pairs.then(|| [64, 128].map(|key_dim| link_kernel(key_dim, true, true)));
+    links
+        .chain(paired.into_iter().flatten())
+        .chain([link_kernel(128, false, false), plan_kernel(1)])
 }
 
 /// Whether the tickets of a call can be numbered in 31 bits, whatever the kernel's slices.
@@ -290,7 +291,6 @@ impl Schedule {
             costs: self.load.costs,
             may_cut: self.may_cut,
             may_skip,
-            exact_map: inputs.v.dtype() != DType::BF16,
             per_channel: inputs.decay.is_some_and(|decay| decay.per_channel),
         };
         let surveyors = if may_skip { (self.slots * heads).min(2 * sm_count - 2) } else { 0 };

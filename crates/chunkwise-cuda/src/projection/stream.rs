@@ -66,6 +66,6 @@ impl Streaming {
             Launch::new(all.div_ceil(strips), self.threads as u32, self.shared_bytes() as u32);
         let params = Params { operands: problem.into(), strips: strips as i32 };
         // SAFETY: the caller's contract.
-        unsafe { cuda.launch(kernel, &launch, &params) }
+        unsafe { cuda.launch(kernel, &launch.early(cuda.gpu.facts()), &params) }
     }
 }

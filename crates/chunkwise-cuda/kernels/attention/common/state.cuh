@@ -93,8 +93,11 @@ private:
         auto* blocks =
             reinterpret_cast<RightBlock*>(summaries.at<float>(summaries.offset(chunk.slot, chunk.head, 0, column)));
 #pragma unroll
-        for (int block = 0; block < kKeyBlocks; ++block)
-            blocks[block].store(SplitOperand::of([&](int i) { return values[8 * block + i]; }));
+        for (int block = 0; block < kKeyBlocks; ++block) {
+            const bool is_diagonal = column == first_map_column(problem) + kBlock * block;
+            blocks[block].store(SplitOperand::of([&](int i) { return values[8 * block + i]; }),
+                                is_diagonal || needs_exact_map(problem));
+        }
     }
 
     // `first` is the column of the identity at which this part starts.

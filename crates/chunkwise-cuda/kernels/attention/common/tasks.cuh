@@ -70,6 +70,9 @@ constexpr int kExact = -1;
 // The column of a summary at which M starts.
 __device__ inline int first_map_column(const Problem& problem) { return ceil_div(problem.value_dim, 16) * 16; }
 
+// Whether the link needs more of M's bits than bf16 has, beyond its diagonal blocks.
+__device__ inline bool needs_exact_map(const Problem& problem) { return problem.v.dtype != DType::kBf16; }
+
 struct Schedule {
     TaskList* list;  // null where each sequence is a task, and there is a block for each ticket
     const Task* tasks;

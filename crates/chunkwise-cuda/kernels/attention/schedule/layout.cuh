@@ -67,7 +67,6 @@ struct Params {
     bool may_cut;
     bool may_skip;  // whether no update can grow the state, so that the decay bounds M
     bool per_channel;
-    bool exact_map;  // whether the link needs more of M's bits than bf16 has
 };
 static_assert(sizeof(Params) == kParamBytes);
 static_assert(sizeof(Lists) == 80 && sizeof(SplitSequence) == 16, "the host reserves these");

@@ -19,7 +19,10 @@
 class Linker {
 public:
     __device__ Linker(const Params& params, Exchange& exchange, int head, int first_column)
-        : problem_(params.problem), exchange_(exchange), exact_map_(params.exact_map), first_column_(first_column) {
+        : problem_(params.problem),
+          exchange_(exchange),
+          exact_map_(needs_exact_map(params.problem)),
+          first_column_(first_column) {
         const u32 per_head = params.summary_columns * kKeyDim;
         per_slot_ = u64(per_head) * problem_.value_heads;
         summaries_ = params.summaries + u64(per_head) * head;
@@ -49,7 +52,7 @@ public:
     }
 
 private:
-    using Pair = Vector<float, 2>;
+    using Neighbours = Vector<float, 2>;
 
     // What this warp needs of a piece, with the delta rule.
     struct Summary {
@@ -96,17 +99,17 @@ private:
     __device__ float* summary_in(u32 slot) const { return summaries_ + slot * per_slot_; }
 
     // Values `i` and `i + 1` of this lane's eight. The block's rows are `step` columns of the summary apart.
-    __device__ Pair& pair(float* summary, int column, int step, int i) const {
+    __device__ Neighbours& neighbours(float* summary, int column, int step, int i) const {
         const u32 own =
             (column + step * row_in_block(0, lane_)) * kKeyDim + kBlock * block_ + column_in_block(0, lane_);
-        return *reinterpret_cast<Pair*>(summary + own + (i / 2 % 2 * step * 8 * kKeyDim + i / 4 * 8));
+        return *reinterpret_cast<Neighbours*>(summary + own + (i / 2 % 2 * step * 8 * kKeyDim + i / 4 * 8));
     }
 
     __device__ BlockSum load(float* summary, int column, int step) const {
         BlockSum block;
 #pragma unroll
         for (int i = 0; i < 8; i += 2) {
-            const Pair both = pair(summary, column, step, i);
+            const Neighbours both = neighbours(summary, column, step, i);
             block.values[i] = both.at[0], block.values[i + 1] = both.at[1];
         }
         return block;
@@ -121,7 +124,7 @@ private:
 
     __device__ void store(float* summary, const BlockSum& block) const {
 #pragma unroll
-        for (int i = 0; i < 8; i += 2) pair(summary, first_column_, 1, i) = {{block(i), block(i + 1)}};
+        for (int i = 0; i < 8; i += 2) neighbours(summary, first_column_, 1, i) = {{block(i), block(i + 1)}};
     }
 
     // This lane's part of the weights of a block of the old state.
@@ -177,7 +180,7 @@ private:
 
 extern "C" __global__ void __launch_bounds__(kThreads, kThreads > 256 ? 1 : 2)
     attention_link(const __grid_constant__ Params params) {
-    Exchange exchange(params.exact_map);
+    Exchange exchange(needs_exact_map(params.problem));
     follow_earlier_kernels();
     const Problem& problem = params.problem;
     const u32 groups = ceil_div(problem.value_dim, kBlock), heads = problem.value_heads;
@@ -185,7 +188,11 @@ extern "C" __global__ void __launch_bounds__(kThreads, kThreads > 256 ? 1 : 2)
     for (u32 task = blockIdx.x / kClusterBlocks;; task += gridDim.x / kClusterBlocks) {
         // Neighbouring blocks tend to share an SM, and often only a few heads have work. So they take different heads.
         const u32 head = task % heads, index = task / heads / groups;
-        // The record is read beside the count, so that it takes no further round trip.
+        // These two are read beside the count, so that the first sequence takes no further round trip.
+        const auto is_exact = [&](u32 slot) {
+            return params.skipped[smaller(slot, params.slots - 1) * heads + head] == kExact;
+        };
+        bool own_is_exact = is_exact(1 + lane_index());
         const SplitSequence split = params.split_sequences[smaller(index, params.slots - 1)];
         if (index >= params.lists->split_count) return;
         const Linker linker(params, exchange, head, kBlock * (task / heads % groups));
@@ -193,7 +200,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, kThreads > 256 ? 1 : 2)
 #pragma unroll 1
         for (int first = split.first_slot + 1, end = split.first_slot + split.pieces; first < end; first += kWarpSize) {
             const int own = first + lane_index();
-            u32 exact = __ballot_sync(kFullWarp, own < end && params.skipped[own * heads + head] == kExact);
+            if (first != 1) own_is_exact = is_exact(own);
+            u32 exact = __ballot_sync(kFullWarp, own < end && own_is_exact);
 #pragma unroll 1
             while (exact != 0) {
                 const u32 after_run = exact + (exact & -exact);  // the carry clears the lowest run of ones

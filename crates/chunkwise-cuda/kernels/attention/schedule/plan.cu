@@ -5,6 +5,7 @@
 // the time, so loops stay rolled.
 #include "attention/schedule/order.cuh"
 #include "attention/schedule/survey.cuh"
+#include "ptx/global.cuh"
 #include "ptx/shared.cuh"
 
 struct Shared {
@@ -46,8 +47,17 @@ __device__ inline void survey_pieces(const Params& params, Shared& shared) {
     });
 }
 
+// Asks L2 for the decays of the first tokens, one for each thread, so that they arrive while the split is chosen.
+__device__ inline void prefetch_decays(const Params& params) {
+    const Tensor<4>& decays = params.problem.gates.log_decay;
+    const u32 token = (blockIdx.x - 2) * kThreads + threadIdx.x;
+    if (!params.per_channel && token < params.problem.sequences.tokens)
+        ptx::prefetch(decays.address(decays.offset(0, token)));
+}
+
 extern "C" __global__ void __launch_bounds__(kThreads, 2) attention_plan(const __grid_constant__ Params params) {
     Shared& shared = ptx::shared_memory<Shared>();
+    if (blockIdx.x > 1) prefetch_decays(params);
     if (threadIdx.x == 0) shared.split.clear();
     shared.order.clear();
     __syncthreads();

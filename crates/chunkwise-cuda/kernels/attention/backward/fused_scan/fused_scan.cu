@@ -154,14 +154,16 @@ __device__ __forceinline__ void scan(const Params& params, bool is_listed) {
         shared.task = {piece, int(blockIdx.x % heads), piece.count()};
     }
     publish_tiles();
-    const int warp = warp_index(), steps = __shfl_sync(kFullWarp, shared.task.steps, 0);
+    const int warp = warp_index();
+    // Each role reads this itself. Otherwise the ptxas of CUDA 12.6 spills.
+    const auto steps = [&] { return __shfl_sync(kFullWarp, shared.task.steps, 0); };
     if (warp < kGroups * kWarpgroupWarps) {
         ptx::grow_registers<kConsumerRegisters>();
-        consume(params, shared, steps);
+        consume(params, shared, steps());
     } else if (warp < (kGroups + 1) * kWarpgroupWarps) {
         ptx::shrink_registers<kPrepareRegisters>();
 #pragma unroll 1
-        for (int step = 0; step < steps; ++step) prepare(params, shared, step);
+        for (int step = 0, end = steps(); step < end; ++step) prepare(params, shared, step);
     } else {
         ptx::shrink_registers<kProducerRegisters>();
         const Producer producer = {params, shared};
