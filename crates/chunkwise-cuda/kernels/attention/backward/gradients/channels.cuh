@@ -1,4 +1,4 @@
-// A head's gradients under a decay per channel, exact for any gate.
+// A head's gradients under a decay per channel of any strength.
 //
 // The decay between a pair of tokens is factored at reference tokens, the "anchors": q and k are each multiplied by the
 // decay between their own token and an anchor. The decay's gradient uses the same rounded values, so a pair's two terms

@@ -182,7 +182,7 @@ private:
             };
             TileOperand own_state, own_gradient;
             if constexpr (kPerChannel) {
-                own_state = TileOperand::load<Major::kOuter>(state),
+                own_state = TileOperand::load<Major::kOuter>(state);
                 own_gradient = TileOperand::load<Major::kOuter>(d_state);
                 start(own_state, own_gradient);
             } else {
