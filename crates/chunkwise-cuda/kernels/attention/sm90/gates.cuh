@@ -28,9 +28,16 @@ public:
         const Chunk chunk = of.chunk();
         ChunkGates& target = of.gates();
         if (warp == kDecayWarp) {
+            const float deferred = kDefersDecay ? deferred_before(of, chunk) : 0.0f;
             const auto through = reader_.log2_decays(gates_, chunk.gate, chunk.extent.inputs, chunk.token);
             store_pair(target.log2_decay, through);
             if (lane_index() % 8 == 7) target.block_ends.at[lane_index() / 8] = through.at[1];
+            if (kDefersDecay && lane_index() == kWarpSize - 1) {
+                const float all = through.at[1] + deferred;
+                const bool defers = chunk.extent.to == Link::kRegisters && all >= kMinDeferredLog2 && all <= 0.0f;
+                target.deferred = deferred, target.applied = defers ? 0.0f : all,
+                target.still_deferred = defers ? all : 0.0f;
+            }
         } else {
             const auto betas = reader_.betas(gates_, chunk.extent.inputs, kDeltaRule);
             store_pair(target.beta, betas);
@@ -43,6 +50,14 @@ public:
 private:
     using Reader = GateReader<kChunkLen, kUpdates>;
     static constexpr int kDecayWarp = 0;
+
+    __device__ static float deferred_before(Stage of, const Chunk& chunk) {
+        // The other warpgroup reads the previous chunk's gates. This wait also keeps those of a later one from
+        // replacing them.
+        const Stage previous = of.shifted(-1);
+        previous.wait(of.shared.gated);
+        return chunk.extent.from == Link::kRegisters && chunk.extent.exists ? previous.gates().still_deferred : 0.0f;
+    }
 
     __device__ static void store_pair(TokenFactors& target, Reader::Values values) {
         const u32 lane = lane_index();

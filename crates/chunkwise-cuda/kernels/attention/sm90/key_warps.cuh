@@ -44,7 +44,9 @@ protected:
                      stage.shifted(-2).phase(shared.prepared));
         const int next_inputs = stage.shifted(kKeyWarpgroups).chunk().extent.inputs;
         const RowPair decays = RowPair::of(gates.log2_decay, warp, lane), betas = RowPair::of(gates.beta, warp, lane);
-        const float block_end = gates.block_ends.at[warp], last = gates.block_ends.at[kChunkBlocks - 1];
+        const float block_end = gates.block_ends.at[warp],
+                    last = kDefersDecay ? gates.applied : gates.block_ends.at[kChunkBlocks - 1];
+        const float deferred = kDefersDecay ? gates.deferred : 0.0f;
         const bool beta_above_one = gates.beta_above_one;
         ChunkSums sums(Unset{});
         if constexpr (kDeltaRule) {
@@ -66,7 +68,8 @@ protected:
 #pragma unroll
             for (int half = 0; half < 2; ++half) {
                 const float norm = norms.at[half], beta = betas.at[half], through = decays.at[half];
-                const auto found = DecayFactors::of(0.0f, norm, beta, through, last);
+                const auto found =
+                    DecayFactors::of(0.0f, norm, beta, kDefersDecay ? through + deferred : through, last);
                 const auto place = [&](TokenFactors& of) -> float& { return of.of_row(warp, half, lane); };
                 place(keys.k_norm) = norm;
                 place(keys.write) = beta * norm;
@@ -74,7 +77,8 @@ protected:
                 place(factors.k_read) = found.k_read;
                 place(factors.carry) = found.carry;
                 if (half == 1 && warp == kChunkBlocks - 1 && lane == kWarpSize - 1)
-                    factors.chunk_decay = found.from_start, factors.beta_above_one = beta_above_one;
+                    factors.chunk_decay = kDefersDecay ? ptx::exp2(last) : found.from_start,
+                    factors.beta_above_one = beta_above_one;
             }
         }
         if constexpr (kDeltaRule) {

@@ -52,6 +52,11 @@ constexpr bool kKeysSumQueries = kScaled && kOutputs;
 // Whether some slices hold a summary's M.
 constexpr bool kMaps = kDeltaRule && !kOutputs;
 
+// Whether a slow decay is applied to the state only once it amounts to much, or the state leaves the registers. Until
+// then the tokens' factors stand in for it. The bits then depend on where a task is cut, which only a summary's may.
+constexpr bool kDefersDecay = !kOutputs && !kScaled;
+constexpr float kMinDeferredLog2 = -8.0f;
+
 // Whether keys without the norms take the quick form of the inverse, whose rows are corrected from a long key on.
 constexpr bool kMayCorrect = kDeltaRule && kOutputs && !kNormalize;
 static_assert(kNormalize || !kScaled);
@@ -67,6 +72,9 @@ struct ChunkGates {
     TokenFactors beta;            // 0 past the chunk's end
     Vector<float, 4> block_ends;  // `log2_decay` at the last token of each block
     bool beta_above_one;          // some beta is above 1, so T needs its low part
+    // With kDefersDecay, base-2 log-decays: what the state lacks before the chunk, what it gets, and what it still
+    // lacks.
+    float deferred, applied, still_deferred;
 };
 
 // What the key warpgroup finds. A "norm" is the factor that normalises a raw q or k.
