@@ -28,7 +28,8 @@ pub fn shortcuts_keep_all_history_that_counts(target: &Target) {
     let per_channel = Recipe { decay: Decay::PerChannel, ..small.clone() };
     // The kernel for full heads is faster, so only a longer sequence is worth a split.
     let full = Recipe { tokens: 3300, ..Recipe::default() };
-    for recipe in [full, per_channel, Recipe { delta: false, ..small }] {
+    let wide = Recipe { dims: [136, 24], ..small.clone() };
+    for recipe in [full, per_channel, wide, Recipe { delta: false, ..small }] {
         let mut case = fast_and_slow(recipe);
         // One channel of the fast head is slow for a while too.
         if let Some(decay) = case.call.log_decay.as_mut().filter(|x| x.shape().len() == 4) {

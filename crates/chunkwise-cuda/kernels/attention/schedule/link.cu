@@ -58,7 +58,7 @@ private:
     struct Summary {
         BlockSum from_zeros;  // its block of N
         // The high parts of the weights in M of each block of the old state, in this warp's block of the new one. The
-        // i-th belongs to block `block_ ^ i`. They are 0 in K's padding.
+        // i-th belongs to block `block_at(i)`. They are 0 in K's padding.
         Operand weights[kKeyBlocks];
         Operand own_low;  // the low parts of the first of those
     };
@@ -127,6 +127,10 @@ private:
         for (int i = 0; i < 8; i += 2) neighbours(summary, first_column_, 1, i) = {{block(i), block(i + 1)}};
     }
 
+    // The blocks of channels, from the warp's own on. With wide keys, there are no registers to keep all of their
+    // addresses from piece to piece.
+    __device__ int block_at(int i) const { return (kKeyDim > 128 ? int(ptx::opaque(u32(block_))) : block_) ^ i; }
+
     // This lane's part of the weights of a block of the old state.
     __device__ Operand load_weights(const float* summary, int block, bool is_low) const {
         if (block >= weighted_blocks_) return {};
@@ -138,7 +142,7 @@ private:
         Summary own = {load(summary, first_column_, 1)};
         own.own_low = load_weights(summary, block_, true);
 #pragma unroll
-        for (int i = 0; i < kKeyBlocks; ++i) own.weights[i] = load_weights(summary, block_ ^ i, false);
+        for (int i = 0; i < kKeyBlocks; ++i) own.weights[i] = load_weights(summary, block_at(i), false);
         return own;
     }
 
@@ -150,7 +154,7 @@ private:
         sums[0].add(high(block_), own.own_low);
         sums[1].add(low(block_), own.weights[0]);
 #pragma unroll
-        for (int i = 0; i < kKeyBlocks; ++i) sums[i % 2].add(high(block_ ^ i), own.weights[i]);
+        for (int i = 0; i < kKeyBlocks; ++i) sums[i % 2].add(high(block_at(i)), own.weights[i]);
 #pragma unroll 2
         for (int block = 0; exact_map_ && block < kKeyBlocks; ++block) {
             const auto other = [&](bool is_low) {
