@@ -162,8 +162,6 @@ def split_over_ranks(rank, meeting_file):
             assert torch.equal(got, want[:, own])
 
 
-@pytest.mark.skipif(DEVICE != "cpu", reason="it forks")
+@pytest.mark.skipif(DEVICE != "cpu", reason="it would need three GPUs")
 def test_fla_s_context_means_the_same_as_a_group(tmp_path):
-    torch.multiprocessing.start_processes(
-        split_over_ranks, (tmp_path / "store",), 3, start_method="fork"
-    )
+    torch.multiprocessing.spawn(split_over_ranks, (tmp_path / "store",), 3)
