@@ -215,3 +215,35 @@ def test_a_long_sequence_trains_in_less_scratch_than_its_inputs(gpu):
     scratch = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
     assert scratch < sum(x.nbytes for x in leaves)
     assert all(x.isfinite().all() for x in gradients)
+
+
+@pytest.mark.parametrize("short", [1, 4])
+def test_mixed_batches_keep_their_order_in_a_stream(gpu, short):
+    """The decoding kernel runs beside the prefill kernel, which takes far longer here."""
+    lengths = torch.tensor([2048, *[short] * 15])
+    tokens, first = int(lengths.sum()), torch.randn(16, 8, 128, 128)
+    offsets = F.pad(lengths.cumsum(0), (1, 0))
+    x = torch.randn(1, tokens, 8 * 128).bfloat16()
+    taps, gates = torch.randn(8 * 128, 4).bfloat16(), torch.rand(1, tokens, 8)
+    options = dict(log_decay=-gates / 512, beta=gates, normalize_qk=True, cu_seqlens=offsets)
+    # Each prompt's slot decodes in the next call. `after` selects the kernel for drafts.
+    slots = [torch.arange(16).roll(turn) for turn in range(8)]
+    after = lengths if short > 1 else None
+
+    def serve(wait):
+        states, v = first.clone(), x.unflatten(2, (8, 128))
+        keys = chunkwise.causal_conv(x, taps)[0].unflatten(2, (8, 128))
+        for own in slots:
+            wait()
+            pool = chunkwise.Pool(states, own, after=after)
+            # Each call's values are the previous call's output.
+            v, _ = chunkwise.linear_attention(keys, keys, v, **options, scale=1.0, state=pool)
+        wait()
+        return v.clone(), states
+
+    want = serve(torch.cuda.synchronize)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        got = serve(lambda: None)
+    for _ in range(20):
+        graph.replay()
+        assert all(map(torch.equal, got, want))

@@ -10,6 +10,10 @@ __device__ inline void wait_for_earlier_kernels() { asm volatile("griddepcontrol
 // Lets the next kernel start, if it asked to, once every block has called this or ended.
 __device__ inline void allow_next_kernel() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
 
+// Stands in for that wait where the writes that matter are known to have been made before this kernel started. A
+// barrier passes that on to the block's other threads.
+__device__ inline void acquire_finished_writes() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
+
 // Reads a word of global memory before that wait. It may be out of date, so it is good for hints alone,
 // such as `prefetch`, which may come before the wait too.
 __device__ inline i32 peek(const i32* source) {

@@ -165,8 +165,8 @@ impl Params {
             return None;
         }
         let check = IndexCheck::new(cuda, sequences, &inputs.states)
-            .only_if(lengths.are_checked_in_decoding(inputs));
-        let check_blocks = check.blocks(slicing.threads());
+            .only_if(!lengths.join_a_prefill(inputs));
+        let check_blocks = lengths.check_blocks(inputs, &check, slicing.threads());
         let params = Self {
             recurrence: Recurrence::new(inputs)?,
             q: Tensor32::new(&inputs.q)?,

@@ -6,6 +6,7 @@ use chunkwise_core::{Plan, Report, Result};
 use crate::Facts;
 pub(crate) use crate::heuristics::decode::MAX_TOKENS;
 use crate::heuristics::decode::{FEW_TOKENS, SPARE_TOKENS, grid_rows};
+use crate::index_check::IndexCheck;
 
 /// What `RowWalk` adds to a decoding kernel's shared memory.
 pub(super) const ROW_WALK_BYTES: usize = 16;
@@ -23,10 +24,21 @@ pub(crate) enum Lengths {
 }
 
 impl Lengths {
-    /// Whether a decoding kernel for these sequences checks the call's indices. A prefill kernel that
-    /// shares the call does that beside its work, unless a journal gives it other tables.
-    pub fn are_checked_in_decoding(self, inputs: &AttentionInputs) -> bool {
-        self == Self::All || inputs.journal.is_some()
+    /// Whether a decoding kernel for these sequences runs beside a prefill kernel. That one then checks
+    /// the call's indices.
+    pub fn join_a_prefill(self, inputs: &AttentionInputs) -> bool {
+        self != Self::All && inputs.journal.is_none()
+    }
+
+    /// The first blocks of a decoding kernel, which check the indices. Beside a prefill kernel there is
+    /// one, which only waits for that kernel to end.
+    pub fn check_blocks(
+        self,
+        inputs: &AttentionInputs,
+        check: &IndexCheck,
+        threads: usize,
+    ) -> usize {
+        if self.join_a_prefill(inputs) { 1 } else { check.blocks(threads) }
     }
 
     /// The rows that get blocks of their own in a decoding kernel.
@@ -68,8 +80,8 @@ pub(super) fn decoded_lengths(inputs: &AttentionInputs) -> Option<Lengths> {
     }
 }
 
-/// Both kernels in turn. No sequence of one reads a slot that the other writes, since no sequence
-/// of a call does.
+/// Both kernels. From Hopper on, the decoding kernel takes the SMs that the prefill kernel leaves free.
+/// No sequence of one reads a slot that the other writes, since no sequence of a call does.
 pub(super) struct ByLength<'g> {
     pub long: Box<dyn Plan<AttentionProblem> + 'g>,
     pub short: Box<dyn Plan<AttentionProblem> + 'g>,

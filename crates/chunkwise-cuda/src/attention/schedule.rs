@@ -4,6 +4,7 @@
 use chunkwise_core::attention::AttentionInputs;
 use chunkwise_core::{DType, Result, ScratchLayout, Strided};
 
+use super::lengths::{Lengths, decoded_lengths};
 use super::padding::{PADDED_KEY_DIMS, padded_key_dim};
 use super::params::ProblemParam;
 use crate::heuristics::prefill::{Costs, Longest, summary_slots, too_wide_to_cut};
@@ -134,6 +135,8 @@ pub(super) fn can_number(inputs: &AttentionInputs) -> bool {
 #[derive(Clone, Copy, Debug)]
 struct Load {
     sequences: usize,
+    /// Whether a decoding kernel takes the short ones.
+    is_shared: bool,
     rows: usize,
     /// Of a row, and so the most that a sequence can have.
     steps: usize,
@@ -147,6 +150,7 @@ impl Load {
     fn new(inputs: &AttentionInputs, block: Block, facts: Facts) -> Self {
         Self {
             sequences: inputs.sequences.count,
+            is_shared: decoded_lengths(inputs) == Some(Lengths::Short),
             rows: inputs.sequences.batch,
             steps: (inputs.sequences.tokens * inputs.updates).div_ceil(STEP),
             streams: inputs.value_heads * inputs.value_dim.div_ceil(block.columns),
@@ -163,8 +167,9 @@ impl Load {
     fn slots(&self) -> usize {
         let most = self.rows * self.steps / self.costs.min_segment as usize + 1;
         let slots = summary_slots(self.streams, self.facts).min(most);
-        let Self { rows, sequences, streams, steps, costs, facts } = *self;
+        let Self { rows, sequences, is_shared, streams, steps, costs, facts } = *self;
         let longest = Longest::likely(rows, sequences, streams, steps);
+        let longest = if is_shared { Longest { others: 0, ..longest } } else { longest };
         if costs.split_pays(longest, slots, facts) { slots } else { 0 }
     }
 
@@ -339,7 +344,7 @@ mod tests {
     fn load(rows: usize, tokens: usize, streams: usize) -> Load {
         let facts = Facts::typical(Arch::HOPPER);
         let (steps, costs) = (tokens.div_ceil(STEP), Costs::hopper(facts));
-        Load { sequences: rows, rows, steps, streams, costs, facts }
+        Load { sequences: rows, is_shared: false, rows, steps, streams, costs, facts }
     }
 
     #[test]
@@ -361,6 +366,13 @@ mod tests {
         assert!(load(1, 2048, 8).slots() > 1);
         assert_eq!(Load { sequences: 2, ..load(1, 2048, 8) }.slots(), 0);
         assert!(Load { sequences: 2, ..load(1, 4096, 8) }.slots() > 1);
+    }
+
+    #[test]
+    fn sequences_that_are_decoded_leave_a_prompt_its_second_blocks() {
+        let beside_others = Load { sequences: 65, ..load(1, 2112, 32) };
+        assert!(beside_others.slots() > 1);
+        assert_eq!(Load { is_shared: true, ..beside_others }.slots(), 0);
     }
 
     #[test]

@@ -1,8 +1,8 @@
 // Linear attention of every kind for a few tokens a sequence, in f32. The state is read and written once.
 //
 // Grid: one block per (sequence, value head, slice of 32 value columns), after the blocks that check the indices. With
-// the option kSharesCall, a prefill kernel takes the long sequences and zeroes the padding, and a block may take
-// several rows.
+// the option kSharesCall, it runs beside a prefill kernel, which takes the long sequences and zeroes the padding, and a
+// block may take several rows.
 #include "attention/common/rows.cuh"
 #include "attention/decode/slice.cuh"
 #include "common/launch.cuh"
@@ -127,7 +127,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     // The task is found again for each use, so that it need not stay in registers.
     const auto own_task = [&] { return Task(p, ptx::opaque(blockIdx.x)); };
     if constexpr (kSharesCall) {
-        follow_earlier_kernels();
+        join_previous_kernel();
         shared.rows.for_each(p.check, own_task().sequence, p.grid_rows, [&](u32 sequence) {
             Task task = own_task();
             task.sequence = sequence;

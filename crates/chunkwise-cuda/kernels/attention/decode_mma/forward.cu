@@ -1,7 +1,8 @@
 // Linear attention of every kind for a few tokens a sequence, on tensor cores, with or without a journal.
 //
 // Grid: one block per (sequence, value head), after the blocks that check the indices. `head.cuh` has the schedule.
-// With the option kSharesCall, a prefill kernel takes the long sequences, and a block may take several rows.
+// With the option kSharesCall, a prefill kernel takes the long sequences, and a block may take several rows. That
+// kernel comes after this one if there is a journal, and otherwise runs beside it.
 #include "attention/common/rows.cuh"
 #include "attention/decode_mma/head.cuh"
 #include "common/launch.cuh"
@@ -51,7 +52,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
         if (head.task.work >= Work::kTokens) head.run(attention);
     };
     if constexpr (kSharesCall) {
-        follow_earlier_kernels();
+        kJournal ? follow_earlier_kernels() : join_previous_kernel();
         shared.rows.for_each(p.problem.check, Head(p, shared.head).task.pool.sequence, p.grid_rows, [&](u32 sequence) {
             Head head(p, shared.head);
             head.task.pool.sequence = sequence;

@@ -79,11 +79,11 @@ impl Decoding {
         let slots = inputs.states.slots.as_ref();
         narrow(inputs.sequences.tokens)?;
         narrow(slots.map_or(0, |slots| slots.count.max(slots.stores)))?;
-        let problem = ProblemParam::new(cuda, inputs, Some(out))
-            .checking_if(lengths.are_checked_in_decoding(inputs));
+        let problem =
+            ProblemParam::new(cuda, inputs, Some(out)).checking_if(!lengths.join_a_prefill(inputs));
         let kept = inputs.journal.as_ref().and_then(|ring| ring.kept.as_ref());
         let params = Self {
-            check_blocks: problem.check().blocks(THREADS) as u32,
+            check_blocks: lengths.check_blocks(inputs, problem.check(), THREADS) as u32,
             problem,
             journal: JournalParam::new(inputs),
             rewind: TensorParam::new(kept.or(slots.and_then(|slots| slots.rewind.as_ref()))),
