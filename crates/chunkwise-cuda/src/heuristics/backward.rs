@@ -18,11 +18,26 @@ pub(crate) fn stretch_bytes(token_bytes: usize, facts: Facts) -> usize {
     token_bytes.saturating_mul(1536 * (facts.sm_count as usize).min(128))
 }
 
+/// The mean length from which the time of launching twice the blocks is lost in that of the scans.
+const MIN_MEAN_TOKENS: usize = 1024;
+
 /// The most warpgroups in a block of the scans, each of which has one tile of value columns. A block
 /// of one takes less time for a chunk. Any width gives the same bits.
-pub(crate) fn widest_scan(inputs: &AttentionInputs, value_tiles: usize, facts: Facts) -> usize {
-    let tiles = inputs.sequences.count.saturating_mul(inputs.value_heads * value_tiles);
+///
+/// Where the scan `can_fuse`, a packed call of long sequences runs these scans only if one sequence has
+/// more than its share. That one then decides their time.
+pub(crate) fn widest_scan(
+    inputs: &AttentionInputs,
+    value_tiles: usize,
+    can_fuse: bool,
+    facts: Facts,
+) -> usize {
+    let sequences = &inputs.sequences;
+    let tiles = sequences.count.saturating_mul(inputs.value_heads * value_tiles);
+    let are_long =
+        sequences.offsets.is_some() && sequences.tokens / MIN_MEAN_TOKENS >= sequences.count;
     match value_tiles {
+        _ if can_fuse && are_long && !inputs.batch_invariant => 1,
         _ if tiles <= facts.sm_count as usize / 2 => 1,
         ..=3 => value_tiles,
         _ => 2,

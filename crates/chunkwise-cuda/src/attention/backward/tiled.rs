@@ -103,7 +103,8 @@ impl Tiled {
             && inputs.key_dim > TILE_COLUMNS
             && value_tiles <= 2
             && inputs.value_heads <= SWEEP_HEADS.min(facts.largest_cluster()) * inputs.key_heads;
-        Self { sweeps, value_tiles, ..tiled }.with_scans(widest_scan(inputs, value_tiles, facts))
+        let tiled = Self { sweeps, value_tiles, ..tiled };
+        tiled.with_scans(widest_scan(inputs, value_tiles, tiled.can_fuse(), facts))
     }
 
     /// For bf16 and K up to 128, with the smallest scans.
