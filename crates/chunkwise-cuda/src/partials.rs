@@ -82,6 +82,6 @@ impl Partials {
         let shared_bytes = (MAX_WARPS * 32 * size_of::<f32>()) as u32;
         let launch = Launch::new(self.planes * self.columns.div_ceil(32), threads, shared_bytes);
         // SAFETY: the caller's contract.
-        unsafe { cuda.launch(&kernel(), &launch, &params) }
+        unsafe { cuda.launch(&kernel(), &launch.early(cuda.gpu.facts()), &params) }
     }
 }

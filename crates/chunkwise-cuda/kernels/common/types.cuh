@@ -34,6 +34,9 @@ struct alignas(sizeof(T) * N) Vector {
     T at[N];
 };
 
+// 16 bytes of any type.
+using Vec128 = Vector<u32, 4>;
+
 template <class T>
 __device__ constexpr T smaller(T a, T b) {
     return b < a ? b : a;

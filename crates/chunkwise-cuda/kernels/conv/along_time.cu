@@ -25,8 +25,8 @@ static_assert(sizeof(Params) == kParamBytes);
 constexpr int kRun = kVecLen<T>;
 constexpr int kTileLen = kWarpSize * kRun;
 constexpr int kHalo = ceil_div(kWidth - 1, kRun);  // vectors in front of a tile that its taps reach
-using Vec128 = Packed<T, kRun>;
-using Tile = Vec128[kChannels][kHalo + kWarpSize];
+using PackedRun = Packed<T, kRun>;
+using Tile = PackedRun[kChannels][kHalo + kWarpSize];
 
 struct Shared {
     Tile tiles[kResidual ? 2 : 1][kWarps];
@@ -89,7 +89,7 @@ __device__ inline void run_channels(const Params& params, const Patch& patch, co
         for (int tap = 0; tap < kWidth; ++tap)
             filter.weight[tap][0] = __shfl_sync(kFullWarp, filters.weight[tap][0], c);
         filter.bias[0] = __shfl_sync(kFullWarp, filters.bias[0], c);
-        Vec128 vecs[kHalo + 1], added;
+        PackedRun vecs[kHalo + 1], added;
 #pragma unroll
         for (int i = 0; i <= kHalo; ++i) vecs[i] = shared.tiles[0][warp][c][lane + i];
         if constexpr (kResidual) added = shared.tiles[kResidual][warp][c][kHalo + lane];
@@ -105,7 +105,7 @@ __device__ inline void run_channels(const Params& params, const Patch& patch, co
             if (!(mask & kLive)) y[i] = 0;
         }
         if (patch.holds_vec(at)) {
-            Vec128::rounded(y).store(target);
+            PackedRun::rounded(y).store(target);
         } else {
 #pragma unroll
             for (int i = 0; i < kRun; ++i) {

@@ -85,12 +85,12 @@ private:
 // many steps beyond its own.
 template <int kRun = kVecLen<T>>
 class TransposingWriter {
-    using Vec128 = Packed<T, kRun>;
+    using PackedRun = Packed<T, kRun>;
     static constexpr int kSteps = kRagged ? 2 * kGroup : kGroup;
 
 public:
     struct Storage {
-        Vec128 channels[kVector][kWarpSize][kSteps / kRun + 1];  // the spare vector spreads lanes over banks
+        PackedRun channels[kVector][kWarpSize][kSteps / kRun + 1];  // the spare vector spreads lanes over banks
     };
 
     __device__ TransposingWriter(const Tensor<3>& tensor, const Strip& strip, Storage& storage)
@@ -102,7 +102,7 @@ public:
             run_[c][step % kRun] = values[c];
             if (step % kRun == kRun - 1) {
                 storage_.channels[c][Strip::lane()][u32(first) % kSteps / kRun + step / kRun] =
-                    Vec128::rounded(run_[c]);
+                    PackedRun::rounded(run_[c]);
             }
         }
     }
@@ -117,7 +117,7 @@ public:
     }
 
 private:
-    __device__ const Vec128* vecs_of(u32 channel) const {
+    __device__ const PackedRun* vecs_of(u32 channel) const {
         return storage_.channels[channel % kVector][channel / kVector];
     }
 
@@ -128,7 +128,7 @@ private:
         T* target = origin_ + channel * pitch_ + first + vec * kRun;
 #pragma unroll
         for (int i = 0; i < kStripChannels; i += kChannelsAtOnce, target += kChannelsAtOnce * pitch_) {
-            const Vec128 values = vecs_of(channel + i)[vec];
+            const PackedRun values = vecs_of(channel + i)[vec];
             values.store(target, channel + i < channels);
         }
     }

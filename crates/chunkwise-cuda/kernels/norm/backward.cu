@@ -19,7 +19,7 @@ constexpr bool kKeepsWeight = kVecs * kRun < 32;
 
 // Forces the second pass to convert the vectors to f32 again. Otherwise the compiler keeps the first pass's f32 values,
 // and spills.
-__device__ inline void forget_widened(Vec128 (&vecs)[kVecs]) {
+__device__ inline void forget_widened(PackedRun (&vecs)[kVecs]) {
 #pragma unroll
     for (int p = 0; p < kVecs; ++p) {
 #pragma unroll
@@ -28,7 +28,7 @@ __device__ inline void forget_widened(Vec128 (&vecs)[kVecs]) {
 }
 
 __device__ inline void run_rows(const Params<5>& params, u64 task, Columns& weight, Columns& d_weight) {
-    Vec128 x[kRows][kVecs], gate[kRows][kVecs], d_out[kRows][kVecs];
+    PackedRun x[kRows][kVecs], gate[kRows][kVecs], d_out[kRows][kVecs];
     i64 offsets[kRows][5];
     int widths[kRows];
 #pragma unroll
@@ -74,7 +74,7 @@ __device__ inline void run_rows(const Params<5>& params, u64 task, Columns& weig
             }
             const auto store = [&](int which, const float (&values)[kRun]) {
                 const auto& tensor = params.tensors[which];
-                Vec128::rounded(values).store(tensor.at<T>(offsets[r][which] + column_of(p)), tensor.present());
+                PackedRun::rounded(values).store(tensor.at<T>(offsets[r][which] + column_of(p)), tensor.present());
             };
             store(kDX, d_x);
             store(kDGate, d_gate);

@@ -9,7 +9,7 @@ static_assert(sizeof(WarpSums<kRows>) <= kSharedBytes);
 extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     norm_forward(const __grid_constant__ Params<3> params) {
     for (u64 task = params.first_task(); task * kRows * kTeams < u64(params.rows); task += params.task_stride()) {
-        Vec128 x[kRows][kVecs], gate[kRows][kVecs];
+        PackedRun x[kRows][kVecs], gate[kRows][kVecs];
         T* out[kRows];
         int widths[kRows];
 #pragma unroll
@@ -44,7 +44,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
                     const Activation activation(gate[r][p][i]);
                     y[i] = x[r][p][i] * activation.before() * scale * weight[p][i] * activation.after();
                 }
-                Vec128::rounded(y).store(out[r] + column_of(p), column_of(p) < widths[r]);
+                PackedRun::rounded(y).store(out[r] + column_of(p), column_of(p) < widths[r]);
             }
         }
     }

@@ -3,7 +3,7 @@
 #include "norm/rows.cuh"
 
 constexpr int kRun = kVecLen<T>;
-using Vec128 = Packed<T, kRun>;
+using PackedRun = Packed<T, kRun>;
 
 __device__ inline int column_of(int vec) { return (vec * kLanes + threadIdx.x % kLanes) * kRun; }
 
@@ -11,11 +11,11 @@ __device__ inline int column_of(int vec) { return (vec * kLanes + threadIdx.x % 
 __device__ inline u64 row_of(u64 task, int r) { return (task * kRows + r) * kTeams + threadIdx.x / kLanes; }
 
 // Columns from `width` on are 0.
-__device__ inline void load_row(Vec128 (&vecs)[kVecs], const T* row, int width) {
+__device__ inline void load_row(PackedRun (&vecs)[kVecs], const T* row, int width) {
 #pragma unroll
     for (int p = 0; p < kVecs; ++p) {
         vecs[p] = {};
-        if (column_of(p) < width) vecs[p] = Vec128::load(row + column_of(p));
+        if (column_of(p) < width) vecs[p] = PackedRun::load(row + column_of(p));
     }
 }
 
@@ -23,7 +23,7 @@ template <int kTensors>
 __device__ inline void load_weight(float (&weight)[kRun], const Params<kTensors>& params, int vec) {
     const int column = column_of(vec) < params.width ? column_of(vec) : 0;
     if (params.dense_weight) {
-        Vec128::load(params.weight.template at<T>(params.group() * params.weight.stride[0] + column)).widen(weight);
+        PackedRun::load(params.weight.template at<T>(params.group() * params.weight.stride[0] + column)).widen(weight);
     } else if (params.weight.present()) {
         params.weight.visit(params.weight_offset(column), [&](const auto* first) {
 #pragma unroll

@@ -1,6 +1,7 @@
 // Adds up partial sums [count, planes, columns] in a fixed order.
 //
 // Grid: one block per (plane, tile of kWarpSize columns). Warp w takes partials w, w + warps, and so on.
+#include "common/launch.cuh"
 #include "common/tensor.cuh"
 #include "config.cuh"
 #include "ptx/shared.cuh"
@@ -20,6 +21,7 @@ struct Shared {
 };
 
 extern "C" __global__ void __launch_bounds__(kMaxWarps* kWarpSize) sum_partials(const __grid_constant__ Params params) {
+    follow_earlier_kernels();
     Shared& shared = ptx::shared_memory<Shared>();
     const int lane = threadIdx.x % kWarpSize, warp = threadIdx.x / kWarpSize, warps = blockDim.x / kWarpSize;
     const u64 tiles = ceil_div(params.columns, i64(kWarpSize));

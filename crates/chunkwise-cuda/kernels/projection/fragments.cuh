@@ -3,7 +3,7 @@
 #include "projection/operands.cuh"
 
 // Lane q of each four ends up with what lanes 0 to 3 had in `words[q]`.
-__device__ inline void transpose_in_quads(Vector<u32, 4>& words) {
+__device__ inline void transpose_in_quads(Vec128& words) {
 #pragma unroll
     for (int bit = 1; bit <= 2; bit *= 2) {
         const bool upper = threadIdx.x & bit;
@@ -38,7 +38,7 @@ __device__ inline void store_fragments(const Operands& operands, float (&sums)[k
     if (out.is_vectorized && out.last.dtype == (kSame<Element, bf16> ? DType::kBf16 : DType::kF16)) {
 #pragma unroll
         for (int first = 0; first < 2 * kCount; first += 32) {
-            Vector<u32, 4> words[2];
+            Vec128 words[2];
 #pragma unroll
             for (int i = 0; i < 8; ++i) {
                 const float *values = &sums[first / 2 + 2 * i], *bias = &biases[first + i / 2 * 8 + pair];
@@ -47,7 +47,7 @@ __device__ inline void store_fragments(const Operands& operands, float (&sums)[k
 #pragma unroll
             for (int half = 0; half < 2; ++half) {
                 transpose_in_quads(words[half]);
-                auto* vecs = reinterpret_cast<Vector<u32, 4>*>(out.last.at<Element>(start[half])) + lane % 4;
+                auto* vecs = reinterpret_cast<Vec128*>(out.last.at<Element>(start[half])) + lane % 4;
                 if (first + 4 * pair < end[half]) vecs[first / 8] = words[half];
             }
         }

@@ -17,8 +17,6 @@ struct Params {
 };
 static_assert(sizeof(Params) == kParamBytes);
 
-using Vec128 = Vector<u32, 4>;
-
 constexpr int kWarps = kThreads / kWarpSize;
 constexpr int kVecLen = 8;
 constexpr int kQuadLen = 4 * kVecLen;

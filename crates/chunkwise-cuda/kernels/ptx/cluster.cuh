@@ -35,7 +35,7 @@ __device__ inline void cluster_send(u64& place, u64 value, Mbarrier& barrier, u3
 }
 
 // The same for 16 bytes.
-__device__ inline void cluster_send(Vector<u32, 4>& place, Vector<u32, 4> value, Mbarrier& barrier, u32 rank) {
+__device__ inline void cluster_send(Vec128& place, Vec128 value, Mbarrier& barrier, u32 rank) {
     asm volatile(
         "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(
             cluster_address(&place, rank)),

@@ -34,8 +34,8 @@ __device__ inline void store_global(void* target, const u32 (&words)[kWords], bo
 
 // Loads 16 bytes that nothing writes and that this SM will not read again. L2 fetches their
 // neighbours too.
-__device__ inline Vector<u32, 4> load_once(const Vector<u32, 4>* source) {
-    Vector<u32, 4> words;
+__device__ inline Vec128 load_once(const Vec128* source) {
+    Vec128 words;
     asm volatile("ld.global.nc.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
                  : "=r"(words.at[0]), "=r"(words.at[1]), "=r"(words.at[2]), "=r"(words.at[3])
                  : "l"(__cvta_generic_to_global(source)));

@@ -77,7 +77,7 @@ public:
     // Calls `visit(value, token)` for this thread's marked values from `least` up.
     template <class Visit>
     __device__ void for_each_marked(float least, Visit visit) const {
-        part.filter(marks, [&](u32 index, const Vec128& vec) {
+        part.filter(marks, [&](u32 index, const PackedRun& vec) {
             // The lanes take their values at the same time, wherever in a vector they lie.
             u32 wanted = 0;
 #pragma unroll
@@ -118,7 +118,7 @@ private:
         constexpr int kDroppedBits = 23;  // so that the weights of a cluster's threads fit 32 bits
         float least = weights.maximum;
         part.for_each<1>({part.own.begin, smaller(part.own.begin + kWarpSize, part.own.end)},
-                         [&](u32, const Vec128& vec) {
+                         [&](u32, const PackedRun& vec) {
 #pragma unroll
                              for (int i = 0; i < kVecLen; ++i) {
                                  const float value = vec[i];
@@ -160,7 +160,7 @@ private:
 
     // These two return the marks of the vectors with a value that is spread over the bins.
     __device__ u32 add_counts(const Bins& bins) const {
-        return part.filter(marks, [&](u32, const Vec128& vec) {
+        return part.filter(marks, [&](u32, const PackedRun& vec) {
             bool any = false;
 #pragma unroll
             for (int i = 0; i < kVecLen; ++i) {
@@ -177,7 +177,7 @@ private:
     // it.
     __device__ u32 add_weights(const Bins& bins) const {
         u64 total = 0;
-        const u32 spread_marks = part.filter(marks, [&](u32, const Vec128& vec) {
+        const u32 spread_marks = part.filter(marks, [&](u32, const PackedRun& vec) {
             constexpr int kBatch = 4;
             bool any = false;
 #pragma unroll
@@ -244,7 +244,7 @@ private:
     // The least and the largest value of the bin that a round chose. Only its vectors stay marked.
     __device__ Range narrow(const RoundResult& result) {
         float least = infinity(), largest = -infinity();
-        marks = part.filter(marks, [&](u32, const Vec128& vec) {
+        marks = part.filter(marks, [&](u32, const PackedRun& vec) {
             bool any = false;
 #pragma unroll
             for (int i = 0; i < kVecLen; ++i) {

@@ -23,7 +23,7 @@ struct TeamRow {
     // With `kCuts`.
     __device__ Sums sums(const Weigher& weigher) const {
         const u32 marks = weigher.may_weigh(own_maximum) ? part.mark_from(weigher.least) : 0;
-        const u64 own = part.sum_marked(marks, [&](const Vec128& vec) { return weigher.weight(vec); });
+        const u64 own = part.sum_marked(marks, [&](const PackedRun& vec) { return weigher.weight(vec); });
         const u64 of_warps = team.across_warps(warp_sum(own)), sum = warp_sum(of_warps);
         team.send_sum(sum);
         return {of_warps, team.receive_sums(sum)};
@@ -48,7 +48,7 @@ struct TeamRow {
             if (!kCuts || !whole_part) {
                 weights = 0;
                 if (!whole_part || weigher.may_weigh(own_maximum)) {
-                    part.for_each<1>(run.of_warp(threadIdx.x / kWarpSize), [&](u32, const Vec128& vec) {
+                    part.for_each<1>(run.of_warp(threadIdx.x / kWarpSize), [&](u32, const PackedRun& vec) {
                         if (weigher.may_weigh(Part::maximum(vec))) weights += weigher.weight(vec);
                     });
                 }

@@ -33,9 +33,9 @@ struct Units {
 };
 
 template <class T, class Result>
-__device__ Vec128 mapped(const Vec128& vec, Result result) {
+__device__ PackedRun mapped(const PackedRun& vec, Result result) {
     const auto of = [&](int i) { return result(vec[i]); };
-    Vec128 results;
+    PackedRun results;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
         if constexpr (kSame<T, f32>)
@@ -57,18 +57,18 @@ __device__ void store(const Params& params, const Part& part, u32 marks, Result 
         wide.begin = clamped(part.whole.begin, part.own.begin, part.own.end);
         wide.end = clamped(part.whole.end, wide.begin, part.own.end);
     }
-    Vec128* target = reinterpret_cast<Vec128*>(row + part.first);
+    PackedRun* target = reinterpret_cast<PackedRun*>(row + part.first);
     if constexpr (kCuts) {
 #pragma unroll 2
         for (u32 index = part.own.begin + lane_index(); index < wide.end; index += kWarpSize) {
             if (index >= wide.begin && !part.is_marked(marks, index)) target[index] = {};
         }
-        part.filter(marks, [&](u32 index, const Vec128& vec) {
+        part.filter(marks, [&](u32 index, const PackedRun& vec) {
             if (index >= wide.begin && index < wide.end) target[index] = mapped<Element>(vec, result);
             return false;
         });
     } else {
-        part.for_each(wide, [&](u32 index, const Vec128& vec) { target[index] = mapped<Element>(vec, result); });
+        part.for_each(wide, [&](u32 index, const PackedRun& vec) { target[index] = mapped<Element>(vec, result); });
     }
     // The row's ends, or all of it if its vectors do not line up with the output's, go element by element.
     const u32 lane = lane_index(), position = lane % kVecLen, skipped = wide.end - wide.begin;
@@ -106,7 +106,7 @@ extern "C" __global__ void __launch_bounds__(kMaxThreads, kCuts ? kCutBlocksPerS
     u64 units = 0;
     u32 marks = 0;
     if (own_maximum >= cut) {
-        const auto add = [&](u32, const Vec128& vec) {
+        const auto add = [&](u32, const PackedRun& vec) {
 #pragma unroll
             for (int i = 0; i < kVecLen; ++i) units += __float2ull_rz(vec[i] >= cut ? vec[i] * scale : 0.0f);
             return true;

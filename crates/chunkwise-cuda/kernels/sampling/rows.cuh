@@ -21,7 +21,7 @@ constexpr int kMaxCluster = 16;
 constexpr int kVecLen = 16 / sizeof(Element);
 
 // Words keep 16-bit elements two to a register, wherever the vector comes from.
-struct alignas(16) Vec128 {
+struct alignas(16) PackedRun {
     u32 words[4];
 
     template <class T = Element>
@@ -33,7 +33,7 @@ struct alignas(16) Vec128 {
     }
 
     template <class T = Element>
-    __device__ static Vec128 lowest() {
+    __device__ static PackedRun lowest() {
         constexpr u32 kWord = kSame<T, f32> ? 0xff800000 : kSame<T, bf16> ? 0xff80ff80 : 0xfc00fc00;
         return {kWord, kWord, kWord, kWord};
     }
@@ -109,7 +109,7 @@ struct Part {
         row = split.first_row + (blockIdx.x >> split.log2_parts);
         rank = blockIdx.x & ((1u << split.log2_parts) - 1);
         data = split.values.at<Element>(split.values.offset(row));
-        held = reinterpret_cast<Vec128*>(&ptx::shared_memory<u8>() + kHeaderBytes);
+        held = reinterpret_cast<PackedRun*>(&ptx::shared_memory<u8>() + kHeaderBytes);
         const bool dense = split.values.stride[1] == 1;
         lead = dense ? u64(data) / sizeof(Element) % kVecLen : 0;
         first = i64(rank) * split.part_vecs * kVecLen - lead;
@@ -117,7 +117,7 @@ struct Part {
         all = {0, u32(ceil_div<u64>(left, kVecLen))};
         whole = {first < 0, dense ? u32(left / kVecLen) : 0};
         own = all.of_warp(threadIdx.x / kWarpSize);
-        source = split.held_vecs != 0 ? held : reinterpret_cast<const Vec128*>(data + first);
+        source = split.held_vecs != 0 ? held : reinterpret_cast<const PackedRun*>(data + first);
         direct = split.held_vecs != 0 ? all : whole;
     }
 
@@ -135,7 +135,7 @@ struct Part {
             held[vec] = fetch<kVecLen>(vec);
             vec += kWarpSize;
         }
-        const Vec128* next = reinterpret_cast<const Vec128*>(data + first) + vec;
+        const PackedRun* next = reinterpret_cast<const PackedRun*>(data + first) + vec;
 #pragma unroll 2
         for (; vec < smaller(end, whole.end); vec += kWarpSize, next += kWarpSize) ptx::cp_async(&held[vec], next);
         ptx::cp_async_commit();
@@ -148,7 +148,7 @@ struct Part {
         ptx::cp_async_wait<0>();
         if (kCuts) return maximum_by_groups();
         float most = -infinity();
-        for_each<4>(own, [&](u32, const Vec128& vec) { most = ptx::max_or_nan(most, maximum(vec)); });
+        for_each<4>(own, [&](u32, const PackedRun& vec) { most = ptx::max_or_nan(most, maximum(vec)); });
         return most;
     }
 
@@ -179,7 +179,7 @@ struct Part {
     template <class Keep>
     __device__ u32 filter(u32 marks, Keep keep) const {
         u32 kept = 0, index = 0, end = 0, bit = 0, earlier_index = 0, earlier_bit = 0;
-        Vec128 vec = {}, earlier = {};
+        PackedRun vec = {}, earlier = {};
 #pragma unroll 1
         do {
             index += kWarpSize;
@@ -203,11 +203,11 @@ struct Part {
         // Where some lane has many groups to read from global memory, it is faster to read all.
         const u32 marked = __popc(marks) * group_len() * kWarpSize;
         if (split.held_vecs == 0 && __any_sync(kFullWarp, 3 * marked > own.end - own.begin)) {
-            for_each_direct([&](const Vec128& vec) { sum += weigh(vec); });
-            for_each_indirect([&](u32, const Vec128& vec) { sum += weigh(vec); });
+            for_each_direct([&](const PackedRun& vec) { sum += weigh(vec); });
+            for_each_indirect([&](u32, const PackedRun& vec) { sum += weigh(vec); });
             return sum;
         }
-        filter(marks, [&](u32, const Vec128& vec) {
+        filter(marks, [&](u32, const PackedRun& vec) {
             sum += weigh(vec);
             return false;
         });
@@ -220,7 +220,7 @@ struct Part {
         return ptx::to_float(data[token(vec, position) * split.values.stride[1]]);
     }
 
-    __device__ static float maximum(const Vec128& vec) {
+    __device__ static float maximum(const PackedRun& vec) {
         float most = vec[0];
 #pragma unroll
         for (int i = 1; i < kVecLen; ++i) most = ptx::max_or_nan(most, vec[i]);
@@ -230,9 +230,9 @@ struct Part {
 private:
     const Split& split;
     const Element* data;
-    Vec128* held;
+    PackedRun* held;
     // With `kCuts`: where the part's vectors lie, in shared or global memory, and those that one load gives.
-    const Vec128* source;
+    const PackedRun* source;
     Run direct;
 
     static constexpr u32 kBatch = 4;  // loads in flight; the groups have room for whole batches
@@ -245,7 +245,7 @@ private:
 
     __device__ bool is_direct(u32 vec) const { return vec >= direct.begin && vec < direct.end; }
 
-    __device__ Vec128 get(u32 vec) const { return is_direct(vec) ? copy(source[vec]) : fetch_elements(vec); }
+    __device__ PackedRun get(u32 vec) const { return is_direct(vec) ? copy(source[vec]) : fetch_elements(vec); }
 
     // `thread_maximum` with `kCuts`, which also notes the maxima of the groups.
     __device__ float maximum_by_groups() const {
@@ -255,12 +255,12 @@ private:
 #pragma unroll 1
         for (u32 begin = own.begin, count = 0; begin < own.end; begin += kBatch * kWarpSize) {
             const u32 index = begin + lane_index();
-            const Vec128* vecs = source + index;
-            Vec128 batch[kBatch];
+            const PackedRun* vecs = source + index;
+            PackedRun batch[kBatch];
 #pragma unroll
             for (u32 i = 0; i < kBatch; ++i) {
                 const bool exists = index + i * kWarpSize < end && (i > 0 || index >= direct.begin);
-                batch[i] = exists ? copy(vecs[i * kWarpSize]) : Vec128::lowest();
+                batch[i] = exists ? copy(vecs[i * kWarpSize]) : PackedRun::lowest();
             }
 #pragma unroll
             for (u32 i = 0; i < kBatch; ++i, ++count) {
@@ -269,7 +269,7 @@ private:
                 most = ptx::max_or_nan(most, of_group);
             }
         }
-        for_each_indirect([&](u32 index, const Vec128& vec) {
+        for_each_indirect([&](u32 index, const PackedRun& vec) {
             float& noted = group_maximum(group_of(index));
             most = ptx::max_or_nan(most, noted = ptx::max_or_nan(noted, maximum(vec)));
         });
@@ -296,8 +296,8 @@ private:
         const u32 end = smaller(own.end, direct.end);
         if (begin >= end) return;
         const int last = (end - 1 - begin) / kWarpSize;
-        const Vec128* place = source + begin + last * kWarpSize;
-        Vec128 vec = {}, earlier = {};
+        const PackedRun* place = source + begin + last * kWarpSize;
+        PackedRun vec = {}, earlier = {};
 #pragma unroll 1
         for (int left = last; left >= -1; --left, place -= kWarpSize) {
             if (left >= 0) vec = *place;
@@ -310,21 +310,21 @@ private:
     __device__ u32 group_of(u32 vec) const { return (vec - own.begin) / kWarpSize >> split.log2_group; }
 
     // Copying the whole vector forces one 16-byte load, even if only some elements are used.
-    __device__ static Vec128 copy(const Vec128& vec) { return vec; }
+    __device__ static PackedRun copy(const PackedRun& vec) { return vec; }
 
     template <int kUnroll = kCuts ? 1 : kVecLen>
-    __device__ Vec128 fetch(u32 vec) const {
-        if (is_whole(vec)) return *reinterpret_cast<const Vec128*>(data + token(vec, 0));
+    __device__ PackedRun fetch(u32 vec) const {
+        if (is_whole(vec)) return *reinterpret_cast<const PackedRun*>(data + token(vec, 0));
         return fetch_elements<kUnroll>(vec);
     }
 
     // The search for cuts has many passes and no registers to spare, so there this rare loop is not unrolled.
     template <int kUnroll = 1>
-    __device__ Vec128 fetch_elements(u32 vec) const {
+    __device__ PackedRun fetch_elements(u32 vec) const {
         const i64 id = token(vec, 0), stride = split.values.stride[1];
         const int begin = id < 0 ? lead : 0, end = smaller<i64>(split.vocab - id, kVecLen);
         const Element* element = data + id * stride;
-        Vec128 values = {};
+        PackedRun values = {};
 #pragma unroll(kUnroll)
         for (int i = 0; i < kVecLen; ++i, element += stride) {
             values.shift_in(i >= begin && i < end ? *element : ptx::round_to<Element>(-infinity()));

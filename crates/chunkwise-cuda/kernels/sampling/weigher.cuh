@@ -33,7 +33,7 @@ struct Weigher {
         return __float2ull_rz(may_weigh(logit) && ratio >= min_p ? ratio * unit : 0.0f);
     }
 
-    __device__ u64 weight(const Vec128& vec) const {
+    __device__ u64 weight(const PackedRun& vec) const {
         u64 sum = 0;
 #pragma unroll
         for (int i = 0; i < kVecLen; ++i) sum += weight(vec[i]);

@@ -16,7 +16,7 @@ struct SplitOperand {
 
 // A split block in shared memory, in the order in which lanes address it.
 struct StoredBlock {
-    Vector<u32, 4> high[kWarpSize], low[kWarpSize];
+    Vec128 high[kWarpSize], low[kWarpSize];
 
     // The quick form has no use for the high part.
     __device__ void store(const SplitOperand& block, bool quick = false, int lane = lane_index()) {
@@ -34,9 +34,12 @@ struct StoredBlock {
     }
 };
 
+// A lane's part of an operand, from the vector in which it was stored.
+__device__ inline Operand operand_of(Vec128 words) { return {{words.at[0], words.at[1], words.at[2], words.at[3]}}; }
+
 // A split block in which each lane has its part of a right operand that is summed down the block's rows.
 struct RightBlock {
-    Vector<u32, 4> high[kWarpSize], low[kWarpSize];
+    Vec128 high[kWarpSize], low[kWarpSize];
 
     __device__ void store(const SplitOperand& block, bool with_low_part) {
         const int lane = lane_index();
@@ -45,8 +48,8 @@ struct RightBlock {
     }
 
 private:
-    __device__ static Vector<u32, 4> transposed(const Operand& block) {
-        Vector<u32, 4> quarters;
+    __device__ static Vec128 transposed(const Operand& block) {
+        Vec128 quarters;
 #pragma unroll
         for (int i = 0; i < 4; ++i) quarters.at[i] = ptx::transpose_matrix(block.pairs[i]);
         return quarters;

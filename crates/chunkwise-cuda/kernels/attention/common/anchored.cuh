@@ -22,7 +22,7 @@ struct LogDecays {
     // above which a decay is 0 in f32.
     static constexpr float kUnit = 0x1p-8f;
 
-    Vector<u32, 4> pairs;
+    Vec128 pairs;
 
     // Takes `value(0)` to `value(7)` in units. The first four have one channel, and the others one that is 8 higher.
     template <class Value>

@@ -56,18 +56,17 @@ public:
     __device__ void next(const Problem& problem, const Schedule& schedule, int producer, u32 turn, Chunk& chunk) {
         if constexpr (kProducers > 1) ptx::mbarrier_wait(turns_[producer], turn % 2);
         // The usual case is a whole chunk after another, with nothing due at its end. Then a lane copies each vector.
-        using Words = Vector<u32, 4>;
         const u32 lane = lane_index();
         const bool is_usual = chunk_.stop + kChunkLen < plain_end_;
-        Words words = reinterpret_cast<Words*>(&chunk_)[lane % 4];
+        Vec128 words = reinterpret_cast<Vec128*>(&chunk_)[lane % 4];
         __syncwarp();
         if (is_usual) {
             if (lane == 0) {
                 words.at[0] += kChunkLen, words.at[1] += kChunkLen;
                 words.at[2] &= 0xffff;  // `from` and `to`
-                reinterpret_cast<Words&>(chunk_) = words;
+                reinterpret_cast<Vec128&>(chunk_) = words;
             }
-            if (lane < 4) reinterpret_cast<Words*>(&chunk)[lane] = words;
+            if (lane < 4) reinterpret_cast<Vec128*>(&chunk)[lane] = words;
         } else {
             const Extent last = chunk_.extent;
             const bool draws = last.exists && !(last.to & Link::kCheckpoint) && chunk_.stop == end_;

@@ -2,6 +2,7 @@
 //
 // Grid: one warp per (range of tokens, value head). A lane takes every 32nd token of the range.
 #include "attention/rewrite/tokens.cuh"
+#include "common/launch.cuh"
 
 // Its host mirror is in `src/attention/rewrite/gates.rs`.
 struct Params {
@@ -18,6 +19,7 @@ struct Params {
 static_assert(sizeof(Params) == kParamBytes);
 
 extern "C" __global__ void __launch_bounds__(kThreads, 8) attention_gate_gradients(const __grid_constant__ Params p) {
+    follow_earlier_kernels();
     const Problem& problem = p.problem;
     const Gates& gates = problem.gates;
     const i64 task = (i64(blockIdx.x) * kThreads + threadIdx.x) / kWarpSize, range = task / problem.value_heads;

@@ -2,6 +2,7 @@
 //
 // Grid: any. Threads take elements in turn.
 #include "attention/rewrite/tokens.cuh"
+#include "common/launch.cuh"
 
 // Its host mirror is in `src/attention/rewrite/gates.rs`.
 struct Params {
@@ -14,6 +15,7 @@ struct Params {
 static_assert(sizeof(Params) == kParamBytes);
 
 extern "C" __global__ void __launch_bounds__(kThreads) attention_rewrite_gates(const __grid_constant__ Params p) {
+    follow_earlier_kernels();
     const Problem& problem = p.problem;
     const Sequences& sequences = problem.sequences;
     problem.check.run_in_blocks(gridDim.x);

@@ -6,6 +6,7 @@
 //
 // Grid: any. A block takes tokens in turn, and a thread 8 columns at a time.
 #include "attention/rewrite/tokens.cuh"
+#include "common/launch.cuh"
 #include "common/packed.cuh"
 
 constexpr int kRun = 8;
@@ -94,6 +95,7 @@ __device__ inline void copy_token(const Params& p, const Token& token, bool is_p
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, 4) attention_rewrite_rows(const __grid_constant__ Params p) {
+    follow_earlier_kernels();
     const Gates& gates = p.problem.gates;
     const u32 runs = ceil_div(p.columns, kRun);
     for (i64 position = blockIdx.x; position < p.positions; position += gridDim.x) {

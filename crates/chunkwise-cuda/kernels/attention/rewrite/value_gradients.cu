@@ -2,6 +2,7 @@
 //
 // Grid: one warp per (range of tokens, value head). A lane takes every 32nd column.
 #include "attention/rewrite/tokens.cuh"
+#include "common/launch.cuh"
 
 // Its host mirror is in `src/attention/rewrite/backward.rs`.
 struct Params {
@@ -17,6 +18,7 @@ struct Params {
 static_assert(sizeof(Params) == kParamBytes);
 
 extern "C" __global__ void __launch_bounds__(kThreads) attention_value_gradients(const __grid_constant__ Params p) {
+    follow_earlier_kernels();
     const Problem& problem = p.problem;
     const i64 task = (i64(blockIdx.x) * kThreads + threadIdx.x) / kWarpSize, range = task / problem.value_heads;
     const int lane = threadIdx.x % kWarpSize, head = task % problem.value_heads, width = problem.value_dim;

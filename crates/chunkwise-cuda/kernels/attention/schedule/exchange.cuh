@@ -9,14 +9,9 @@ constexpr int kTeamWarps = kKeyBlocks / kClusterBlocks;
 constexpr int kThreads = kKeyBlocks * kWarpSize;
 static_assert(kDeltaRule || !kPaired);
 
-// One lane's part of an `Operand`.
-using Words = Vector<u32, 4>;
-
-__device__ inline Operand operand_of(Words words) { return {{words.at[0], words.at[1], words.at[2], words.at[3]}}; }
-
 // The state before a piece, in two parts.
 struct Inbox {
-    Words high[kKeyBlocks][kWarpSize], low[kKeyBlocks][kWarpSize];
+    Vec128 high[kKeyBlocks][kWarpSize], low[kKeyBlocks][kWarpSize];
     ptx::Mbarrier filled;  // in a pair
 };
 
@@ -46,8 +41,8 @@ public:
     __device__ void send(u32 turn, const BlockSum& state) const {
         Inbox& inbox = inbox_of(turn);
         const auto [high, low] = SplitOperand::of(state);
-        const auto send_part = [&](Words(&part)[kKeyBlocks][kWarpSize], const Operand& own, u32 target) {
-            const Words words = {{own.pairs[0], own.pairs[1], own.pairs[2], own.pairs[3]}};
+        const auto send_part = [&](Vec128(&part)[kKeyBlocks][kWarpSize], const Operand& own, u32 target) {
+            const Vec128 words = {{own.pairs[0], own.pairs[1], own.pairs[2], own.pairs[3]}};
             if constexpr (kPaired) {
                 ptx::cluster_send(part[block()][lane_], words, inbox.filled, target);
             } else {

@@ -134,8 +134,8 @@ private:
     // This lane's part of the weights of a block of the old state.
     __device__ Operand load_weights(const float* summary, int block, bool is_low) const {
         if (block >= weighted_blocks_) return {};
-        const Words* own = reinterpret_cast<const Words*>(summary) + first_weights_;
-        return operand_of(own[block * kKeyBlocks * (sizeof(RightBlock) / sizeof(Words)) + is_low * kWarpSize]);
+        const Vec128* own = reinterpret_cast<const Vec128*>(summary) + first_weights_;
+        return operand_of(own[block * kKeyBlocks * (sizeof(RightBlock) / sizeof(Vec128)) + is_low * kWarpSize]);
     }
 
     __device__ Summary summary_of(float* summary) const {

@@ -181,8 +181,7 @@ private:
         for (int part = 0; part < kParts; ++part) {
             // A pair is one token's values of two columns that are 8 apart.
             const Operand own = Operand::of<Input>([&](int i) { return out[part](i / 2 % 2 + i % 2 * 2 + i / 4 * 4); });
-            *reinterpret_cast<Vector<u32, 4>*>(slot(lane, part)) = {
-                {own.pairs[0], own.pairs[1], own.pairs[2], own.pairs[3]}};
+            *reinterpret_cast<Vec128*>(slot(lane, part)) = {{own.pairs[0], own.pairs[1], own.pairs[2], own.pairs[3]}};
         }
         __syncwarp();
         const int token = lane % 4 * 4 + lane / 8 % 2 * 2 + lane / 16;
@@ -191,7 +190,7 @@ private:
         Input* first = stage.out + (update.offset(params_.problem.out.stride[1]) + column);
 #pragma unroll
         for (int part = 0; part < kParts; ++part) {
-            Vector<u32, 4> vec;
+            Vec128 vec;
             const int owner = lane / 8 * 8 + lane % 2 * 4 + lane % 8 / 2;
             ptx::load_matrices<ptx::Orientation::kTransposed>(vec.at, slot(owner, part));
             const bool exists = token < outputs && update.is_last() && column + kBlock * part < columns;

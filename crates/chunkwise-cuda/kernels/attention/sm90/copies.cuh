@@ -11,7 +11,7 @@ __device__ inline void prefetch_maps(const Params& params) {
 class Copies {
 public:
     __device__ Copies(const Params& params, Stage stage) : params_(params), stage_(stage) {
-        const auto* vectors = reinterpret_cast<const Words*>(&stage.chunk());
+        const auto* vectors = reinterpret_cast<const Vec128*>(&stage.chunk());
         progress_ = vectors[0], place_ = vectors[1];
     }
 
@@ -35,8 +35,7 @@ public:
 
 private:
     // The first 32 bytes of a `Chunk`, which its own fields would load one by one.
-    using Words = Vector<u32, 4>;
-    static_assert(sizeof(Progress) == sizeof(Words) && sizeof(Extent) == 8);
+    static_assert(sizeof(Progress) == sizeof(Vec128) && sizeof(Extent) == 8);
     __device__ int update() const { return progress_.at[0]; }
     __device__ int token() const { return progress_.at[0] / kUpdates; }
     __device__ bool exists() const { return progress_.at[3] & 0xff; }
@@ -55,5 +54,5 @@ private:
 
     const Params& params_;
     Stage stage_;
-    Words progress_, place_;
+    Vec128 progress_, place_;
 };

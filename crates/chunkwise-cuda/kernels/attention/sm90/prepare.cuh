@@ -126,7 +126,7 @@ struct PrepareWarpgroup {
     // follow.
     __device__ void clear_rows(KeyTile& tile, int inputs) const {
         constexpr int kVecsPerRow = kSubtileColumns / 8;
-        auto* vecs = reinterpret_cast<Vector<u32, 4>*>(&tile);
+        auto* vecs = reinterpret_cast<Vec128*>(&tile);
 #pragma unroll 4
         for (u32 i = kWarpSize * warp + lane_index(); i < sizeof(KeyTile) / 16; i += kWarpgroupSize) {
             if (int(i / kVecsPerRow % kChunkLen) >= inputs) vecs[i] = {};
@@ -179,7 +179,7 @@ struct PrepareWarpgroup {
 #pragma unroll
         for (int i = 0; i < 8; ++i) {
             const u32 address = (first ^ i / 2 % 2 * 16) + i / 4 * KeyTile::kSubtileBytes + i % 2 * 8 * 128;
-            const auto vec = ptx::at_shared_address<Vector<u32, 4>>(address);
+            const auto vec = ptx::at_shared_address<Vec128>(address);
             auto& [left, right] = sums[i % 2];
             u32 run = 0;
 #pragma unroll

@@ -39,10 +39,10 @@ __device__ inline void store_token_outputs(const Problem& problem, Stage stage, 
 #pragma unroll 1
     for (int column = lane % 8 * 8; column < end; column += kSubtileColumns) {
         constexpr int kPasses = ceil_div(ceil_div(kChunkLen, kUpdates), 4);
-        Vector<u32, 4> rows[kPasses];
+        Vec128 rows[kPasses];
 #pragma unroll
         for (int pass = 0; pass < kPasses; ++pass)
-            rows[pass] = *reinterpret_cast<Vector<u32, 4>*>(stage.values().at(top + 4 * pass, column));
+            rows[pass] = *reinterpret_cast<Vec128*>(stage.values().at(top + 4 * pass, column));
 #pragma unroll
         for (int pass = 0; pass < kPasses; ++pass)
             ptx::store_global(first + 4 * pass * out.stride[1] + column, rows[pass].at, top + 4 * pass < tokens);

@@ -66,7 +66,7 @@ __device__ inline void send_chunk(Shared& shared, u32 number) {
 
 // Zeroes the rows of q, k and v that TMA read past the chunk's `inputs` tokens, since 0 x NaN is NaN.
 __device__ inline void clear_rows(StageTiles& tiles, int inputs) {
-    auto* vecs = reinterpret_cast<Vector<u32, 4>*>(&tiles);
+    auto* vecs = reinterpret_cast<Vec128*>(&tiles);
 #pragma unroll 1
     for (u32 i = lane_index(); i < (sizeof(KeyTile) + sizeof(ValueTile)) / 16; i += kWarpSize) {
         if (int(i / 8 % kChunkLen) >= inputs) vecs[i] = {};

@@ -162,8 +162,8 @@ public:
 
     // The 16 bytes that this lane addresses in a block. `row` is a multiple of 16.
     template <class Tile>
-    __device__ Vector<u32, 4>& own(Tile& tile, int subtile = 0, int row = 0) const {
-        return ptx::at_shared_address<Vector<u32, 4>>(address_ + offset_in(tiles_, tile.subtile[subtile][row]));
+    __device__ Vec128& own(Tile& tile, int subtile = 0, int row = 0) const {
+        return ptx::at_shared_address<Vec128>(address_ + offset_in(tiles_, tile.subtile[subtile][row]));
     }
 
     template <ptx::Orientation kOrientation = ptx::Orientation::kAsStored, class Tile>

@@ -72,11 +72,10 @@ private:
         }
         const Copies copies(params_, chunk);
         if constexpr (kPaired) {
-            using Words = Vector<u32, 4>;
-            const u32 own = lane_index() % (sizeof(Chunk) / sizeof(Words));
-            const Words words = reinterpret_cast<const Words*>(&chunk)[own];
+            const u32 own = lane_index() % (sizeof(Chunk) / sizeof(Vec128));
+            const Vec128 words = reinterpret_cast<const Vec128*>(&chunk)[own];
             wait_for_stage();
-            if (own == lane_index()) reinterpret_cast<Words*>(&stage.meta.chunk)[own] = words;
+            if (own == lane_index()) reinterpret_cast<Vec128*>(&stage.meta.chunk)[own] = words;
         }
         return copies.load(stage);
     }

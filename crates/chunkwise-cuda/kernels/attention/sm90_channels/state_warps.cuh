@@ -158,7 +158,7 @@ private:
         StageMeta& meta = now.meta();
         auto& made = now.tiles().made;
         const auto pair_block = [&](PairBlock block) { return along<Major::kInner>(made.pairs, kBlock * block); };
-        auto& values = ptx::at_shared_address<Vector<u32, 4>>(now.tiles_at + values_);
+        auto& values = ptx::at_shared_address<Vec128>(now.tiles_at + values_);
         if constexpr (!kOutputs && !kDeltaRule) {
             product_.multiply(params_.problem, params_.schedule, meta.chunk,
                               [&](int channel) { return meta.total[channel]; });
@@ -215,7 +215,7 @@ private:
     u32 group_;   // this lane's, in a block of `ColumnFactors`
     u32 token_;   // whose output this lane stores, or kChunkLen for none
     // This lane's part of the latest output, with its address.
-    Vector<u32, 4> row_ = {};
+    Vec128 row_ = {};
     bool has_row_;
     bf16* out_;
     StatePart<kKeyBlocks, !kOutputs> state_ = {};

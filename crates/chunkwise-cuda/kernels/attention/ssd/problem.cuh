@@ -105,7 +105,7 @@ __device__ inline void zero_tails(Tile* tiles, int count, int len, int thread, i
     constexpr int kRowVectors = kSubtileColumns / 8;
 #pragma unroll 1
     for (int tile = 0; tile < count; ++tile) {
-        auto* vectors = reinterpret_cast<Vector<u32, 4>*>(tiles + tile);
+        auto* vectors = reinterpret_cast<Vec128*>(tiles + tile);
 #pragma unroll 1
         for (int i = len * kRowVectors + thread; i < kChunkLen * kRowVectors; i += threads) vectors[i] = {};
     }

@@ -187,7 +187,7 @@ impl Backward<'_> {
         // SAFETY: the caller's contract, and each kernel fills what the next one reads.
         unsafe {
             if d_dt.or(problem.gradients.skip).is_some() {
-                cuda.launch(&value_kernel(), &on_ranges(inputs), &params)?;
+                cuda.launch(&value_kernel(), &on_ranges(cuda, inputs), &params)?;
             }
             d_skip.sum(cuda, for_skip)?;
             let Some((place, sums)) = &stand_ins.d_log_decay else { return Ok(()) };

@@ -54,9 +54,9 @@ pub(super) fn positions(inputs: &AttentionInputs) -> usize {
 }
 
 /// The launch of a kernel with a warp for each range of tokens and value head.
-pub(super) fn on_ranges(inputs: &AttentionInputs) -> Launch {
+pub(super) fn on_ranges(cuda: &Cuda<'_>, inputs: &AttentionInputs) -> Launch {
     let warps = positions(inputs).div_ceil(RANGE_LEN) * inputs.value_heads;
-    Launch::new(warps.div_ceil(THREADS / 32), THREADS as u32, 0)
+    Launch::new(warps.div_ceil(THREADS / 32), THREADS as u32, 0).early(cuda.gpu.facts())
 }
 
 /// Checks the call's indices, and writes those that are given of the log-decay
@@ -87,7 +87,8 @@ pub(super) unsafe fn apply(
         log_decay.map_or(0, |x| x.len() / inputs.updates).max(inputs.sequences.count + 1);
     // SAFETY: the caller's contract, and the kernel bounds the offsets and slots.
     unsafe {
-        cuda.launch(&kernel(), &Launch::new(elements.div_ceil(THREADS), THREADS as u32, 0), &params)
+        let launch = Launch::new(elements.div_ceil(THREADS), THREADS as u32, 0);
+        cuda.launch(&kernel(), &launch.early(cuda.gpu.facts()), &params)
     }
 }
 
@@ -150,7 +151,7 @@ impl GateGradients {
         };
         // SAFETY: the caller's contract, and the kernel fills every partial sum.
         unsafe {
-            cuda.launch(&gradient_kernel(), &on_ranges(inputs), &params)?;
+            cuda.launch(&gradient_kernel(), &on_ranges(cuda, inputs), &params)?;
             a_log.sum(cuda, for_a_log)?;
             bias.sum(cuda, for_bias)?;
             fixed.sum(cuda, for_bias)

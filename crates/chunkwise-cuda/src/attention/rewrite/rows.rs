@@ -86,7 +86,8 @@ impl Rows {
             aligned,
             copies: aligned && !is_changed && dtype == self.source.dtype() && dtype.size() == 2,
         };
+        let launch = Launch::new(positions, THREADS as u32, 0).early(cuda.gpu.facts());
         // SAFETY: the caller's contract, and the kernel bounds the offsets and slots.
-        unsafe { cuda.launch(&kernel(), &Launch::new(positions, THREADS as u32, 0), &params) }
+        unsafe { cuda.launch(&kernel(), &launch, &params) }
     }
 }

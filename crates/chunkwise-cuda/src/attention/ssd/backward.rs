@@ -219,7 +219,8 @@ impl Plan<AttentionBackwardProblem> for Backward<'_> {
         // SAFETY: the caller's contract. The scans have saved the states of every chunk, and each later
         // kernel reads only what that for all chunks writes, or else passes over padding.
         unsafe {
-            cuda.launch(&kernel, &Launch::new(blocks, THREADS, SHARED_BYTES as u32), &params)?;
+            let launch = Launch::new(blocks, THREADS, SHARED_BYTES as u32);
+            cuda.launch(&kernel, &launch.early(cuda.gpu.facts()), &params)?;
             for (partial, gradient) in d_keys {
                 match (partial, gradient) {
                     (Some(partial), Some(gradient)) => {

@@ -139,7 +139,7 @@ impl Scan {
         let threads = 128 * (self.slices as u32 + 2);
         let cluster = 1 + usize::from(is_shared);
         let launch = Launch::new(lanes * units * cluster, threads, SHARED_BYTES as u32);
-        let launch = Launch { cluster: cluster as u32, ..launch };
+        let launch = Launch { cluster: cluster as u32, ..launch.early(cuda.gpu.facts()) };
         // SAFETY: the caller's contract, and the kernel bounds the offsets and slots.
         unsafe { cuda.launch(&self.kernel(), &launch, &params) }
     }

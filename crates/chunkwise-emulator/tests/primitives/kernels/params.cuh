@@ -2,8 +2,6 @@
 #include "config.cuh"
 #include "ptx/tma.cuh"
 
-using Vec128 = Vector<u32, 4>;
-
 struct Params {
     void* data[3];
     int numbers[4];

@@ -75,9 +75,10 @@ public:
         if (pick_ == kNotPicking) task();
     }
 
-    __device__ void add(GateTile& gate, int head, int index) {
+    // With `fills`, a gate of 16 bits brings the next tile too.
+    __device__ void add(GateTile& gate, int head, int index, bool fills = false) {
         const int halves = GateTile::is_wide(params_) ? 2 : 1;
-        add(gate.halves, halves, Source::kGate, head, halves * index, 2 * halves);
+        add(gate.halves, fills ? 2 : halves, Source::kGate, head, halves * index, 2 * halves);
     }
 
     // Loads `count` tiles from scratch memory. Only the first `existing`, at least one, are read, and the others become

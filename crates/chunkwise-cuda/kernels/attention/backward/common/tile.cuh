@@ -20,7 +20,6 @@ using Tile = SwizzledTile<Input, kChunkLen, kTileColumns>;
 using TileOperand = RowOperand<kTileBlocks, Input>;
 using TileSums = RowSums<kTileBlocks>;
 using TokenFactors = ColumnFactors<kChunkLen>;
-using Vec128 = Vector<u32, 4>;
 
 // This thread's index among those that take part in a copy.
 __device__ inline u32 copier_index() { return kThreads == kWarpSize ? lane_index() : thread_index() % kThreads; }

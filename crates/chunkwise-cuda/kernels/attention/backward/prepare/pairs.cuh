@@ -51,10 +51,7 @@ private:
         const bool loads_keys = first % kTilesAtOnce == 0;
         Batch::request(params_, loaded_, chunk_, warp_, [&](Batch& batch) {
             const int count = tiles_of(params_.problem.key_dim), later = first == 0 ? count - kTilesAtOnce : 0;
-            if constexpr (kPerChannel) {
-                const int halves = loads_singly() ? 2 : 1;
-                batch.add(tiles.gate.halves, 2, Source::kGate, head_, halves * first, 2 * halves);
-            }
+            if constexpr (kPerChannel) batch.add(tiles.gate, head_, first, true);
             if (!kRoundsKeys && loads_keys) {
                 batch.add(tiles.q, kTilesAtOnce, Source::kQ, key_head(), first);
                 batch.add(tiles.k, kTilesAtOnce, Source::kK, key_head(), first);

@@ -5,6 +5,9 @@
 template <Direction kDirection>
 struct StageCopies {
     static constexpr bool kReversed = kDirection == kReverse;
+    // A decay per channel leaves room for two stages, which do not hide the memory's latency from a narrow block. Wide
+    // ones are bound by its bandwidth.
+    static constexpr bool kPrefetches = kPerChannel && kGroups == 1 && kReversed;
     const Params& params;
     Shared& shared;
 
@@ -48,24 +51,23 @@ struct StageCopies {
         });
     }
 
-    // Asks L2 for what a step loads, with a decay per channel.
+    // Asks L2 for what a step loads.
     __device__ void prefetch(int step) const {
+        static_assert(kPrefetches);
         const Task& task = shared.task;
         if (step >= task.steps || !ptx::elect_one()) return;
-        const Source values = kReversed ? Source::kDOut : Source::kV;
-        const Chunk chunk = task.chunk_at(step), rows = params.within(values, chunk);
+        const Chunk chunk = task.chunk_at(step), rows = params.within(Source::kDOut, chunk);
         const u32 place = params.place_of(chunk.slot, task.head),
                   bytes = tiles_of(params.problem.key_dim) * sizeof(Tile);
         const auto part = [](const auto& field) { ptx::bulk_prefetch(&field, sizeof(field)); };
         const Record& record = params.records[place];
-        ptx::bulk_prefetch(decayed_tiles(params, place, kReadKeys), bytes);
-        ptx::bulk_prefetch(decayed_tiles(params, place, kCarriedKeys), bytes);
-        if constexpr (kReversed) ptx::bulk_prefetch(decayed_tiles(params, place, kReadQueries), bytes), part(record.a);
+        const auto tiles = [&](Decayed kind) { ptx::bulk_prefetch(decayed_tiles(params, place, kind), bytes); };
+        tiles(kReadKeys), tiles(kCarriedKeys), tiles(kReadQueries), part(record.a);
         if (params.delta_rule()) part(record.t);
         part(record.factors), part(record.channel_decay);
-        for (int i = 0; i < kGroups && params.mapped; ++i)
-            ptx::tma_prefetch(params.maps[int(values)],
-                              {kTileColumns * (task.first_tile + i), rows.token, task.head, rows.row});
+        if (params.mapped)
+            ptx::tma_prefetch(params.maps[int(Source::kDOut)],
+                              {kTileColumns * task.first_tile, rows.token, task.head, rows.row});
     }
 
     __device__ void store_results(int step) const {
@@ -91,8 +93,7 @@ struct StageCopies {
             if (!kReversed && kStages > 2 && !shared.task.keeps && !params.marks && step >= 2)
                 ptx::mbarrier_wait(shared.released[(step - 2) % kStages], (step - 2) / kStages % 2);
             request(step, needs_low_part, [] { finish_stores(); });
-            // Two stages do not hide the memory's latency from a narrow block. Wide ones are bound by its bandwidth.
-            if constexpr (kPerChannel && kGroups == 1 && kReversed) prefetch(step + 1);
+            if constexpr (kPrefetches) prefetch(step + 1);
             __syncwarp();
             ptx::cp_async_wait<0>();
             ptx::async_proxy_fence();

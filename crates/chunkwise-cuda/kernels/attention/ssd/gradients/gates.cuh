@@ -5,13 +5,12 @@
 
 // The two warpgroups of dq and dk share S . D.
 __device__ inline void sum_states(Stage& stage, SliceSums& sums) {
-    using Words = Vector<u32, 4>;
-    constexpr int kVectors = kKeyTiles * sizeof(Tile) / sizeof(Words);
+    constexpr int kVectors = kKeyTiles * sizeof(Tile) / sizeof(Vec128);
     float sum = 0.0f;
 #pragma unroll
     for (int first = 0; first < kVectors; first += 2 * kWarpgroupSize) {
-        const Words s = reinterpret_cast<Words*>(stage.states[0])[first + thread_index()];
-        const Words d = reinterpret_cast<Words*>(stage.states[1])[first + thread_index()];
+        const Vec128 s = reinterpret_cast<Vec128*>(stage.states[0])[first + thread_index()];
+        const Vec128 d = reinterpret_cast<Vec128*>(stage.states[1])[first + thread_index()];
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
             sum = fmaf(ptx::first_of<Input>(s.at[i]), ptx::first_of<Input>(d.at[i]), sum);

@@ -4,6 +4,7 @@
 // its accumulators. Warpgroups 0 and 1 have dq and dk, and warpgroup 2 has dA. Each warp of the last warpgroup has
 // one of the jobs in `Helper`.
 #include "attention/ssd/gradients/pipeline.cuh"
+#include "common/launch.cuh"
 
 constexpr int kMainRegisters = 152, kHelperRegisters = 56;
 
@@ -36,9 +37,8 @@ __device__ inline void store_d_key(const Params& p, const Task& task, const Tens
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
             const int row = kBlock * warp_in_group() + 4 * i + lane_index() / 8, column = lane_index() % 8 * 8;
-            auto* target = reinterpret_cast<Vector<u32, 4>*>(tensor.at<Input>(start + row * tensor.stride[1] + column));
-            if (row < task.len && column < channels)
-                *target = *reinterpret_cast<Vector<u32, 4>*>(buffer.at(row, column));
+            auto* target = reinterpret_cast<Vec128*>(tensor.at<Input>(start + row * tensor.stride[1] + column));
+            if (row < task.len && column < channels) *target = *reinterpret_cast<Vec128*>(buffer.at(row, column));
         }
     }
 }
@@ -161,6 +161,7 @@ __device__ inline void run_score_warps(const Params& p, Shared& shared, Pipeline
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1) attention_ssd_gradients(const __grid_constant__ Params p) {
+    follow_earlier_kernels();
     Shared& shared = ptx::shared_memory<Shared>();
     const Task task(p);
     if (task.len == 0) {

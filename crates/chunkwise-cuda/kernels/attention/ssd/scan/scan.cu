@@ -9,6 +9,7 @@
 #include "attention/ssd/scan/prepare_warps.cuh"
 #include "attention/ssd/scan/producer_warps.cuh"
 #include "attention/ssd/scan/state_warps.cuh"
+#include "common/launch.cuh"
 
 constexpr int kThreads = (kSlices + 2) * kWarpgroupSize;
 constexpr int kStateRegisters = kSlices == 1 ? 248 : 192, kPrepareRegisters = kSlices == 1 ? 128 : 72;
@@ -16,7 +17,6 @@ constexpr int kProducerRegisters = kSlices == 1 ? 128 : 56;
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1) attention_ssd(const __grid_constant__ Params p) {
     Shared& shared = ptx::shared_memory<Shared>();
-    p.problem.check.run_in_blocks(gridDim.x);
     const int slices = Unit(p).slices, warp = warp_index(), group = warp / kWarpgroupWarps;
     if (threadIdx.x == 0) {
         for (int stage = 0; stage < kStages; ++stage) {
@@ -29,6 +29,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) attention_ssd(const __
         ptx::mbarrier_init(shared.started, kWarpgroupWarps);
         ptx::mbarrier_init_fence();
     }
+    follow_earlier_kernels();
+    p.problem.check.run_in_blocks(gridDim.x);
     __syncthreads();
     if (p.is_shared()) ptx::cluster_arrive(), ptx::cluster_wait();
     if (group < kSlices) {
