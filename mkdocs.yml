@@ -38,6 +38,7 @@ nav:
       - reference/environment.md
       - reference/support.md
       - reference/performance.md
+      - reference/timings.md
   - Internals:
       - internals/architecture.md
       - internals/kernel-choice.md

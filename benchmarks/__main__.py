@@ -10,9 +10,9 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import cases, models, report
+from benchmarks import cases, models, page, report
 from benchmarks.measure import OURS, Result, measure
-from benchmarks.timing import find_limits
+from benchmarks.timing import find_limits, shorten_autotuning
 
 
 def main() -> int:
@@ -21,12 +21,18 @@ def main() -> int:
     parser.add_argument("--cpu", action="store_true", help="use the CPU even if there is a GPU")
     parser.add_argument("--threads", type=int, default=1, help="for the CPU (default: 1)")
     parser.add_argument("--out", type=Path, help="a folder for the table, charts and raw figures")
+    parser.add_argument(
+        "--page", action="store_true", help="run everything on a GPU, and update the manual's page"
+    )
     options = parser.parse_args()
     on_gpu = torch.cuda.is_available() and not options.cpu
+    if options.page and (options.prefixes or not on_gpu):
+        parser.error("--page needs a GPU, and takes no names of cases")
     known = cases.GPU if on_gpu else cases.CPU
     names = [name for name in known if name.startswith(tuple(options.prefixes) or "")]
     # Whole models take minutes and most of a large GPU's memory, so they run only when named.
-    whole = [name for name in models.case_names() if name.startswith(tuple(options.prefixes))]
+    named = "" if options.page else tuple(options.prefixes)
+    whole = [name for name in models.case_names() if name.startswith(named)]
     if not names and not whole:
         listed = ", ".join([*known, *models.case_names()])
         parser.error(f"no case starts so; the cases are {listed}")
@@ -48,8 +54,9 @@ def main() -> int:
     torch.set_num_threads(options.threads)
     device = "cuda" if on_gpu else "cpu"
     with torch.device(device):
+        shorten_autotuning()
         limits = find_limits()
-        show(report.describe_machine(limits))
+        show(machine := report.describe_machine(limits))
         if names:
             show(f"\n{report.HEADER}")
         for name in names:
@@ -68,6 +75,9 @@ def main() -> int:
         (options.out / "figures.json").write_text(json.dumps(figures, indent=1))
         for group, members in groupby(results, lambda result: result.name.split(".")[0]):
             report.draw_chart(list(members), options.out / f"{group}.svg")
+    if options.page:
+        text = page.filled(page.PATH.read_text("utf-8"), machine, results, model_results)
+        page.PATH.write_text(text, "utf-8")
     return int(any(OURS in result.failures for result in everything))
 
 

@@ -41,11 +41,17 @@ class Attention:
     # Of a pool.
     state_dtype: torch.dtype = torch.float32
     journal: bool = False
+    # Whether the caller has normalised q and k already.
+    has_unit_keys: bool = False
+    # Peers compile for minutes for each type and each count of heads, so some cases have none.
+    has_peers: bool = True
 
     def draw(self) -> dict[str, Any]:
         """The arguments of a call. Decays run from 1e-5 to 1 a token: some heads hardly forget."""
         rows, heads = (self.batch, self.tokens), self.value_heads
         q, k = (normal(*rows, self.key_heads, self.key_dim, dtype=self.dtype) for _ in range(2))
+        if self.has_unit_keys:
+            q, k = F.normalize(q, dim=-1), F.normalize(k, dim=-1)
         v = normal(*rows, heads, self.value_dim, dtype=self.dtype)
         arguments: dict[str, Any] = dict(q=q, k=k, v=v)
         rates = self.decay_factor * torch.logspace(-5, 0, heads)
@@ -66,7 +72,7 @@ class Attention:
             arguments["beta"] = torch.rand(*rows, heads)
         if self.lengths:
             arguments["cu_seqlens"] = torch.tensor([0, *accumulate(self.lengths)])
-        return arguments | dict(normalize_qk="beta" in arguments)
+        return arguments | dict(normalize_qk="beta" in arguments and not self.has_unit_keys)
 
     def prefill(self) -> Workload:
         arguments = self.draw()
@@ -76,7 +82,7 @@ class Attention:
             lambda o: (o[:1, span], self.exact(head_of(arguments, span))),
             size_of([*tensors_of(arguments), self.output_like(arguments)]),
             self.flops(),
-            self.peers(arguments),
+            self.peers(arguments) if self.has_peers else {},
         )
 
     def training(self) -> Workload:
@@ -90,13 +96,13 @@ class Attention:
             backward = gradient(lambda: self.exact(head), [head["q"]], upstream[:1, span].double())
             return dq[:1, span], backward()
 
-        peers = self.peers(arguments, training=True).items()
+        peers = self.peers(arguments, training=True) if self.has_peers else {}
         return Workload(
             gradient(lambda: self.run(arguments), inputs, upstream),
             sample,
             3 * size_of(inputs) + 2 * upstream.nbytes,
             3 * self.flops(),
-            {name: gradient(call, inputs, upstream) for name, call in peers},
+            {name: gradient(call, inputs, upstream) for name, call in peers.items()},
             tolerance=2e-2,
         )
 
@@ -106,7 +112,7 @@ class Attention:
         span = slice(min(SAMPLE_TOKENS, *self.lengths[:1], self.tokens))
         states = self.draw_states()
         start, pool = states.contiguous(), self.pool(states)
-        has_peers = not self.lengths and self.state_dtype == torch.float32
+        has_peers = self.has_peers and not self.lengths and self.state_dtype == torch.float32
         return Workload(
             lambda: self.run(arguments, state=pool),
             lambda o: (o[:1, span], self.exact(head_of(arguments, span), start[:1])),
@@ -174,7 +180,9 @@ class Attention:
             output_final_state=not training,
         )
         if "beta" in arguments:
-            options |= dict(beta=arguments["beta"], use_qk_l2norm_in_kernel=True)
+            options |= dict(
+                beta=arguments["beta"], use_qk_l2norm_in_kernel=arguments["normalize_qk"]
+            )
         if gate := arguments.get("gate"):
             options |= dict(
                 use_gate_in_kernel=True,
@@ -186,8 +194,8 @@ class Attention:
             )
         form = "chunk" if state is None else "fused_recurrent"
         rule = "gated_delta_rule" if self.variant == "gdn" else self.variant
-        modules = {"flash-linear-attention": gpu_peer(f"fla.ops.{rule}")}
-        if (self.key_dim, self.value_dim) == (128, 128):
+        modules = {"fla": gpu_peer(f"fla.ops.{rule}")}
+        if (self.key_dim, self.value_dim) == (128, 128) and self.dtype != torch.float32:
             modules["FlashQLA"] = gpu_peer("flash_qla")
         qkv = [arguments[name] for name in "qkv"]
         peers: dict[str, Call] = {

@@ -17,6 +17,8 @@ KDA = Attention("kda", 8, 4096, key_heads=32)
 BOUNDED_KDA = replace(KDA, lower_bound=-5.0)
 LONG = Attention("gdn", 1, 32768)
 SHORT = Attention("gdn", 1, 2048, value_heads=16)
+SHARD = replace(LONG, key_heads=2, value_heads=8, has_peers=False)
+KDA_SHARD = Attention("kda", 1, 2048, 12, 12, lower_bound=-5.0, has_peers=False)
 OLMO = Attention("gdn", 8, 4096, 30, 30, 96, 192)
 MAMBA = Mamba2("simple_gla", 8, 4096, 8, 64, 128, 64)
 SHORT_MAMBA = replace(MAMBA, batch=1, tokens=2048)
@@ -33,17 +35,23 @@ PACKED = {
     "1x1700+255x1": (1700, *[1] * 255),
 }
 SERVED = {name: Attention("gdn", 1, sum(sizes), lengths=sizes) for name, sizes in PACKED.items()}
+invariant = partial(replace, batch_invariant=True, has_peers=False)
 
 GPU: dict[str, Case] = {
     "prefill.gdn.8x4096": GDN.prefill,
+    "prefill.gdn.8x4096.no_norm": replace(GDN, has_unit_keys=True).prefill,
     "prefill.gdn.ragged": replace(LONG, lengths=RAGGED).prefill,
     "prefill.gdn.1x32768": LONG.prefill,
-    "prefill.gdn.1x32768.8_heads": replace(LONG, key_heads=2, value_heads=8).prefill,
     "prefill.gdn.1x2048": SHORT.prefill,
+    **{
+        f"prefill.gdn.1x{tokens}.8_heads": replace(SHARD, tokens=tokens).prefill
+        for tokens in (2048, 8192, 32768)
+    },
     "prefill.gdn.8x4096.k96_v192": OLMO.prefill,
     "prefill.kda.8x4096": KDA.prefill,
     "prefill.kda.8x4096.bounded": BOUNDED_KDA.prefill,
     "prefill.kda.1x8192": replace(BOUNDED_KDA, batch=1, tokens=8192).prefill,
+    "prefill.kda.1x2048.12_heads": KDA_SHARD.prefill,
     "prefill.gla.8x4096": replace(KDA, variant="gla").prefill,
     "prefill.simple_gla.8x4096": replace(KDA, variant="simple_gla").prefill,
     "training.gdn.8x4096": GDN.training,
@@ -84,13 +92,10 @@ GPU: dict[str, Case] = {
     "step.16x1.128_heads": partial(decode_step, replace(STEP, value_heads=128)),
     "step.256x1.journal": partial(decode_step, replace(JOURNALED, batch=256)),
     "step.64x4.journal": partial(decode_step, replace(JOURNALED, batch=64, tokens=4)),
-    "invariant.prefill.gdn.8x4096": replace(GDN, batch_invariant=True).prefill,
-    "invariant.prefill.gdn.1x32768": replace(LONG, batch_invariant=True).prefill,
-    "invariant.decode.gdn.16": replace(STEP, batch_invariant=True).decode,
-    **{
-        f"invariant.packed.{name}": replace(batch, batch_invariant=True).decode
-        for name, batch in SERVED.items()
-    },
+    "invariant.prefill.gdn.8x4096": invariant(GDN).prefill,
+    "invariant.prefill.gdn.1x32768": invariant(LONG).prefill,
+    "invariant.decode.gdn.16": invariant(STEP).decode,
+    **{f"invariant.packed.{name}": invariant(batch).decode for name, batch in SERVED.items()},
     "conv.8x4096x8192": partial(streaming.conv, 8, 4096, 8192, 4),
     "conv.8x4096x8192.training": partial(streaming.conv_training, 8, 4096, 8192, 4),
     "conv.8x4096x2048.7_taps": partial(streaming.conv, 8, 4096, 2048, 7, time_last=True),

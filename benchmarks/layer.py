@@ -1,4 +1,4 @@
-"""A whole Gated DeltaNet layer of transformers' Qwen3.5, patched beside stock."""
+"""A whole Gated DeltaNet layer of transformers' Qwen3.5, patched, stock and with fla."""
 
 import copy
 from functools import partial
@@ -7,7 +7,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-import chunkwise
+from benchmarks.measure import OURS
+from benchmarks.models import STOCK, find_contenders
 from benchmarks.workload import Call, Workload, gradient, normal, size_of
 
 HIDDEN_SIZE = 4096
@@ -37,15 +38,22 @@ def qwen_layer(
             forward(prompt)
         return lambda: forward(x)
 
-    exact = step_of(copy.deepcopy(layer).float(), x[:1].float().clone(), prompt[:1].float())()
-    ours, stock = (step_of(layer, x, prompt) for _ in range(2))
+    contenders = find_contenders(layer)
+    with contenders[STOCK]():
+        exact = step_of(copy.deepcopy(layer).float(), x[:1].float().clone(), prompt[:1].float())()
+        steps = {name: step_of(layer, x, prompt) for name in contenders}
+
+    def run_as(peer: str) -> Tensor:
+        with contenders[peer]():
+            return steps[peer]()
+
     passes = 3 if phase == "training" else 1
     return Workload(
-        ours,
+        steps[OURS],
         lambda y: (y[:1], exact),
         passes * size_of([x, x, *weights]),
         passes * 2 * batch * tokens * sum(weight.numel() for weight in weights),
-        {"transformers": stock},
+        {name: partial(run_as, name) for name in contenders if name != OURS},
         tolerance=3e-2,
-        context=chunkwise.patch_transformers,
+        context=contenders[OURS],
     )

@@ -114,4 +114,4 @@ class DeltaProduct(Attention):
             options = dict(use_qk_l2norm_in_kernel=True, output_final_state=not training)
             return output_of(module.chunk_gated_delta_product, *inputs, **options)
 
-        return {"flash-linear-attention": call}
+        return {"fla": call}

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from benchmarks.quoted import QUOTED
 from benchmarks.timing import Limits, Timing, time_calls
 from benchmarks.workload import Case
 
@@ -20,8 +21,14 @@ class Result:
     floor: float
     timings: dict[str, Timing] = field(default_factory=dict)
     errors: dict[str, float] = field(default_factory=dict)
+    quoted: dict[str, float] = field(default_factory=dict)
     # Why a contender has no timing.
     failures: dict[str, str] = field(default_factory=dict)
+
+    def peer_times(self) -> dict[str, float]:
+        """The µs of each peer that ran, and of each that is quoted."""
+        ran = {name: timing.median for name, timing in self.timings.items() if name != OURS}
+        return ran | self.quoted
 
 
 def measure(name: str, case: Case, limits: Limits) -> Result:
@@ -31,6 +38,8 @@ def measure(name: str, case: Case, limits: Limits) -> Result:
     if torch.get_default_device().type == "cuda":
         workloads += [case() for _ in range(1, min(COLD_BYTES // first.bytes, MAX_INPUT_SETS))]
     result = Result(name, limits.floor(first.bytes, first.flops))
+    if torch.get_default_device().type == "cuda" and "H100" in torch.cuda.get_device_name():
+        result.quoted = QUOTED.get(name, {})
     for contender in [OURS, *first.peers]:
         calls = [x.ours if contender == OURS else x.peers[contender] for x in workloads]
         try:

@@ -1,4 +1,4 @@
-"""Whole transformers models with random weights: stock, with flash-linear-attention, and patched.
+"""Whole transformers models with random weights: stock, with a peer's kernels, and patched.
 
 Times are wall-clock, since the host decides most of them. The contenders share one model and take
 turns within each round.
@@ -22,7 +22,9 @@ import chunkwise
 from benchmarks.measure import OURS
 from benchmarks.report import failure_of
 
-STOCK, FLA = "stock", "fla"
+STOCK = "stock"
+# The packages whose kernels transformers can run, and their contenders' names.
+PEERS = {"fla": "fla", "mamba_ssm": "mamba-ssm"}
 ROUNDS = 3
 # A contender whose rounds have taken this long sits out the others.
 ENOUGH_SECONDS = 3.0
@@ -190,12 +192,10 @@ def find_contenders(model: Any) -> Contenders:
             vars(module).update(bound)
 
     targets = [inspect.getclosurevars(x).nonlocals["implementation"] for x in bound.values()]
-    has_fla = model.device.type == "cuda" and any(x.__module__.startswith("fla.") for x in targets)
-    return (
-        {STOCK: stock}
-        | ({FLA: nullcontext} if has_fla else {})
-        | {OURS: chunkwise.patch_transformers}
-    )
+    packages = {x.__module__.partition(".")[0] for x in targets}
+    on_gpu = next(model.parameters()).is_cuda
+    peers: Contenders = {PEERS[x]: nullcontext for x in PEERS if on_gpu and x in packages}
+    return {STOCK: stock} | peers | {OURS: chunkwise.patch_transformers}
 
 
 def measure(name: str, job: Job, contenders: Contenders) -> ModelResult:
@@ -232,16 +232,22 @@ def row(result: ModelResult) -> str:
         f"{name} {failure_of(result.failures[name])}" for name in result.failures if name != OURS
     ]
     if OURS in result.failures:
-        return f"| {result.name} | {failure_of(result.failures[OURS])} | | | {'; '.join(others)} |"
+        return (
+            f"| `{result.name}` | {failure_of(result.failures[OURS])} | | | {'; '.join(others)} |"
+        )
     rate, seconds = result.rate(OURS), result.seconds[OURS]
     others += [
-        f"{name} {result.rate(name):.5g} ({rate / result.rate(name):.2f})"
+        f"{name} {_rounded(result.rate(name))} ({rate / result.rate(name):.2f})"
         for name in result.seconds
         if name != OURS
     ]
     spread = (max(seconds) - min(seconds)) / statistics.median(seconds)
     error = f"{result.errors[OURS]:.0e}" if len(result.seconds) > 1 else "unchecked"
-    return f"| {result.name} | {rate:.5g} | {spread:.0%} | {error} | {'; '.join(others)} |"
+    return f"| `{result.name}` | {_rounded(rate)} | {spread:.0%} | {error} | {'; '.join(others)} |"
+
+
+def _rounded(rate: float) -> str:
+    return f"{float(f'{rate:.3g}'):,g}"
 
 
 def _random_ids(model: Any, rows: int, tokens: int) -> Tensor:

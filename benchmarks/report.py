@@ -10,10 +10,18 @@ import chunkwise
 from benchmarks.measure import OURS, Result
 from benchmarks.timing import Limits
 
-PACKAGES = ["transformers", "fla-core", "flash-qla", "mamba-ssm", "triton", "onnxruntime"]
+PACKAGES = [
+    "transformers",
+    "fla-core",
+    "flash-qla",
+    "mamba-ssm",
+    "triton",
+    "tilelang",
+    "onnxruntime",
+]
 HEADER = (
-    "| Case | µs | Spread | Host µs | Floor | Error | Peers: µs (host µs, error) |\n"
-    "|---|--:|--:|--:|--:|--:|---|"
+    "| Case | µs | Spread | Host µs | Floor | Error | Speed-up | Peers: µs (host µs, error) |\n"
+    "|---|--:|--:|--:|--:|--:|--:|---|"
 )
 
 
@@ -51,12 +59,14 @@ def row(result: Result) -> str:
         if name != OURS:
             details = filter(None, [number(timing.host), f"{result.errors[name]:.0e}"])
             peers.append(f"{name} {number(timing.median)} ({', '.join(details)})")
-    cells = [failure_of(result.failures[OURS]), "", "", "", ""] if OURS in result.failures else []
+    peers += [f"*{name}: {figure:g}*" for name, figure in result.quoted.items()]
+    cells = [failure_of(result.failures[OURS]), *[""] * 5] if OURS in result.failures else []
     if ours := result.timings.get(OURS):
         spread = (ours.most - ours.least) / ours.median
         cells = [number(ours.median), f"{spread:.0%}", number(ours.host), number(result.floor)]
-        cells.append(f"{result.errors[OURS]:.0e}")
-    return f"| {' | '.join([result.name, *cells, '; '.join(peers)])} |"
+        best = min(result.peer_times().values(), default=None)
+        cells += [f"{result.errors[OURS]:.0e}", f"{best / ours.median:.2f}" if best else ""]
+    return f"| `{result.name}` | {' | '.join([*cells, '; '.join(peers)])} |"
 
 
 def draw_chart(results: list[Result], path: Path) -> None:

@@ -51,7 +51,7 @@ def conv_peers(x: Tensor, weight: Tensor) -> dict[str, Call]:
 
     peers: dict[str, Call] = {"torch": plain}
     if fla := gpu_peer("fla.modules.causal_conv1d"):
-        peers["flash-linear-attention"] = lambda: fla.causal_conv1d(x, weight, activation="silu")[0]
+        peers["fla"] = lambda: fla.causal_conv1d(x, weight, activation="silu")[0]
     return peers
 
 

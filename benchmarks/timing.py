@@ -4,10 +4,11 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
-from benchmarks.workload import normal
+from benchmarks.workload import gpu_peer, normal
 
 ROUNDS = 7
 # On a GPU, calls shorter than this are replayed from a graph, where a launch costs the least.
@@ -34,6 +35,12 @@ class Limits:
     def floor(self, size: int, flops: int) -> float:
         """The microseconds that either the bytes or the arithmetic need."""
         return 1e6 * max(size / self.bytes_per_second, flops / self.flops_per_second)
+
+
+def shorten_autotuning() -> None:
+    """Gives each candidate of a Triton kernel 6 ms instead of 125. The peers have thousands."""
+    if testing := gpu_peer("triton.testing"):
+        vars(testing)["do_bench"] = partial(testing.do_bench, warmup=1, rep=5)
 
 
 def find_limits() -> Limits:
